@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo lint test test-quick test-slow
+
+install: $(VENV)/.installed
+
+# mmengine and mmcv-lite pull in opencv-python, which needs libGL. It shares its files with the
+# headless build, so that one goes in again once the other is out.
+$(VENV)/.installed: requirements.txt pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -r requirements.txt -e .
+	$(BIN)/python -m pip uninstall -y opencv-python
+	$(BIN)/python -m pip install --force-reinstall --no-deps -c requirements.txt opencv-python-headless
+	touch $@
+
+demo: install
+	$(BIN)/mmscformer demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/python -m pytest
+
+test-quick: install
+	$(BIN)/python -m pytest -m 'not slow and not process'
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow -s

@@ -1,0 +1,42 @@
+"""Imports an optional package, or says how to install it."""
+
+import importlib
+from types import ModuleType
+
+from .errors import MissingDependencyError
+
+_EXTRA_BY_MODULE = {
+    "mmdet": "det",
+    "pycocotools": "det",
+    "mmseg": "seg",
+    "ftfy": "seg",
+    "regex": "seg",
+    "mmpretrain": "cls",
+    "mmcv": "lite",
+    "huggingface_hub": "hub",
+    "safetensors": "hub",
+}
+# Named directly where the extra would bring, or overwrite, more than is missing.
+_REQUIREMENT_BY_MODULE = {"pkg_resources": "setuptools<81", "torchvision": "torchvision"}
+
+
+def require(module: str) -> ModuleType:
+    """Import ``module``. If it or something that it needs is missing, say what installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        if "libGL" in str(error) or "libgthread" in str(error) or "libglib" in str(error):
+            raise MissingDependencyError(
+                f"OpenCV's desktop build cannot load here ({error}). Swap it for the headless one:"
+                "\n  pip uninstall -y opencv-python"
+                "\n  pip install --force-reinstall --no-deps opencv-python-headless"
+            ) from error
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        missing = (absent or "").partition(".")[0]
+        if missing in _EXTRA_BY_MODULE:
+            remedy = f'In mmscformer\'s checkout, run: pip install ".[{_EXTRA_BY_MODULE[missing]}]"'
+        elif missing in _REQUIREMENT_BY_MODULE:
+            remedy = f'Run: pip install "{_REQUIREMENT_BY_MODULE[missing]}"'
+        else:
+            raise
+        raise MissingDependencyError(f"{missing} is not installed. {remedy}") from error
