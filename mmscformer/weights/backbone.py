@@ -1,0 +1,122 @@
+"""Loads a backbone from a file that holds one: alone, or inside any model."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from mmengine.logging import print_log
+from torch import Tensor
+
+from ..errors import CheckpointError
+from .reading import meta_of, read_checkpoint
+from .sources import Source
+from .state import State, check_finite, check_fit, model_state, some_of
+
+_OUTPUT_NORMS = "out_norms."
+
+
+class Loadable(Protocol):
+    """What a backbone tells the loader about itself."""
+
+    first_conv_key: str
+
+    @property
+    def arch_record(self) -> dict[str, Any]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
+
+    def builds(self, key: str) -> bool: ...
+
+    def name_variant(self, state: Mapping[str, Tensor]) -> str: ...
+
+
+def load_backbone(backbone: Loadable, source: Source, prefix: str | None = None) -> int:
+    """Load every trunk weight of ``backbone`` from ``source``, or none; return how many loaded.
+
+    Output norms that the file lacks keep their values. An RGB first conv is adapted to the
+    backbone's ``in_channels``.
+
+    Args:
+        backbone: The model to fill.
+        source: A path, URL or hub name of a backbone, classifier, detector or segmentor.
+        prefix: Where the backbone's keys start. Needed only if the file holds several.
+
+    Raises:
+        CheckpointError: The file is unreadable, or its trunk is not this backbone's.
+    """
+    name = str(source)
+    checkpoint = read_checkpoint(source)
+    found = _find_backbone(model_state(checkpoint, name), backbone, prefix, name)
+    wanted = backbone.state_dict()
+    given = {key: tensor for key, tensor in found.items() if backbone.builds(key)}
+    notes = []
+
+    first_conv = backbone.first_conv_key
+    in_channels = wanted[first_conv].shape[1]
+    if given[first_conv].shape[1:2] == (3,) and in_channels != 3:
+        given[first_conv] = adapt_rgb_conv(given[first_conv], in_channels)
+        notes.append(f"The first conv was adapted from 3 to {in_channels} channels.")
+
+    norms_given = {_owner(key) for key in given if key.startswith(_OUTPUT_NORMS)}
+    new = {k for k in wanted if k.startswith(_OUTPUT_NORMS) and _owner(k) not in norms_given}
+    if new:
+        notes.append(f"Output norms start new: {', '.join(sorted({_owner(key) for key in new}))}.")
+
+    check_fit(
+        given,
+        {key: tensor for key, tensor in wanted.items() if key not in new},
+        f"{name} holds {backbone.name_variant(found)}, which does not fit this "
+        f"{backbone.name_variant(wanted)}:",
+        "Use the arch, norm_cfg and in_channels that the file was trained with, or another file.",
+    )
+    check_recorded_arch(checkpoint, backbone.arch_record, name)
+    check_finite(given, name)
+    backbone.load_state_dict({**wanted, **given})
+    summary = f"Loaded {len(given)} of the backbone's {len(wanted)} tensors from {name}."
+    print_log(" ".join([summary, *notes]), "current")
+    return len(given)
+
+
+def check_recorded_arch(checkpoint: dict[str, Any], arch: Mapping[str, Any], name: str) -> None:
+    """Catch what changes the function but no tensor's shape, where the file records it."""
+    recorded = meta_of(checkpoint).get("arch")
+    stored = recorded.get("pool_sizes") if isinstance(recorded, dict) else None
+    if stored is not None and "pool_sizes" in arch and stored != arch["pool_sizes"]:
+        raise CheckpointError(
+            f"{name} was trained with pool_sizes={stored}, and this backbone has "
+            f"{arch['pool_sizes']}. Give arch the file's pool_sizes."
+        )
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: str) -> State:
+    anchor = backbone.first_conv_key
+    prefixes = [key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")]
+    if not prefixes:
+        raise CheckpointError(
+            f"{name} holds no {type(backbone).__name__}: none of its keys ends in {anchor!r}. "
+            f"They are {some_of(state)}. Give weights of this backbone."
+        )
+    chosen = prefixes
+    if prefix is not None:
+        chosen = [p for p in prefixes if p.rstrip(".") == prefix.removeprefix("module.").rstrip(".")]
+    if len(chosen) != 1:
+        raise CheckpointError(
+            f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "
+            f"prefix to the one to load{f', not {prefix!r}' if prefix is not None else ''}."
+        )
+    return {k.removeprefix(chosen[0]): v for k, v in state.items() if k.startswith(chosen[0])}
+
+
+def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:
+    """Spread (out, 3, h, w) filters over other channels, keeping their response to grey input."""
+    weight = weight.float()
+    if in_channels < 3:
+        return weight.sum(dim=1, keepdim=True).repeat(1, in_channels, 1, 1) / in_channels
+    colours = torch.arange(in_channels) % 3
+    return weight[:, colours] / colours.bincount()[colours, None, None]

@@ -1,0 +1,137 @@
+"""Reads a checkpoint file, and names what is wrong with one that cannot be read."""
+
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import CheckpointError
+from ..extras import require
+from . import data_pickle
+from .sources import Source, fetch, is_url
+
+FORMAT_VERSION = 1
+
+_ZIP_START = b"PK\x03\x04"
+_PRE_ZIP_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch.save before 1.6
+_KNOWN_STARTS = {
+    b"version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+    b"<": "a web page (use the direct download link)",
+    b"\x1f\x8b": "a gzip archive (unpack it)",
+}
+_COPY_AGAIN = "Copy or download it again, or use an earlier checkpoint."
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The file is cut short or corrupt, or is no checkpoint at all."""
+
+
+def read_checkpoint(source: Source) -> dict[str, Any]:
+    """Return a checkpoint's contents, on the CPU. Nothing in the file is run.
+
+    Args:
+        source: A path, an http(s) URL or ``hf://owner/repo/file``, of a file written by
+            ``torch.save`` or safetensors. Its first bytes decide which, not its name.
+
+    Raises:
+        CheckpointError: The file is missing, damaged or foreign, or holds more than data.
+    """
+    path = fetch(source)
+    try:
+        contents = _read_file(path, str(source))
+    except DamagedCheckpointError:
+        if is_url(source):
+            path.unlink(missing_ok=True)  # Or the cache would serve the bad copy for ever.
+        raise
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {source}: {error}.") from error
+    if not isinstance(contents, dict):
+        raise CheckpointError(
+            f"{source} holds a {type(contents).__name__}, not a checkpoint or a state dict."
+        )
+    version = meta_of(contents).get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{source} has checkpoint format {version!r}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade mmscformer."
+        )
+    return contents
+
+
+def meta_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's ``meta``, which is empty for bare weights."""
+    meta = checkpoint.get("meta")
+    return meta if isinstance(meta, dict) else {}
+
+
+def _read_file(path: Path, name: str) -> Any:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(_ZIP_START):
+        _check_archive(path, name)
+        return _unpickle(path, name)
+    if _PRE_ZIP_MAGIC in start and not tarfile.is_tarfile(path):
+        return _unpickle(path, name)
+    if start[8:9] == b"{" and start[5:8] == bytes(3):  # A 64-bit length, then JSON.
+        return _read_safetensors(path, name)
+    if _ZIP_START.startswith(start):
+        raise DamagedCheckpointError(f"{name} is empty or truncated. {_COPY_AGAIN}")
+    kinds = [kind for magic, kind in _KNOWN_STARTS.items() if start.lstrip().startswith(magic)]
+    raise DamagedCheckpointError(
+        f"{name} is not a checkpoint{': it looks like ' + kinds[0] if kinds else ''}. "
+        "Give a file written by torch.save or safetensors."
+    )
+
+
+def _check_archive(path: Path, name: str) -> None:
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise DamagedCheckpointError(f"{name} is truncated. {_COPY_AGAIN}") from error
+    with archive:
+        records = {member.partition("/")[2] for member in archive.namelist()}
+        if "constants.pkl" in records:
+            raise CheckpointError(
+                f"{name} is a TorchScript program, not a checkpoint. Save its state_dict() instead."
+            )
+        if "data.pkl" not in records:
+            raise DamagedCheckpointError(f"{name} is a zip archive, not a checkpoint. Unpack it.")
+        # torch.load skips the checksums, and so would load flipped bits as weights.
+        has_checksums = any(member.CRC for member in archive.infolist())
+        try:
+            is_corrupt = has_checksums and archive.testzip() is not None
+        except (zlib.error, EOFError, RuntimeError, ValueError):
+            is_corrupt = True
+        if is_corrupt:
+            raise DamagedCheckpointError(f"{name} is corrupt: a checksum fails. {_COPY_AGAIN}")
+
+
+def _unpickle(path: Path, name: str) -> Any:
+    # Given a file, not a name, torch.load does not choose a reader by the extension.
+    with path.open("rb") as file:
+        try:
+            return torch.load(file, "cpu", pickle_module=data_pickle, weights_only=False)
+        except data_pickle.ForbiddenObjectError as error:
+            raise CheckpointError(
+                f"{name} holds {error}, which is not plain data; loading it could run code. If you "
+                "trust the file, open it where it was made and save its state_dict() alone."
+            ) from error
+        except MemoryError:
+            raise
+        except Exception as error:  # A broken pickle can raise almost anything.
+            raise DamagedCheckpointError(
+                f"{name} is truncated or corrupt ({error}). {_COPY_AGAIN}"
+            ) from error
+
+
+def _read_safetensors(path: Path, name: str) -> dict[str, torch.Tensor]:
+    safetensors = require("safetensors")
+    try:
+        return require("safetensors.torch").load_file(path)
+    except safetensors.SafetensorError as error:
+        raise DamagedCheckpointError(
+            f"{name} is truncated or corrupt ({error}). {_COPY_AGAIN}"
+        ) from error

@@ -1,0 +1,82 @@
+"""Turns a path, URL or hub name into a file on this machine."""
+
+import hashlib
+import http.client
+import os
+import shutil
+import urllib.request
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+import torch
+
+from ..atomic import atomic_write
+from ..errors import CheckpointError
+from ..extras import require
+
+Source = str | os.PathLike[str]
+_TIMEOUT_SECONDS = 60
+
+
+def is_url(source: Source) -> bool:
+    return os.fspath(source).startswith(("http://", "https://"))
+
+
+def fetch(source: Source) -> Path:
+    """Return the local file for a path, an http(s) URL or ``hf://owner/repo/file``."""
+    name = os.fspath(source)
+    if is_url(name):
+        return _download(name)
+    if name.startswith("hf://"):
+        return _download_from_hub(name)
+    if "://" in name:
+        raise CheckpointError(
+            f"Cannot fetch {name}. Give a path, an http(s) URL or hf://owner/repo/file."
+        )
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise CheckpointError(f"{name!r} is a folder. Name a .pth or .safetensors file.")
+    if not path.exists():
+        raise CheckpointError(f"There is no checkpoint at {path.absolute()}. Check the path.")
+    return path
+
+
+def _download(url: str) -> Path:
+    # Keyed by the whole URL: many different files are called model.pth.
+    digest = hashlib.sha256(url.encode()).hexdigest()[:16]
+    name = PurePosixPath(urlsplit(url).path).name[-100:]
+    path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{name}")
+    if path.exists():
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
+            atomic_write(path) as file,
+        ):
+            size = int(response.headers.get("Content-Length", 0))
+            with require("rich.progress").wrap_file(
+                response, size, description=name, disable=not size, transient=True
+            ) as reader:
+                shutil.copyfileobj(reader, file)
+            if file.tell() < size:
+                raise OSError(f"the connection closed after {file.tell()} of {size} bytes")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise CheckpointError(
+            f"Could not download {url}: {error}. Check the address, or give a local copy's path."
+        ) from error
+    return path
+
+
+def _download_from_hub(name: str) -> Path:
+    parts = name.removeprefix("hf://").split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise CheckpointError(f"{name} names no file. Write hf://owner/repo/file.")
+    hub = require("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:  # Its HTTP client, and so its errors' base class, varies by release.
+        raise CheckpointError(
+            f"Could not download {name}: {error}\n"
+            "Check the name, and log in with `hf auth login` if the repository is private."
+        ) from error

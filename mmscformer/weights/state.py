@@ -1,0 +1,83 @@
+"""Finds the model's tensors in a checkpoint, and compares them with a model's."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import CheckpointError
+
+State = dict[str, Tensor]
+
+# Averaged weights first, under timm's and DeiT's names. mmengine keeps them in `state_dict`
+# itself; its `ema_state_dict` holds the raw ones.
+_STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # Added by DDP and by torch.compile.
+
+
+def model_state(checkpoint: Mapping[str, Any], name: str) -> State:
+    """Return the weights to predict with: the averaged ones, where the file has both kinds."""
+    for candidate in (*(checkpoint.get(key) for key in _STATE_KEYS), checkpoint):
+        if not isinstance(candidate, Mapping):
+            continue
+        state = {str(key): value for key, value in candidate.items() if isinstance(value, Tensor)}
+        if state:
+            return {_unwrapped(key): value for key, value in state.items()}
+    raise CheckpointError(
+        f"{name} holds no weights. Its keys are {some_of(map(str, checkpoint))}; expected tensors "
+        "at the top or under 'state_dict' or 'model'."
+    )
+
+
+def _unwrapped(key: str) -> str:
+    while key.startswith(_WRAPPER_PREFIXES):
+        key = key.partition(".")[2]
+    return key
+
+
+def some_of(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return (", ".join(names[:limit]) or "none") + more
+
+
+def misfits(given: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
+    """Return one line for each way in which ``given`` differs from ``wanted`` in keys or shapes."""
+    kinds = {
+        "missing from the file": [
+            key for key in wanted if key not in given and not key.endswith("num_batches_tracked")
+        ],
+        "of another shape": [
+            f"{key} (file {tuple(given[key].shape)}, model {tuple(tensor.shape)})"
+            for key, tensor in wanted.items()
+            if key in given and given[key].shape != tensor.shape
+        ],
+        "not in the model": [key for key in given if key not in wanted],
+    }
+    return [f"{len(keys)} {kind}: {some_of(keys)}" for kind, keys in kinds.items() if keys]
+
+
+def check_fit(
+    given: Mapping[str, Tensor], wanted: Mapping[str, Tensor], heading: str, remedy: str
+) -> None:
+    """Raise CheckpointError, listing the differences, unless the keys and shapes agree."""
+    if lines := misfits(given, wanted):
+        raise CheckpointError("\n".join([heading, *(f"  {line}" for line in lines), remedy]))
+
+
+def non_finite(state: Mapping[str, Tensor]) -> list[str]:
+    """The keys of the tensors that hold a NaN or an infinity."""
+    return [
+        key
+        for key, tensor in state.items()
+        if tensor.is_floating_point() and not tensor.isfinite().all()
+    ]
+
+
+def check_finite(state: Mapping[str, Tensor], name: str) -> None:
+    if keys := non_finite(state):
+        raise CheckpointError(
+            f"{name} has NaN or infinite values in {some_of(keys)}: the run that wrote it had "
+            "diverged. Use an earlier checkpoint."
+        )
