@@ -1,0 +1,10 @@
+"""Process-wide repairs to the stock stack, for what no registry reaches."""
+
+from . import mmcv_ext
+
+__all__ = ["apply", "mmcv_ext"]
+
+
+def apply() -> None:
+    """Apply every repair. Calling it again changes nothing."""
+    mmcv_ext.install()
