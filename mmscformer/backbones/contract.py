@@ -1,0 +1,70 @@
+"""Checks on the arguments that every backbone takes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from ..errors import ConfigError
+
+NUM_STAGES = 4
+STRIDES = (4, 8, 16, 32)
+
+InitCfg = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def resolve_out_indices(out_indices: int | Sequence[int]) -> tuple[int, ...]:
+    """Return the stages to output, in the order given, with negative ones counted from the end."""
+    given = list(out_indices) if isinstance(out_indices, Sequence) else [out_indices]
+    if given and all(_is_integer(i) and -NUM_STAGES <= i < NUM_STAGES for i in given):
+        stages = tuple(int(i) % NUM_STAGES for i in given)
+        if len(set(stages)) == len(stages):
+            return stages
+    raise ConfigError(
+        f"out_indices must name one or more of the stages 0 to 3, each once, not {out_indices!r}."
+    )
+
+
+def check_arguments(in_channels: int, drop_path_rate: float, frozen_stages: int) -> None:
+    if not _is_integer(in_channels) or in_channels < 1:
+        raise ConfigError(f"in_channels must be a positive integer, not {in_channels!r}.")
+    if not isinstance(drop_path_rate, Real) or not 0 <= float(drop_path_rate) < 1:
+        raise ConfigError(f"drop_path_rate must be from 0 to below 1, not {drop_path_rate!r}.")
+    if not _is_integer(frozen_stages) or not -1 <= frozen_stages <= NUM_STAGES:
+        raise ConfigError(
+            "frozen_stages must be -1 (nothing), 0 (the stem) or 1 to 4 (the stem and that many "
+            f"stages), not {frozen_stages!r}."
+        )
+
+
+def check_switches(**switches: object) -> None:
+    """Refuse values such as the string 'false', which would count as true."""
+    for name, value in switches.items():
+        if value not in (True, False):
+            raise ConfigError(f"{name} must be True or False, not {value!r}.")
+
+
+def split_init_cfg(init_cfg: InitCfg) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
+    """Return the ``Pretrained`` entry, if there is one, and the other initialisers."""
+    entries = [init_cfg] if isinstance(init_cfg, Mapping | str) else list(init_cfg or [])
+    if not all(isinstance(entry, Mapping) and "type" in entry for entry in entries):
+        raise ConfigError(
+            f"init_cfg must be like dict(type='Pretrained', checkpoint=FILE), not {init_cfg!r}."
+        )
+    pretrained: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for entry in entries:
+        kind = getattr(entry["type"], "__name__", entry["type"])
+        (pretrained if kind in ("Pretrained", "PretrainedInit") else others).append(dict(entry))
+    for entry in pretrained:
+        unknown = set(entry) - {"type", "checkpoint", "prefix", "map_location"}
+        if unknown or len(pretrained) > 1 or not isinstance(entry.get("checkpoint"), str | os.PathLike):
+            raise ConfigError(
+                "init_cfg takes one dict(type='Pretrained', checkpoint=FILE), with an optional "
+                f"prefix, not {init_cfg!r}."
+            )
+    return (pretrained[0] if pretrained else None), others

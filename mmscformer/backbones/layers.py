@@ -1,0 +1,55 @@
+"""Small layers that several blocks use."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .norms import NormFactory
+
+
+class ConvNorm(nn.Module):
+    """A conv without bias, padded to keep the size at stride 1, then a norm."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        norm: NormFactory,
+        stride: int = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__()
+        padding = kernel_size // 2
+        self.conv = nn.Conv2d(
+            in_channels, out_channels, kernel_size, stride, padding, groups=groups, bias=False
+        )
+        self.norm = norm(out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class Downsample(ConvNorm):
+    """Halves each side, rounding up: 3x3 conv of stride 2, norm, GELU."""
+
+    def __init__(self, in_channels: int, out_channels: int, norm: NormFactory) -> None:
+        super().__init__(in_channels, out_channels, 3, norm, stride=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(super().forward(x))
+
+
+class DropPath(nn.Module):
+    """In training, zeroes a residual branch for a random share of the samples."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.rate == 0:
+            return x
+        return x * F.dropout(x.new_ones(x.shape[0], 1, 1, 1), self.rate)
+
+    def extra_repr(self) -> str:
+        return f"rate={self.rate:.3f}"

@@ -1,0 +1,68 @@
+"""SCA, the global mixer of SCFormer's odd blocks."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layers import ConvNorm
+from .norms import NormFactory
+
+
+class PooledDescriptors(nn.Module):
+    """Summarises a (B, C, H, W) map as (B, tokens, C/2), by pooling it in several shapes."""
+
+    def __init__(self, width: int, pool_sizes: Sequence[tuple[int, int]]) -> None:
+        super().__init__()
+        self.pool_sizes = tuple(pool_sizes)
+        self.projs = nn.ModuleList(nn.Conv2d(width, width // 2, 1) for _ in pool_sizes)
+        self.norm = nn.LayerNorm(width // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        height, width = x.shape[2:]
+        tokens = []
+        for (rows, columns), proj in zip(self.pool_sizes, self.projs, strict=True):
+            pooled = F.avg_pool2d(x, (min(rows, height), min(columns, width)))
+            tokens.append(proj(pooled).flatten(2).transpose(1, 2))
+        return F.gelu(self.norm(torch.cat(tokens, dim=1)))
+
+
+class SpatialCoordinationAttention(nn.Module):
+    """Attention between channels, with queries and keys taken from pooled descriptors.
+
+    Each head's attention matrix is d x d for d channels, so the cost is linear in the map's area.
+    """
+
+    def __init__(
+        self, width: int, num_heads: int, pool_sizes: Sequence[tuple[int, int]], norm: NormFactory
+    ) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.descriptors = PooledDescriptors(width, pool_sizes)
+        self.qk = nn.Linear(width // 2, 2 * width)
+        self.temperature = nn.Parameter(torch.ones(num_heads, 1, 1))
+        self.value = ConvNorm(width, width, 1, norm)
+        self.gate = ConvNorm(width, width, 3, norm, groups=width)
+        self.proj = nn.Conv2d(width, width, 1)
+
+    def attention(self, x: Tensor) -> Tensor:
+        """Return the (B, heads, d, d) matrices, whose rows sum to 1, in float32 or better."""
+        qk = self.qk(self.descriptors(x))
+        # The sums run over thousands of tokens, which half precision cannot hold.
+        under_autocast = qk.dtype != self.temperature.dtype
+        with torch.autocast(x.device.type, enabled=False) if under_autocast else nullcontext():
+            qk = F.normalize(qk.to(torch.promote_types(qk.dtype, torch.float32)), dim=1)
+            query, key = qk.unflatten(2, (2, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+            return (query.transpose(2, 3) @ key * self.temperature).softmax(dim=-1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = self.value(x)
+        attention = self.attention(x).to(value.dtype)
+        # Pixels as rows, so that a channels-last map stays channels-last.
+        pixels = value.permute(0, 2, 3, 1)
+        heads = pixels.flatten(1, 2).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        mixed = (heads @ attention.transpose(2, 3)).transpose(1, 2)
+        mixed = mixed.reshape(pixels.shape).permute(0, 3, 1, 2)
+        return self.proj(torch.addcmul(mixed, mixed, F.gelu(self.gate(value))))
