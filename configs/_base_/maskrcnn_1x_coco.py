@@ -1,0 +1,15 @@
+# Mask R-CNN, 1x schedule, on COCO. A variant's config adds `arch` and the neck's input widths.
+_base_ = [
+    "mmdet::_base_/models/mask-rcnn_r50_fpn.py",
+    "mmdet::_base_/datasets/coco_instance.py",
+    "mmdet::_base_/schedules/schedule_1x.py",
+    "mmdet::_base_/default_runtime.py",
+]
+custom_imports = dict(imports=["mmscformer", "mmscformer.engine"])
+runner_type = "MMSCFormerRunner"
+
+model = dict(backbone=dict(_delete_=True, type="SCFormer", norm_cfg=dict(type="SyncBN")))
+
+optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4))
+# The recipe's total batch: 8 GPUs with 2 pictures each.
+auto_scale_lr = dict(enable=False, base_batch_size=16)

@@ -1,0 +1,26 @@
+# SCFormer-XXS under a Mask R-CNN narrow enough to train from scratch on a CPU in minutes.
+# A config adds its data, classes and length.
+_base_ = ["../maskrcnn_scformer_xxs_1x_coco.py"]
+
+model = dict(
+    neck=dict(out_channels=48),
+    rpn_head=dict(in_channels=48, feat_channels=48, anchor_generator=dict(scales=[4])),
+    roi_head=dict(
+        bbox_roi_extractor=dict(out_channels=48),
+        bbox_head=dict(in_channels=48, fc_out_channels=256),
+        mask_roi_extractor=dict(out_channels=48),
+        mask_head=dict(in_channels=48, conv_out_channels=48, num_convs=2),
+    ),
+    train_cfg=dict(rpn_proposal=dict(max_per_img=300), rcnn=dict(sampler=dict(num=128))),
+    test_cfg=dict(rpn=dict(max_per_img=300)),
+)
+
+optim_wrapper = dict(optimizer=dict(lr=1e-3))
+param_scheduler = [
+    dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=30),
+    dict(type="CosineAnnealingLR", by_epoch=False),
+]
+auto_scale_lr = None
+randomness = dict(seed=0)
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=1000))
+log_processor = dict(by_epoch=False)
