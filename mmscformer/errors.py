@@ -23,3 +23,7 @@ class MissingDependencyError(UserError, ImportError):
 
 class UnsupportedOpError(UserError, NotImplementedError):
     """A model needs a compiled mmcv op, or a mode of one, that has no fallback."""
+
+
+class DivergenceError(UserError):
+    """The loss or the weights stopped being finite."""

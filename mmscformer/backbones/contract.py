@@ -62,7 +62,11 @@ def split_init_cfg(init_cfg: InitCfg) -> tuple[dict[str, Any] | None, list[dict[
         (pretrained if kind in ("Pretrained", "PretrainedInit") else others).append(dict(entry))
     for entry in pretrained:
         unknown = set(entry) - {"type", "checkpoint", "prefix", "map_location"}
-        if unknown or len(pretrained) > 1 or not isinstance(entry.get("checkpoint"), str | os.PathLike):
+        if (
+            unknown
+            or len(pretrained) > 1
+            or not isinstance(entry.get("checkpoint"), str | os.PathLike)
+        ):
             raise ConfigError(
                 "init_cfg takes one dict(type='Pretrained', checkpoint=FILE), with an optional "
                 f"prefix, not {init_cfg!r}."

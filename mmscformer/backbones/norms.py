@@ -16,7 +16,9 @@ NormFactory = Callable[[int], nn.Module]
 class GroupNorm(nn.GroupNorm):
     """GroupNorm with ``gcd(num_groups, width)`` groups, as 32 divides few of our widths."""
 
-    def __init__(self, width: int, num_groups: int = 32, eps: float = 1e-5, affine: bool = True):
+    def __init__(
+        self, width: int, num_groups: int = 32, eps: float = 1e-5, affine: bool = True
+    ) -> None:
         super().__init__(math.gcd(num_groups, width), width, eps, affine)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,5 +51,7 @@ def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
     layer = _NORMS[kind]
     accepted = list(inspect.signature(layer).parameters)[1:]
     if unknown := sorted(set(options) - set(accepted)):
-        raise ConfigError(f"norm_cfg of type {kind!r} has no option {unknown}. It takes {accepted}.")
+        raise ConfigError(
+            f"norm_cfg of type {kind!r} has no option {unknown}. It takes {accepted}."
+        )
     return lambda width: layer(width, **options).requires_grad_(trainable)

@@ -1,11 +1,13 @@
 """The SCFormer backbone."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from mmengine.logging import print_log
 from mmengine.model import BaseModule, initialize
 from mmengine.registry import MODELS
 from torch import Tensor, nn
@@ -99,6 +101,17 @@ class SCFormer(BaseModule):
         self.train()
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        try:
+            return self._feature_maps(x)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ConfigError(
+                f"An input of shape {tuple(x.shape)} leaves BatchNorm one value a channel to train "
+                "on. Use a batch of 2 or more, a larger picture, or norm_cfg=dict(type='GN')."
+            ) from error
+
+    def _feature_maps(self, x: Tensor) -> tuple[Tensor, ...]:
         x = self.stem(x.contiguous(memory_format=self.memory_format))
         recompute = self.with_cp and torch.is_grad_enabled()
         maps = {}
@@ -128,12 +141,22 @@ class SCFormer(BaseModule):
             initialize(self, others)
             if pretrained:
                 load_backbone(self, pretrained["checkpoint"], pretrained.get("prefix"))
+            elif self.norm_eval or self.frozen_stages >= 0:
+                print_log(
+                    f"SCFormer has norm_eval={self.norm_eval} and frozen_stages="
+                    f"{self.frozen_stages} over random weights, which can then never be learnt. "
+                    "Unless a checkpoint is loaded next, give it weights or turn both off.",
+                    "current",
+                    logging.WARNING,
+                )
         self.is_init = True
 
     @property
     def arch_record(self) -> dict[str, Any]:
         """The network's family, variant (None if custom) and shape, as plain data."""
-        variant = next((name for name, arch in SCFORMER_VARIANTS.items() if arch == self.arch), None)
+        variant = next(
+            (name for name, arch in SCFORMER_VARIANTS.items() if arch == self.arch), None
+        )
         return json.loads(json.dumps({"type": "SCFormer", "name": variant, **asdict(self.arch)}))
 
     def builds(self, key: str) -> bool:
@@ -149,7 +172,9 @@ class SCFormer(BaseModule):
         # Both PyTorch's and mmengine's loaders come through here, for a parent model too.
         first_conv = state_dict.get(prefix + self.first_conv_key)
         if first_conv is not None:
-            self.has_loaded_weights |= first_conv.shape == self.get_parameter(self.first_conv_key).shape
+            self.has_loaded_weights |= (
+                first_conv.shape == self.get_parameter(self.first_conv_key).shape
+            )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

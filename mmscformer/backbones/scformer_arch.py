@@ -108,10 +108,12 @@ def name_variant(state: Mapping[str, Tensor]) -> str:
             stage, block = map(int, match.groups())
             widths[stage] = tensor.numel()
             depths[stage] = max(depths.get(stage, 0), block + 1)
+    if not widths:
+        return "no SCFormer stage"
     stages = sorted(widths)
     shape = tuple(widths[i] for i in stages), tuple(depths[i] for i in stages)
     for name, arch in SCFORMER_VARIANTS.items():
-        if stages and shape == (arch.channels[: len(stages)], arch.depths[: len(stages)]):
+        if shape == (arch.channels[: len(stages)], arch.depths[: len(stages)]):
             cut = f" up to stage {stages[-1]}" if len(stages) < 4 else ""
             return f"SCFormer-{name.upper()} (arch={name!r}){cut}"
     return f"SCFormer with channels {shape[0]} and depths {shape[1]}"

@@ -104,7 +104,9 @@ def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: s
         )
     chosen = prefixes
     if prefix is not None:
-        chosen = [p for p in prefixes if p.rstrip(".") == prefix.removeprefix("module.").rstrip(".")]
+        chosen = [
+            p for p in prefixes if p.rstrip(".") == prefix.removeprefix("module.").rstrip(".")
+        ]
     if len(chosen) != 1:
         raise CheckpointError(
             f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "

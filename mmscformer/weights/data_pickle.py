@@ -91,5 +91,17 @@ class Unpickler(pickle.Unpickler):
         raise ForbiddenObjectError(full_name)
 
 
+class OutlineUnpickler(Unpickler):
+    """Reads a checkpoint's ``data.pkl`` alone, with None for each tensor."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" or (module == "torch" and name.endswith("Storage")):
+            return lambda *args: None
+        return super().find_class(module, name)
+
+    def persistent_load(self, pid: Any) -> None:
+        return None
+
+
 def load(file: IO[bytes], **options: Any) -> Any:
     return Unpickler(file, **options).load()

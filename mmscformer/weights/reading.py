@@ -1,5 +1,6 @@
 """Reads a checkpoint file, and names what is wrong with one that cannot be read."""
 
+import io
 import tarfile
 import zipfile
 import zlib
@@ -29,6 +30,10 @@ class DamagedCheckpointError(CheckpointError):
     """The file is cut short or corrupt, or is no checkpoint at all."""
 
 
+class NewerFormatError(CheckpointError):
+    """A later release wrote the file."""
+
+
 def read_checkpoint(source: Source) -> dict[str, Any]:
     """Return a checkpoint's contents, on the CPU. Nothing in the file is run.
 
@@ -54,11 +59,23 @@ def read_checkpoint(source: Source) -> dict[str, Any]:
         )
     version = meta_of(contents).get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise CheckpointError(
+        raise NewerFormatError(
             f"{source} has checkpoint format {version!r}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade mmscformer."
         )
     return contents
+
+
+def outline_checkpoint(source: Source) -> dict[str, Any]:
+    """Return a checkpoint's contents quickly, where it can with None in place of each tensor."""
+    path = fetch(source)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (record,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            outline = data_pickle.OutlineUnpickler(io.BytesIO(archive.read(record))).load()
+    except Exception:  # The full reader knows the other formats, and names each fault.
+        outline = None
+    return outline if isinstance(outline, dict) else read_checkpoint(source)
 
 
 def meta_of(checkpoint: dict[str, Any]) -> dict[str, Any]:

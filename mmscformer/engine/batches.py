@@ -1,0 +1,83 @@
+"""Training batches that can start at any step without loading the ones before it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from mmengine.dist import get_rank
+from torch.utils.data import DataLoader, Dataset
+
+from ..errors import DataError
+from .seeding import Purpose, reseed
+from .signals import stop_signals_deferred
+
+Indices = list[Any]
+
+
+class _SeededBatches(Dataset[list[Any]]):
+    """Maps (step, sample indices) to that step's micro-batches, the same in any process."""
+
+    def __init__(
+        self, dataset: Dataset[Any], collate: Callable[..., Any], seed: int, micro_batch_size: int
+    ) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.seed = seed
+        self.rank = get_rank()
+        self.micro_batch_size = micro_batch_size
+
+    def __getitem__(self, request: tuple[int, Indices]) -> list[Any]:
+        step, indices = request
+        reseed(self.seed, Purpose.BATCH, self.rank, step)
+        samples = [self.dataset[index] for index in indices]
+        size = self.micro_batch_size or len(samples)
+        return [self.collate(samples[i : i + size]) for i in range(0, len(samples), size)]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def epoch_indices(loader: DataLoader[Any], epoch: int) -> Iterator[Indices]:
+    """The sample indices of each step of an epoch."""
+    for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+        if set_epoch := getattr(sampler, "set_epoch", None):
+            set_epoch(epoch)
+    is_empty = True
+    for indices in loader.batch_sampler or ():
+        is_empty = False
+        yield indices
+    if is_empty:
+        raise DataError(
+            "The training set is smaller than one batch, and the loader drops incomplete batches. "
+            "Lower train_dataloader.batch_size."
+        )
+
+
+def endless_indices(loader: DataLoader[Any]) -> Iterator[Indices]:
+    """The sample indices of each step, epoch after epoch."""
+    for epoch in itertools.count():
+        yield from epoch_indices(loader, epoch)
+
+
+def load_batches(
+    loader: DataLoader[Any], indices: Iterable[Indices], first_step: int, seed: int, accumulate: int
+) -> Iterator[list[Any]]:
+    """Load each step's samples with ``loader``'s settings, as up to ``accumulate`` batches."""
+    step_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+    micro_batch_size = math.ceil(step_size / accumulate) if accumulate > 1 else 0
+    feed = DataLoader(
+        _SeededBatches(loader.dataset, loader.collate_fn, seed, micro_batch_size),
+        batch_size=None,
+        sampler=enumerate(indices, first_step),
+        collate_fn=_unchanged,
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+    )
+    with stop_signals_deferred():
+        return iter(feed)

@@ -1,0 +1,127 @@
+"""Writes checkpoints as plain data. docs/checkpoints.md defines the format."""
+
+import io
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.logging import print_log
+from mmengine.runner.checkpoint import weights_to_cpu
+from torch import nn
+
+from ..atomic import atomic_write
+from ..errors import CheckpointError
+from ..version import __version__
+from ..weights.reading import FORMAT_VERSION
+from .schedule import scheduler_states
+
+# What the message hub says of the current process, and must not inherit from an earlier one.
+TRANSIENT_INFO = ("cfg", "config", "dataset_meta", "experiment_name", "loop_stage", "eta")
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def to_plain(value: Any, where: str = "checkpoint") -> Any:
+    """Copy ``value`` into CPU tensors and built-in types, leaving out entries with no such form."""
+    if isinstance(value, np.ndarray | np.generic):
+        return to_plain(value.tolist(), where)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | set | deque | range):
+        items = [to_plain(item, where) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    if not isinstance(value, Mapping):
+        raise _NotPlain
+    plain = {}
+    for key, item in value.items():
+        try:
+            plain[to_plain(key, where)] = to_plain(item, f"{where}.{key}")
+        except _NotPlain:
+            if not callable(item):  # Functions come back when the config is built.
+                message = f"{where}.{key}, a {type(item).__name__}, is not plain data: not saved."
+                print_log(message, "current", logging.WARNING)
+    return plain
+
+
+def arch_of(model: nn.Module) -> dict[str, Any] | None:
+    """The ``arch_record`` of the model's backbone, or None if that is not one of ours."""
+    records = (getattr(module, "arch_record", None) for module in model.modules())
+    return next(filter(None, records), None)
+
+
+def class_names(dataset: object) -> list[str] | None:
+    classes = getattr(dataset, "metainfo", {}).get("classes")
+    if isinstance(classes, str):  # ('cat') without its comma
+        return [classes]
+    return None if classes is None else [str(name) for name in classes]
+
+
+def pack(
+    runner: Any, meta: Mapping[str, Any], with_optimizer: bool, with_schedulers: bool
+) -> dict[str, Any]:
+    """Gather a run's state. ``meta`` must hold the finished ``epoch`` and ``iter``."""
+    dataset = runner.train_dataloader.dataset
+    hub = runner.message_hub
+    info = {
+        key: value
+        for key, value in hub.runtime_info.items()
+        if hub._resumed_keys.get(key) and key not in TRANSIENT_INFO
+    }
+    checkpoint = {
+        "meta": {
+            "format_version": FORMAT_VERSION,
+            "mmscformer_version": __version__,
+            "arch": arch_of(runner.bare_model),
+            "classes": class_names(dataset),
+            "dataset_meta": getattr(dataset, "metainfo", {}),
+            "seed": runner.seed,
+            "total_batch": runner.total_batch,
+            "iters_per_epoch": len(runner.train_dataloader),
+            "epoch_start_iter": getattr(runner.train_loop, "epoch_start_iter", None),
+            "schedule": runner.initial_schedule,
+            "experiment_name": runner.experiment_name,
+            "time": time.strftime("%Y%m%d_%H%M%S"),
+            "cfg": hub.get_info("cfg"),
+            **meta,
+        },
+        "state_dict": weights_to_cpu(runner.bare_model.state_dict()),
+        "message_hub": {
+            "log_scalars": {},
+            "runtime_info": info,
+            "resumed_keys": dict.fromkeys(info, True),
+        },
+    }
+    if with_optimizer:
+        checkpoint["optimizer"] = runner.optim_wrapper.state_dict()
+    if with_schedulers and runner.param_schedulers is not None:
+        checkpoint["param_schedulers"] = scheduler_states(runner.param_schedulers)
+    runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
+    state = weights_to_cpu(checkpoint.pop("state_dict"))  # Keeps PyTorch's module versions.
+    return {**to_plain(checkpoint), "state_dict": state}
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
+    # Into memory first: torch.save hides a failed write behind an unrelated message.
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(buffer.getbuffer())
+    except OSError as error:
+        raise CheckpointError(
+            f"Could not write {path} ({buffer.tell() / 1e6:.1f} MB): {error.strerror or error}. "
+            "Earlier checkpoints are untouched. Make room, then continue with --resume."
+        ) from error

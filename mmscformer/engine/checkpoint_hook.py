@@ -1,0 +1,170 @@
+"""Decides when to save and what to remove. Nothing is removed before its successor is safe."""
+
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.hooks import CheckpointHook
+from mmengine.registry import HOOKS
+
+from ..atomic import PARTIAL_SUFFIX, atomic_write
+from ..errors import ConfigError
+from ..weights.reading import meta_of
+from .checkpoint_folder import POINTER, outlines
+from .distributed import on_main_rank
+
+STOPPED_NAME = "stopped_iter_{}.pth"
+
+
+def _numbered(folder: Path, template: str) -> dict[int, Path]:
+    """The files that ``template`` names, by their number, in rising order."""
+    before, after = re.split(r"\{[^}]*\}", template)
+    pattern = re.compile(rf"{re.escape(before)}(\d+){re.escape(after)}")
+    matches = ((pattern.fullmatch(path.name), path) for path in folder.iterdir())
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+@HOOKS.register_module()
+class SafeCheckpointHook(CheckpointHook):
+    """Takes the place, and the arguments, of CheckpointHook. Saves to local folders only."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args:
+            raise ConfigError(f"The checkpoint hook has no option {', '.join(self.args)}.")
+        if self.backend_args or self.file_client_args or "://" in str(self.out_dir):
+            raise ConfigError(
+                "Checkpoints can be replaced safely only in a local or mounted folder. Remove the "
+                "checkpoint hook's backend_args, and copy the files to remote storage afterwards."
+            )
+        if not re.fullmatch(r"[^{}/]*\{[^}]*\}[^{}/]*\.pth", self.filename_tmpl):
+            raise ConfigError(
+                f"filename_tmpl must be like 'epoch_{{}}.pth', not {self.filename_tmpl!r}."
+            )
+        self._best: dict[str, tuple[float, list[Path]]] = {}
+        self._is_due = False
+
+    def folder(self, runner: Any) -> Path:
+        work_dir = Path(runner.work_dir)
+        if self.out_dir is None or Path(self.out_dir).absolute() == work_dir:
+            return work_dir
+        return Path(self.out_dir, work_dir.name).absolute()
+
+    def before_train(self, runner: Any) -> None:
+        folder = self.folder(runner)
+        runner.logger.info(f"Checkpoints will be saved to {folder}.")
+        if is_main_process():
+            folder.mkdir(parents=True, exist_ok=True)
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink(missing_ok=True)
+        if self.save_best:
+            self._best = on_main_rank(lambda: _best_on_disk(folder))
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self.by_epoch:
+            return
+        self._is_due |= self.every_n_train_iters(runner, self.interval, self.save_begin)
+        self._is_due |= self.save_last and self.is_last_train_iter(runner)
+        # mmengine's own accumulation may be between updates, with gradients that no file holds.
+        if self._is_due and getattr(runner.optim_wrapper, "should_update", lambda: True)():
+            self._is_due = False
+            self._save_checkpoint(runner)
+
+    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, Any]) -> None:
+        folder = self.folder(runner)
+        name = self.filename_tmpl.format(step)
+        runner.save_checkpoint(
+            folder,
+            name,
+            save_optimizer=self.save_optimizer,
+            save_param_scheduler=self.save_param_scheduler,
+            meta=meta,
+        )
+        self.last_ckpt = str(folder / name)  # type: ignore[assignment]
+        runner.message_hub.update_info("last_ckpt", self.last_ckpt)
+        if not is_main_process():
+            return
+        _write_pointer(runner, folder / name)
+        if self.save_optimizer:
+            _remove_stopped(folder, up_to=meta["iter"])
+        if self.max_keep_ckpts > 0:
+            so_far = [p for n, p in _numbered(folder, self.filename_tmpl).items() if n <= step]
+            for path in so_far[: -self.max_keep_ckpts]:
+                path.unlink(missing_ok=True)
+
+    def save_for_stop(self, runner: Any) -> Path:
+        """Save, between two steps, all that a resume needs, whatever the hook usually keeps."""
+        path = self.folder(runner) / STOPPED_NAME.format(runner.iter)
+        pending = runner.train_loop.validation_pending
+        meta = {"epoch": runner.epoch, "iter": runner.iter, "validation_pending": pending}
+        runner.save_checkpoint(path.parent, path.name, meta=meta)
+        if is_main_process():
+            _write_pointer(runner, path)
+            _remove_stopped(path.parent, up_to=runner.iter - 1)
+        return path
+
+    def _save_best_checkpoint(self, runner: Any, metrics: dict[str, Any]) -> None:
+        if not self.save_best or runner.message_hub.get_info("max_iters") is None:
+            return
+        if "auto" in self.key_indicators:
+            self._init_rule(self.rules, [next(iter(metrics))])
+        for key in self.key_indicators:
+            if key not in metrics:
+                raise ConfigError(
+                    f"save_best names {key!r}, but validation gives {', '.join(metrics)}. "
+                    "Use one of those, and continue with --resume."
+                )
+            if metrics[key] is None or math.isnan(metrics[key]):
+                continue
+            score = float(metrics[key])
+            if key not in self._best or self.is_better_than[key](score, self._best[key][0]):
+                self._replace_best(runner, key, score)
+
+    def _replace_best(self, runner: Any, key: str, score: float) -> None:
+        step = runner.epoch if self.by_epoch else runner.iter
+        name = f"best_{key}_{self.filename_tmpl.format(step)}".replace("/", "_")
+        path = self.folder(runner) / name
+        meta = {"epoch": runner.epoch, "iter": runner.iter, "best": {"metric": key, "score": score}}
+        runner.save_checkpoint(
+            path.parent, name, save_optimizer=False, save_param_scheduler=False, meta=meta
+        )
+        _, earlier = self._best.get(key, (score, []))
+        self._best[key] = score, [path]
+        if len(self.key_indicators) == 1:  # What the parent's published_keys reads.
+            self.best_ckpt_path = str(path)
+        else:
+            self.best_ckpt_path_dict[key] = str(path)
+        if is_main_process():
+            for beaten in set(earlier) - {path}:
+                beaten.unlink(missing_ok=True)
+        runner.logger.info(f"{key} of {score:.4f} is the best so far: saved {name}.")
+
+
+def _best_on_disk(folder: Path) -> dict[str, tuple[float, list[Path]]]:
+    """For each metric, the latest best score and the files saved for it. A kill can leave two."""
+    metas = {
+        path: meta_of(outline)
+        for path, outline in outlines(folder).items()
+        if path.name.startswith("best_") and "best" in meta_of(outline)
+    }
+    best: dict[str, tuple[float, list[Path]]] = {}
+    for path in sorted(metas, key=lambda path: metas[path]["iter"]):
+        metric, score = metas[path]["best"]["metric"], metas[path]["best"]["score"]
+        best[metric] = score, [*best.get(metric, (score, []))[1], path]
+    return best
+
+
+def _write_pointer(runner: Any, path: Path) -> None:
+    with suppress(OSError), atomic_write(Path(runner.work_dir, POINTER)) as file:
+        file.write(bytes(path))
+
+
+def _remove_stopped(folder: Path, up_to: int) -> None:
+    for number, path in _numbered(folder, STOPPED_NAME).items():
+        if number <= up_to:
+            path.unlink(missing_ok=True)

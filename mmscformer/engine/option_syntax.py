@@ -1,0 +1,61 @@
+"""Reads the ``KEY=VALUE`` words of ``--cfg-options``. Nothing in them is evaluated."""
+
+import ast
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import ConfigError
+
+_WORDS = {"true": True, "false": False, "none": None}
+_BRACKETS = {"[": "]", "(": ")"}
+
+
+def parse_options(words: Iterable[str]) -> dict[str, Any]:
+    options = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key:
+            raise ConfigError(
+                f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before it, "
+                "and quote a value that has spaces."
+            )
+        options[key] = parse_value(text)
+    return options
+
+
+def parse_value(text: str) -> Any:
+    """A Python literal, or mmengine's shorthand (``true``, ``a,b``, ``[a,b]``), or else the text.
+
+    Unlike mmengine, this keeps the spaces in a text.
+    """
+    text = text.strip()
+    if text.lower() in ("true", "false") or text == "None":
+        return _WORDS[text.lower()]
+    items = _split_outside_brackets(text)
+    if len(items) > 1:
+        return [parse_value(item) for item in items if item.strip()]
+    if not text[:1].isdigit() or "_" not in text:  # Python would read 2024_01 as a number.
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            pass
+    if text[:1] in _BRACKETS and text[-1] == _BRACKETS[text[0]]:
+        values = [parse_value(item) for item in _split_outside_brackets(text[1:-1]) if item.strip()]
+        return values if text[0] == "[" else tuple(values)
+    return text
+
+
+def _split_outside_brackets(text: str) -> list[str]:
+    items, depth, quote = [""], 0, ""
+    for position, letter in enumerate(text):
+        if quote:
+            quote = "" if letter == quote else quote
+        elif letter in "'\"" and text[:position].rstrip()[-1:] in ("", *",[({:"):
+            quote = letter
+        elif letter == "," and depth == 0:
+            items.append("")
+            continue
+        else:
+            depth += (letter in "[({") - (letter in "])}")
+        items[-1] += letter
+    return items

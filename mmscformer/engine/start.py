@@ -1,0 +1,72 @@
+"""Decides where a training run starts, without harming what the work directory holds."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mmengine.logging import MMLogger
+
+from ..errors import CheckpointError, ConfigError
+from ..weights.reading import meta_of, outline_checkpoint
+from ..weights.state import some_of
+from .checkpoint_folder import files_outside_history, is_resumable, newest_whole, run_files
+
+
+@dataclass(frozen=True)
+class Start:
+    resume_from: str | None = None
+    seed: int | None = None  # The resumed run's.
+    to_set_aside: list[Path] = field(default_factory=list)
+
+
+def check_resumable(checkpoint: dict[str, object], name: str) -> None:
+    if not is_resumable(checkpoint):
+        raise CheckpointError(
+            f"{name} holds weights only, without the optimiser and position that --resume needs. "
+            "To start a new run from it, use --cfg-options load_from=FILE for the whole model, "
+            "or --pretrained FILE for the backbone."
+        )
+
+
+def plan_start(
+    folder: Path, resume: bool | str, load_from: str | None, restart: bool, logger: MMLogger
+) -> Start:
+    """Choose the checkpoint to resume, if any, and the files that stand in the run's way.
+
+    Args:
+        folder: Where the run saves.
+        resume: False; 'auto' for the folder's newest checkpoint; a file; or True, which is 'auto'
+            unless ``load_from`` is in the folder or the folder holds no run.
+        load_from: The config's ``load_from``.
+        restart: Whether files in the way may be moved.
+        logger: Told what was chosen.
+    """
+    # mmdet's tool passes a file to resume as load_from; mmseg's leaves the config's value there.
+    if resume is True and load_from:
+        if Path(load_from).absolute().parent == folder or not run_files(folder):
+            resume = load_from
+        else:
+            logger.warning(f"Resuming the run in {folder}, and not from load_from={load_from}.")
+    if resume in (True, "auto"):
+        if restart:
+            raise ConfigError("--resume continues this run and --restart ends it. Choose one.")
+        if newest := newest_whole(folder):
+            return Start(str(newest), meta_of(outline_checkpoint(newest)).get("seed"))
+        logger.warning(f"There is no checkpoint to resume in {folder}. Starting from iteration 0.")
+        return Start()
+
+    if resume:
+        outline = outline_checkpoint(str(resume))
+        check_resumable(outline, str(resume))
+        meta = meta_of(outline)
+        start = Start(str(resume), meta.get("seed"), files_outside_history(folder, meta))
+        problem = f"checkpoints that are later than {resume} or of another run"
+    else:
+        start = Start(to_set_aside=run_files(folder))
+        problem = "checkpoints"
+    if start.to_set_aside and not restart:
+        raise CheckpointError(
+            f"{folder} already holds {problem}: {some_of(path.name for path in start.to_set_aside)}"
+            ". Continue from the newest with a plain --resume, choose another --work-dir, or add "
+            "--restart to move them into a subfolder."
+        )
+    return start

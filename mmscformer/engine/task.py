@@ -1,0 +1,32 @@
+"""What a task's package tells the commands."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from mmengine.config import Config
+
+from ..errors import ConfigError
+from .datasets import leaf_datasets
+
+
+def configured_tta(cfg: Config) -> None:
+    """Test with the config's own ``tta_model`` and ``tta_pipeline``."""
+    if "tta_model" not in cfg or "tta_pipeline" not in cfg:
+        raise ConfigError("--tta needs tta_model and tta_pipeline in the config. Add them.")
+    for dataset in leaf_datasets(cfg.test_dataloader):
+        dataset["pipeline"] = cfg.tta_pipeline
+    cfg.model = {**cfg.tta_model, "module": cfg.model}
+
+
+@dataclass(frozen=True)
+class Task:
+    """The ``TASK`` of a task's package.
+
+    Attributes:
+        published_layouts: By a public data set's type or annotation file name, how it is laid out
+            and where it is published.
+        enable_tta: Turns a config into one that tests with augmentation.
+    """
+
+    published_layouts: Mapping[str, str] = field(default_factory=dict)
+    enable_tta: Callable[[Config], None] = configured_tta
