@@ -1,0 +1,42 @@
+"""The ``mmscformer`` command. Each subcommand is a module with ``add_arguments`` and ``run``."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import UserError
+from ..version import __version__
+from . import demo, env, test, train
+from .process import command_process
+
+_COMMANDS = {"train": train, "test": test, "demo": demo, "env": env}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mmscformer", description="Train and use the SCFormer backbone with OpenMMLab."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. MMSCFORMER_DEBUG=1 keeps tracebacks."""
+    args = build_parser().parse_args(argv)
+    try:
+        with command_process():
+            return _COMMANDS[args.command].run(args) or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (UserError, OSError) as error:
+        if os.environ.get("MMSCFORMER_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1

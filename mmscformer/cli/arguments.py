@@ -1,0 +1,56 @@
+"""Arguments that several commands share."""
+
+import argparse
+from typing import Any
+
+from ..extras import require
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, not {text!r}")
+    return int(text)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a path, or a bundled config's name")
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change config values, as in train_cfg.max_epochs=24; +KEY=VALUE adds a new key",
+    )
+
+
+def add_data_root(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data-root", metavar="DIR", help="the data folder, in place of the config's"
+    )
+
+
+def add_job(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_data_root(parser)
+    parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/<config name>")
+    parser.add_argument(
+        "--launcher",
+        choices=["none", "pytorch", "slurm", "mpi"],
+        help="default: pytorch under torchrun, else none",
+    )
+    # torch.distributed.launch passes it; it also sets LOCAL_RANK, which is what gets read.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+
+
+def cfg_options(args: argparse.Namespace) -> dict[str, Any]:
+    return require("mmscformer.engine.option_syntax").parse_options(args.cfg_options)
+
+
+def job_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "work_dir": args.work_dir,
+        "data_root": args.data_root,
+        "launcher": args.launcher,
+        "cfg_options": cfg_options(args),
+    }

@@ -1,0 +1,36 @@
+"""Settings for a process that is ours alone. The Python functions leave these to their caller."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# The stock stack's warnings about itself, on which a user cannot act.
+_STACK_NOISE = (
+    "pkg_resources is deprecated",
+    "`reduce_zero_label` will be deprecated",
+    "``build_loss`` would be deprecated",
+    "Default ``avg_non_ignore`` is False",
+    "The draw is False",
+    "`torch.cuda.amp.",
+    "`torch.jit.",
+    "torch.meshgrid: in an upcoming release",
+    "Failed to add <class 'mmengine.visualization",
+    "Converting a tensor with requires_grad=True to a scalar",
+    "Setting (OMP|MKL)_NUM_THREADS",
+)
+
+
+@contextmanager
+def command_process() -> Iterator[None]:
+    # Huge pages for large CPU tensors: see docs/results.md. PyTorch reads it at the first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    for message in _STACK_NOISE:
+        warnings.filterwarnings("ignore", message)
+    try:
+        yield
+    finally:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()

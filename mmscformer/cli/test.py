@@ -1,0 +1,27 @@
+"""Score a checkpoint on a config's test data."""
+
+import argparse
+
+from ..extras import require
+from . import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_job(parser)
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
+    )
+    parser.add_argument("--out", metavar="FILE", help="write the metrics as flat JSON")
+    parser.add_argument("--show-dir", metavar="DIR", help="save a picture of each prediction")
+    parser.add_argument("--tta", action="store_true", help="use test-time augmentation")
+
+
+def run(args: argparse.Namespace) -> None:
+    require("mmscformer.jobs").test(
+        args.config,
+        args.checkpoint,
+        out=args.out,
+        show_dir=args.show_dir,
+        tta=args.tta,
+        **arguments.job_keywords(args),
+    )

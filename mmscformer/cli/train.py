@@ -1,0 +1,55 @@
+"""Train a config."""
+
+import argparse
+
+from ..extras import require
+from . import arguments
+
+
+def _accumulation(text: str) -> int | str:
+    return text if text == "auto" else arguments.positive_integer(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_job(parser)
+    parser.add_argument(
+        "--pretrained", metavar="FILE", help="backbone weights: a path, URL or hf://owner/repo/file"
+    )
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="FILE",
+        help="continue from the work directory's newest checkpoint, or from FILE",
+    )
+    parser.add_argument(
+        "--restart",
+        action="store_true",
+        help="start afresh, moving the work directory's checkpoints into a subfolder",
+    )
+    parser.add_argument(
+        "--accumulate",
+        type=_accumulation,
+        metavar="N|auto",
+        help="batches in each update; auto reaches the recipe's total batch",
+    )
+    parser.add_argument("--amp", action="store_true", help="mixed precision; needs a GPU")
+    parser.add_argument(
+        "--auto-scale-lr",
+        action="store_true",
+        help="scale the learning rate by the total batch over the recipe's",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    require("mmscformer.jobs").train(
+        args.config,
+        pretrained=args.pretrained,
+        resume=args.resume,
+        restart=args.restart,
+        accumulate=args.accumulate,
+        amp=args.amp,
+        auto_scale_lr=args.auto_scale_lr,
+        **arguments.job_keywords(args),
+    )

@@ -1,0 +1,43 @@
+"""Trains a small detector and a small segmentor on drawn shapes, with nothing to download."""
+
+import os
+from pathlib import Path
+
+from ..engine.config import BUNDLED_DIR
+from ..extras import require
+from ..jobs import test, train
+from .shapes import draw_dataset
+
+_CONFIGS = {"Mask R-CNN": "maskrcnn_shapes", "Semantic FPN": "fpn_shapes"}
+
+
+def run_demo(
+    work_dir: str | os.PathLike[str] = "work_dirs/demo", iterations: int | None = None
+) -> dict[str, dict[str, float | None]]:
+    """Draw the data, train both models, and return each one's metrics on held-out pictures.
+
+    Args:
+        work_dir: Gets ``data/``, and for each model its checkpoint and ``predictions/``.
+        iterations: Training steps for each model, in place of the configs'.
+    """
+    for toolbox in ("mmdet.models", "mmseg.models"):
+        require(toolbox)
+    data = Path(work_dir, "data")
+    draw_dataset(data)
+    options = {"val_cfg": None, "val_dataloader": None, "val_evaluator": None}  # test() scores.
+    length = {} if iterations is None else {"train_cfg.max_iters": iterations}
+    results = {}
+    for title, name in _CONFIGS.items():
+        config, folder = BUNDLED_DIR / "examples" / f"{name}.py", Path(work_dir, name)
+        runner = train(
+            config, work_dir=folder, data_root=data, restart=True, cfg_options=options | length
+        )
+        results[title] = test(
+            config,
+            str(runner.checkpoint_hook.last_ckpt),
+            work_dir=folder,
+            data_root=data,
+            show_dir=folder / "predictions",
+            out=folder / "metrics.json",
+        )
+    return results

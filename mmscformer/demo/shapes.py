@@ -1,0 +1,67 @@
+"""Draws pictures of shapes, labelled for both instance and semantic segmentation."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+CORNERS_BY_CLASS = {"circle": 32, "square": 4, "triangle": 3}
+
+
+def draw_dataset(
+    root: Path, train: int = 400, val: int = 24, size: int = 128, seed: int = 0
+) -> None:
+    """Write ``images/<split>/``, ``labels/<split>/`` and ``<split>.json`` (COCO) under ``root``."""
+    rng = np.random.default_rng(seed)
+    categories = [{"id": i, "name": name} for i, name in enumerate(CORNERS_BY_CLASS, 1)]
+    for split, count in {"train": train, "val": val}.items():
+        for kind in ("images", "labels"):
+            (root / kind / split).mkdir(parents=True, exist_ok=True)
+        images: list[dict[str, Any]] = []
+        annotations: list[dict[str, Any]] = []
+        for image_id in range(1, count + 1):
+            name = f"{image_id:04d}.png"
+            picture, labels, objects = _draw_scene(rng, size)
+            picture.save(root / "images" / split / name)
+            labels.save(root / "labels" / split / name)
+            images.append({"id": image_id, "file_name": name, "width": size, "height": size})
+            for record in objects:
+                annotations.append({"id": len(annotations) + 1, "image_id": image_id, **record})
+        coco = {"images": images, "annotations": annotations, "categories": categories}
+        (root / f"{split}.json").write_text(json.dumps(coco))
+
+
+def _draw_scene(
+    rng: np.random.Generator, size: int
+) -> tuple[Image.Image, Image.Image, list[dict[str, Any]]]:
+    """Colours are random, so a class can be told only by its outline."""
+    blotches = rng.integers(0, 90, (4, 4, 3), dtype=np.uint8)
+    picture = Image.fromarray(blotches).resize((size, size), Image.Resampling.BICUBIC)
+    labels = Image.new("L", (size, size))
+    placed: list[tuple[np.ndarray, float]] = []
+    objects = []
+    for _ in range(8):
+        radius = rng.uniform(0.13, 0.2) * size
+        centre = rng.uniform(radius, size - radius, 2)
+        if any(np.linalg.norm(centre - other) < radius + reach for other, reach in placed):
+            continue
+        placed.append((centre, radius))
+        label = int(rng.integers(len(CORNERS_BY_CLASS))) + 1
+        corners = list(CORNERS_BY_CLASS.values())[label - 1]
+        angles = np.pi / 2 + (2 * np.arange(corners) + 1) * np.pi / corners + rng.uniform(-0.2, 0.2)
+        points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(1)
+        outline = (points - 0.5).round().ravel().tolist()  # Pillow counts from pixel centres.
+        ImageDraw.Draw(picture).polygon(outline, fill=tuple(rng.integers(110, 256, 3).tolist()))
+        ImageDraw.Draw(labels).polygon(outline, fill=label)
+        objects.append(
+            {
+                "category_id": label,
+                "bbox": [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()],
+                "segmentation": [points.ravel().tolist()],
+                "area": float(corners / 2 * radius**2 * np.sin(2 * np.pi / corners)),
+                "iscrowd": 0,
+            }
+        )
+    return picture, labels, objects

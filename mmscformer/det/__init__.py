@@ -1,0 +1,20 @@
+"""Object detection and instance segmentation, on mmdet."""
+
+from ..engine.task import Task
+from .tta import enable_flip_tta
+
+_COCO_LAYOUT = """\
+COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:
+  {root}/
+    annotations/instances_train2017.json
+    annotations/instances_val2017.json
+    train2017/*.jpg
+    val2017/*.jpg"""
+
+TASK = Task(
+    published_layouts={
+        "instances_train2017.json": _COCO_LAYOUT,
+        "instances_val2017.json": _COCO_LAYOUT,
+    },
+    enable_tta=enable_flip_tta,
+)
