@@ -125,7 +125,8 @@ def test(
         drawing = dict(type="DrawPredictionsHook", out_dir=os.fspath(show_dir))
         cfg.custom_hooks = [*(cfg.get("custom_hooks") or []), drawing]
     metrics = {
-        name: float(value) if math.isfinite(value) else None
+        # Through text, or a float32 93.47 would become 93.47000122070312.
+        name: float(str(value)) if math.isfinite(value) else None
         for name, value in RUNNERS.build(cfg).test().items()
         if isinstance(value, Real)
     }

@@ -9,7 +9,10 @@ model = dict(
     train_cfg=dict(
         rpn_proposal=dict(nms_pre=300, max_per_img=100), rcnn=dict(sampler=dict(num=48))
     ),
-    test_cfg=dict(rpn=dict(nms_pre=300, max_per_img=100)),
+    test_cfg=dict(
+        rpn=dict(nms_pre=300, max_per_img=100),
+        rcnn=dict(nms=dict(iou_threshold=0.2, class_agnostic=True)),  # The shapes never overlap.
+    ),
 )
 
 train_dataloader = dict(
@@ -49,4 +52,4 @@ test_dataloader = val_dataloader
 val_evaluator = dict(ann_file=data_root + "/val.json")
 test_evaluator = val_evaluator
 
-train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=300, val_interval=300)
+train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=200, val_interval=200)

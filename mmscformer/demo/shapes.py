@@ -36,7 +36,7 @@ def draw_dataset(
 def _draw_scene(
     rng: np.random.Generator, size: int
 ) -> tuple[Image.Image, Image.Image, list[dict[str, Any]]]:
-    """Colours are random, so a class can be told only by its outline."""
+    """Each class has a tint as well as an outline, so that minutes are enough to learn it."""
     blotches = rng.integers(0, 90, (4, 4, 3), dtype=np.uint8)
     picture = Image.fromarray(blotches).resize((size, size), Image.Resampling.BICUBIC)
     labels = Image.new("L", (size, size))
@@ -53,7 +53,9 @@ def _draw_scene(
         angles = np.pi / 2 + (2 * np.arange(corners) + 1) * np.pi / corners + rng.uniform(-0.2, 0.2)
         points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(1)
         outline = (points - 0.5).round().ravel().tolist()  # Pillow counts from pixel centres.
-        ImageDraw.Draw(picture).polygon(outline, fill=tuple(rng.integers(110, 256, 3).tolist()))
+        colour = rng.integers(40, 140, 3)
+        colour[label - 1] = rng.integers(170, 256)
+        ImageDraw.Draw(picture).polygon(outline, fill=tuple(colour.tolist()))
         ImageDraw.Draw(labels).polygon(outline, fill=label)
         objects.append(
             {

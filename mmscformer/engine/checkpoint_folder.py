@@ -1,6 +1,7 @@
 """Finds a run's checkpoints by what is in the folder, never by a stored path."""
 
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ..weights.reading import NewerFormatError, meta_of, outline_checkpoint, rea
 from ..weights.state import check_finite, model_state, some_of
 
 POINTER = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
+_RUN_FILE_NAME = re.compile(r"(.*_)?(epoch|iter)_\d+")
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
@@ -36,11 +38,11 @@ def outlines(folder: Path) -> dict[Path, dict[str, Any]]:
 
 
 def run_files(folder: Path) -> list[Path]:
-    """The files that a training run wrote, as opposed to weights that someone put there."""
+    """The files that a run wrote or could overwrite, as opposed to weights someone put there."""
     return [
         path
         for path, outline in outlines(folder).items()
-        if "iter" in meta_of(outline) or not outline
+        if not outline or "iter" in meta_of(outline) or _RUN_FILE_NAME.fullmatch(path.stem)
     ]
 
 

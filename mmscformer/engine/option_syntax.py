@@ -16,8 +16,8 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not equals or not key:
             raise ConfigError(
-                f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before it, "
-                "and quote a value that has spaces."
+                f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before "
+                "it, and quote a value that has spaces."
             )
         options[key] = parse_value(text)
     return options

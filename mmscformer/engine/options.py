@@ -127,6 +127,6 @@ def _unknown_key_message(path: list[str], depth: int, known: set[str], cfg: Any)
     same_name = [place for place in places if place.endswith(f".{path[-1]}")]
     nearest = nearest or difflib.get_close_matches(key, same_name or places, n=1, cutoff=0)
     return (
-        f"--cfg-options {key}: {'.'.join(path[:depth]) or 'the config'} has no key {path[depth]!r}. "
-        f"The nearest is {nearest[0]}. To add a new key on purpose, write +{key}=VALUE."
+        f"--cfg-options {key}: {'.'.join(path[:depth]) or 'the config'} has no key {path[depth]!r}."
+        f" The nearest is {nearest[0]}. To add a new key on purpose, write +{key}=VALUE."
     )

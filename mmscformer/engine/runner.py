@@ -1,6 +1,8 @@
 """The Runner that bundled configs name in ``runner_type``."""
 
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ REPLACEMENTS = {
     "CheckpointHook": SafeCheckpointHook,
     "LoggerHook": logs.PacedLoggerHook,
 }
+_RUNS_BY_TIMESTAMP: Counter[str] = Counter()
 
 
 def _with_our_type(cfg: Any) -> Any:
@@ -94,6 +97,15 @@ class MMSCFormerRunner(Runner):
             if get_device() == "cpu":
                 distributed.start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
         super().setup_env(env_cfg)
+        # mmengine shares loggers and message hubs by a name that ends in this second's time.
+        _RUNS_BY_TIMESTAMP[self._timestamp] += 1
+        if (count := _RUNS_BY_TIMESTAMP[self._timestamp]) > 1:
+            self._timestamp += f"_{count}"
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        if isinstance(visualizer, dict):  # Also shared by name, with the first run's log folder.
+            visualizer = {**visualizer, "name": self.experiment_name}
+        return super().build_visualizer(visualizer)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> Any:
         logger = super().build_logger(*args, **kwargs)
@@ -110,6 +122,18 @@ class MMSCFormerRunner(Runner):
             }
             model_wrapper_cfg = {**(model_wrapper_cfg or default), "device_ids": None}
         return super().wrap_model(model_wrapper_cfg, model)
+
+    def build_model(self, model: Any) -> nn.Module:
+        try:
+            return super().build_model(model)
+        except (KeyError, TypeError) as error:
+            if not re.search("is not in the .* registry|unexpected keyword argument", str(error)):
+                raise
+            reason = str(error.args[0]).partition(" Please check")[0]
+            raise ConfigError(
+                f"The config's model cannot be built: {reason}\nCheck the spelling. When you "
+                "replace a part with one of another type, give it _delete_=True."
+            ) from error
 
     def register_hook(self, hook: Any, priority: Any = None) -> None:
         super().register_hook(_with_our_type(hook), priority)
