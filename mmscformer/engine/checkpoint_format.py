@@ -22,7 +22,15 @@ from ..weights.reading import FORMAT_VERSION
 from .schedule import scheduler_states
 
 # What the message hub says of the current process, and must not inherit from an earlier one.
-TRANSIENT_INFO = ("cfg", "config", "dataset_meta", "experiment_name", "loop_stage", "eta")
+TRANSIENT_INFO = (
+    "cfg",
+    "config",
+    "dataset_meta",
+    "experiment_name",
+    "last_ckpt",
+    "loop_stage",
+    "eta",
+)
 
 
 class _NotPlain(Exception):

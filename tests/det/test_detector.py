@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import torch
+from mmcv.ops import RoIAlign
+from mmengine.evaluator import Evaluator
+from mmengine.registry import DefaultScope
+from pycocotools import mask as mask_utils
+
+import mmscformer
+from mmscformer.errors import ConfigError
+
+from ..helpers import config, tiny_config
+
+
+@pytest.mark.parametrize(
+    ("kind", "published"), [("bbox", [0.505, 0.697, 0.573]), ("segm", [0.320, 0.562, 0.299])]
+)
+def test_evaluation_gives_cocoapis_published_ap(shared_data, kind, published):
+    truth_file = shared_data / "coco_eval/instances_val2014_100.json"
+    truth = json.loads(truth_file.read_text())
+    found = json.loads(
+        (shared_data / f"coco_eval/instances_val2014_fake{kind}100_results.json").read_text()
+    )
+    categories = sorted(truth["categories"], key=lambda category: category["id"])
+    label_of = {category["id"]: label for label, category in enumerate(categories)}
+    metric = config("maskrcnn_scformer_l_1x_coco").test_evaluator
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        evaluator = Evaluator({**metric, "ann_file": str(truth_file), "metric": kind})
+    evaluator.dataset_meta = dict(classes=[category["name"] for category in categories])
+    for image in truth["images"]:
+        objects = [record for record in found if record["image_id"] == image["id"]]
+        boxes = [
+            each.get("bbox") or mask_utils.toBbox(each["segmentation"]).tolist() for each in objects
+        ]
+        boxes = torch.tensor(boxes, dtype=torch.float64).view(-1, 4)
+        predicted = dict(
+            bboxes=torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1),
+            scores=torch.tensor([each["score"] for each in objects]),
+            labels=torch.tensor([label_of[each["category_id"]] for each in objects]),
+        )
+        if kind == "segm":
+            predicted["masks"] = [each["segmentation"] for each in objects]
+        size = (image["height"], image["width"])
+        evaluator.process([dict(img_id=image["id"], ori_shape=size, pred_instances=predicted)])
+    metrics = evaluator.evaluate(len(truth["images"]))
+    assert [metrics[f"coco/{kind}_mAP{suffix}"] for suffix in ("", "_50", "_75")] == published
+
+
+def test_roi_align_never_receives_channels_last(shapes, monkeypatch):
+    """Compiled mmcv would misread it."""
+    layouts, stock = [], RoIAlign.forward
+
+    def spy(self, features, rois):
+        layouts.append(features.is_contiguous())
+        return stock(self, features, rois)
+
+    monkeypatch.setattr(RoIAlign, "forward", spy)
+    mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}))
+    assert set(layouts) == {True}
+
+
+def test_tta_flips_for_boxes_and_is_refused_for_masks(shapes):
+    with pytest.raises(ConfigError, match="predicts masks"):
+        torch.save({}, "any.pth")
+        mmscformer.test(tiny_config("det", shapes), "any.pth", tta=True)
+    boxes_only = {
+        "model.roi_head.mask_head": None,
+        "model.roi_head.mask_roi_extractor": None,
+        "val_evaluator.metric": "bbox",
+        "test_evaluator.metric": "bbox",
+        "train_cfg.max_epochs": 1,
+    }
+    cfg = tiny_config("det", shapes, boxes_only)
+    checkpoint = mmscformer.train(cfg).checkpoint_hook.last_ckpt
+    assert "coco/bbox_mAP" in mmscformer.test(cfg, checkpoint, tta=True)

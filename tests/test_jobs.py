@@ -1,0 +1,157 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import mmscformer
+from mmscformer.errors import CheckpointError, ConfigError, DataError
+
+from .helpers import TINY_ARCH, TINY_BACKBONE, assert_same_tensors, config, saved, tiny_config
+
+
+@pytest.fixture(scope="module", params=["det", "seg"])
+def trained(request, shapes, tmp_path_factory):
+    cfg = tiny_config(request.param, shapes)
+    runner = mmscformer.train(cfg, work_dir=tmp_path_factory.mktemp(request.param))
+    return cfg, runner.checkpoint_hook.last_ckpt, runner.train_loop.metrics
+
+
+def test_test_loads_what_train_saved_and_needs_no_training_data(trained, shapes):
+    cfg, checkpoint, validated = trained
+    shutil.copytree(shapes, "moved", ignore=shutil.ignore_patterns("train*"))
+    metrics = mmscformer.test(cfg, checkpoint, data_root="moved", out="a/m.json", show_dir="drawn")
+    assert metrics and metrics == {name: validated[name] for name in metrics}
+    assert json.loads(Path("a/m.json").read_text()) == metrics
+    pictures = sorted(Path("drawn").iterdir())
+    assert [path.name for path in pictures] == [f"000{i}.png.png" for i in (1, 2, 3)]
+    assert Image.open(pictures[0]).size == (128, 64)
+
+
+def test_checkpoint_is_plain_data_that_names_its_model(trained):
+    meta = saved(trained[1])["meta"]
+    assert (meta["format_version"], meta["iter"]) == (1, 6)
+    assert meta["arch"]["channels"] == list(TINY_ARCH["channels"])
+    assert meta["classes"][-3:] == ["circle", "square", "triangle"]
+
+
+def test_the_config_copy_in_the_work_directory_tests_again(trained):
+    _, checkpoint, validated = trained
+    (copy,) = Path(checkpoint).parent.glob("*.py")
+    metrics = mmscformer.test(copy, checkpoint, work_dir="again")
+    assert metrics == {name: validated[name] for name in metrics}
+
+
+def test_a_checkpoint_of_another_variant_is_an_error(trained):
+    cfg, checkpoint, _ = trained
+    xxs = {"model.backbone.arch": "xxs", "model.neck.in_channels": [24, 48, 120, 192]}
+    with pytest.raises(CheckpointError, match=r"channels \(8, 8, 16, 16\).*not SCFormer-XXS"):
+        mmscformer.test(cfg, checkpoint, cfg_options=xxs)
+
+
+def test_a_checkpoint_of_other_classes_is_an_error(trained):
+    cfg, checkpoint, _ = trained
+    classes = list(cfg.test_dataloader.dataset.metainfo.classes)[::-1]
+    with pytest.raises(CheckpointError, match=r"other classes.*'triangle' here"):
+        options = {"test_dataloader.dataset.metainfo.classes": classes}
+        mmscformer.test(cfg, checkpoint, cfg_options=options)
+
+
+def test_pretrained_takes_either_tasks_checkpoint(trained, shapes, log):
+    standing_still = {"train_cfg.max_iters": 1, "optim_wrapper.optimizer.lr": 0.0}
+    runner = mmscformer.train(tiny_config("seg", shapes, standing_still), pretrained=trained[1])
+    state = saved(trained[1])["state_dict"]
+    loaded = dict(runner.model.backbone.named_parameters())
+    assert_same_tensors(loaded, {key: state[f"backbone.{key}"] for key in loaded})
+    assert "from scratch" not in log()
+
+
+def test_segmentor_tta(shapes):
+    cfg = tiny_config("seg", shapes, {"train_cfg.max_iters": 1})
+    checkpoint = mmscformer.train(cfg).checkpoint_hook.last_ckpt
+    sizes = set()
+
+    def note(module, inputs):
+        if isinstance(module, mmscformer.SCFormer):
+            sizes.add(inputs[0].shape[-1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        assert "mIoU" in mmscformer.test(cfg, checkpoint, tta=True)
+    assert sizes == {32, 48, 64, 80, 96, 112}
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "length", "metric", "recipe"),
+    [
+        ("maskrcnn_scformer_xxs_1x_coco", "coco", {"train_cfg.max_epochs": 1}, "coco/segm_mAP", 16),
+        (
+            "fpn_scformer_xxs_40k_ade20k",
+            "ade/ADEChallengeData2016",
+            {"train_cfg.max_iters": 1},
+            "mIoU",
+            32,
+        ),
+    ],
+)
+def test_the_recipes_run_on_real_photos(shared_data, log, name, folder, length, metric, recipe):
+    small = {
+        "train_dataloader.batch_size": 2,
+        "train_dataloader.dataset.indices": 2,
+        "val_dataloader.dataset.indices": 2,
+        "train_dataloader.dataset.pipeline.2.scale": (160, 96),
+        "val_dataloader.dataset.pipeline.1.scale": (160, 96),
+    }
+    if folder == "coco":
+        small |= {
+            "model.train_cfg.rcnn.sampler.num": 16,
+            "model.test_cfg": dict(rpn=dict(max_per_img=10), rcnn=dict(score_thr=0, max_per_img=5)),
+        }
+    else:
+        small["model.data_preprocessor.size"] = (192, 320)
+    cfg = config(name, TINY_BACKBONE | small | length)
+    assert metric in mmscformer.train(cfg, data_root=shared_data / folder).train_loop.metrics
+    assert "The paper's figures assume ImageNet pre-training" in log()
+    assert (
+        f"Total batch: 2 (1 process(es) x 2 pictures x 1 accumulated). The recipe's is {recipe}"
+        in log()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("maskrcnn_scformer_l_1x_coco", ["cocodataset.org", "train2017/*.jpg", "data/coco/"]),
+        ("fpn_scformer_l_40k_ade20k", ["sceneparsing.csail.mit.edu", "images/training/*.jpg"]),
+    ],
+)
+def test_missing_data_gives_the_layout_and_the_source(name, expected):
+    with pytest.raises(DataError) as refusal:
+        mmscformer.train(config(name))
+    assert all(str(refusal.value).count(text) for text in [*expected, "--data-root"])
+    assert not Path("work_dirs").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+def test_amp_is_refused_without_a_gpu(shapes):
+    with pytest.raises(ConfigError, match="needs a CUDA GPU"):
+        mmscformer.train("maskrcnn_scformer_l_1x_coco", amp=True)
+    with pytest.raises(ConfigError, match="needs a CUDA GPU"):
+        mmscformer.train(tiny_config("seg", shapes, {"optim_wrapper.type": "AmpOptimWrapper"}))
+
+
+@pytest.mark.parametrize("serialize", [True, False])
+def test_an_empty_data_set_says_what_it_looked_for(shapes, serialize):
+    options = {"train_dataloader.dataset": dict(img_suffix=".tif", serialize_data=serialize)}
+    with pytest.raises(DataError, match=r"(?s)no samples.*images/train.*\.tif.*'circle'"):
+        mmscformer.train(tiny_config("seg", shapes, options))
+
+
+def test_demo_trains_scores_and_draws(monkeypatch):
+    from mmscformer.demo import shapes
+
+    monkeypatch.setattr(shapes.draw_dataset, "__defaults__", (8, 2, 64, 0))
+    results = mmscformer.run_demo("demo", iterations=1)
+    assert "mIoU" in results["Semantic FPN"] and "coco/segm_mAP" in results["Mask R-CNN"]
+    assert len(list(Path("demo").glob("*/predictions/*.png"))) == 4
