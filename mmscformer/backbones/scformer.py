@@ -44,6 +44,7 @@ class SCFormer(BaseModule):
         pretrained: Must be None. It is here to explain the error when mmseg passes it on.
     """
 
+    is_init: bool
     memory_format = torch.channels_last  # Of the maps inside. Measured in docs/results.md.
     first_conv_key = "stem.0.conv.weight"
     name_variant = staticmethod(name_variant)
@@ -72,7 +73,7 @@ class SCFormer(BaseModule):
         contract.check_arguments(in_channels, drop_path_rate, frozen_stages)
         contract.check_switches(out_norm=out_norm, norm_eval=norm_eval, with_cp=with_cp)
         contract.split_init_cfg(init_cfg)
-        super().__init__(init_cfg)  # type: ignore[arg-type]
+        super().__init__(init_cfg)
         self.arch = resolve_arch(arch)
         self.in_channels = in_channels
         self.out_indices = contract.resolve_out_indices(out_indices)

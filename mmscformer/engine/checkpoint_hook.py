@@ -85,7 +85,7 @@ class SafeCheckpointHook(CheckpointHook):
             save_param_scheduler=self.save_param_scheduler,
             meta=meta,
         )
-        self.last_ckpt = str(folder / name)  # type: ignore[assignment]
+        self.last_ckpt = str(folder / name)
         runner.message_hub.update_info("last_ckpt", self.last_ckpt)
         if not is_main_process():
             return

@@ -7,7 +7,7 @@ import re
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mmengine.config import Config
 
@@ -16,7 +16,7 @@ from ..extras import require
 from .datasets import set_data_root
 from .options import apply_options
 
-ConfigSource = str | os.PathLike[str] | Config
+ConfigSource: TypeAlias = str | os.PathLike[str] | Config
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel; beside it in a checkout.

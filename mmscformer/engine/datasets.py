@@ -89,7 +89,7 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
 def build_dataset(dataset_cfg: Mapping[str, Any]) -> Any:
     """Build a data set, and refuse an empty one, on which mmengine fails obscurely or hangs."""
     try:
-        dataset = DATASETS.build(dataset_cfg)  # type: ignore[arg-type]
+        dataset = DATASETS.build(dataset_cfg)
         if hasattr(dataset, "full_init"):
             dataset.full_init()
     except ValueError as error:

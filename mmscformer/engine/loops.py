@@ -143,7 +143,7 @@ class _SafeSteps:
 
 
 @LOOPS.register_module()
-class ResumableEpochLoop(_SafeSteps, EpochBasedTrainLoop):  # type: ignore[misc]
+class ResumableEpochLoop(_SafeSteps, EpochBasedTrainLoop):
     """Takes the place, and the arguments, of EpochBasedTrainLoop."""
 
     def _run_steps(self) -> None:
@@ -167,7 +167,7 @@ class ResumableEpochLoop(_SafeSteps, EpochBasedTrainLoop):  # type: ignore[misc]
 
 
 @LOOPS.register_module()
-class ResumableIterLoop(_SafeSteps, IterBasedTrainLoop):  # type: ignore[misc]
+class ResumableIterLoop(_SafeSteps, IterBasedTrainLoop):
     """Takes the place, and the arguments, of IterBasedTrainLoop."""
 
     def __init__(
@@ -184,7 +184,7 @@ class ResumableIterLoop(_SafeSteps, IterBasedTrainLoop):  # type: ignore[misc]
             dataloader = runner.build_dataloader(dataloader, runner.seed, per_rank)
         # The parent starts iterating at once, which would use up the sampler's first indices.
         idle = _Idle(dataloader.dataset)
-        super().__init__(runner, idle, max_iters, val_begin, val_interval, dynamic_intervals)  # type: ignore[arg-type]
+        super().__init__(runner, idle, max_iters, val_begin, val_interval, dynamic_intervals)
         self.dataloader = dataloader
 
     def _run_steps(self) -> None:

@@ -61,7 +61,7 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
         )
     # Copied, as a config can hold one object in two places.
     is_sequence = isinstance(child, list | tuple)
-    changed = list(child) if is_sequence else ConfigDict(child if isinstance(child, dict) else {})  # type: ignore[arg-type]
+    changed = list(child) if is_sequence else ConfigDict(child if isinstance(child, dict) else {})
     _assign(changed, rest, value, key)
     node[index] = tuple(changed) if isinstance(child, tuple) else changed
 

@@ -32,7 +32,7 @@ def restore_position(runner: Any, meta: dict[str, Any], name: str) -> None:
                 f"whose epochs were not {length} iterations long as they are now: the training "
                 f"set or the total batch has changed. Restore it. {_FINE_TUNE}"
             )
-        loop.epoch_start_iter = start  # type: ignore[attr-defined]
+        loop.epoch_start_iter = start
         is_finished = meta["epoch"] >= loop.max_epochs
     else:
         is_finished = meta["iter"] >= loop.max_iters

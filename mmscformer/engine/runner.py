@@ -40,7 +40,7 @@ _RUNS_BY_TIMESTAMP: Counter[str] = Counter()
 def _with_our_type(cfg: Any) -> Any:
     if not isinstance(cfg, dict) or "type" not in cfg:
         return cfg
-    name = getattr(cfg["type"], "__name__", cfg["type"]).removeprefix("mmengine.")
+    name = str(getattr(cfg["type"], "__name__", cfg["type"])).removeprefix("mmengine.")
     return {**cfg, "type": REPLACEMENTS.get(name, cfg["type"])}
 
 
@@ -60,6 +60,8 @@ class MMSCFormerRunner(Runner):
     may also be 'auto' or a file.
     """
 
+    _train_dataloader: Any
+    _randomness_cfg: dict[str, Any]
     accumulate = 1
     initial_schedule: dict[str, Any] | None = None
     _start: Start | None = None  # Set once training is under way.
@@ -245,7 +247,7 @@ class MMSCFormerRunner(Runner):
 
     # Loading
 
-    def load_checkpoint(  # type: ignore[override]
+    def load_checkpoint(
         self, filename: str, map_location: Any = "cpu", strict: bool = True
     ) -> dict[str, Any]:
         """Load a whole model's weights. Unless ``strict``, parts after the backbone may differ."""
@@ -279,7 +281,7 @@ class MMSCFormerRunner(Runner):
     ) -> None:
         """Continue from a checkpoint. Set ``resume`` in the config rather than calling this."""
         if self._start is None:  # train() has to see the seed before it builds the sampler.
-            self._resume = os.fspath(filename)  # type: ignore[assignment]
+            self._resume = os.fspath(filename)
             return
         name = str(filename)
         checkpoint = read_checkpoint(filename)
@@ -293,7 +295,7 @@ class MMSCFormerRunner(Runner):
 
     # Saving
 
-    def save_checkpoint(  # type: ignore[override]
+    def save_checkpoint(
         self,
         out_dir: str | Path,
         filename: str,

@@ -30,7 +30,8 @@ class _Dropped:
 
 class _Dtype:
     def __init__(self, code: str, *flags: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
@@ -39,7 +40,7 @@ class _Dtype:
         dtype = np.dtype(self.code)
         if dtype.kind not in "biufSU":
             raise ForbiddenObjectError(f"a numpy array of {dtype}")
-        return np.frombuffer(raw, dtype.newbyteorder(self.byte_order))  # type: ignore[call-overload]
+        return np.frombuffer(raw, dtype.newbyteorder(self.byte_order))
 
 
 class _ArrayAsList(list[Any]):
