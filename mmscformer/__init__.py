@@ -1,18 +1,23 @@
 """The SCFormer backbone for OpenMMLab. Importing this package registers it."""
 
-import importlib
 from typing import Any
 
 from . import compat
 from .backbones import SCFormer
+from .extras import require
 from .version import __version__
 
 compat.apply()
 
 # The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
 _MODULE_BY_FUNCTION = {
+    "Predictor": "predictor",
+    "check_data": "checking",
     "describe_environment": "environment",
+    "init_detector": "det.init",
+    "init_segmentor": "seg.init",
     "load_config": "engine.config",
+    "predict": "predicting",
     "run_demo": "demo",
     "test": "jobs",
     "train": "jobs",
@@ -24,7 +29,7 @@ __all__ = ["SCFormer", "__version__"]
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_BY_FUNCTION:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_MODULE_BY_FUNCTION[name]}", __name__), name)
+    return getattr(require(f"{__name__}.{_MODULE_BY_FUNCTION[name]}"), name)
 
 
 def __dir__() -> list[str]:

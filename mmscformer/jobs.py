@@ -13,13 +13,16 @@ from mmengine.dist import is_main_process
 from mmengine.registry import RUNNERS
 
 from .atomic import atomic_write
+from .data.classes import check_head_sizes
+from .drawing_hook import DrawPredictionsHook
 from .engine import MMSCFormerRunner
-from .engine.config import ConfigSource, load_config
-from .engine.datasets import data_paths, leaf_datasets, metric_configs
+from .engine.config import ConfigSource, default_work_dir, load_config
+from .engine.datasets import configured_classes, data_paths, leaf_datasets, metric_configs
 from .engine.runner import check_amp_device
 from .errors import ConfigError, DataError
 from .tasks import task_of
 from .weights.sources import fetch
+from .weights.state import some_of
 
 PathLike = str | os.PathLike[str]
 
@@ -79,6 +82,7 @@ def train(
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
     _check_data_exists(cfg, ("train", "val"))
+    _check_classes(cfg)
     runner = RUNNERS.build(cfg)
     runner.train()
     return runner
@@ -121,13 +125,15 @@ def test(
     cfg.load_from, cfg.resume = os.fspath(checkpoint), False
     if tta:
         task_of(cfg).enable_tta(cfg)
+    runner = RUNNERS.build(cfg)
     if show_dir is not None:
-        drawing = dict(type="DrawPredictionsHook", out_dir=os.fspath(show_dir))
-        cfg.custom_hooks = [*(cfg.get("custom_hooks") or []), drawing]
+        if (draw_sample := task_of(cfg).draw_sample) is None:
+            raise ConfigError("--show-dir draws for mmdet and mmseg configs only.")
+        runner.register_hook(DrawPredictionsHook(Path(show_dir), draw_sample))
     metrics = {
         # Through text, or a float32 93.47 would become 93.47000122070312.
         name: float(str(value)) if math.isfinite(value) else None
-        for name, value in RUNNERS.build(cfg).test().items()
+        for name, value in runner.test().items()
         if isinstance(value, Real)
     }
     if out is not None and is_main_process():
@@ -148,8 +154,7 @@ def _prepare(
 ) -> Config:
     cfg = load_config(config, cfg_options, data_root)
     cfg.setdefault("runner_type", MMSCFormerRunner.__name__)
-    default_dir = Path("work_dirs", Path(cfg.filename or "run").stem)
-    cfg.work_dir = str(Path(work_dir or cfg.get("work_dir") or default_dir).expanduser())
+    cfg.work_dir = str(Path(work_dir or default_work_dir(cfg)).expanduser())
     # Left to itself under torchrun, each process would train alone, into the same files.
     cfg.launcher = launcher or ("pytorch" if "TORCHELASTIC_RUN_ID" in os.environ else "none")
     return cfg
@@ -208,3 +213,21 @@ def _check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
                 ["The data is missing:", *(f"  {path}" for path in missing), *layouts, remedy]
             )
         )
+
+
+def _check_classes(cfg: Config) -> None:
+    """Both splits must have the same classes, and the heads one output for each."""
+    named = [
+        classes
+        for split in ("train", "val")
+        for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
+        if str(dataset.get("type")).startswith("Checked")
+        and (classes := configured_classes(dataset, cfg.get("default_scope")))
+    ]
+    for classes in named:
+        if classes != named[0]:
+            raise ConfigError(
+                f"The data sets have different classes: {some_of(named[0], 5)} against "
+                f"{some_of(classes, 5)}. Give them all the same metainfo."
+            )
+        check_head_sizes(cfg.model, classes)

@@ -31,7 +31,9 @@ def segmentation_batch():
     from mmengine.structures import PixelData
     from mmseg.structures import SegDataSample
 
-    samples = [SegDataSample(metainfo=dict(ori_shape=(64, 64), img_shape=(64, 64))) for _ in range(2)]
+    samples = [
+        SegDataSample(metainfo=dict(ori_shape=(64, 64), img_shape=(64, 64))) for _ in range(2)
+    ]
     for sample in samples:
         sample.gt_sem_seg = PixelData(data=torch.randint(150, (1, 64, 64)))
     return dict(inputs=list(torch.rand(2, 3, 64, 64) * 255), data_samples=samples)

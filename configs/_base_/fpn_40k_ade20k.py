@@ -6,7 +6,7 @@ _base_ = [
     "mmseg::_base_/schedules/schedule_40k.py",
     "mmseg::_base_/default_runtime.py",
 ]
-custom_imports = dict(imports=["mmscformer", "mmscformer.engine"])
+custom_imports = dict(imports=["mmscformer", "mmscformer.seg"])
 runner_type = "MMSCFormerRunner"
 
 model = dict(
@@ -24,8 +24,14 @@ test_pipeline = [
     dict(type="LoadAnnotations", reduce_zero_label=True),
     dict(type="PackSegInputs"),
 ]
-val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
-test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+# The same samples as mmseg's own type gives, with the files checked first.
+train_dataloader = dict(dataset=dict(type="CheckedADE20KDataset"))
+val_dataloader = dict(
+    dataset=dict(type="CheckedADE20KDataset", test_mode=True, pipeline=test_pipeline)
+)
+test_dataloader = dict(
+    dataset=dict(type="CheckedADE20KDataset", test_mode=True, pipeline=test_pipeline)
+)
 
 optimizer = dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4)
 optim_wrapper = dict(optimizer=optimizer)

@@ -5,10 +5,17 @@ _base_ = [
     "mmdet::_base_/schedules/schedule_1x.py",
     "mmdet::_base_/default_runtime.py",
 ]
-custom_imports = dict(imports=["mmscformer", "mmscformer.engine"])
+custom_imports = dict(imports=["mmscformer", "mmscformer.det"])
 runner_type = "MMSCFormerRunner"
 
 model = dict(backbone=dict(_delete_=True, type="SCFormer", norm_cfg=dict(type="SyncBN")))
+
+# The same samples and scores as mmdet's own types give on COCO, with the files checked first.
+train_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
+val_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
+test_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
+val_evaluator = dict(type="CheckedCocoMetric")
+test_evaluator = dict(type="CheckedCocoMetric")
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4))
 # The recipe's total batch: 8 GPUs with 2 pictures each.

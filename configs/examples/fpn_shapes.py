@@ -3,9 +3,8 @@ _base_ = ["../_base_/fpn_small.py"]
 
 data_root = "work_dirs/demo/data"
 shapes = dict(
-    type="BaseSegDataset",
+    type="CheckedSegDataset",
     data_root=data_root,
-    img_suffix=".png",
     metainfo=dict(
         classes=["background", "circle", "square", "triangle"],
         palette=[[0, 0, 0], [230, 60, 60], [60, 200, 90], [70, 110, 240]],

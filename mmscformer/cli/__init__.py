@@ -8,10 +8,18 @@ from collections.abc import Sequence
 
 from ..errors import UserError
 from ..version import __version__
-from . import demo, env, test, train
+from . import check_data, demo, env, init, predict, test, train
 from .process import command_process
 
-_COMMANDS = {"train": train, "test": test, "demo": demo, "env": env}
+_COMMANDS = {
+    "init": init,
+    "check-data": check_data,
+    "train": train,
+    "test": test,
+    "predict": predict,
+    "demo": demo,
+    "env": env,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -30,6 +30,6 @@ def run(args: argparse.Namespace) -> None:
     for title, metrics in results.items():
         scores = [f"{label} {metrics[key]}" for key, label in _HEADLINES.items() if key in metrics]
         print(f"  {title}: {', '.join(scores) or 'nothing was detected'}")
-    print("Pictures (labels on the left, predictions on the right):")
+    print("The predictions are drawn in:")
     for folder in sorted(Path(args.work_dir).glob("*/predictions")):
         print(f"  {folder}")

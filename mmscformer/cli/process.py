@@ -19,7 +19,6 @@ _STACK_NOISE = (
     "torch.meshgrid: in an upcoming release",
     "Failed to add <class 'mmengine.visualization",
     "Converting a tensor with requires_grad=True to a scalar",
-    "Warning: The (bbox|polygon|text) is out of bounds",
     "Setting (OMP|MKL)_NUM_THREADS",
 )
 

@@ -1,6 +1,7 @@
 """Train a config."""
 
 import argparse
+import shlex
 
 from ..extras import require
 from . import arguments
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require("mmscformer.jobs").train(
+    runner = require("mmscformer.jobs").train(
         args.config,
         pretrained=args.pretrained,
         resume=args.resume,
@@ -53,3 +54,10 @@ def run(args: argparse.Namespace) -> None:
         auto_scale_lr=args.auto_scale_lr,
         **arguments.job_keywords(args),
     )
+    if runner.rank == 0 and (checkpoint := runner.checkpoint_hook.last_ckpt):
+        model = shlex.join([args.config, checkpoint])
+        if args.cfg_options:  # The copy in the work directory has them applied.
+            model = shlex.join([str(runner.config_copy), checkpoint])
+        print(
+            f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions"
+        )

@@ -1,7 +1,12 @@
 """Object detection and instance segmentation, on mmdet."""
 
 from ..engine.task import Task
+from .dataset import CheckedCocoDataset
+from .metric import CheckedCocoMetric
+from .predicting import draw_sample, predict_picture
 from .tta import enable_flip_tta
+
+__all__ = ["TASK", "CheckedCocoDataset", "CheckedCocoMetric"]
 
 _COCO_LAYOUT = """\
 COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:
@@ -17,4 +22,6 @@ TASK = Task(
         "instances_val2017.json": _COCO_LAYOUT,
     },
     enable_tta=enable_flip_tta,
+    predict_picture=predict_picture,
+    draw_sample=draw_sample,
 )

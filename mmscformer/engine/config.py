@@ -65,6 +65,15 @@ def load_config(
     return cfg
 
 
+def default_work_dir(cfg: Config) -> Path:
+    return Path(cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename or "run").stem))
+
+
+def escape_templates(source: str) -> str:
+    """Respell ``{{`` in the strings of Python source, or mmengine would expand it."""
+    return source.replace("{{", r"\x7b\x7b")
+
+
 def _read(path: Path) -> Config:
     if path.suffix not in (".py", ".json", ".yaml", ".yml"):
         raise ConfigError(f"{path} is not a config: expected a .py file. CONFIG comes first.")

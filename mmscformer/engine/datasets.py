@@ -44,6 +44,20 @@ def data_paths(dataset: Mapping[str, Any]) -> list[Path]:
     return [Path(root, name) for name in names if name and isinstance(name, str)]
 
 
+def dataset_class(dataset: Mapping[str, Any], scope: str | None) -> Any:
+    with DATASETS.switch_scope_and_registry(scope) as registry:
+        return (
+            registry.get(dataset["type"]) if isinstance(dataset["type"], str) else dataset["type"]
+        )
+
+
+def configured_classes(dataset: Mapping[str, Any], scope: str | None) -> list[str] | None:
+    """The class names that a data set's config gives or its type has, without reading any file."""
+    built_in = getattr(dataset_class(dataset, scope), "METAINFO", {})
+    classes = {**built_in, **(dataset.get("metainfo") or {})}.get("classes")
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
+
+
 def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
     """Point every loader and evaluator at ``data_root``, in place of the config's own."""
     datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]

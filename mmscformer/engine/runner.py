@@ -21,6 +21,7 @@ from . import checkpoint_format, distributed, divergence, loading, logs, resumin
 from .accumulation import resolve_accumulation
 from .checkpoint_folder import set_aside
 from .checkpoint_hook import SafeCheckpointHook
+from .config import escape_templates
 from .datasets import build_dataset
 from .loops import ResumableEpochLoop, ResumableIterLoop
 from .seeding import Purpose, reseed
@@ -90,6 +91,14 @@ class MMSCFormerRunner(Runner):
     def checkpoint_hook(self) -> SafeCheckpointHook:
         hooks = (hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook))
         return next(hooks, None) or SafeCheckpointHook()
+
+    @property
+    def config_copy(self) -> Path:
+        """Where training writes the config in full: never over the user's own file."""
+        source = Path(self.cfg.filename or "config.py")
+        copy = Path(self.work_dir, source.name).with_suffix(".py")
+        is_source = copy.resolve() == source.resolve()
+        return Path(self.log_dir, copy.name) if is_source else copy
 
     # Building
 
@@ -193,14 +202,11 @@ class MMSCFormerRunner(Runner):
         """Copy the config into the work directory, once a training run is sure to start."""
         if self._start is None or not is_main_process():
             return
-        source = Path(self.cfg.filename or f"{self.timestamp}.py")
-        target = Path(self.work_dir, source.name).with_suffix(".py")
-        if not (target.exists() and source.exists() and target.samefile(source)):
-            portable = self.cfg.copy()
-            for key in ("resume", "restart", "launcher"):  # They describe this start, not the run.
-                portable.pop(key, None)
-            with atomic_write(target) as file:
-                file.write(portable.pretty_text.encode())
+        portable = self.cfg.copy()
+        for key in ("resume", "restart", "launcher"):  # They describe this start, not the run.
+            portable.pop(key, None)
+        with atomic_write(self.config_copy) as file:
+            file.write(escape_templates(portable.pretty_text).encode())
 
     # Starting
 

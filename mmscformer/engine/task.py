@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from mmengine.config import Config
 
@@ -26,7 +27,11 @@ class Task:
         published_layouts: By a public data set's type or annotation file name, how it is laid out
             and where it is published.
         enable_tta: Turns a config into one that tests with augmentation.
+        predict_picture: From (model, batch, picture, classes, score threshold) to a Prediction.
+        draw_sample: From (tested sample, picture, classes) to drawings by their titles.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
     enable_tta: Callable[[Config], None] = configured_tta
+    predict_picture: Callable[..., Any] | None = None
+    draw_sample: Callable[..., Any] | None = None

@@ -1,6 +1,10 @@
 """Semantic segmentation, on mmseg."""
 
 from ..engine.task import Task
+from .dataset import CheckedADE20KDataset, CheckedSegDataset
+from .predicting import draw_sample, predict_picture
+
+__all__ = ["TASK", "CheckedADE20KDataset", "CheckedSegDataset"]
 
 _ADE20K_LAYOUT = """\
 ADE20K's scene parsing set (ADEChallengeData2016.zip) is published at
@@ -11,4 +15,8 @@ http://sceneparsing.csail.mit.edu. Unpack it as:
     images/training/*.jpg
     images/validation/*.jpg"""
 
-TASK = Task(published_layouts={"ADE20KDataset": _ADE20K_LAYOUT})
+TASK = Task(
+    published_layouts=dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT),
+    predict_picture=predict_picture,
+    draw_sample=draw_sample,
+)

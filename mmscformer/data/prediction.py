@@ -1,0 +1,31 @@
+"""What a model says about one picture."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A prediction at the upright picture's own size.
+
+    Attributes:
+        width: The picture's.
+        height: The picture's.
+        objects: COCO-style records, the most confident first: ``category_id`` (the label, from 0),
+            ``category_name``, ``bbox`` as [x, y, width, height], ``area``, for detectors ``score``,
+            and with masks ``segmentation`` as run lengths. A segmentor gives one for each class
+            that it finds.
+        labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's place in
+            ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
+        draw: Returns the picture with all this drawn on it.
+    """
+
+    width: int
+    height: int
+    objects: list[dict[str, Any]]
+    labels: np.ndarray | None
+    draw: Callable[[], Image.Image]

@@ -1,0 +1,151 @@
+"""mmdet's COCO data set, on our reader."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from mmdet.datasets import CocoDataset
+from mmdet.registry import DATASETS
+from PIL import Image
+
+from ..data.classes import checked_classes
+from ..data.findings import raise_errors
+from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.survey import Survey
+from ..data.transforms import with_our_loader
+from ..errors import ConfigError
+from .coco_pictures import Object, Picture
+from .coco_reader import Coco, CocoSource, read_coco, require_objects
+from .coco_shapes import to_rle
+from .objects import DrawnObject, draw_objects
+
+SOURCE_KEY = "coco_source"
+
+
+@DATASETS.register_module()
+class CheckedCocoDataset(CocoDataset):
+    """CocoDataset that repairs what has one reading, and refuses the rest before training.
+
+    It takes CocoDataset's arguments, and the options that docs/data.md lists.
+    """
+
+    def __init__(
+        self,
+        *,
+        pipeline: Sequence[Any] = (),
+        boxes_from_masks: bool = False,
+        crowd_as_objects: bool = False,
+        ignore_exif: bool = False,
+        skip_other_classes: bool = False,
+        skip_bad: bool = False,
+        holdout: Mapping[str, Any] | None = None,
+        white: int = WHITE_16_BIT,
+        lazy_init: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            pipeline=with_our_loader(pipeline, ignore_exif, white), lazy_init=True, **kwargs
+        )
+        if self.backend_args or self.return_classes or self.data_prefix.get("seg"):
+            raise ConfigError(
+                "CheckedCocoDataset reads boxes and masks from local files. For backend_args, "
+                "return_classes or semantic maps, use type='CocoDataset' with type='CocoMetric'."
+            )
+        self.white = white
+        self.source = CocoSource(
+            self.ann_file,
+            self.data_prefix.get("img", ""),
+            checked_classes(self._metainfo.get("classes")),
+            masks=any(isinstance(step, Mapping) and step.get("with_mask") for step in pipeline),
+            boxes_from_masks=boxes_from_masks,
+            crowd_as_objects=crowd_as_objects,
+            ignore_exif=ignore_exif,
+            skip_other_classes=skip_other_classes,
+            skip_bad=skip_bad,
+            holdout=holdout and dict(holdout),
+        )
+        if self.test_mode:  # The loop hands metainfo to the metric, which so reads as we do.
+            self._metainfo[SOURCE_KEY] = asdict(self.source)
+        if not lazy_init:
+            self.full_init()
+
+    def _read(self, decode: bool = False) -> Coco:
+        coco = read_coco(self.source, decode)
+        if not self.test_mode:
+            require_objects(coco)
+        return coco
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        coco = self._read()
+        raise_errors(coco.findings)
+        coco.findings.log_notes()
+        self.cat_ids = coco.category_ids
+        self._labelled_ids = {picture.id for picture in coco.pictures if picture.objects}
+        return [_data_info(picture) for picture in coco.pictures]
+
+    def filter_data(self) -> list[dict[str, Any]]:
+        rules = {} if self.test_mode else self.filter_cfg or {}
+        return [
+            info
+            for info in self.data_list
+            if (info["img_id"] in self._labelled_ids or not rules.get("filter_empty_gt"))
+            and min(info["width"], info["height"]) >= rules.get("min_size", 0)
+        ]
+
+    def survey(self) -> Survey:
+        """Read everything, every picture's pixels included, without raising for faults."""
+        coco = self._read(decode=True)
+        require_objects(coco)
+        counts = np.zeros((3, len(coco.classes)), int)
+        for picture in coco.pictures:
+            counts[0, list({each.label for each in picture.objects})] += 1
+            for each in picture.objects:
+                counts[1 + each.is_crowd, each.label] += 1
+        return Survey(
+            coco.findings,
+            [picture.path for picture in coco.pictures],
+            coco.classes,
+            dict(zip(("pictures", "objects", "crowd regions"), counts.tolist(), strict=True)),
+            lambda index: self._draw(coco.pictures[index], coco.classes),
+        )
+
+    def _draw(self, picture: Picture, classes: Sequence[str]) -> Image.Image:
+        pixels = read_picture(picture.path, self.source.ignore_exif, self.white)
+        objects = [
+            DrawnObject(
+                each.label,
+                _corners(each.box),
+                to_rle(each.mask, picture.width, picture.height)
+                if each.mask and self.source.masks
+                else None,
+                "(crowd)" if each.is_crowd else "",
+            )
+            for each in picture.objects
+        ]
+        return draw_objects(pixels, classes, objects, always_boxes=True)
+
+
+def _corners(box: list[float]) -> list[float]:
+    return [box[0], box[1], box[0] + box[2], box[1] + box[3]]
+
+
+def _instance(found: Object) -> dict[str, Any]:
+    instance = {
+        "ignore_flag": int(found.is_crowd),
+        "bbox": _corners(found.box),
+        "bbox_label": found.label,
+    }
+    return instance if found.mask is None else {**instance, "mask": found.mask}
+
+
+def _data_info(picture: Picture) -> dict[str, Any]:
+    objects, picture.objects = picture.objects, []  # Freed picture by picture.
+    return {
+        "img_path": picture.path,
+        "img_id": picture.id,
+        "seg_map_path": None,
+        "height": picture.height,
+        "width": picture.width,
+        "instances": [_instance(each) for each in objects if each.is_learnable],
+    }

@@ -1,0 +1,138 @@
+"""Chooses a detector's scale, anchors and capacity from the objects that it has to find."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..data.planning import Budget, training_length, typical_size
+from .coco_pictures import Picture
+
+_FINEST_STRIDE = 4
+_TOO_SMALL = 4  # Pixels across, as the model sees them.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a device affords a detector."""
+
+    wanted_object_size: int  # Pictures are enlarged until nine objects in ten have it.
+    neck_width: int
+    box_head_width: int
+    mask_convs: int
+    proposals: int
+    sampled_rois: int
+    batch_pixels: int
+    lr: float
+
+
+_CAPACITIES = {
+    "cpu": Capacity(6, 64, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3),
+    "cuda": Capacity(16, 256, 1024, 4, 1000, 512, batch_pixels=2 * 1333 * 800, lr=3e-4),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity
+    scale: tuple[int, int]
+    anchor_scales: list[float]
+    anchor_ratios: list[float]
+    typical_objects: int
+    detections: int
+    batch: int
+    steps: int
+    too_small_share: float
+
+
+def plan_detector(training: list[Picture], others: list[Picture], budget: Budget) -> Plan:
+    capacity = _CAPACITIES[budget.device]
+    training = [picture for picture in training if picture.objects]
+    long, short = typical_size([(picture.width, picture.height) for picture in training])
+    # Each object's width and height, once its picture is fitted to the typical size.
+    sides = np.array(
+        [
+            np.multiply(
+                each.box[2:], min(long / max(p.width, p.height), short / min(p.width, p.height))
+            )
+            for p in training[:: math.ceil(len(training) / 5000)]
+            for each in p.objects
+            if each.is_learnable and not each.is_crowd
+        ]
+        or [(long / 8, long / 8)]
+    )
+    sizes = np.sqrt(sides.prod(axis=1))
+    wanted = np.clip(
+        capacity.wanted_object_size / np.percentile(sizes, 10),
+        max(1, 128 / long),
+        max(2, 128 / long),
+    )
+    zoom = min(float(wanted), budget.long_side / long)
+    scale = (round(long * zoom), max(1, round(short * zoom)))
+
+    smallest = float(np.clip(np.percentile(sizes * zoom, 20) / _FINEST_STRIDE, 2, 8))
+    flattest, tallest = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(0.1, 10).tolist()
+    ratios = [
+        0.5,
+        1.0,
+        2.0,
+        *([flattest] if flattest < 0.25 else []),
+        *([tallest] if tallest > 4 else []),
+    ]
+    batch = int(np.clip(capacity.batch_pixels // (scale[0] * scale[1]), 2, 8))
+    most_objects = max(len(picture.objects) for picture in training + others)
+    return Plan(
+        capacity,
+        scale,
+        anchor_scales=[round(smallest, 1), round(smallest * math.sqrt(2), 1)],
+        anchor_ratios=sorted(round(ratio, 2) for ratio in ratios),
+        typical_objects=int(np.mean([len(picture.objects) for picture in training])),
+        detections=max(100, 50 * math.ceil(1.5 * most_objects / 50)),
+        batch=batch,
+        steps=training_length(len(training), batch, budget),
+        too_small_share=float(np.mean(sizes * zoom < _TOO_SMALL)),
+    )
+
+
+def model_settings(
+    plan: Plan, arch: str, widths: list[int], num_classes: Any, masks: bool
+) -> dict[str, Any]:
+    """The changes to mmdet's Mask R-CNN or Faster R-CNN."""
+    capacity, width = plan.capacity, plan.capacity.neck_width
+    roi_head = dict(
+        bbox_roi_extractor=dict(out_channels=width),
+        bbox_head=dict(
+            num_classes=num_classes, in_channels=width, fc_out_channels=capacity.box_head_width
+        ),
+    )
+    if masks:
+        roi_head["mask_roi_extractor"] = dict(out_channels=width)
+        roi_head["mask_head"] = dict(
+            num_classes=num_classes,
+            in_channels=width,
+            conv_out_channels=width,
+            num_convs=capacity.mask_convs,
+        )
+    proposals = max(capacity.proposals, 3 * plan.detections)
+    sampler: dict[str, Any] = dict(num=capacity.sampled_rois)
+    if plan.typical_objects > capacity.sampled_rois / 8:  # Or most objects would go unsampled.
+        sampler["pos_fraction"] = 0.5
+    return dict(
+        backbone=dict(_delete_=True, type="SCFormer", arch=arch),
+        neck=dict(in_channels=widths, out_channels=width),
+        rpn_head=dict(
+            in_channels=width,
+            feat_channels=width,
+            anchor_generator=dict(scales=plan.anchor_scales, ratios=plan.anchor_ratios),
+        ),
+        roi_head=roi_head,
+        train_cfg=dict(
+            rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals),
+            rcnn=dict(sampler=sampler),
+        ),
+        test_cfg=dict(
+            rpn=dict(nms_pre=max(1000, 3 * proposals), max_per_img=proposals),
+            rcnn=dict(max_per_img=plan.detections),
+        ),
+    )

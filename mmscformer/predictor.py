@@ -1,0 +1,119 @@
+"""A trained model, ready for new pictures."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.dataset import Compose, pseudo_collate
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+
+from .data.classes import check_head_sizes, checked_classes
+from .data.findings import Faulty
+from .data.pictures import WHITE_16_BIT, read_picture
+from .data.prediction import Prediction
+from .data.transforms import LoadPicture, replace_steps, step_name
+from .engine import loading
+from .engine.config import ConfigSource, load_config
+from .engine.datasets import configured_classes, leaf_datasets
+from .errors import ConfigError, DataError
+from .tasks import task_of
+from .weights import read_checkpoint
+
+
+class Predictor:
+    """Loads a detector or segmentor once, to be called on pictures. It needs none of the data.
+
+    Args:
+        config: A path, a bundled config's name, or a Config.
+        checkpoint: A path, a URL or hf://owner/repo/file.
+        device: By default a GPU if there is one, else the CPU.
+        score_threshold: Detections that score less are left out.
+        cfg_options: Values by dotted key.
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        checkpoint: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        score_threshold: float = 0.3,
+        cfg_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not 0 <= score_threshold <= 1:
+            raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
+        cfg = load_config(config, cfg_options)
+        dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
+        predict_picture = task_of(cfg).predict_picture
+        if predict_picture is None or dataset is None:
+            raise ConfigError("predict needs an mmdet or mmseg config that has a test_dataloader.")
+        self._predict_picture = predict_picture
+        self.score_threshold = score_threshold
+        self._scope = cfg.default_scope
+        self._white = dataset.get("white", WHITE_16_BIT)
+        steps = replace_steps(
+            dataset.pipeline, "LoadImageFromFile", {"type": "LoadPicture"}, ("to_float32",)
+        )
+        if step_name(steps[0]) != "LoadPicture":
+            raise ConfigError(
+                f"predict reads colour pictures, but the config loads with {steps[0]}."
+            )
+        self._loader = LoadPicture(steps[0].get("to_float32", False))
+
+        contents, name = read_checkpoint(checkpoint), os.fspath(checkpoint)
+        with DefaultScope.overwrite_default_scope(self._scope):
+            self._pipeline = Compose([s for s in steps[1:] if not step_name(s).startswith("Load")])
+            model = revert_sync_batchnorm(MODELS.build(cfg.model))
+        classes = configured_classes(dataset, self._scope) or loading.recorded_classes(contents)
+        self.classes = checked_classes(classes)
+        model.load_state_dict(loading.fitting_state(model, contents, name), strict=False)
+        loading.check_classes(contents, self.classes, name)
+        check_head_sizes(cfg.model, self.classes)
+        self.model = model.to(_checked_device(device)).eval()
+
+    def __call__(self, picture: str | os.PathLike[str] | np.ndarray) -> Prediction:
+        """Predict on a file, turned upright by its EXIF, or on an (H, W, 3) 8-bit **RGB** array."""
+        if isinstance(picture, np.ndarray):
+            if (
+                picture.ndim != 3
+                or picture.shape[2] != 3
+                or picture.dtype != np.uint8
+                or not picture.size
+            ):
+                raise DataError(
+                    f"Expected (H, W, 3) uint8 RGB, not {picture.shape} {picture.dtype}."
+                )
+            pixels, path = np.ascontiguousarray(picture[..., ::-1]), None
+        else:
+            path = os.fspath(picture)
+            try:
+                pixels = read_picture(path, white=self._white)
+            except Faulty as error:
+                raise DataError(f"Cannot read {path}: {error.detail or error}.") from error
+        with DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
+            try:
+                sample = self._pipeline(
+                    self._loader.attach(pixels, {"img_path": path, "img_id": 0})
+                )
+            except cv2.error as error:  # A strip so thin that it shrinks to no rows.
+                raise DataError(
+                    f"Cannot scale {path or 'the array'} of {pixels.shape[:2]}."
+                ) from error
+            batch = pseudo_collate([sample])
+            return self._predict_picture(
+                self.model, batch, pixels, self.classes, self.score_threshold
+            )
+
+
+def _checked_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or get_device())
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"Cannot use the device {name!r}: {error}. Try --device cpu.") from error
+    return device

@@ -1,0 +1,149 @@
+"""mmseg's data sets, on our reader."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mmseg.datasets import ADE20KDataset, BaseSegDataset
+from mmseg.registry import DATASETS, TRANSFORMS
+from PIL import Image
+
+from ..data.classes import checked_classes
+from ..data.findings import Faulty, raise_errors
+from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.survey import Survey
+from ..data.transforms import replace_steps, with_our_loader
+from ..errors import ConfigError, DataError
+from .label_maps import IGNORE, Encoding, read_labels
+from .pairing import Pair
+from .reader import Masks, MaskSource, read_masks, require_two_classes, total_pixels
+from .regions import draw_labels
+
+# Of the training masks. The rest are checked as they are loaded, and by `check-data`.
+_MASKS_OPENED_AT_START = 2000
+
+
+@TRANSFORMS.register_module()
+class LoadLabelMap:
+    """Takes the place of mmseg's LoadAnnotations in a CheckedSegDataset's pipeline."""
+
+    def __init__(self, reduce_zero_label: bool | None = None) -> None:
+        self.reduce_zero_label = reduce_zero_label
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        if self.reduce_zero_label not in (None, results["reduce_zero_label"]):
+            raise ConfigError("reduce_zero_label differs between the data set and LoadAnnotations.")
+        try:
+            results["gt_seg_map"] = read_labels(results["seg_map_path"], results["encoding"])
+        except Faulty as error:
+            raise DataError(f"{results['seg_map_path']}: {error}") from error
+        results["seg_fields"].append("gt_seg_map")
+        return results
+
+
+@DATASETS.register_module()
+class CheckedSegDataset(BaseSegDataset):
+    """BaseSegDataset that pairs files of any extension, and checks them before training.
+
+    It takes BaseSegDataset's arguments but for the suffixes and list file, and the options that
+    docs/data.md lists.
+    """
+
+    def __init__(
+        self,
+        *,
+        pipeline: Sequence[Any] = (),
+        values: Sequence[int] | None = None,
+        colours: Sequence[Sequence[int]] | None = None,
+        reduce_zero_label: bool = False,
+        ignore_exif: bool = False,
+        skip_bad: bool = False,
+        holdout: Mapping[str, Any] | None = None,
+        white: int = WHITE_16_BIT,
+        lazy_init: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        classes = checked_classes(
+            {**self.METAINFO, **(kwargs.get("metainfo") or {})}.get("classes")
+        )
+        pipeline = with_our_loader(pipeline, ignore_exif, white)
+        pipeline = replace_steps(
+            pipeline, "LoadAnnotations", {"type": "LoadLabelMap"}, ("reduce_zero_label",)
+        )
+        super().__init__(
+            pipeline=pipeline, reduce_zero_label=reduce_zero_label, lazy_init=True, **kwargs
+        )
+        unsupported = [
+            name
+            for name in ("ann_file", "img_suffix", "seg_map_suffix", "backend_args")
+            if kwargs.get(name)
+        ]
+        if (
+            unsupported
+            or self.label_map
+            or self.ignore_index != IGNORE
+            or not self.data_prefix.get("seg_map_path")
+        ):
+            raise ConfigError(
+                f"{type(self).__name__} pairs every picture in img_path with a mask in "
+                "seg_map_path. For ann_file, suffixes, backend_args, ignore_index, a subset of the "
+                "classes or pictures without masks, use mmseg's own data set type."
+            )
+        self.white = white
+        self.encoding = Encoding(len(classes), values, colours, reduce_zero_label)
+        self.source = MaskSource(
+            self.data_prefix["img_path"],
+            self.data_prefix["seg_map_path"],
+            ignore_exif,
+            skip_bad,
+            holdout,
+        )
+        if not lazy_init:
+            self.full_init()
+
+    def _read(self, at_most: int | None, decode: bool = False) -> Masks:
+        masks = read_masks(self.source, self.encoding, at_most, decode)
+        if not self.test_mode:
+            require_two_classes(masks)
+        return masks
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        masks = self._read(None if self.test_mode else _MASKS_OPENED_AT_START)
+        raise_errors(masks.findings)
+        masks.findings.log_notes()
+        shared = dict(
+            label_map=None, reduce_zero_label=self.reduce_zero_label, encoding=masks.encoding
+        )
+        return [
+            dict(img_path=str(pair.picture), seg_map_path=str(pair.mask), seg_fields=[], **shared)
+            for pair in masks.pairs
+        ]
+
+    def survey(self) -> Survey:
+        """Read everything, every picture's pixels included, without raising for faults."""
+        masks = self._read(None, decode=True)
+        present = (masks.pixels[pair.name] > 0 for pair in masks.pairs)
+        return Survey(
+            masks.findings,
+            [str(pair.picture) for pair in masks.pairs],
+            self.metainfo["classes"],
+            {
+                "pictures": sum(present, np.zeros(self.encoding.num_classes, int)).tolist(),
+                "pixels": total_pixels(masks),
+            },
+            lambda index: self._draw(masks.pairs[index], masks.encoding),
+        )
+
+    def _draw(self, pair: Pair, encoding: Encoding) -> Image.Image:
+        picture = read_picture(pair.picture, self.source.ignore_exif, self.white)
+        return draw_labels(picture, self.metainfo["classes"], read_labels(pair.mask, encoding))
+
+
+@DATASETS.register_module()
+class CheckedADE20KDataset(CheckedSegDataset):
+    """ADE20K's 150 classes, which its masks count from 1."""
+
+    METAINFO = ADE20KDataset.METAINFO
+
+    def __init__(self, *, reduce_zero_label: bool = True, **kwargs: Any) -> None:
+        super().__init__(reduce_zero_label=reduce_zero_label, **kwargs)

@@ -1,0 +1,159 @@
+"""Turns a mask file into class labels, whichever way it encodes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..data.findings import Fault, Faulty, Severity
+from ..data.pictures import open_picture
+from ..errors import ConfigError
+
+IGNORE = 255
+MAX_CLASSES = 255
+
+LOSSY = Fault(
+    Severity.RECORD,
+    "masks in a lossy format such as JPEG, which invents labels at every edge",
+    "Export them as PNG; converting the JPEGs will not help.",
+)
+COLOUR = Fault(
+    Severity.RECORD,
+    "colour masks",
+    "Give each class's colour with --palette R,G,B ... (colours=[[R, G, B], ...]).",
+)
+UNKNOWN_COLOUR = Fault(
+    Severity.RECORD,
+    "colours that are not in the palette",
+    "Add their classes, or export the masks without smoothed edges.",
+)
+BEYOND_CLASSES = Fault(
+    Severity.RECORD,
+    "labels beyond the classes",
+    "Name a class for every label, or give each class's value with --values (values=[...]). "
+    "255 means 'ignore'.",
+)
+FRACTIONAL = Fault(
+    Severity.RECORD, "masks of fractional or negative values", "Export whole labels."
+)
+
+_LOSSY_FORMATS = ("JPEG", "MPO", "AVIF")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How the files write each class.
+
+    Attributes:
+        num_classes: How many classes there are.
+        values: Each class's value in a one-channel mask. By default, its label.
+        colours: Each class's RGB in a colour or palette mask.
+        reduce_zero_label: 0 means 'ignore', and the classes count from 1.
+    """
+
+    num_classes: int
+    values: Sequence[int] | None = None
+    colours: Sequence[Sequence[int]] | None = None
+    reduce_zero_label: bool = False
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.num_classes <= MAX_CLASSES:
+            raise ConfigError(
+                f"Semantic segmentation takes 2 to {MAX_CLASSES} classes, the background included, "
+                f"not {self.num_classes}."
+            )
+        for name, shape, top in (("values", (), 65535), ("colours", (3,), 255)):
+            if (given := getattr(self, name)) is not None and not _are_distinct(
+                given, (self.num_classes, *shape), top
+            ):
+                raise ConfigError(
+                    f"{name} must hold a different {'RGB triple' if shape else 'integer'} from 0 "
+                    f"to {top} for each of the {self.num_classes} classes, not {given}."
+                )
+        if self.reduce_zero_label and (self.values or self.colours):
+            raise ConfigError("reduce_zero_label cannot be combined with values or colours.")
+
+
+def _are_distinct(given: Sequence[object], shape: tuple[int, ...], top: int) -> bool:
+    try:
+        array = np.array(given)
+    except ValueError:
+        return False
+    is_valid = (
+        array.shape == shape and array.dtype.kind == "i" and 0 <= array.min() <= array.max() <= top
+    )
+    return is_valid and len(np.unique(array, axis=0)) == len(array)
+
+
+def check_format(file_format: str, path: str | Path) -> None:
+    if file_format in _LOSSY_FORMATS or (
+        file_format == "WEBP" and b"VP8L" not in Path(path).read_bytes()[:4096]
+    ):
+        raise Faulty(LOSSY, file_format)
+
+
+def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
+    """Return a mask's (H, W) values, or with ``by_colour`` perhaps (H, W, 3), and its palette."""
+    with open_picture(path) as image:
+        check_format(image.format or "", path)
+        palette = image.getpalette() if image.mode in ("P", "PA") else None
+        if (palette and by_colour) or image.mode in ("CMYK", "YCbCr"):
+            image = image.convert("RGB")
+        stored = np.asarray(image)
+    if stored.ndim == 3 and stored.shape[2] == 2:
+        stored = stored[..., 0]
+    elif stored.ndim == 3:
+        stored = stored[..., :3]
+        if by_colour:
+            return stored, None
+        if (stored[..., 0] != stored[..., 1]).any() or (stored[..., 0] != stored[..., 2]).any():
+            raise Faulty(COLOUR)
+        stored = stored[..., 0]
+    if stored.dtype == bool:
+        return stored.astype(np.uint8), None
+    if stored.dtype.kind != "u":
+        if not (0 <= stored.min() <= stored.max() <= 65535) or (stored % 1).any():
+            raise Faulty(FRACTIONAL)
+        stored = stored.astype(np.uint16)
+    return stored, palette
+
+
+def read_labels(path: str | Path, encoding: Encoding) -> np.ndarray:
+    """Return (H, W) 8-bit labels, with 255 where the mask says 'ignore'."""
+    stored, _ = read_stored(path, encoding.colours is not None)
+    if stored.ndim == 3:
+        return _labels_of_colours(stored, encoding.colours or [])
+    labels = label_table(encoding)[stored]
+    if labels.min() < 0:
+        raise Faulty(BEYOND_CLASSES, describe_unknown(np.unique(stored[labels < 0]), encoding))
+    return labels.astype(np.uint8)
+
+
+def label_table(encoding: Encoding) -> np.ndarray:
+    """The label of each stored value; -1 for a value that means nothing."""
+    table = np.full(65536, -1, np.int16)
+    table[[IGNORE, 0] if encoding.reduce_zero_label else IGNORE] = IGNORE
+    labels = np.arange(encoding.num_classes)
+    table[
+        labels + encoding.reduce_zero_label if encoding.values is None else list(encoding.values)
+    ] = labels
+    return table
+
+
+def describe_unknown(values: np.ndarray, encoding: Encoding) -> str:
+    shown = ", ".join(map(str, values[:5].tolist())) + (", ..." if len(values) > 5 else "")
+    return f"label {shown}, with {encoding.num_classes} classes"
+
+
+def _labels_of_colours(rgb: np.ndarray, colours: Sequence[Sequence[int]]) -> np.ndarray:
+    def packed(array: np.ndarray) -> np.ndarray:
+        red, green, blue = (array[..., i].astype(np.int32) for i in range(3))
+        return red << 16 | green << 8 | blue
+
+    pixels, known = packed(rgb), packed(np.array(colours))
+    order = known.argsort().astype(np.uint8)
+    labels = order[np.searchsorted(known[order], pixels).clip(max=len(known) - 1)]
+    if (is_unknown := known[labels] != pixels).any():
+        raise Faulty(UNKNOWN_COLOUR, ",".join(map(str, rgb[is_unknown][0].tolist())))
+    return labels

@@ -1,0 +1,182 @@
+"""The one reader of picture and mask folders, behind training, scoring and the checks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data.findings import Fault, Faulty, Findings, Severity
+from ..data.holdout import in_part
+from ..data.progress import with_progress
+from . import label_maps
+from .label_maps import IGNORE, Encoding
+from .pairing import Pair, find_pairs
+
+_VALUES = "--values (values=[...])"
+BINARY = Fault(Severity.NOTE, "the masks hold only 0 and 255", "255 is read as label 1.")
+UNCLEAR_255 = Fault(
+    Severity.FATAL,
+    "255 may be a class or may mean 'ignore'",
+    f"Give each class's value with {_VALUES}; 255 is ignored unless it is listed. If some masks "
+    "write a class as 1 and others as 255, export them alike.",
+)
+PALETTES_DIFFER = Fault(
+    Severity.FATAL,
+    "one value has different colours in different palette masks",
+    f"If colour gives the class, use --palette R,G,B ... (colours=[...]); if the value, {_VALUES}.",
+)
+ONE_LABEL = Fault(
+    Severity.FATAL,
+    "the masks hold fewer than two classes, so there is nothing to learn",
+    f"Check the export, and {_VALUES}.",
+)
+NO_PAIRS = Fault(Severity.FATAL, "no usable pairs of picture and mask", "Check both folders.")
+
+
+@dataclass(frozen=True)
+class MaskSource:
+    """Two folders, and how to read them. docs/data.md explains the options."""
+
+    images: str
+    masks: str
+    ignore_exif: bool = False
+    skip_bad: bool = False
+    holdout: Mapping[str, Any] | None = None
+
+
+class Histogram(NamedTuple):
+    values: np.ndarray
+    pixels: np.ndarray
+
+
+@dataclass
+class Folders:
+    """The pairs, and what each mask that was opened stores."""
+
+    pairs: list[Pair]
+    histograms: dict[str, Histogram]
+    findings: Findings
+    palette_clash: str = ""
+
+    @property
+    def stored_values(self) -> list[int]:
+        return sorted(
+            {value for each in self.histograms.values() for value in each.values.tolist()}
+        )
+
+
+class Masks(NamedTuple):
+    """Use these only if ``findings`` has no errors."""
+
+    pairs: list[Pair]
+    encoding: Encoding
+    pixels: dict[str, np.ndarray]  # Of each class, for each mask that was opened.
+    findings: Findings
+
+
+def scan_folders(
+    source: MaskSource,
+    colours: Encoding | None = None,
+    at_most: int | None = None,
+    decode: bool = False,
+) -> Folders:
+    """Pair the files, and count the values in the masks: all, or ``at_most`` evenly spread ones.
+
+    With a ``colours`` encoding the masks are read through it, so the values counted are labels.
+    """
+    findings = Findings(source.masks, source.skip_bad)
+    pairs = find_pairs(
+        Path(source.images), Path(source.masks), source.ignore_exif, decode, findings
+    )
+    folders = Folders(pairs, {}, findings)
+    stride = math.ceil(len(pairs) / at_most) if at_most and pairs and not source.skip_bad else 1
+    first_colours: dict[int, tuple[list[int], str]] = {}
+    faulty = set()
+    for pair in with_progress(pairs[::stride], "Reading masks"):
+        try:
+            if colours is None:
+                stored, palette = label_maps.read_stored(pair.mask)
+            else:
+                stored, palette = label_maps.read_labels(pair.mask, colours), None
+        except Faulty as error:
+            findings.file(error, pair.mask.name)
+            faulty.add(pair.name)
+            continue
+        counts = np.bincount(stored.ravel())
+        values = np.flatnonzero(counts)
+        folders.histograms[pair.name] = Histogram(values, counts[values])
+        for value in values.tolist() if palette else ():
+            colour = (palette or [])[3 * value : 3 * value + 3]
+            first, where = first_colours.setdefault(value, (colour, pair.mask.name))
+            if first != colour:
+                folders.palette_clash = (
+                    f"{value} is {first} in {where}, {colour} in {pair.mask.name}"
+                )
+    folders.pairs = [pair for pair in pairs if pair.name not in faulty]
+    return folders
+
+
+def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
+    """Read 0/255 masks of two classes as 0/1, and file an error where the values are unclear."""
+    if encoding.values or encoding.colours or encoding.reduce_zero_label:
+        return encoding
+    findings = all_folders[0].findings
+    for folders in all_folders:
+        if folders.palette_clash:
+            folders.findings.add(PALETTES_DIFFER, folders.palette_clash)
+    kinds = {frozenset(h.values.tolist()) for each in all_folders for h in each.histograms.values()}
+    stored = frozenset().union(*kinds)
+    if stored == {0, IGNORE} and encoding.num_classes == 2:
+        findings.add(BINARY)
+        return replace(encoding, values=[0, IGNORE])
+    never_together = not any({1, IGNORE} <= kind for kind in kinds)
+    if stored == {0, IGNORE} or (
+        stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_together
+    ):
+        findings.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
+    return encoding
+
+
+def apply_encoding(folders: Folders, encoding: Encoding, source: MaskSource) -> Masks:
+    """Check the counted values against the classes, and keep the source's part of the pairs."""
+    findings, pairs, pixels = folders.findings, [], {}
+    table = label_maps.label_table(Encoding(encoding.num_classes) if encoding.colours else encoding)
+    for pair in folders.pairs:
+        if histogram := folders.histograms.get(pair.name):
+            labels = table[histogram.values]
+            if labels.min() < 0:
+                unknown = label_maps.describe_unknown(histogram.values[labels < 0], encoding)
+                findings.add(label_maps.BEYOND_CLASSES, f"{pair.mask.name} ({unknown})")
+                continue
+            pixels[pair.name] = np.bincount(labels, histogram.pixels, 256)[
+                : encoding.num_classes
+            ].astype(int)
+        pairs.append(pair)
+    pairs = list(compress(pairs, in_part([pair.name for pair in pairs], source.holdout)))
+    if not findings.errors and not pairs:
+        findings.add(NO_PAIRS, source.images)
+    return Masks(pairs, encoding, pixels, findings)
+
+
+def read_masks(
+    source: MaskSource, encoding: Encoding, at_most: int | None = None, decode: bool = False
+) -> Masks:
+    """Pair and check two folders, without changing them. ``decode`` reads every picture whole."""
+    folders = scan_folders(source, encoding if encoding.colours else None, at_most, decode)
+    return apply_encoding(folders, settle_encoding(encoding, folders), source)
+
+
+def require_two_classes(masks: Masks) -> None:
+    """File an error if training could learn nothing. A sample of the masks is no proof of that."""
+    is_all_read = all(pair.name in masks.pixels for pair in masks.pairs)
+    if not masks.findings.errors and is_all_read and np.count_nonzero(total_pixels(masks)) < 2:
+        masks.findings.add(ONE_LABEL)
+
+
+def total_pixels(masks: Masks) -> Sequence[int]:
+    opened = (masks.pixels[pair.name] for pair in masks.pairs if pair.name in masks.pixels)
+    return sum(opened, np.zeros(masks.encoding.num_classes, int)).tolist()
