@@ -58,7 +58,10 @@ def test_ade20k_recipe():
     assert (cfg.train_cfg.max_iters, cfg.train_cfg.val_interval) == (40_000, 4_000)
     assert cfg.param_scheduler == [dict(type="PolyLR", power=0.9, eta_min=0, by_epoch=False)]
     dataset = cfg.train_dataloader.dataset
-    assert (dataset.type, dataset.data_root) == ("ADE20KDataset", "data/ade/ADEChallengeData2016")
+    assert (dataset.type, dataset.data_root) == (
+        "CheckedADE20KDataset",
+        "data/ade/ADEChallengeData2016",
+    )
     training = steps(dataset.pipeline)
     assert training["RandomResize"].ratio_range == (0.5, 2.0)
     assert training["RandomCrop"].cat_max_ratio == 0.75 and "PhotoMetricDistortion" in training

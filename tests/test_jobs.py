@@ -26,8 +26,8 @@ def test_test_loads_what_train_saved_and_needs_no_training_data(trained, shapes)
     assert metrics and metrics == {name: validated[name] for name in metrics}
     assert json.loads(Path("a/m.json").read_text()) == metrics
     pictures = sorted(Path("drawn").iterdir())
-    assert [path.name for path in pictures] == [f"000{i}.png.png" for i in (1, 2, 3)]
-    assert Image.open(pictures[0]).size == (128, 64)
+    assert [path.name for path in pictures] == [f"000{i}.png" for i in (1, 2, 3)]
+    assert Image.open(pictures[0]).width > 2 * 512
 
 
 def test_checkpoint_is_plain_data_that_names_its_model(trained):
@@ -143,7 +143,11 @@ def test_amp_is_refused_without_a_gpu(shapes):
 
 @pytest.mark.parametrize("serialize", [True, False])
 def test_an_empty_data_set_says_what_it_looked_for(shapes, serialize):
-    options = {"train_dataloader.dataset": dict(img_suffix=".tif", serialize_data=serialize)}
+    options = {
+        "train_dataloader.dataset": dict(
+            type="BaseSegDataset", img_suffix=".tif", serialize_data=serialize
+        )
+    }
     with pytest.raises(DataError, match=r"(?s)no samples.*images/train.*\.tif.*'circle'"):
         mmscformer.train(tiny_config("seg", shapes, options))
 

@@ -104,6 +104,10 @@ class CheckedCocoMetric(CocoMetric):
         raise_errors(self.truth.findings)
         self.truth.findings.log_notes()
 
+    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+        # The parent wants ground truth with each sample, which we have from the reader.
+        super().process(data_batch, [{**sample, "instances": None} for sample in data_samples])
+
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         predictions = {str(found["img_id"]): found for _, found in results}
         # Sorted as pycocotools would, since the order breaks ties between equal scores.

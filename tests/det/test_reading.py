@@ -1,0 +1,329 @@
+import copy
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmdet.datasets import CocoDataset
+from mmdet.evaluation import CocoMetric
+from mmengine.logging import MMLogger
+from mmengine.registry import DefaultScope
+from PIL import Image
+from pycocotools.coco import COCO
+
+from mmscformer.det import CheckedCocoDataset, CheckedCocoMetric
+from mmscformer.det.coco_reader import CocoSource, read_coco
+from mmscformer.errors import DataError
+
+from ..helpers import config
+from ..user_data import scenes
+from . import quirks
+
+
+@pytest.fixture(autouse=True)
+def _mmdet_scope():
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        yield
+
+
+def dataset(masks=True, classes=scenes.CLASSES, ann_file="labels.json", images="images", **options):
+    pipeline = [dict(type="LoadImageFromFile"), dict(type="LoadAnnotations", with_mask=masks)]
+    return CheckedCocoDataset(
+        ann_file=str(ann_file),
+        data_prefix=dict(img=str(images)),
+        metainfo=dict(classes=classes),
+        pipeline=pipeline,
+        **options,
+    )
+
+
+def score(data, shapes=scenes.SHAPES, kinds=("bbox", "segm"), **options):
+    """The metric's figures when ``shapes`` are given as the predictions."""
+    metric = CheckedCocoMetric(metric=kinds, classwise=True, **options)
+    metric.dataset_meta = data.metainfo
+    for picture in range(len(data)):
+        found = [shape for shape in shapes if shape[0] == picture]
+        predicted = dict(
+            bboxes=torch.tensor([[x, y, x + w, y + h] for *_, (x, y, w, h) in found]).view(-1, 4),
+            labels=torch.tensor([label for _, label, _ in found]),
+            scores=torch.linspace(0.9, 0.8, len(found)),
+            masks=[scenes.rle(*shape) for shape in found],
+        )
+        sample = dict(img_id=data.get_data_info(picture)["img_id"], ori_shape=(1, 1))
+        metric.process({}, [dict(sample, pred_instances=predicted)])
+    return metric.evaluate(len(data))
+
+
+def assert_reads_as(shapes=scenes.SHAPES, masks=True, **options):
+    training = dataset(masks, filter_cfg=dict(filter_empty_gt=True), **options)
+    assert len(training) == 3
+    for picture in range(3):
+        sample, expected = training[picture], [s for s in shapes if s[0] == picture]
+        kept = ~sample["gt_ignore_flags"]
+        assert (
+            np.abs(sample["img"][..., ::-1] - np.asarray(scenes.scene(picture), float)).mean() < 12
+        )
+        assert sample["gt_bboxes_labels"][kept].tolist() == [label for _, label, _ in expected]
+        boxes = [[x, y, x + w, y + h] for *_, (x, y, w, h) in expected]
+        np.testing.assert_allclose(sample["gt_bboxes"].tensor[kept], boxes, atol=1)
+        if masks:
+            assert np.array_equal(
+                sample["gt_masks"].masks[kept], [scenes.mask(*s) for s in expected]
+            )
+    kinds = ["bbox", "segm"] if masks else ["bbox"]
+    figures = score(dataset(masks, test_mode=True, **options), shapes, kinds)
+    assert [figures[f"coco/{kind}_mAP"] for kind in kinds] == [1.0] * len(kinds)
+
+
+@pytest.mark.parametrize("name", quirks.SAME_AS_CLEAN)
+def test_a_quirk_with_one_reading_is_repaired(name):
+    scenes.write_instances(quirks.SAME_AS_CLEAN[name])
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    assert_reads_as()
+    assert read_coco(CocoSource("labels.json", "images")).classes == scenes.CLASSES
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_quirks_combined(seed):
+    families = [
+        [
+            "image_ids_from_0",
+            "string_image_ids",
+            "mixed_image_ids",
+            "string_image_ids_in_annotations",
+        ],
+        ["category_ids_from_0", "categories_out_of_id_order", "dummy_category_same_name"],
+        ["no_annotation_ids", "annotation_ids_from_0", "annotation_ids_repeated"],
+        [
+            "flat_polygon",
+            "uncompressed_rle",
+            "compressed_rle",
+            "point_pairs",
+            "short_polygon_extra",
+        ],
+        ["backslash_names", "stale_folder_names", "exif_rotated"],
+        ["no_width_height", "sizes_as_text"],
+        ["no_area", "area_0"],
+        ["no_iscrowd", "iscrowd_as_text"],
+        ["box_numbers_as_strings", "box_drawn_backwards"],
+        ["categories_repeated"],
+        ["utf8_bom", "utf16"],
+    ]
+    rng = random.Random(seed)
+    scenes.write_instances(*(quirks.SAME_AS_CLEAN[rng.choice(family)] for family in families))
+    assert_reads_as()
+
+
+@pytest.mark.parametrize("name", quirks.REFUSED)
+def test_an_ambiguous_or_broken_file_is_refused_by_name(name):
+    quirk, message = quirks.REFUSED[name]
+    scenes.write_instances(quirk)
+    with pytest.raises(DataError, match=message) as refusal:
+        dataset()
+    assert "labels.json" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("quirk", "options"),
+    [
+        (quirks.all_iscrowd, dict(crowd_as_objects=True)),
+        (quirks.boxes_only, dict(masks=False)),
+        (quirks.boxes_from_centre, dict(boxes_from_masks=True)),
+        (quirks.exif_ignored, dict(ignore_exif=True)),
+        (quirks.reordered, {}),
+    ],
+)
+def test_the_named_option_settles_it(quirk, options):
+    scenes.write_instances(quirk)
+    assert_reads_as(**options)
+
+
+def test_corner_boxes_are_noticed_without_masks():
+    scenes.write_instances(quirks.corner_boxes, quirks.boxes_only)
+    with pytest.raises(DataError, match=r"look like \[x1, y1, x2, y2\]"):
+        dataset(masks=False)
+
+
+def test_an_object_with_no_real_polygon_is_left_out_and_reported_once(log):
+    scenes.write_instances(quirks.one("annotations", 1, segmentation=[[4, 6, 28, 20]]))
+    MMLogger.get_instance("a run of its own")
+    assert_reads_as(scenes.SHAPES[1:])
+    assert log().count("only polygon has fewer than 3 points: annotation 1") == 1
+
+
+def test_a_crowd_region_is_ignored():
+    scenes.write_instances(quirks.one("annotations", 8, iscrowd=1))
+    assert_reads_as(scenes.SHAPES[:7] + scenes.SHAPES[8:])
+    assert score(dataset(test_mode=True))["coco/segm_mAP"] == 1.0
+
+
+def test_a_picture_without_objects_is_kept_for_scoring():
+    scenes.write_instances(quirks.blank_picture)
+    assert_reads_as()
+    assert len(dataset(test_mode=True)) == 4
+
+
+def test_each_classs_ap_stands_under_its_own_name():
+    scenes.write_instances(quirks.SAME_AS_CLEAN["categories_out_of_id_order"])
+    no_wedges = [shape for shape in scenes.SHAPES if shape[1] != 0]
+    figures = score(dataset(test_mode=True), no_wedges, outfile_prefix="out/found")
+    assert [figures[f"coco/{name}_precision"] for name in scenes.CLASSES] == [0, 1, 1]
+    written = json.loads(Path("out/found.segm.json").read_text())
+    assert [(r["image_id"], r["category_id"]) for r in written[:2]] == [(1, 7), (1, 12)]
+
+
+def test_classes_that_the_config_lacks_stop_the_run_unless_skipped():
+    scenes.write_instances()
+    with pytest.raises(DataError, match=r"not among the classes: 'block' \(4 objects\)"):
+        dataset(classes=["wedge", "Block", "円盤"])
+    only_blocks = dataset(classes=["block"], skip_other_classes=True)
+    assert [len(only_blocks[i]["gt_bboxes"]) for i in range(3)] == [1, 1, 2]
+
+
+def test_all_problems_come_at_once_and_can_be_skipped():
+    scenes.write_instances(
+        quirks.REFUSED["size_mismatch"][0], quirks.REFUSED["unknown_category_id"][0]
+    )
+    with pytest.raises(DataError, match=r"(?s)2 problems.*double\.jpg.*--skip-bad.*annotation 5"):
+        dataset()
+    assert [Path(s["img_path"]).name for s in (dataset(skip_bad=True)[0],)] == ["scene_3.jpg"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_value_anywhere_is_read_or_refused_but_never_crashes(seed):
+    rng = random.Random(seed)
+    junk = [
+        None,
+        "",
+        "x",
+        -1,
+        1e300,
+        10**400,
+        True,
+        [],
+        {},
+        [[]],
+        [None],
+        [[1, 2], 3],
+        {"counts": []},
+        "\0",
+        "é" * 999,
+    ]
+    scenes.write_instances()
+    clean = scenes.clean_coco()
+    for _ in range(100):
+        coco = copy.deepcopy(clean)
+        section = coco[rng.choice(["images", "categories", "annotations", "annotations"])]
+        position = rng.randrange(len(section))
+        if key := rng.choice([*section[position], None]):
+            section[position][key] = rng.choice(junk)
+        else:
+            section[position] = rng.choice(junk)
+        Path("labels.json").write_text(json.dumps(coco))
+        read = read_coco(CocoSource("labels.json", "images", masks=rng.random() < 0.7))
+        assert read.findings.errors or sum(len(picture.objects) for picture in read.pictures) == 9
+
+
+def test_a_held_out_share_is_seeded_and_disjoint(shapes):
+    def names(part, seed):
+        holdout = dict(part=part, share=0.3, seed=seed)
+        source = CocoSource(
+            str(shapes / "train.json"), str(shapes / "images/train"), holdout=holdout
+        )
+        return {picture.name for picture in read_coco(source).pictures}
+
+    assert len(names("val", 0)) == 2 and len(names("val", 0) | names("train", 0)) == 6
+    assert not names("val", 0) & names("train", 0)
+    assert len({frozenset(names("val", seed)) for seed in range(5)}) > 1
+
+
+def test_only_the_tested_pictures_are_scored():
+    scenes.write_instances()
+    assert score(dataset(test_mode=True, indices=1))["coco/bbox_mAP"] == 1.0
+    assert score(dataset(test_mode=True), shapes=[])["coco/segm_mAP"] == 0.0
+
+
+def test_150_perfect_detections_score_1():
+    shapes = [(0, 1, [5 * (i % 15), 5 * (i // 15), 4, 4]) for i in range(150)]
+
+    def crowded(coco):
+        coco["annotations"] = [
+            dict(image_id=1, category_id=2, bbox=box, segmentation=[scenes.ring(1, box)])
+            for *_, box in shapes
+        ]
+
+    scenes.write_instances(crowded)
+    figures = score(dataset(test_mode=True), shapes)
+    assert figures["coco/bbox_mAP"] == figures["coco/segm_mAP"] == 1.0
+    assert score(dataset(test_mode=True), shapes[:75])["coco/bbox_mAP"] == pytest.approx(
+        51 / 101, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_clean_coco_gives_stocks_samples(shared_data, split):
+    settings = dict(
+        config("maskrcnn_scformer_l_1x_coco", data_root=shared_data / "coco")[
+            f"{split}_dataloader"
+        ].dataset
+    )
+    del settings["type"]
+    settings.pop("_scope_", None)
+    ours, stock = CheckedCocoDataset(**settings), CocoDataset(**settings)
+    assert [ours.get_data_info(i) for i in range(len(ours))] == [
+        stock.get_data_info(i) for i in range(len(stock))
+    ]
+    for index in range(0, len(stock), 12):
+        samples = []
+        for data in (ours, stock):
+            np.random.seed(index)
+            samples.append(data[index])
+        assert torch.equal(samples[0]["inputs"], samples[1]["inputs"])
+        assert samples[0]["data_samples"].metainfo == samples[1]["data_samples"].metainfo
+
+
+def test_clean_coco_gives_stocks_scores(shared_data):
+    ann_file = shared_data / "coco/annotations/instances_val2017.json"
+    data = dataset(
+        True,
+        CocoDataset.METAINFO["classes"],
+        ann_file,
+        shared_data / "coco/val2017",
+        test_mode=True,
+    )
+    metrics = [kind(str(ann_file), ["bbox", "segm"]) for kind in (CheckedCocoMetric, CocoMetric)]
+    truth, rng = COCO(ann_file), np.random.default_rng(0)
+    for metric in metrics:
+        metric.dataset_meta = data.metainfo
+    for image_id, records in truth.imgs.items():
+        objects = truth.imgToAnns[image_id] * 2
+        boxes = np.array([each["bbox"] for each in objects]).reshape(-1, 4)
+        boxes *= rng.uniform(0.93, 1.07, boxes.shape)
+        labels = [
+            data.cat_ids.index(each["category_id"]) if rng.random() < 0.8 else 0 for each in objects
+        ]
+        predicted = dict(
+            bboxes=torch.tensor(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])).float(),
+            labels=torch.tensor(labels),
+            scores=torch.tensor(rng.random(len(objects)).round(1)),  # With ties.
+            masks=[truth.annToRLE(each) for each in objects],
+        )
+        size = (records["height"], records["width"])
+        for metric in metrics:
+            metric.process(
+                {}, [dict(img_id=image_id, ori_shape=size, pred_instances=copy.deepcopy(predicted))]
+            )
+    ours, stock = (metric.evaluate(len(data)) for metric in metrics)
+    assert ours == stock and 0.05 < ours["coco/bbox_mAP"] < 0.9
+
+
+def test_a_picture_too_large_is_refused_from_its_header():
+    def huge(path):
+        Image.new("1", (20_000, 14_000)).save(path)
+
+    scenes.write_instances(quirks.picture(1, "huge.png", huge))
+    with pytest.raises(DataError, match=r"over 268,435,456 pixels: huge\.png \(20000x14000\)"):
+        dataset()

@@ -1,0 +1,234 @@
+"""init, check-data, train and predict, as a user runs them."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import DATASETS, DefaultScope
+from PIL import Image
+from pycocotools import mask as mask_utils
+from pycocotools.coco import COCO
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.errors import ConfigError, DataError
+
+from ..det import quirks
+from ..helpers import TINY_BACKBONE, saved
+from . import scenes
+
+NAMES = ['it\'s "{{ fileDirname }}"', "{{_base_.model}}\n{{$HOME:x}} \\", "円盤 $x^$"]
+COCO_FILES = ["--train-ann", "labels.json", "--train-images", "images"]
+MASK_FOLDERS = ["--train-images", "images", "--train-masks", "masks"]
+BRIEFLY = TINY_BACKBONE | {"train_cfg.max_iters": 2, "train_dataloader.batch_size": 2}
+FEW_OBJECTS = {
+    "model.train_cfg.rcnn.sampler.num": 16,
+    "model.test_cfg": dict(rpn=dict(max_per_img=20), rcnn=dict(score_thr=0, max_per_img=6)),
+}
+
+
+@pytest.fixture(scope="module", params=["instance", "boxes", "semantic"])
+def trained(request, tmp_path_factory):
+    """The kind, the config as it was trained, and the checkpoint."""
+    kind = request.param
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("my data"))
+        if kind == "semantic":
+            scenes.write_semantic()
+            files = [*MASK_FOLDERS, "--classes", "background", *NAMES]
+        else:
+            scenes.write_instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])))
+            files = COCO_FILES
+        assert main(["init", kind, *files, "--device", "cpu", "-o", "mine.py"]) == 0
+        patch.chdir(tmp_path_factory.mktemp("elsewhere"))
+        options = BRIEFLY | ({} if kind == "semantic" else FEW_OBJECTS)
+        runner = mmscformer.train(folder / "mine.py", cfg_options=options)
+    return kind, mmscformer.load_config(runner.config_copy), runner.checkpoint_hook.last_ckpt
+
+
+def test_names_stay_text_from_the_export_to_the_checkpoint(trained):
+    kind, cfg, checkpoint = trained
+    assert cfg.classes[-3:] == saved(checkpoint)["meta"]["classes"][-3:] == NAMES
+    assert cfg.model.type == dict(instance="MaskRCNN", boxes="FasterRCNN").get(
+        kind, "EncoderDecoder"
+    )
+    text = Path(cfg.data_root, "mine.py").read_text()
+    assert "site-packages" not in text and len(text.splitlines()) < 115
+
+
+def test_predictions_equal_the_toolboxs_own(trained):
+    kind, cfg, checkpoint = trained
+    predictor = mmscformer.Predictor(cfg, checkpoint, score_threshold=0)
+    with DefaultScope.overwrite_default_scope(cfg.default_scope), torch.no_grad():
+        sample = DATASETS.build(cfg.test_dataloader.dataset)[0]
+        (stock,) = predictor.model.test_step(pseudo_collate([sample]))
+    ours = predictor(stock.img_path)
+    assert ours.objects == predictor(np.asarray(Image.open(stock.img_path))).objects
+    if kind == "semantic":
+        assert np.array_equal(ours.labels, stock.pred_sem_seg.data[0])
+        return
+    found = stock.pred_instances
+    assert len(ours.objects) == len(found) == 6
+    boxes = torch.tensor([each["bbox"] for each in ours.objects])
+    torch.testing.assert_close(boxes[:, :2] + boxes[:, 2:], found.bboxes[:, 2:], atol=0.02, rtol=0)
+    if kind == "instance":
+        masks = [mask_utils.decode(each["segmentation"]) for each in ours.objects]
+        assert np.array_equal(masks, found.masks)
+        assert np.array_equal(ours.labels > 0, found.masks.any(0))
+
+
+def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
+    kind, cfg, checkpoint = trained
+    Path("new/deep").mkdir(parents=True)
+    scenes.scene(0).save("new/a.PNG")
+    scenes.scene(1).save("new/a.jpg")
+    scenes.save_with_orientation(
+        scenes.scene(0).transpose(Image.Transpose.ROTATE_90), "new/deep/b.png"
+    )
+    Path("new/bad.jpg").write_text("no picture")
+    command = [
+        "predict",
+        cfg.filename,
+        checkpoint,
+        "new",
+        "--out-dir",
+        "new/out",
+        "--score-threshold",
+        "0",
+    ]
+    for _ in range(2):  # The second run must not take the first one's outputs for inputs.
+        assert main(command) == 1
+        assert "bad.jpg" in capsys.readouterr().err
+    stems = ["a.PNG", "a.jpg", "deep/b"]
+    expected = {"predictions.json", *(f"overlays/{stem}.jpg" for stem in stems)}
+    expected |= set() if kind == "boxes" else {f"labels/{stem}.png" for stem in stems}
+    assert {os.path.relpath(path, "new/out") for path in Path("new/out").rglob("*.*")} == expected
+
+    coco = COCO("new/out/predictions.json")
+    assert [(i["file_name"], i["width"]) for i in coco.imgs.values()] == [
+        ("a.PNG", 80),
+        ("a.jpg", 56),
+        ("deep/b.png", 80),
+    ]
+    plain, turned = (
+        [{**each, "id": 0, "image_id": 0} for each in coco.imgToAnns[i]] for i in (1, 3)
+    )
+    assert plain and plain == turned
+    assert all(each["category_name"] == cfg.classes[each["category_id"]] for each in plain)
+    if kind == "semantic":
+        labels = np.asarray(Image.open("new/out/labels/a.PNG.png"))
+        assert all(
+            np.array_equal(coco.annToMask(each), labels == each["category_id"])
+            for each in coco.imgToAnns[1]
+        )
+
+
+def test_predict_never_writes_over_a_data_folders_labels():
+    scenes.write_semantic()
+    Path("masks").rename("labels")
+    with pytest.raises(ConfigError, match="could overwrite"):
+        mmscformer.predict("any.py", "any.pth", "images", ".")
+
+
+def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
+    scenes.write_instances(quirks.SAME_AS_CLEAN["no_area"])
+    command = ["init", "instance", *COCO_FILES, "-o", "it's mine.py"]
+    assert main(command) == 0
+    output = capsys.readouterr().out
+    assert shlex.split(output.splitlines()[-1]) == ["mmscformer", "train", "it's mine.py"]
+    assert output.count("without an area") == 1 and "2 training and 1 validation" in output
+    assert main(command) == 1 and "--force" in capsys.readouterr().err
+    assert main([*command, "--force"]) == 0
+
+
+def test_init_reports_both_files_and_writes_the_options_that_settle_them():
+    scenes.write_instances(quirks.boxes_from_centre)
+    scenes.write_instances(quirks.all_iscrowd, quirks.reordered, name="val.json")
+    files = dict(train_ann="labels.json", train_images="images", val_ann="val.json")
+    with pytest.raises(
+        DataError, match=r"(?s)labels\.json.*--boxes-from-masks.*val\.json.*--crowd-as"
+    ):
+        mmscformer.init_detector("mine.py", **files)
+    assert not Path("mine.py").exists()
+    mmscformer.init_detector("mine.py", **files, boxes_from_masks=True, crowd_as_objects=True)
+    report = mmscformer.check_data("mine.py")
+    assert not report.errors and any("shares pictures with train" in note for note in report.notes)
+    assert report.surveys["val"].counts == {
+        "pictures": [3, 3, 2],
+        "objects": [3, 4, 2],
+        "crowd regions": [0, 0, 0],
+    }
+    assert Image.open(report.sheet).width > 1000
+
+
+def test_init_suits_the_objects():
+    def plan(size, boxes, device):
+        Path("images").mkdir(exist_ok=True)
+        images = [dict(id=i, file_name=f"{i}.png") for i in range(2)]
+        for image in images:
+            Image.new("1", size).save(f"images/{image['file_name']}")
+        annotations = [dict(image_id=i, category_id=1, bbox=box) for i in range(2) for box in boxes]
+        coco = dict(images=images, annotations=annotations, categories=[dict(id=1, name="a")])
+        Path("labels.json").write_text(json.dumps(coco))
+        assert (
+            main(["init", "boxes", *COCO_FILES, "--device", device, "-o", "mine.py", "--force"])
+            == 0
+        )
+        return Config.fromfile("mine.py")
+
+    photos = plan((4000, 3000), [[0, 0, 900, 900]], "cuda")
+    assert photos.scale == (1333, 1000) and photos.model.rpn_head.anchor_generator.scales[0] == 8
+    assert photos.model.neck.out_channels == 256 and photos.model.test_cfg.rcnn.max_per_img == 100
+    poles = plan((600, 600), [[i, 0, 12, 96] for i in range(300)], "cpu")
+    assert poles.model.rpn_head.anchor_generator.ratios[-1] == 8
+    assert poles.model.test_cfg.rpn.max_per_img > poles.model.test_cfg.rcnn.max_per_img > 300
+
+
+@pytest.mark.parametrize(
+    ("convert", "flags", "classes", "values"),
+    [
+        (lambda m: (m > 0) * np.uint8(255), [], ["background", "foreground"], [0, 255]),
+        (lambda m: m, [], [f"class_{i}" for i in range(4)], None),
+        (lambda m: m * 50, [], [f"class_{50 * i}" for i in range(4)], [0, 50, 100, 150]),
+        (lambda m: m, ["--reduce-zero-label"], ["class_1", "class_2", "class_3"], None),
+        (
+            lambda m: np.array(scenes.PALETTE, np.uint8)[m],
+            ["--palette", *(",".join(map(str, colour)) for colour in scenes.PALETTE)],
+            [f"class_{i}" for i in range(4)],
+            None,
+        ),
+    ],
+)
+def test_init_finds_the_classes_in_masks(convert, flags, classes, values):
+    scenes.write_semantic(lambda labels: Image.fromarray(convert(labels)))
+    assert main(["init", "semantic", *MASK_FOLDERS, *flags, "-o", "mine.py"]) == 0
+    cfg = mmscformer.load_config("mine.py")
+    assert cfg.classes == classes and cfg.model.decode_head.num_classes == len(classes)
+    assert cfg.val_dataloader.dataset.get("values") == values
+    assert not mmscformer.check_data(cfg).errors
+
+
+def test_check_data_lists_everything_and_train_refuses_before_its_first_step(capsys):
+    scenes.write_instances()
+    scenes.write_instances(name="val.json")
+    assert main(["init", "instance", *COCO_FILES, "--val-ann", "val.json", "-o", "mine.py"]) == 0
+    assert main(["check-data", "mine.py"]) == 0
+    faults = [quirks.REFUSED[name][0] for name in ("missing_image", "size_mismatch")]
+    scenes.write_instances(*faults, name="val.json")
+    wrong_head = ["--cfg-options", "model.roi_head.mask_head.num_classes=80"]
+    capsys.readouterr()
+    assert main(["check-data", "mine.py", *wrong_head]) == 1
+    output = capsys.readouterr().out
+    assert all(
+        text in output for text in ("scene_9.jpg", "double.jpg", "num_classes is 80", "3 errors")
+    )
+    with pytest.raises(DataError, match=r"val\.json.*scene_9\.jpg"):
+        mmscformer.train("mine.py")
+    assert main(["train", "mine.py", *wrong_head]) == 1
+    assert "num_classes is 80" in capsys.readouterr().err and not list(Path().rglob("*.pth"))
