@@ -1,6 +1,6 @@
 """Times our COCO reader against mmdet's, on a sample repeated up to COCO train's size.
 
-    python benchmarks/read_coco.py data/coco --pictures 118000 --objects 860000
+python benchmarks/read_coco.py data/coco --pictures 118000 --objects 860000
 """
 
 import argparse

@@ -65,6 +65,8 @@ def train(
     """
     if amp:
         check_amp_device()
+        config = load_config(config)
+        _enable_amp(config)  # First, so that the options may set the wrapper's arguments.
     cfg = _prepare(config, cfg_options, data_root, work_dir, launcher)
     _require_parts(cfg, "train", "train_dataloader", "train_cfg", "optim_wrapper")
     if resume:
@@ -75,8 +77,6 @@ def train(
         cfg.accumulate = accumulate
     if pretrained is not None:
         _set_pretrained(cfg, os.fspath(pretrained))
-    if amp:
-        _enable_amp(cfg)
     if auto_scale_lr:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
@@ -177,6 +177,7 @@ def _set_pretrained(cfg: Config, source: str) -> None:
 
 
 def _enable_amp(cfg: Config) -> None:
+    _require_parts(cfg, "train", "optim_wrapper")
     kind = cfg.optim_wrapper.get("type", "OptimWrapper")
     if kind not in ("OptimWrapper", "AmpOptimWrapper"):
         raise ConfigError(f"--amp would replace the config's {kind}. Set up its precision there.")

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -159,3 +160,18 @@ def test_demo_trains_scores_and_draws(monkeypatch):
     results = mmscformer.run_demo("demo", iterations=1)
     assert "mIoU" in results["Semantic FPN"] and "coco/segm_mAP" in results["Mask R-CNN"]
     assert len(list(Path("demo").glob("*/predictions/*.png"))) == 4
+
+
+def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
+    """Up to the Runner, which needs the GPU."""
+    monkeypatch.setattr("mmscformer.jobs.check_amp_device", lambda: None)
+    monkeypatch.setattr("mmscformer.jobs.RUNNERS", mock.Mock(build=lambda cfg: mock.Mock(cfg=cfg)))
+    options = {"optim_wrapper.dtype": "bfloat16"}
+    wrapper = mmscformer.train(
+        tiny_config("det", shapes), amp=True, cfg_options=options
+    ).cfg.optim_wrapper
+    assert (wrapper.type, wrapper.loss_scale, wrapper.dtype) == (
+        "AmpOptimWrapper",
+        "dynamic",
+        "bfloat16",
+    )

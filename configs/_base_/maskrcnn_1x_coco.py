@@ -8,7 +8,14 @@ _base_ = [
 custom_imports = dict(imports=["mmscformer", "mmscformer.det"])
 runner_type = "MMSCFormerRunner"
 
-model = dict(backbone=dict(_delete_=True, type="SCFormer", norm_cfg=dict(type="SyncBN")))
+model = dict(
+    backbone=dict(_delete_=True, type="SCFormer", norm_cfg=dict(type="SyncBN")),
+    # These differ from mmdet's only under --amp, where those pool large RoIs from the wrong level.
+    roi_head=dict(
+        bbox_roi_extractor=dict(type="Float32RoIExtractor"),
+        mask_roi_extractor=dict(type="Float32RoIExtractor"),
+    ),
+)
 
 # The same samples and scores as mmdet's own types give on COCO, with the files checked first.
 train_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))

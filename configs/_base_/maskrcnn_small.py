@@ -2,17 +2,22 @@
 # A config adds its data, classes and length.
 _base_ = ["../maskrcnn_scformer_xxs_1x_coco.py"]
 
+group_norm = dict(type="GN", num_groups=8)
+by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
 model = dict(
-    neck=dict(out_channels=48),
-    rpn_head=dict(in_channels=48, feat_channels=48, anchor_generator=dict(scales=[4])),
+    neck=dict(out_channels=48, norm_cfg=group_norm),
+    rpn_head=dict(in_channels=48, feat_channels=48),
     roi_head=dict(
         bbox_roi_extractor=dict(out_channels=48),
         bbox_head=dict(in_channels=48, fc_out_channels=256),
         mask_roi_extractor=dict(out_channels=48),
-        mask_head=dict(in_channels=48, conv_out_channels=48, num_convs=2),
+        mask_head=dict(in_channels=48, conv_out_channels=48, num_convs=2, norm_cfg=group_norm),
     ),
-    train_cfg=dict(rpn_proposal=dict(max_per_img=300), rcnn=dict(sampler=dict(num=128))),
-    test_cfg=dict(rpn=dict(max_per_img=300)),
+    train_cfg=dict(
+        rpn_proposal=dict(nms_pre=600, max_per_img=300, nms=by_level),
+        rcnn=dict(sampler=dict(num=128)),
+    ),
+    test_cfg=dict(rpn=dict(max_per_img=300, nms=by_level)),
 )
 
 optim_wrapper = dict(optimizer=dict(lr=1e-3))

@@ -5,6 +5,8 @@ data_root = "data/nuclei"
 metainfo = dict(classes=["nucleus"])
 model = dict(
     roi_head=dict(bbox_head=dict(num_classes=1), mask_head=dict(num_classes=1)),
+    rpn_head=dict(anchor_generator=dict(scales=[2.3, 3.3])),
+    train_cfg=dict(rcnn=dict(sampler=dict(pos_fraction=0.5))),
 )
 
 train_dataloader = dict(

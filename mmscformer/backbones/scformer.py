@@ -142,6 +142,7 @@ class SCFormer(BaseModule):
             initialize(self, others)
             if pretrained:
                 load_backbone(self, pretrained["checkpoint"], pretrained.get("prefix"))
+                self._warn_of_fixed_new_norms()
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(
                     f"SCFormer has norm_eval={self.norm_eval} and frozen_stages="
@@ -151,6 +152,23 @@ class SCFormer(BaseModule):
                     logging.WARNING,
                 )
         self.is_init = True
+
+    def _warn_of_fixed_new_norms(self) -> None:
+        fixed = [
+            index
+            for index, norm in self.out_norms.items()
+            if isinstance(norm, _BatchNorm)
+            and (self.norm_eval or int(index) < self.frozen_stages)
+            and norm.running_mean is not None
+            and not norm.running_mean.any()
+        ]
+        if fixed:
+            print_log(
+                f"The output norms of stages {', '.join(fixed)} have no statistics, and norm_eval "
+                "or frozen_stages keeps it so: those maps will not be normalised.",
+                "current",
+                logging.WARNING,
+            )
 
     @property
     def arch_record(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="KEY=VALUE",
-        help="change config values, as in train_cfg.max_epochs=24; +KEY=VALUE adds a new key",
+        help="change config values, as in train_dataloader.batch_size=1; +KEY=VALUE adds a new key",
     )
 
 

@@ -29,8 +29,15 @@ def command_process() -> Iterator[None]:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     for message in _STACK_NOISE:
         warnings.filterwarnings("ignore", message)
+    # Not after an error: NCCL would wait for ranks that are waiting for this one.
     try:
         yield
-    finally:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
+    except SystemExit:
+        _leave_process_group()
+        raise
+    _leave_process_group()
+
+
+def _leave_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

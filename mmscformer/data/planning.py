@@ -36,7 +36,7 @@ class Budget:
 
 
 _BUDGETS = {
-    "cpu": Budget("cpu", long_side=640, passes=4, min_steps=600, max_steps=6000, workers=0),
+    "cpu": Budget("cpu", long_side=640, passes=4, min_steps=500, max_steps=6000, workers=0),
     "cuda": Budget("cuda", long_side=1333, passes=50, min_steps=2000, max_steps=90_000, workers=4),
 }
 
@@ -141,7 +141,7 @@ def schedule_settings(steps: int, lr: float, metric: str, budget: Budget) -> dic
 
 def describe_data(classes: Sequence[str], train: int, val: int, is_held_out: bool) -> list[str]:
     return [
-        f"{len(classes)} classes: {some_of(map(repr, classes), 10)}",
+        f"classes ({len(classes)}): {some_of(map(repr, classes), 10)}",
         f"{train:,} training and {val:,} validation pictures{' (held out)' if is_held_out else ''}",
     ]
 

@@ -4,9 +4,10 @@ from ..engine.task import Task
 from .dataset import CheckedCocoDataset
 from .metric import CheckedCocoMetric
 from .predicting import draw_sample, predict_picture
+from .roi_extractor import Float32RoIExtractor
 from .tta import enable_flip_tta
 
-__all__ = ["TASK", "CheckedCocoDataset", "CheckedCocoMetric"]
+__all__ = ["TASK", "CheckedCocoDataset", "CheckedCocoMetric", "Float32RoIExtractor"]
 
 _COCO_LAYOUT = """\
 COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:

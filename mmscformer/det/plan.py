@@ -28,7 +28,7 @@ class Capacity:
 
 
 _CAPACITIES = {
-    "cpu": Capacity(6, 64, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3),
+    "cpu": Capacity(6, 48, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3),
     "cuda": Capacity(16, 256, 1024, 4, 1000, 512, batch_pixels=2 * 1333 * 800, lr=3e-4),
 }
 
@@ -100,27 +100,31 @@ def model_settings(
 ) -> dict[str, Any]:
     """The changes to mmdet's Mask R-CNN or Faster R-CNN."""
     capacity, width = plan.capacity, plan.capacity.neck_width
+    extractor = dict(type="Float32RoIExtractor", out_channels=width)
+    norm = dict(type="GN", num_groups=8)  # From scratch, the neck and masks learn faster with it.
+    by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
     roi_head = dict(
-        bbox_roi_extractor=dict(out_channels=width),
+        bbox_roi_extractor=extractor,
         bbox_head=dict(
             num_classes=num_classes, in_channels=width, fc_out_channels=capacity.box_head_width
         ),
     )
     if masks:
-        roi_head["mask_roi_extractor"] = dict(out_channels=width)
+        roi_head["mask_roi_extractor"] = extractor
         roi_head["mask_head"] = dict(
             num_classes=num_classes,
             in_channels=width,
             conv_out_channels=width,
             num_convs=capacity.mask_convs,
+            norm_cfg=norm,
         )
-    proposals = max(capacity.proposals, 3 * plan.detections)
+    proposals = max(capacity.proposals, 3 * plan.detections // 2)
     sampler: dict[str, Any] = dict(num=capacity.sampled_rois)
     if plan.typical_objects > capacity.sampled_rois / 8:  # Or most objects would go unsampled.
         sampler["pos_fraction"] = 0.5
     return dict(
         backbone=dict(_delete_=True, type="SCFormer", arch=arch),
-        neck=dict(in_channels=widths, out_channels=width),
+        neck=dict(in_channels=widths, out_channels=width, norm_cfg=norm),
         rpn_head=dict(
             in_channels=width,
             feat_channels=width,
@@ -128,11 +132,15 @@ def model_settings(
         ),
         roi_head=roi_head,
         train_cfg=dict(
-            rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals),
+            rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=by_level),
             rcnn=dict(sampler=sampler),
         ),
         test_cfg=dict(
-            rpn=dict(nms_pre=max(1000, 3 * proposals), max_per_img=proposals),
+            rpn=dict(
+                nms_pre=max(1000, 5 * plan.detections),
+                max_per_img=max(proposals, 3 * plan.detections),
+                nms=by_level,
+            ),
             rcnn=dict(max_per_img=plan.detections),
         ),
     )

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +83,7 @@ def files_outside_history(folder: Path, resumed: dict[str, Any]) -> list[Path]:
     return [
         path
         for path, outline in outlines(folder).items()
-        if is_resumable(outline)
+        if isinstance(meta_of(outline).get("iter"), int)
         and (
             outline["meta"]["iter"] > resumed["iter"]
             or outline["meta"].get("seed") != resumed.get("seed")
@@ -92,7 +91,8 @@ def files_outside_history(folder: Path, resumed: dict[str, Any]) -> list[Path]:
     ]
 
 
-def set_aside(files: Iterable[Path], destination: Path) -> None:
+def set_aside(files: list[Path], subfolder: str) -> None:
+    destination = files[0].parent / subfolder
     destination.mkdir(exist_ok=True)
     for path in files:
         path.rename(destination / path.name)

@@ -17,7 +17,7 @@ MAX_SKIPPED_STEPS = 30
 def divergence(what: str, step: int) -> DivergenceError:
     return DivergenceError(
         f"Training diverged at iteration {step}: {what}. Earlier checkpoints are untouched.\n"
-        "Likely causes: a learning rate too high for this batch (try --accumulate auto, "
+        "Likely causes: a learning rate too high for this batch (lower it, or use "
         "--auto-scale-lr or a longer warm-up); no gradient clipping (optim_wrapper.clip_grad); "
         "fp16 overflow (leave out --amp); empty boxes or other bad labels.\n"
         "Change one of them and continue with --resume."

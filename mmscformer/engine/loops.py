@@ -131,6 +131,7 @@ class _SafeSteps:
                     hook.after_val_epoch(self.runner)
             self._save_and_exit()
         self.validation_pending = False
+        self.poll_stop_request()  # Computing the metrics can take minutes.
 
     def _save_and_exit(self) -> NoReturn:
         path = self.runner.save_for_stop()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.device import get_device
-from mmengine.dist import is_distributed, is_main_process
+from mmengine.dist import barrier, is_distributed, is_main_process
 from mmengine.model import BaseTTAModel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
@@ -26,7 +26,7 @@ from .datasets import build_dataset
 from .loops import ResumableEpochLoop, ResumableIterLoop
 from .seeding import Purpose, reseed
 from .signals import ShieldedWorkerInit
-from .start import Start, check_resumable, plan_start
+from .start import Start, check_resumable, fine_tunes, plan_start
 
 # Configs keep mmengine's names, so that any config gains these by naming this Runner.
 REPLACEMENTS = {
@@ -212,8 +212,9 @@ class MMSCFormerRunner(Runner):
 
     def train(self) -> nn.Module:
         folder, restart = self.checkpoint_hook.folder(self), self.cfg.get("restart", False)
+        resume = "auto" if self._resume is True and fine_tunes(self.cfg) else self._resume
         self._start = distributed.on_main_rank(
-            lambda: plan_start(folder, self._resume, self._load_from, restart, self.logger)
+            lambda: plan_start(folder, resume, self._load_from, restart, self.logger)
         )
         self._resume = self._start.resume_from is not None
         seed = self._start.seed
@@ -246,8 +247,9 @@ class MMSCFormerRunner(Runner):
             self.resume(self._start.resume_from)
         elif self._load_from and not self._has_loaded:
             self.load_checkpoint(self._load_from, strict=False)
-        if (files := self._start.to_set_aside) and is_main_process():
-            set_aside(files, files[0].parent / f"before_{self.timestamp}")
+        if files := self._start.to_set_aside:
+            barrier()  # Another rank may still be loading one of them.
+            distributed.on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
         logs.log_departures_from_recipe(self, self._resume)
 

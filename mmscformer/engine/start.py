@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mmengine.config import Config
 from mmengine.logging import MMLogger
 
 from ..errors import CheckpointError, ConfigError
@@ -25,6 +26,14 @@ def check_resumable(checkpoint: dict[str, object], name: str) -> None:
             "To start a new run from it, use --cfg-options load_from=FILE for the whole model, "
             "or --pretrained FILE for the backbone."
         )
+
+
+def fine_tunes(cfg: Config) -> bool:
+    """Whether ``load_from`` is the config file's own, and not a file that a tool is resuming."""
+    if not (cfg.get("load_from") and cfg.filename and Path(cfg.filename).is_file()):
+        return False
+    written = Config.fromfile(cfg.filename)
+    return written.get("load_from") == cfg.load_from and not written.get("resume")
 
 
 def plan_start(

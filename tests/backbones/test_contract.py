@@ -188,7 +188,7 @@ def test_init_weights_keeps_loaded_weights():
 
 @pytest.mark.parametrize("options", [dict(norm_eval=True), dict(frozen_stages=0)])
 def test_freezing_random_weights_warns(log, options):
-    torch.save(SCFormer(TINY_ARCH).state_dict(), "w.pth")
+    torch.save(randomise(SCFormer(TINY_ARCH)).state_dict(), "w.pth")
     init_cfg = dict(type="Pretrained", checkpoint="w.pth")
     SCFormer(TINY_ARCH, init_cfg=init_cfg, **options).init_weights()
     assert "WARNING" not in log()

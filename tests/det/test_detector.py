@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmcv.ops import RoIAlign
 from mmengine.evaluator import Evaluator
-from mmengine.registry import DefaultScope
+from mmengine.registry import MODELS, DefaultScope
 from pycocotools import mask as mask_utils
 
 import mmscformer
@@ -74,3 +74,12 @@ def test_tta_flips_for_boxes_and_is_refused_for_masks(shapes):
     cfg = tiny_config("det", shapes, boxes_only)
     checkpoint = mmscformer.train(cfg).checkpoint_hook.last_ckpt
     assert "coco/bbox_mAP" in mmscformer.test(cfg, checkpoint, tta=True)
+
+
+def test_half_precision_features_do_not_change_an_rois_level():
+    settings = config("maskrcnn_scformer_l_1x_coco").model.roi_head.bbox_roi_extractor
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        extractor = MODELS.build({**settings, "out_channels": 1})
+    levels = [torch.full((1, 1, 128 >> i, 128 >> i), float(i)).half() for i in range(4)]
+    # 300 pixels a side belongs to level 2, and its area is past float16.
+    assert extractor(levels, torch.tensor([[0.0, 50, 50, 350, 350]])).unique().tolist() == [2]

@@ -241,3 +241,19 @@ def test_format_1_still_resumes():
     torch.testing.assert_close(
         dict(saved("run/epoch_2.pth")["state_dict"]), expected, atol=1e-4, rtol=1e-3
     )
+
+
+def test_resume_on_the_first_start_of_a_fine_tuning_config_does_not_resume_its_source():
+    mmscformer.train(toy_config(), work_dir="base")
+    toy_config("iter", {"load_from": "base/iter_12.pth"}).dump("tune.py")
+    mmscformer.train("tune.py", cfg_options={"resume": True})
+    assert Path("run/iter_3.pth").exists()
+
+
+def test_going_back_sets_the_abandoned_best_aside():
+    options = {"default_hooks.checkpoint.save_best": "acc", "val_evaluator.scores": [(9, 1.0)]}
+    mmscformer.train(toy_config("iter", options))
+    options["val_evaluator.scores"] = [(12, 0.5)]
+    mmscformer.train(toy_config("iter", options), resume="run/iter_6.pth", restart=True)
+    assert [path.name for path in Path("run").glob("best*")] == ["best_acc_iter_12.pth"]
+    assert [path.name for path in Path("run").glob("before_*/best*")] == ["best_acc_iter_9.pth"]

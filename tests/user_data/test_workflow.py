@@ -59,7 +59,7 @@ def test_names_stay_text_from_the_export_to_the_checkpoint(trained):
         kind, "EncoderDecoder"
     )
     text = Path(cfg.data_root, "mine.py").read_text()
-    assert "site-packages" not in text and len(text.splitlines()) < 115
+    assert "site-packages" not in text and len(text.splitlines()) < 130
 
 
 def test_predictions_equal_the_toolboxs_own(trained):

@@ -126,3 +126,11 @@ def test_diverged_weights_are_refused(state):
     torch.save(state, "w.pth")
     with pytest.raises(CheckpointError, match="diverged"):
         loaded("w.pth")
+
+
+def test_new_output_norms_that_cannot_learn_statistics_get_a_warning(log):
+    torch.save(SCFormer(TINY_ARCH, out_norm=False).state_dict(), "w.pth")
+    loaded("w.pth")
+    assert "WARNING" not in log()
+    loaded("w.pth", frozen_stages=2)
+    assert "WARNING The output norms of stages 0, 1 have no statistics" in log()
