@@ -16,7 +16,7 @@ from mmscformer.det.dataset import CocoDataset
 
 
 def write_repeated(root: Path, folder: Path, pictures: int, objects: int) -> None:
-    """Write labels.json and one link for each picture, so that each is opened under its own name."""
+    """Write labels.json, and a link for each picture, so that each has a name of its own."""
     sample = json.loads((root / "annotations/instances_train2017.json").read_text())
     by_image: dict[int, list[dict[str, object]]] = {}
     for record in sample["annotations"]:

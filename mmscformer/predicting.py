@@ -21,13 +21,14 @@ from .errors import ConfigError, DataError
 from .predictor import Predictor
 
 PathLike = str | os.PathLike[str]
+_INFO = {"description": "Predictions by mmscformer"}
 
 
 @dataclass(frozen=True)
 class PredictionRun:
     """``coco`` is what predictions.json holds; ``failures`` has a message for each bad input."""
 
-    coco: dict[str, list[dict[str, Any]]]
+    coco: dict[str, Any]
     failures: list[str]
 
 
@@ -49,7 +50,7 @@ def predict(
     out = Path(out_dir).expanduser()
     overlays, labels, summary = out / "overlays", out / "labels", out / "predictions.json"
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    pictures, empty = find_inputs(inputs, excluded=[overlays, labels] if summary.exists() else [])
+    pictures, empty = find_inputs(inputs, excluded=[overlays, labels] if _is_ours(summary) else [])
     if not pictures:
         raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
     _refuse_overwriting(pictures, [overlays, labels], summary)
@@ -57,7 +58,9 @@ def predict(
         config, checkpoint, device=device, score_threshold=score_threshold, cfg_options=cfg_options
     )
     categories = [{"id": label, "name": name} for label, name in enumerate(predictor.classes)]
-    run = PredictionRun({"images": [], "categories": categories, "annotations": []}, [])
+    run = PredictionRun(
+        {"info": _INFO, "images": [], "categories": categories, "annotations": []}, []
+    )
     for given in empty:
         _fail(run, f"There are no pictures at {given}.")
     out.mkdir(parents=True, exist_ok=True)
@@ -78,8 +81,20 @@ def predict(
     return run
 
 
+def _is_ours(summary: Path) -> bool:
+    start = json.dumps({"info": _INFO}).removesuffix("}").encode()
+    if not summary.is_file():
+        return False
+    with summary.open("rb") as file:
+        return file.read(len(start)) == start
+
+
 def _refuse_overwriting(pictures: Iterable[Path], folders: list[Path], summary: Path) -> None:
     """A data folder may well have a labels/ of its own."""
+    if summary.exists() and not _is_ours(summary):
+        raise ConfigError(
+            f"predict could overwrite {summary}, not its own. Choose another --out-dir."
+        )
     for folder in folders:
         is_foreign = folder.is_dir() and any(folder.iterdir()) and not summary.exists()
         if is_foreign or any(path.resolve().is_relative_to(folder.resolve()) for path in pictures):
@@ -109,7 +124,7 @@ def _save_pictures(prediction: Prediction, overlay: Path, labels: Path) -> None:
     image.save(labels)
 
 
-def _record(coco: dict[str, list[dict[str, Any]]], prediction: Prediction, name: str) -> None:
+def _record(coco: dict[str, Any], prediction: Prediction, name: str) -> None:
     image_id = len(coco["images"]) + 1
     size = {"width": prediction.width, "height": prediction.height}
     coco["images"].append({"id": image_id, "file_name": name, **size})

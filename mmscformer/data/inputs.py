@@ -19,7 +19,7 @@ def find_inputs(
     pictures: dict[Path, None] = {}
     roots, empty = [], []
     excluded = [folder.resolve() for folder in excluded]
-    for given in map(os.fspath, inputs):
+    for given in (os.fspath(each) for each in inputs):
         path = Path(os.path.normpath(Path(given).expanduser().absolute()))
         if path.is_file():
             root, found = path.parent, [path]

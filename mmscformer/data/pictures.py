@@ -16,6 +16,9 @@ from .findings import Fault, Faulty, Severity
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
 PICTURE_SUFFIXES = frozenset(_SUFFIXES.split())
+# Pillow needs a plug-in for these. They are found all the same, to be reported and not missed.
+_FOREIGN_SUFFIXES = ".heic .heif .jxl .dng .dcm"
+PICTURE_SUFFIXES |= set(_FOREIGN_SUFFIXES.split())
 MAX_PIXELS = 2**28  # 268 megapixels
 WHITE_16_BIT = 65535
 
@@ -50,7 +53,7 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
-_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
 class Header(NamedTuple):
@@ -89,7 +92,7 @@ def open_picture(file: str | Path | io.IOBase) -> Iterator[Image.Image]:
                 raise Faulty(TOO_LARGE, f"{image.width}x{image.height}")
             yield image
     except Image.UnidentifiedImageError as error:
-        raise Faulty(UNREADABLE, "not a picture, or only the start of one") from error
+        raise Faulty(UNREADABLE, "not a picture in a known format, or only its start") from error
     except (OSError, SyntaxError, ValueError, EOFError, cv2.error) as error:
         raise Faulty(UNREADABLE, getattr(error, "strerror", None) or str(error)) from error
     finally:
@@ -130,6 +133,11 @@ def read_header(path: str | Path, decode: bool = False) -> Header:
             file.seek(-len(ending), os.SEEK_END)
         if decode or not ending or file.read() != ending:
             image.load()
+        if (
+            image.mode == "I"
+            and not 0 <= (values := np.asarray(image)).min() <= values.max() <= WHITE_16_BIT
+        ):
+            raise Faulty(NO_RANGE)
         return Header(image.size, orientation, image.format or "", image.mode)
 
 
@@ -172,7 +180,7 @@ def read_picture(
     if orientation in _TURNS and not ignore_exif:
         transpose, row_step, column_step = _TURNS[orientation]
         pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::row_step, ::column_step]
-    return np.require(pixels, requirements="CW")
+    return np.require(pixels, requirements=["C", "W"])
 
 
 def check_size(

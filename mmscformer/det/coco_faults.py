@@ -72,7 +72,9 @@ CORNER_BOXES = Fault(
 )
 UNDER_A_PIXEL = Fault(NOTE, "objects under a pixel wide or high", "They are scored but not learnt.")
 ALL_UNDER_A_PIXEL = Fault(
-    FATAL, "every object is under a pixel wide or high", "Give coordinates in pixels, not 0 to 1."
+    FATAL,
+    "nearly every object is under a pixel wide or high",
+    "Give coordinates in pixels, not 0 to 1.",
 )
 NO_MASK = Fault(RECORD, "annotations whose mask is missing", "Draw it, or use `init boxes`.")
 NO_MASKS_AT_ALL = Fault(FATAL, "no masks, only boxes", "Use `init boxes`, or export the polygons.")
@@ -84,3 +86,6 @@ STRAY_RING = Fault(NOTE, "stray rings of fewer than 3 points", "Those rings are 
 SHORT_POLYGON = Fault(
     NOTE, "annotations whose only polygon has fewer than 3 points", "Those objects are left out."
 )
+CROWD_CLASS = Fault(NOTE, "classes with only iscrowd=1 regions, which are ignored", _CROWD_REMEDY)
+BOX_DOUBTFUL = Fault(NOTE, BOX_MISFITS.summary, f"The boxes are used. {BOX_MISFITS.remedy}")
+BOX_ROTATED = Fault(NOTE, "boxes with a rotation attribute", "Their upright bounds are used.")

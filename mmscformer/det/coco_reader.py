@@ -19,6 +19,7 @@ from ..data.progress import with_progress
 from . import coco_faults as faults
 from . import coco_shapes as shapes
 from .coco_categories import Categories, Key, key_of, read_categories
+from .coco_patterns import check_as_a_whole
 from .coco_pictures import Object, Picture, read_pictures
 
 _FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
@@ -52,6 +53,7 @@ class Coco(NamedTuple):
 def read_coco(source: CocoSource, decode: bool = False) -> Coco:
     """Read, repair and check a file, without changing it. ``decode`` reads every picture whole."""
     findings = Findings(source.ann_file, source.skip_bad)
+    decode = decode or source.skip_bad  # Or a picture that is broken inside would be kept.
     with _no_cycle_collection():
         try:
             contents = _load(source)
@@ -69,7 +71,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
         _AnnotationReader(source, categories, by_id, findings).read_all(records)
 
     pictures = [picture for picture in by_id.values() if not picture.is_faulty]
-    _check_as_a_whole(pictures, findings)
+    check_as_a_whole(pictures, categories.classes, findings)
     if len({type(picture.id) for picture in pictures}) > 1:  # pycocotools sorts them.
         for picture in pictures:
             picture.id = str(picture.id)
@@ -212,13 +214,18 @@ class _AnnotationReader:
                 self._note(faults.BOX_FROM_MASK)
             return [corners[0], corners[1], corners[2] - corners[0], corners[3] - corners[1]]
         box = shapes.read_box(raw, self._note)
+        if not corners and (degrees := shapes.rotation_of(self.record)):
+            self._note(faults.BOX_ROTATED)
+            return shapes.rotated_bounds(box, degrees)
         if (
             corners
             and not is_crowd
             and not shapes.box_fits(box, corners, picture.width, picture.height)
         ):
             spans = f"x {corners[0]:g} to {corners[2]:g}, y {corners[1]:g} to {corners[3]:g}"
-            raise Faulty(faults.BOX_MISFITS, f"box {box}, mask from {spans}")
+            if self.source.masks:
+                raise Faulty(faults.BOX_MISFITS, f"box {box}, mask from {spans}")
+            self._note(faults.BOX_DOUBTFUL)  # They may rightly cover hidden parts.
         return box
 
     def _area(self, picture: Picture, box: list[float], mask: shapes.Mask | None) -> float:
@@ -231,29 +238,6 @@ class _AnnotationReader:
         if mask is None:
             return box[2] * box[3]
         return float(mask_utils.area(shapes.to_rle(mask, picture.width, picture.height)))
-
-
-def _check_as_a_whole(pictures: list[Picture], findings: Findings) -> None:
-    """Faults that no single annotation shows."""
-    total = crowds = overshooting = 0
-    all_could_be_corners = True
-    for picture in pictures:
-        for each in picture.objects:
-            x, y, third, fourth = each.box
-            total += 1
-            crowds += each.is_crowd
-            if all_could_be_corners:
-                all_could_be_corners = (
-                    x < third <= picture.width + 1 and y < fourth <= picture.height + 1
-                )
-                overshooting += x + third > 1.1 * picture.width or y + fourth > 1.1 * picture.height
-    if total and crowds > total / 4:
-        findings.add(faults.ALL_CROWD if crowds == total else faults.MUCH_CROWD)
-    if total and findings.count(faults.UNDER_A_PIXEL) >= total:
-        findings.forget(faults.UNDER_A_PIXEL)
-        findings.add(faults.ALL_UNDER_A_PIXEL)
-    if all_could_be_corners and overshooting > total / 10:
-        findings.add(faults.CORNER_BOXES)
 
 
 def held_out_part(pictures: list[Picture], holdout: Mapping[str, Any] | None) -> list[Picture]:

@@ -43,6 +43,20 @@ def read_box(raw: Any, note: Note) -> list[float]:
     return box
 
 
+def rotation_of(record: dict[str, Any]) -> float:
+    """The degrees by which CVAT says that a box is turned about its centre; 0 if it is not."""
+    attributes = record.get("attributes")
+    degrees = attributes.get("rotation") if type(attributes) is dict else None
+    return degrees % 180 if isinstance(degrees, int | float) and abs(degrees) <= 360 else 0
+
+
+def rotated_bounds(box: list[float], degrees: float) -> list[float]:
+    x, y, width, height = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    wide, high = width * cos + height * sin, width * sin + height * cos
+    return [x + (width - wide) / 2, y + (height - high) / 2, wide, high]
+
+
 def read_mask(raw: Any, width: int, height: int, note: Note) -> tuple[Mask, Corners]:
     """Return a mask in a form that pycocotools reads rightly, and the corners that bound it."""
     try:

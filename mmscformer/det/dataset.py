@@ -99,7 +99,7 @@ class CheckedCocoDataset(CocoDataset):
         require_objects(coco)
         counts = np.zeros((3, len(coco.classes)), int)
         for picture in coco.pictures:
-            counts[0, list({each.label for each in picture.objects})] += 1
+            counts[0, list({each.label for each in picture.objects if not each.is_crowd})] += 1
             for each in picture.objects:
                 counts[1 + each.is_crowd, each.label] += 1
         return Survey(

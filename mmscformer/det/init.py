@@ -11,7 +11,7 @@ from ..data.classes import checked_classes
 from ..data.config_text import Variable, check_target, write_config
 from ..data.findings import raise_errors
 from ..data.planning import NewConfig
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from .coco_reader import Coco, CocoSource, held_out_part, read_coco, require_objects
 from .plan import model_settings, plan_detector
 
@@ -87,6 +87,8 @@ def init_detector(
         )
         require_objects(val)
         raise_errors(train.findings, val.findings)
+        if val_images is None and paths[0] != paths[2]:
+            _refuse_shared_pictures(train, val)
 
     plan = plan_detector(train.pictures, val.pictures, budget)
     shared = {name: True for name, is_set in options.items() if is_set} | planning.white_setting(
@@ -154,6 +156,15 @@ def init_detector(
         f"{plan.steps:,} steps of {plan.batch} pictures",
     ]
     return NewConfig(path, choices, _notes(train, val, plan.too_small_share))
+
+
+def _refuse_shared_pictures(train: Coco, val: Coco) -> None:
+    """Exports often name their pictures alike, so the wrong folder would seem to fit."""
+    if shared := {each.path for each in train.pictures} & {each.path for each in val.pictures}:
+        raise DataError(
+            f"{val.findings.source} leads to training pictures, such as {min(shared)}. Give its "
+            "own folder with --val-images; name the same folder if the overlap is meant."
+        )
 
 
 def _notes(train: Coco, val: Coco, too_small_share: float) -> list[str]:

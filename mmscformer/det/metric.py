@@ -26,7 +26,7 @@ from .dataset import SOURCE_KEY
 # COCO's AP counts a picture's 100 best detections of each class. mmdet's other figures count 1,000.
 _COCO_LIMITS = [100, 1000]
 # Each figure's IoU thresholds, size range and detection limit, as indices into COCOeval's.
-_FIGURES = {
+_FIGURES: dict[str, tuple[int | slice, int, int]] = {
     "mAP": (slice(None), 0, 0),
     "mAP_50": (0, 0, -1),
     "mAP_75": (5, 0, -1),

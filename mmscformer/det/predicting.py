@@ -21,7 +21,7 @@ _DRAWN_SCORE = 0.3
 @contextmanager
 def _masks_as_run_lengths(model: nn.Module) -> Iterator[None]:
     """mmdet pastes all of a picture's masks into one array: 2.4 GB for 100 at 24 megapixels."""
-    heads = [module for module in model.modules() if type(module) is FCNMaskHead]
+    heads: list[Any] = [module for module in model.modules() if type(module) is FCNMaskHead]
     for head in heads:
 
         def paste_each(

@@ -61,6 +61,7 @@ class MMSCFormerRunner(Runner):
     may also be 'auto' or a file.
     """
 
+    _resume: bool | str
     _train_dataloader: Any
     _randomness_cfg: dict[str, Any]
     accumulate = 1

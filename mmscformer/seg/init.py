@@ -102,9 +102,10 @@ def init_segmentor(
     steps = planning.training_length(len(train.pairs), batch, budget)
 
     # Written out even where it is the default, so that the splits cannot read 255 differently.
-    is_binary = encoding.num_classes == 2 and not (encoding.colours or encoding.reduce_zero_label)
+    has_255 = any(IGNORE in scan.stored_values for scan in scans)
+    is_spelt_out = has_255 and not (encoding.colours or encoding.reduce_zero_label)
     options = dict(
-        values=list(encoding.values or ([0, 1] if is_binary else [])),
+        values=list(encoding.values or range(encoding.num_classes if is_spelt_out else 0)),
         colours=[list(colour) for colour in encoding.colours or []],
         reduce_zero_label=reduce_zero_label,
         ignore_exif=ignore_exif,

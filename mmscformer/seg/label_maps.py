@@ -94,11 +94,11 @@ def check_format(file_format: str, path: str | Path) -> None:
 
 
 def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
-    """Return a mask's (H, W) values, or with ``by_colour`` perhaps (H, W, 3), and its palette."""
+    """Return a mask's (H, W) values, or with ``by_colour`` its (H, W, 3), and its palette."""
     with open_picture(path) as image:
         check_format(image.format or "", path)
         palette = image.getpalette() if image.mode in ("P", "PA") else None
-        if (palette and by_colour) or image.mode in ("CMYK", "YCbCr"):
+        if by_colour or image.mode in ("CMYK", "YCbCr"):
             image = image.convert("RGB")
         stored = np.asarray(image)
     if stored.ndim == 3 and stored.shape[2] == 2:

@@ -89,6 +89,7 @@ def scan_folders(
     With a ``colours`` encoding the masks are read through it, so the values counted are labels.
     """
     findings = Findings(source.masks, source.skip_bad)
+    decode = decode or source.skip_bad  # Or a picture that is broken inside would be kept.
     pairs = find_pairs(
         Path(source.images), Path(source.masks), source.ignore_exif, decode, findings
     )
@@ -128,14 +129,16 @@ def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
     for folders in all_folders:
         if folders.palette_clash:
             folders.findings.add(PALETTES_DIFFER, folders.palette_clash)
-    kinds = {frozenset(h.values.tolist()) for each in all_folders for h in each.histograms.values()}
-    stored = frozenset().union(*kinds)
+    stored = {value for folders in all_folders for value in folders.stored_values}
     if stored == {0, IGNORE} and encoding.num_classes == 2:
         findings.add(BINARY)
         return replace(encoding, values=[0, IGNORE])
-    never_together = not any({1, IGNORE} <= kind for kind in kinds)
-    if stored == {0, IGNORE} or (
-        stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_together
+    kinds = {frozenset(h.values.tolist()) for each in all_folders for h in each.histograms.values()}
+    never_beside_1 = not any({1, IGNORE} <= kind for kind in kinds)
+    if (
+        any(folders.stored_values == [0, IGNORE] for folders in all_folders)
+        or stored == {*range(encoding.num_classes - 1), IGNORE}  # In place of the last class.
+        or (stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_beside_1)
     ):
         findings.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
     return encoding

@@ -327,3 +327,28 @@ def test_a_picture_too_large_is_refused_from_its_header():
     scenes.write_instances(quirks.picture(1, "huge.png", huge))
     with pytest.raises(DataError, match=r"over 268,435,456 pixels: huge\.png \(20000x14000\)"):
         dataset()
+
+
+def test_a_class_of_crowd_regions_only_is_reported():
+    scenes.write_instances(*(quirks.one("annotations", number, iscrowd=1) for number in (3, 4)))
+    (note,) = read_coco(CocoSource("labels.json", "images")).findings.notes
+    assert "'円盤'" in note and "--crowd-as-objects" in note
+
+
+def test_boxes_alone_may_exceed_their_masks_and_may_be_rotated():
+    turned = quirks.one("annotations", 1, segmentation=[], attributes=dict(rotation=90.0))
+    scenes.write_instances(turned, quirks.one("annotations", 2, bbox=[0, 0, 80, 56]))
+    read = read_coco(CocoSource("labels.json", "images", masks=False))
+    first, second, _ = read.pictures[0].objects
+    assert first.box == pytest.approx([9, 1, 14, 24]) and second.box == [0, 0, 80, 56]
+    assert not read.findings.errors and len(read.findings.notes) == 2
+
+
+def test_skip_bad_leaves_out_a_picture_that_is_broken_inside():
+    def scrambled(path):
+        scenes.scene(0).save(path)
+        whole = path.read_bytes()
+        path.write_bytes(whole[:60] + bytes(40) + whole[100:])
+
+    scenes.write_instances(quirks.picture(1, "broken.png", scrambled))
+    assert len(dataset(skip_bad=True)) == 2

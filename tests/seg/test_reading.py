@@ -246,3 +246,18 @@ def test_clean_ade20k_gives_stocks_samples(shared_data, split):
             samples.append(data[index])
         assert torch.equal(*(sample["inputs"] for sample in samples))
         assert torch.equal(*(sample["data_samples"].gt_sem_seg.data for sample in samples))
+
+
+def test_255_in_place_of_the_last_class_is_refused():
+    scenes.write_semantic(lambda m: Image.fromarray(np.where(m == 3, np.uint8(255), m)))
+    with pytest.raises(DataError, match="255 may be a class"):
+        dataset()
+    assert_reads_as(values=[0, 1, 2, 255])
+
+
+def test_a_colour_mask_that_was_saved_as_grey_is_still_read_by_colour():
+    scenes.write_semantic(lambda m: Image.fromarray(m > 0))
+    colours = [[255, 255, 255], [255, 0, 0], [0, 0, 0]]
+    assert_reads_as(
+        lambda i: 2 * (scenes.label_map(i) == 0), classes=["a", "b", "c"], colours=colours
+    )

@@ -92,6 +92,7 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
         scenes.scene(0).transpose(Image.Transpose.ROTATE_90), "new/deep/b.png"
     )
     Path("new/bad.jpg").write_text("no picture")
+    Path("new/phone.HEIC").write_bytes(bytes(99))
     command = [
         "predict",
         cfg.filename,
@@ -104,7 +105,8 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
     ]
     for _ in range(2):  # The second run must not take the first one's outputs for inputs.
         assert main(command) == 1
-        assert "bad.jpg" in capsys.readouterr().err
+        errors = capsys.readouterr().err
+        assert "bad.jpg" in errors and "phone.HEIC" in errors
     stems = ["a.PNG", "a.jpg", "deep/b"]
     expected = {"predictions.json", *(f"overlays/{stem}.jpg" for stem in stems)}
     expected |= set() if kind == "boxes" else {f"labels/{stem}.png" for stem in stems}
@@ -134,6 +136,9 @@ def test_predict_never_writes_over_a_data_folders_labels():
     Path("masks").rename("labels")
     with pytest.raises(ConfigError, match="could overwrite"):
         mmscformer.predict("any.py", "any.pth", "images", ".")
+    Path("predictions.json").write_text("[]")  # Another tool's.
+    with pytest.raises(ConfigError, match="could overwrite"):
+        mmscformer.predict("any.py", "any.pth", "images", ".")
 
 
 def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
@@ -155,7 +160,10 @@ def test_init_reports_both_files_and_writes_the_options_that_settle_them():
         DataError, match=r"(?s)labels\.json.*--boxes-from-masks.*val\.json.*--crowd-as"
     ):
         mmscformer.init_detector("mine.py", **files)
+    with pytest.raises(DataError, match="--val-images"):
+        mmscformer.init_detector("mine.py", **files, boxes_from_masks=True, crowd_as_objects=True)
     assert not Path("mine.py").exists()
+    files["val_images"] = "images"
     mmscformer.init_detector("mine.py", **files, boxes_from_masks=True, crowd_as_objects=True)
     report = mmscformer.check_data("mine.py")
     assert not report.errors and any("shares pictures with train" in note for note in report.notes)
@@ -217,7 +225,22 @@ def test_init_finds_the_classes_in_masks(convert, flags, classes, values):
 def test_check_data_lists_everything_and_train_refuses_before_its_first_step(capsys):
     scenes.write_instances()
     scenes.write_instances(name="val.json")
-    assert main(["init", "instance", *COCO_FILES, "--val-ann", "val.json", "-o", "mine.py"]) == 0
+    assert (
+        main(
+            [
+                "init",
+                "instance",
+                *COCO_FILES,
+                "--val-ann",
+                "val.json",
+                "--val-images",
+                "images",
+                "-o",
+                "mine.py",
+            ]
+        )
+        == 0
+    )
     assert main(["check-data", "mine.py"]) == 0
     faults = [quirks.REFUSED[name][0] for name in ("missing_image", "size_mismatch")]
     scenes.write_instances(*faults, name="val.json")
