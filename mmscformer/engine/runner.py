@@ -252,7 +252,7 @@ class MMSCFormerRunner(Runner):
             barrier()  # Another rank may still be loading one of them.
             distributed.on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
-        logs.log_departures_from_recipe(self, self._resume)
+        logs.log_departures_from_recipe(self, bool(self._resume))
 
     # Loading
 

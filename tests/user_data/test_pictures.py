@@ -96,7 +96,7 @@ def test_run_lengths_agree_with_pycocotools(seed):
 def test_a_name_that_no_font_has_becomes_its_number(monkeypatch):
     monkeypatch.setattr(fonts, "_system_fonts", list)
     assert fonts.legible.__wrapped__("円盤", "class 2")[0] == "class 2"
-    assert fonts.legible.__wrapped__("Größe $x$\nжди", "class 2")[0] == "Größe $x$ жук"
+    assert fonts.legible.__wrapped__("Größe $x$\nжди", "class 2")[0] == "Größe $x$ жди"
 
 
 def test_an_overlay_tints_its_regions_only():
