@@ -66,7 +66,11 @@ def draw_overlay(
             pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), None, class_colour(box.label), line)
     for box in reversed(boxes if len(boxes) <= _MAX_TAGS else []):  # The first ends on top.
         text, font_file = legible(classes[box.label], f"class {box.label}")
-        text, font = f"{text} {box.remark}".strip(), load_font(text_size, font_file)
+        # With one class, the legend has said its name.
+        text = f"{text if len(classes) > 1 else ''} {box.remark}".strip()
+        if not text:
+            continue
+        font = load_font(text_size, font_file)
         width, height = pen.textlength(text, font) + 4, text_size * 1.25
         x = max(0, min(box.corners[0] * zoom, size[0] - width))
         y = max(0, box.corners[1] * zoom - height)

@@ -8,7 +8,12 @@ from mmengine.hooks import LoggerHook
 from mmengine.registry import HOOKS
 
 _SILENCE_SECONDS = 30
-_FILE_ONLY = ("Config:\n", "Hooks will be executed", "\n" + "-" * 60 + "\nSystem environment")
+_FILE_ONLY = (
+    "paramwise_options",
+    "Config:\n",
+    "Hooks will be executed",
+    "\n" + "-" * 60 + "\nSystem environment",
+)
 
 
 def shorten_console(logger: logging.Logger) -> None:
