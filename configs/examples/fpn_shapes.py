@@ -42,4 +42,5 @@ val_dataloader = dict(
 )
 test_dataloader = val_dataloader
 
-train_cfg = dict(max_iters=200, val_interval=200)
+optim_wrapper = dict(optimizer=dict(lr=6e-3))
+train_cfg = dict(max_iters=300, val_interval=300)

@@ -51,7 +51,7 @@ def draw_overlay(
     zoom = max(1, math.ceil(_MIN_SIDE / max(picture.shape[:2])))
     size = (picture.shape[1] * zoom, picture.shape[0] * zoom)
     canvas = cv2.cvtColor(cv2.resize(picture, size), cv2.COLOR_BGR2RGB)
-    line = max(1, round(max(size) / 900))
+    line = max(2, round(max(size) / 900))
     shown = {box.label for box in boxes}
     if regions is not None:
         regions = regions.repeat(zoom, 0).repeat(zoom, 1) if zoom > 1 else regions
