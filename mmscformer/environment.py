@@ -15,7 +15,7 @@ _PACKAGES = {
     "torchvision": ["torchvision"],
     "numpy": ["numpy"],
     "opencv": ["opencv-python-headless", "opencv-python", "opencv-contrib-python"],
-    "mmengine": ["mmengine"],
+    "mmengine": ["mmengine", "mmengine-lite"],
     "mmcv": ["mmcv", "mmcv-lite"],
     "mmdet": ["mmdet"],
     "mmsegmentation": ["mmsegmentation"],

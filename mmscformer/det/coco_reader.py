@@ -54,7 +54,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
     """Read, repair and check a file, without changing it. ``decode`` reads every picture whole."""
     findings = Findings(source.ann_file, source.skip_bad)
     decode = decode or source.skip_bad  # Or a picture that is broken inside would be kept.
-    with _no_cycle_collection():
+    with no_cycle_collection():
         try:
             contents = _load(source)
         except Faulty as error:
@@ -81,7 +81,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
 
 
 @contextmanager
-def _no_cycle_collection() -> Iterator[None]:
+def no_cycle_collection() -> Iterator[None]:
     """Millions of new lists would set the collector off again and again, to find nothing."""
     was_enabled = gc.isenabled()
     gc.disable()

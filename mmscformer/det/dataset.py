@@ -16,7 +16,7 @@ from ..data.survey import Survey
 from ..data.transforms import with_our_loader
 from ..errors import ConfigError
 from .coco_pictures import Object, Picture
-from .coco_reader import Coco, CocoSource, read_coco, require_objects
+from .coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
 from .coco_shapes import to_rle
 from .objects import DrawnObject, draw_objects
 
@@ -69,6 +69,10 @@ class CheckedCocoDataset(CocoDataset):
             self._metainfo[SOURCE_KEY] = asdict(self.source)
         if not lazy_init:
             self.full_init()
+
+    def full_init(self) -> None:
+        with no_cycle_collection():
+            super().full_init()
 
     def _read(self, decode: bool = False) -> Coco:
         coco = read_coco(self.source, decode)
