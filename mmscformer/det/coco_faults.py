@@ -5,7 +5,7 @@ from ..data.findings import Fault, Severity
 NOTE, RECORD, FATAL = Severity.NOTE, Severity.RECORD, Severity.FATAL
 
 # The file
-NOT_JSON = Fault(FATAL, "not complete JSON", "Export or copy it again.")
+NOT_JSON = Fault(FATAL, "not complete JSON, or malformed", "Export or copy it again.")
 TOO_DEEP = Fault(FATAL, "JSON nested far deeper than COCO's five levels", "Export it as COCO.")
 NOT_UNICODE = Fault(FATAL, "not UTF-8 text", "Give the JSON file itself, saved as UTF-8.")
 NOT_COCO = Fault(FATAL, "not a COCO file", "Export the labels in COCO format.")
