@@ -60,9 +60,15 @@ class SpatialCoordinationAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         value = self.value(x)
         attention = self.attention(x).to(value.dtype)
-        # Pixels as rows, so that a channels-last map stays channels-last.
+        mixed = self._mix(attention, value)
+        return self.proj(torch.addcmul(mixed, mixed, F.gelu(self.gate(value))))
+
+    def _mix(self, attention: Tensor, value: Tensor) -> Tensor:
+        """Apply each head's matrix to its channels, keeping the map's memory layout."""
+        # Mixing layouts costs copies, and torch 2.1's GELU then gets its gradient wrong.
+        if value.is_contiguous():
+            return (attention @ value.flatten(2).unflatten(1, (self.num_heads, -1))).view_as(value)
         pixels = value.permute(0, 2, 3, 1)
         heads = pixels.flatten(1, 2).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
         mixed = (heads @ attention.transpose(2, 3)).transpose(1, 2)
-        mixed = mixed.reshape(pixels.shape).permute(0, 3, 1, 2)
-        return self.proj(torch.addcmul(mixed, mixed, F.gelu(self.gate(value))))
+        return mixed.reshape(pixels.shape).permute(0, 3, 1, 2)

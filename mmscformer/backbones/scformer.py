@@ -45,7 +45,8 @@ class SCFormer(BaseModule):
     """
 
     is_init: bool
-    memory_format = torch.channels_last  # Of the maps inside. Measured in docs/results.md.
+    # Of the maps inside; see docs/results.md. On torch 2.1 channels-last trains far slower.
+    memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
     first_conv_key = "stem.0.conv.weight"
     name_variant = staticmethod(name_variant)
 

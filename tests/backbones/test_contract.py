@@ -232,3 +232,18 @@ def test_unknown_arguments_raise():
 def test_training_batchnorm_on_one_value_gets_a_remedy():
     with pytest.raises(ConfigError, match="batch of 2 or more"):
         SCFormer(TINY_ARCH)(torch.randn(1, 3, 20, 20))
+
+
+@pytest.mark.parametrize("in_channels", [1, 3])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_gradients_match_double_precision_in_either_layout(in_channels, layout):
+    model = SCFormer(TINY_ARCH, in_channels=in_channels)
+    model.memory_format = layout
+    exact = copy.deepcopy(model).double()
+    x = torch.randn(2, in_channels, 96, 64)
+    backward(model, x)
+    backward(exact, x.double())
+    actual, expected = (
+        torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, exact)
+    )
+    assert (actual - expected).norm() < 1e-3 * expected.norm()

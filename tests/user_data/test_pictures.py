@@ -54,8 +54,8 @@ def test_8_12_and_16_bits(name, pixels):
     expected = np.broadcast_to(np.atleast_3d(pixels), RGB.shape)
     for stored, white in [
         (pixels, 65535),
-        (pixels * np.uint16(257), 65535),
-        (pixels * np.uint16(16), 4095),
+        (pixels.astype(np.uint16) * 257, 65535),
+        (pixels.astype(np.uint16) * 16, 4095),
     ]:
         cv2.imwrite(name, stored)
         assert np.abs(read_picture(name, white=white) - expected.astype(float)).max() <= 1
