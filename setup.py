@@ -10,5 +10,5 @@ setup(
         "mmscformer.configs.examples",
     ],
     package_dir={"mmscformer.configs": "configs"},
-    package_data={"mmscformer": ["py.typed"]},
+    package_data={"mmscformer": ["py.typed"], "mmscformer.reproduction": ["*.json"]},
 )

@@ -14,13 +14,17 @@ _MODULE_BY_FUNCTION = {
     "Predictor": "predictor",
     "check_data": "checking",
     "describe_environment": "environment",
+    "gather_table": "reproduction",
     "init_detector": "det.init",
     "init_segmentor": "seg.init",
     "load_config": "engine.config",
+    "plan_table": "reproduction",
     "predict": "predicting",
     "run_demo": "demo",
+    "score_robustness": "robustness",
     "test": "jobs",
     "train": "jobs",
+    "warm_start": "pretraining",
 }
 
 __all__ = ["SCFormer", "__version__"]

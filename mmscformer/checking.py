@@ -66,7 +66,7 @@ def check_data(
         cfg_options: Values by dotted key.
     """
     cfg = load_config(config, cfg_options, data_root)
-    task_of(cfg)  # Registers its data sets.
+    task_of(cfg).settle_classes(cfg, None)
     sheet = Path(sheet or default_work_dir(cfg) / "labels.jpg")
     if sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
         raise ConfigError(f"The contact sheet must be a .jpg or .png file, not {sheet}.")
@@ -102,7 +102,7 @@ def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> Survey:
     if not hasattr(dataset_class(dataset_cfg, scope), "survey"):
         raise ConfigError(
             f"check-data cannot vouch for how {dataset_cfg['type']} reads its files. Use "
-            "type='CheckedCocoDataset' or 'CheckedSegDataset', as `mmscformer init` does."
+            "type='CheckedCocoDataset', 'CheckedSegDataset' or 'CheckedClassFolders'."
         )
     return DATASETS.build({**dataset_cfg, "lazy_init": True}).survey()
 

@@ -1,6 +1,5 @@
 """Training and testing: what the ``train`` and ``test`` commands call."""
 
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -12,19 +11,23 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.registry import RUNNERS
 
-from .atomic import atomic_write
 from .data.classes import check_head_sizes
 from .drawing_hook import DrawPredictionsHook
 from .engine import MMSCFormerRunner
 from .engine.config import ConfigSource, default_work_dir, load_config
-from .engine.datasets import configured_classes, data_paths, leaf_datasets, metric_configs
+from .engine.datasets import (
+    configured_classes,
+    data_paths,
+    dataset_class,
+    leaf_datasets,
+    metric_configs,
+)
 from .engine.runner import check_amp_device
 from .errors import ConfigError, DataError
+from .paths import PathLike, write_json
 from .tasks import task_of
 from .weights.sources import fetch
 from .weights.state import some_of
-
-PathLike = str | os.PathLike[str]
 
 
 def train(
@@ -82,6 +85,7 @@ def train(
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
     _check_data_exists(cfg, ("train", "val"))
+    task_of(cfg).settle_classes(cfg, None)
     _check_classes(cfg)
     runner = RUNNERS.build(cfg)
     runner.train()
@@ -120,6 +124,7 @@ def test(
     _require_parts(cfg, "test", "test_dataloader", "test_cfg", "test_evaluator")
     _check_data_exists(cfg, ("test",))
     fetch(checkpoint)
+    task_of(cfg).settle_classes(cfg, checkpoint)
     if out is not None:
         _prepare_json_output(Path(out))
     cfg.load_from, cfg.resume = os.fspath(checkpoint), False
@@ -128,7 +133,7 @@ def test(
     runner = RUNNERS.build(cfg)
     if show_dir is not None:
         if (draw_sample := task_of(cfg).draw_sample) is None:
-            raise ConfigError("--show-dir draws for mmdet and mmseg configs only.")
+            raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")
         runner.register_hook(DrawPredictionsHook(Path(show_dir), draw_sample))
     metrics = {
         # Through text, or a float32 93.47 would become 93.47000122070312.
@@ -137,8 +142,7 @@ def test(
         if isinstance(value, Real)
     }
     if out is not None and is_main_process():
-        with atomic_write(Path(out)) as file:
-            file.write(f"{json.dumps(metrics, indent=2, ensure_ascii=False)}\n".encode())
+        write_json(Path(out), metrics)
     return metrics
 
 
@@ -222,7 +226,7 @@ def _check_classes(cfg: Config) -> None:
         classes
         for split in ("train", "val")
         for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
-        if str(dataset.get("type")).startswith("Checked")
+        if hasattr(dataset_class(dataset, cfg.get("default_scope")), "survey")
         and (classes := configured_classes(dataset, cfg.get("default_scope")))
     ]
     for classes in named:

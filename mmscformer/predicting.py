@@ -18,9 +18,9 @@ from .data.prediction import Prediction
 from .data.progress import with_progress
 from .engine.config import ConfigSource
 from .errors import ConfigError, DataError
+from .paths import PathLike
 from .predictor import Predictor
 
-PathLike = str | os.PathLike[str]
 _INFO = {"description": "Predictions by mmscformer"}
 
 
@@ -40,6 +40,7 @@ def predict(
     *,
     device: str | None = None,
     score_threshold: float = 0.3,
+    top_k: int = 5,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> PredictionRun:
     """Write ``overlays/``, ``labels/`` and ``predictions.json`` for files, folders and globs.
@@ -55,7 +56,12 @@ def predict(
         raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
     _refuse_overwriting(pictures, [overlays, labels], summary)
     predictor = Predictor(
-        config, checkpoint, device=device, score_threshold=score_threshold, cfg_options=cfg_options
+        config,
+        checkpoint,
+        device=device,
+        score_threshold=score_threshold,
+        top_k=top_k,
+        cfg_options=cfg_options,
     )
     categories = [{"id": label, "name": name} for label, name in enumerate(predictor.classes)]
     run = PredictionRun(

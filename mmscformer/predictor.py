@@ -8,31 +8,29 @@ import cv2
 import numpy as np
 import torch
 from mmengine.dataset import Compose, pseudo_collate
-from mmengine.device import get_device
-from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import DefaultScope
 
-from .data.classes import check_head_sizes, checked_classes
+from .data.classes import checked_classes
 from .data.findings import Faulty
 from .data.pictures import WHITE_16_BIT, read_picture
 from .data.prediction import Prediction
 from .data.transforms import LoadPicture, replace_steps, step_name
-from .engine import loading
 from .engine.config import ConfigSource, load_config
-from .engine.datasets import configured_classes, leaf_datasets
+from .engine.datasets import leaf_datasets
 from .errors import ConfigError, DataError
 from .tasks import task_of
-from .weights import read_checkpoint
+from .trained import checked_device, load_trained
 
 
 class Predictor:
-    """Loads a detector or segmentor once, to be called on pictures. It needs none of the data.
+    """Loads a model once, to be called on pictures. It needs none of the data.
 
     Args:
         config: A path, a bundled config's name, or a Config.
         checkpoint: A path, a URL or hf://owner/repo/file.
         device: By default a GPU if there is one, else the CPU.
         score_threshold: Detections that score less are left out.
+        top_k: How many classes a classifier gives.
         cfg_options: Values by dotted key.
     """
 
@@ -43,17 +41,23 @@ class Predictor:
         *,
         device: str | None = None,
         score_threshold: float = 0.3,
+        top_k: int = 5,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not 0 <= score_threshold <= 1:
             raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
+        if top_k < 1:
+            raise ConfigError(f"top_k must be 1 or more, not {top_k}.")
+        target = checked_device(device)
         cfg = load_config(config, cfg_options)
         dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
         predict_picture = task_of(cfg).predict_picture
         if predict_picture is None or dataset is None:
-            raise ConfigError("predict needs an mmdet or mmseg config that has a test_dataloader.")
+            raise ConfigError(
+                "predict needs a detector, segmentor or classifier with a test_dataloader."
+            )
         self._predict_picture = predict_picture
-        self.score_threshold = score_threshold
+        self.score_threshold, self.top_k = score_threshold, top_k
         self._scope = cfg.default_scope
         self._white = dataset.get("white", WHITE_16_BIT)
         steps = replace_steps(
@@ -65,16 +69,13 @@ class Predictor:
             )
         self._loader = LoadPicture(steps[0].get("to_float32", False))
 
-        contents, name = read_checkpoint(checkpoint), os.fspath(checkpoint)
+        trained = load_trained(cfg, checkpoint)
         with DefaultScope.overwrite_default_scope(self._scope):
             self._pipeline = Compose([s for s in steps[1:] if not step_name(s).startswith("Load")])
-            model = revert_sync_batchnorm(MODELS.build(cfg.model))
-        classes = configured_classes(dataset, self._scope) or loading.recorded_classes(contents)
-        self.classes = checked_classes(classes)
-        model.load_state_dict(loading.fitting_state(model, contents, name), strict=False)
-        loading.check_classes(contents, self.classes, name)
-        check_head_sizes(cfg.model, self.classes)
-        self.model = model.to(_checked_device(device)).eval()
+        # A classifier's bare weights name no classes, so its outputs go by number.
+        outputs = getattr(getattr(trained.model, "head", None), "num_classes", 0)
+        self.classes = checked_classes(trained.classes or list(range(outputs)) or None)
+        self.model = trained.model.to(target)
 
     def __call__(self, picture: str | os.PathLike[str] | np.ndarray) -> Prediction:
         """Predict on a file, turned upright by its EXIF, or on an (H, W, 3) 8-bit **RGB** array."""
@@ -106,14 +107,10 @@ class Predictor:
                 ) from error
             batch = pseudo_collate([sample])
             return self._predict_picture(
-                self.model, batch, pixels, self.classes, self.score_threshold
+                self.model,
+                batch,
+                pixels,
+                self.classes,
+                score_threshold=self.score_threshold,
+                top_k=self.top_k,
             )
-
-
-def _checked_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or get_device())
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"Cannot use the device {name!r}: {error}. Try --device cpu.") from error
-    return device

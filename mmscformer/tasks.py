@@ -5,7 +5,11 @@ from mmengine.config import Config
 from .engine.task import Task
 from .extras import require
 
-_PACKAGE_BY_SCOPE = {"mmdet": "mmscformer.det", "mmseg": "mmscformer.seg"}
+_PACKAGE_BY_SCOPE = {
+    "mmdet": "mmscformer.det",
+    "mmseg": "mmscformer.seg",
+    "mmpretrain": "mmscformer.cls",
+}
 
 
 def task_of(cfg: Config) -> Task:

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import mmscformer  # noqa: F401  # Before any toolbox, which needs its fallback ops.
+from mmscformer.errors import CheckpointError
+from mmscformer.timm_loading import load_timm_model
 
 from .helpers import REPO
 
@@ -49,3 +51,13 @@ def log(monkeypatch):
 
     monkeypatch.setattr(MMLogger, "callHandlers", record)
     return lambda: "\n".join(lines)
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    """The name of a real ImageNet model. Failing to download it skips a test, except on CI."""
+    try:
+        load_timm_model("resnet18.a1_in1k")
+    except CheckpointError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return "resnet18.a1_in1k"

@@ -8,15 +8,18 @@ from collections.abc import Sequence
 
 from ..errors import UserError
 from ..version import __version__
-from . import check_data, demo, env, init, predict, test, train
+from . import check_data, demo, env, init, predict, robustness, table, test, train, warm_start
 from .process import command_process
 
 _COMMANDS = {
     "init": init,
     "check-data": check_data,
+    "warm-start": warm_start,
     "train": train,
     "test": test,
     "predict": predict,
+    "robustness": robustness,
+    "table": table,
     "demo": demo,
     "env": env,
 }

@@ -14,6 +14,10 @@ def positive_integer(text: str) -> int:
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a path, or a bundled config's name")
+    add_cfg_options(parser)
+
+
+def add_cfg_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cfg-options",
         nargs="+",
@@ -34,6 +38,10 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_data_root(parser)
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/<config name>")
+    add_launcher(parser)
+
+
+def add_launcher(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--launcher",
         choices=["none", "pytorch", "slurm", "mpi"],
@@ -41,6 +49,33 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     )
     # torch.distributed.launch passes it; it also sets LOCAL_RANK, which is what gets read.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
+
+
+def add_start(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="FILE",
+        help="continue from the work directory's newest checkpoint, or from FILE",
+    )
+    parser.add_argument(
+        "--restart",
+        action="store_true",
+        help="start afresh, moving the work directory's checkpoints into a subfolder",
+    )
+    parser.add_argument("--amp", action="store_true", help="mixed precision; needs a GPU")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: a GPU if there is one, else cpu")
+
+
+def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
+    """The arguments, for a function whose parameters have the flags' names."""
+    given = {k: v for k, v in vars(args).items() if k not in ("command", "local_rank")}
+    return given | replaced
 
 
 def cfg_options(args: argparse.Namespace) -> dict[str, Any]:

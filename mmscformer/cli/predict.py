@@ -1,9 +1,12 @@
-"""Run a trained detector or segmentor on pictures."""
+"""Run a trained detector, segmentor or classifier on pictures."""
 
 import argparse
+from typing import Any
 
 from ..extras import require
 from . import arguments
+
+_MAX_PRINTED = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="for detections; default: 0.3",
     )
-    parser.add_argument("--device", help="default: a GPU if there is one, else cpu")
+    parser.add_argument(
+        "--top-k",
+        type=arguments.positive_integer,
+        default=5,
+        metavar="K",
+        help="for classifiers; default: 5",
+    )
+    arguments.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,8 +46,22 @@ def run(args: argparse.Namespace) -> int:
         args.out_dir,
         device=args.device,
         score_threshold=args.score_threshold,
+        top_k=args.top_k,
         cfg_options=arguments.cfg_options(args),
     )
+    _print_classes(result.coco)
     failed = f"; {len(result.failures)} inputs failed" if result.failures else ""
     print(f"Wrote predictions for {len(result.coco['images'])} pictures to {args.out_dir}{failed}.")
     return 1 if result.failures else 0
+
+
+def _print_classes(coco: dict[str, Any]) -> None:
+    """A classifier's answers for the first few pictures. predictions.json has them all."""
+    for image in coco["images"][:_MAX_PRINTED]:
+        answers = [
+            f"{record['category_name']} {record['score']:.1%}"
+            for record in coco["annotations"]
+            if record["image_id"] == image["id"] and "bbox" not in record
+        ]
+        if answers:
+            print(f"{image['file_name']}: {', '.join(answers)}")

@@ -16,26 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pretrained", metavar="FILE", help="backbone weights: a path, URL or hf://owner/repo/file"
     )
-    parser.add_argument(
-        "--resume",
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="FILE",
-        help="continue from the work directory's newest checkpoint, or from FILE",
-    )
-    parser.add_argument(
-        "--restart",
-        action="store_true",
-        help="start afresh, moving the work directory's checkpoints into a subfolder",
-    )
+    arguments.add_start(parser)
     parser.add_argument(
         "--accumulate",
         type=_accumulation,
         metavar="N|auto",
         help="batches in each update; auto reaches the recipe's total batch",
     )
-    parser.add_argument("--amp", action="store_true", help="mixed precision; needs a GPU")
     parser.add_argument(
         "--auto-scale-lr",
         action="store_true",

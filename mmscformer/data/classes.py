@@ -18,7 +18,7 @@ def checked_classes(classes: object) -> list[str]:
     return names
 
 
-_HEADS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head")
+_HEADS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
 
 
 def check_head_sizes(model_cfg: Any, classes: Sequence[str], place: str = "model") -> None:

@@ -38,6 +38,7 @@ def draw_overlay(
     regions: np.ndarray | None = None,
     region_labels: Sequence[int] = (),
     boxes: Sequence[Box] = (),
+    listed: Iterable[int] = (),
 ) -> Image.Image:
     """Return the picture with regions tinted and outlined, boxes named, and a legend below.
 
@@ -47,12 +48,13 @@ def draw_overlay(
         regions: (H, W) numbers from 1; 0 is left as it is.
         region_labels: The class of region 1, 2 and so on.
         boxes: Objects to name.
+        listed: Further labels for the legend.
     """
     zoom = max(1, math.ceil(_MIN_SIDE / max(picture.shape[:2])))
     size = (picture.shape[1] * zoom, picture.shape[0] * zoom)
     canvas = cv2.cvtColor(cv2.resize(picture, size), cv2.COLOR_BGR2RGB)
     line = max(2, round(max(size) / 900))
-    shown = {box.label for box in boxes}
+    shown = {*listed, *(box.label for box in boxes)}
     if regions is not None:
         regions = regions.repeat(zoom, 0).repeat(zoom, 1) if zoom > 1 else regions
         shown |= {

@@ -18,7 +18,7 @@ class Prediction:
         objects: COCO-style records, the most confident first: ``category_id`` (the label, from 0),
             ``category_name``, ``bbox`` as [x, y, width, height], ``area``, for detectors ``score``,
             and with masks ``segmentation`` as run lengths. A segmentor gives one for each class
-            that it finds.
+            that it finds. A classifier gives its best classes, with ``score`` and no ``bbox``.
         labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's place in
             ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
         draw: Returns the picture with all this drawn on it.

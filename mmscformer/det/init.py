@@ -1,6 +1,5 @@
 """Writes a detector's config for a user's COCO files: ``init instance`` and ``init boxes``."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,10 +11,9 @@ from ..data.config_text import Variable, check_target, write_config
 from ..data.findings import raise_errors
 from ..data.planning import NewConfig
 from ..errors import ConfigError, DataError
+from ..paths import PathLike
 from .coco_reader import Coco, CocoSource, held_out_part, read_coco, require_objects
 from .plan import model_settings, plan_detector
-
-PathLike = str | os.PathLike[str]
 
 
 def init_detector(

@@ -74,7 +74,9 @@ def predict_picture(
     batch: dict[str, Any],
     picture: np.ndarray,
     classes: Sequence[str],
+    *,
     score_threshold: float,
+    **_: Any,
 ) -> Prediction:
     with _masks_as_run_lengths(model):
         instances = model.test_step(batch)[0].pred_instances

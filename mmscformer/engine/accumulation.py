@@ -43,3 +43,8 @@ def accumulated_step(model: Any, pieces: list[Any], wrapper: OptimWrapper) -> di
             logs.setdefault(name, []).append(torch.as_tensor(value).detach().float().mean())
     wrapper._accumulative_counts = 1
     return {name: torch.stack(values).mean() for name, values in logs.items()}
+
+
+def is_between_updates(wrapper: Any) -> bool:
+    """Whether mmengine's own accumulation holds gradients, which no checkpoint can."""
+    return not getattr(wrapper, "should_update", lambda: True)()

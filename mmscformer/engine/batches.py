@@ -51,7 +51,7 @@ def epoch_indices(loader: DataLoader[Any], epoch: int) -> Iterator[Indices]:
     if is_empty:
         raise DataError(
             "The training set is smaller than one batch, and the loader drops incomplete batches. "
-            "Lower train_dataloader.batch_size."
+            "Lower train_dataloader.batch_size, or --accumulate."
         )
 
 

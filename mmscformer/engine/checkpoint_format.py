@@ -1,12 +1,10 @@
-"""Writes checkpoints as plain data. docs/checkpoints.md defines the format."""
+"""Gathers a run's state as plain data. docs/checkpoints.md defines the format."""
 
-import io
 import logging
 import os
 import time
 from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,6 @@ from mmengine.logging import print_log
 from mmengine.runner.checkpoint import weights_to_cpu
 from torch import nn
 
-from ..atomic import atomic_write
-from ..errors import CheckpointError
 from ..version import __version__
 from ..weights.reading import FORMAT_VERSION
 from .schedule import scheduler_states
@@ -99,6 +95,7 @@ def pack(
             "iters_per_epoch": len(runner.train_dataloader),
             "epoch_start_iter": getattr(runner.train_loop, "epoch_start_iter", None),
             "schedule": runner.initial_schedule,
+            "run": runner.run_record,
             "experiment_name": runner.experiment_name,
             "time": time.strftime("%Y%m%d_%H%M%S"),
             "cfg": hub.get_info("cfg"),
@@ -118,18 +115,3 @@ def pack(
     runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
     state = weights_to_cpu(checkpoint.pop("state_dict"))  # Keeps PyTorch's module versions.
     return {**to_plain(checkpoint), "state_dict": state}
-
-
-def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
-    # Into memory first: torch.save hides a failed write behind an unrelated message.
-    buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(buffer.getbuffer())
-    except OSError as error:
-        raise CheckpointError(
-            f"Could not write {path} ({buffer.tell() / 1e6:.1f} MB): {error.strerror or error}. "
-            "Earlier checkpoints are untouched. Make room, then continue with --resume."
-        ) from error

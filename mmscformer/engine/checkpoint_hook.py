@@ -13,6 +13,7 @@ from mmengine.registry import HOOKS
 from ..atomic import PARTIAL_SUFFIX, atomic_write
 from ..errors import ConfigError
 from ..weights.reading import meta_of
+from .accumulation import is_between_updates
 from .checkpoint_folder import POINTER, outlines
 from .distributed import on_main_rank
 
@@ -70,8 +71,7 @@ class SafeCheckpointHook(CheckpointHook):
             return
         self._is_due |= self.every_n_train_iters(runner, self.interval, self.save_begin)
         self._is_due |= self.save_last and self.is_last_train_iter(runner)
-        # mmengine's own accumulation may be between updates, with gradients that no file holds.
-        if self._is_due and getattr(runner.optim_wrapper, "should_update", lambda: True)():
+        if self._is_due and not is_between_updates(runner.optim_wrapper):
             self._is_due = False
             self._save_checkpoint(runner)
 

@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from mmengine.hooks import LoggerHook
+from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
 
 _SILENCE_SECONDS = 30
@@ -61,11 +61,20 @@ def log_departures_from_recipe(runner: Any, is_resumed: bool) -> None:
             "optim_wrapper.accumulative_counts divides the number of updates, as lengths and "
             "schedules still count single batches. --accumulate keeps the recipe unchanged."
         )
+    for hook in runner.hooks:
+        momentum = hook.ema_cfg.get("momentum", 2e-4) if isinstance(hook, EMAHook) else 1
+        if (stale := (1 - momentum) ** runner.max_iters) > 0.01:
+            logger.warning(
+                f"After this run's {runner.max_iters} steps, the averaged weights, which are the "
+                f"ones scored and saved, will still be {stale:.0%} the initial ones. Raise the "
+                f"EMAHook's momentum to about {min(0.5, 20 / runner.max_iters):.2g}."
+            )
     is_random = any(
         getattr(module, "has_loaded_weights", None) is False for module in runner.model.modules()
     )
-    if is_random and not is_resumed:
+    if is_random and not is_resumed and not runner.cfg.get("pretraining"):
         logger.warning(
             "Training from scratch: the backbone has random weights. The paper's figures assume "
-            "ImageNet pre-training, so expect much lower accuracy. Give weights with --pretrained."
+            "ImageNet pre-training, so expect much lower accuracy. Give weights with --pretrained; "
+            "`mmscformer warm-start` makes some from unlabelled pictures."
         )

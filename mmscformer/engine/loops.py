@@ -9,7 +9,7 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
 
 from . import divergence
-from .accumulation import accumulated_step
+from .accumulation import accumulated_step, is_between_updates
 from .batches import endless_indices, epoch_indices, load_batches
 from .distributed import largest_over_ranks
 from .seeding import Purpose, reseed
@@ -105,9 +105,7 @@ class _SafeSteps:
 
     @property
     def _must_stop(self) -> bool:
-        # mmengine's own accumulation may be between updates, with gradients that no file holds.
-        wrapper = self.runner.optim_wrapper
-        return bool(self._stop_signal) and getattr(wrapper, "should_update", lambda: True)()
+        return bool(self._stop_signal) and not is_between_updates(self.runner.optim_wrapper)
 
     def _validate_or_stop(self, position: int, end: int) -> None:
         """Act on what is due after ``position`` epochs or iterations, of ``end``."""

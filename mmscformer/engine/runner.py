@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from ..atomic import atomic_write
 from ..errors import ConfigError
 from ..weights import read_checkpoint
+from ..weights.writing import write_checkpoint
 from . import checkpoint_format, distributed, divergence, loading, logs, resuming, schedule
 from .accumulation import resolve_accumulation
 from .checkpoint_folder import set_aside
@@ -24,6 +25,7 @@ from .checkpoint_hook import SafeCheckpointHook
 from .config import escape_templates
 from .datasets import build_dataset
 from .loops import ResumableEpochLoop, ResumableIterLoop
+from .run_record import begin_record, write_record
 from .seeding import Purpose, reseed
 from .signals import ShieldedWorkerInit
 from .start import Start, check_resumable, fine_tunes, plan_start
@@ -49,7 +51,8 @@ def check_amp_device() -> None:
     if get_device() in ("cpu", "mps"):
         raise ConfigError(
             "Mixed precision (--amp, AmpOptimWrapper) needs a CUDA GPU, and PyTorch finds none. "
-            "Leave it out to train in float32; `mmscformer env` shows the device."
+            "To train in float32, leave --amp out, or give --cfg-options "
+            "optim_wrapper.type=OptimWrapper. `mmscformer env` shows the device."
         )
 
 
@@ -57,8 +60,8 @@ def check_amp_device() -> None:
 class MMSCFormerRunner(Runner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
-    It reads two config keys beyond mmengine's, ``accumulate`` and ``restart``, and ``resume``
-    may also be 'auto' or a file.
+    It reads three config keys beyond mmengine's, ``accumulate``, ``restart`` and ``pretraining``,
+    and ``resume`` may also be 'auto' or a file.
     """
 
     _resume: bool | str
@@ -66,6 +69,8 @@ class MMSCFormerRunner(Runner):
     _randomness_cfg: dict[str, Any]
     accumulate = 1
     initial_schedule: dict[str, Any] | None = None
+    run_record: dict[str, Any] | None = None
+    _resumed_meta: dict[str, Any] | None = None
     _start: Start | None = None  # Set once training is under way.
 
     @property
@@ -224,7 +229,9 @@ class MMSCFormerRunner(Runner):
                 self.logger.warning(f"A resumed run keeps its seed, {seed}, not the config's.")
             self._randomness_cfg = {**self._randomness_cfg, "seed": seed}
             self.set_randomness(**self._randomness_cfg)
-        return super().train()
+        model = super().train()
+        write_record(self, has_ended=True)
+        return model
 
     def _init_model_weights(self) -> None:
         if self._resume or self._has_loaded:
@@ -252,6 +259,8 @@ class MMSCFormerRunner(Runner):
             barrier()  # Another rank may still be loading one of them.
             distributed.on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
+        self.run_record = begin_record(self, self._resumed_meta)
+        write_record(self, has_ended=False)
         logs.log_departures_from_recipe(self, bool(self._resume))
 
     # Loading
@@ -296,6 +305,7 @@ class MMSCFormerRunner(Runner):
         checkpoint = read_checkpoint(filename)
         check_resumable(checkpoint, name)
         self._load_weights(checkpoint, name, strict=True)
+        self._resumed_meta = checkpoint["meta"]
         resuming.restore_position(self, checkpoint["meta"], name)
         resuming.restore_message_hub(self, checkpoint)
         if resume_optimizer:
@@ -322,7 +332,8 @@ class MMSCFormerRunner(Runner):
 
         def write() -> None:
             checkpoint = checkpoint_format.pack(self, meta, save_optimizer, save_param_scheduler)
-            checkpoint_format.write_checkpoint(checkpoint, Path(out_dir, filename))
+            remedy = "Earlier checkpoints are untouched. Make room, then continue with --resume."
+            write_checkpoint(checkpoint, Path(out_dir, filename), remedy)
 
         distributed.on_main_rank(write)
 

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config
 
 from ..errors import ConfigError
+from ..paths import PathLike
 from .datasets import leaf_datasets
 
 
@@ -27,11 +28,14 @@ class Task:
         published_layouts: By a public data set's type or annotation file name, how it is laid out
             and where it is published.
         enable_tta: Turns a config into one that tests with augmentation.
-        predict_picture: From (model, batch, picture, classes, score threshold) to a Prediction.
+        settle_classes: Fills in a config's classes, from a checkpoint or else from its data.
+        predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
+            and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
     enable_tta: Callable[[Config], None] = configured_tta
+    settle_classes: Callable[[Config, PathLike | None], None] = lambda cfg, checkpoint: None
     predict_picture: Callable[..., Any] | None = None
     draw_sample: Callable[..., Any] | None = None

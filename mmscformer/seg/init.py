@@ -1,6 +1,5 @@
 """Writes a segmentor's config for a user's pictures and masks: ``init semantic``."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,10 +13,9 @@ from ..data.config_text import Variable, check_target, write_config
 from ..data.findings import raise_errors
 from ..data.planning import NewConfig
 from ..errors import ConfigError, DataError
+from ..paths import PathLike
 from . import reader
 from .label_maps import IGNORE, Encoding
-
-PathLike = str | os.PathLike[str]
 
 # By device: the largest crop, the neck's and the head's width, the batch, the learning rate.
 _CAPACITIES = {"cpu": (256, 64, 64, 4, 2e-3), "cuda": (512, 256, 128, 8, 5e-4)}

@@ -39,7 +39,7 @@ def predict_picture(
     batch: dict[str, Any],
     picture: np.ndarray,
     classes: Sequence[str],
-    score_threshold: float,
+    **_: Any,
 ) -> Prediction:
     batch["data_samples"][0].set_metainfo({"ori_shape": tuple(batch["inputs"][0].shape[1:])})
     logits = model.test_step(batch)[0].seg_logits.data

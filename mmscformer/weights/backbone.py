@@ -8,8 +8,8 @@ from mmengine.logging import print_log
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..paths import PathLike
 from .reading import meta_of, read_checkpoint
-from .sources import Source
 from .state import State, check_finite, check_fit, model_state, some_of
 
 _OUTPUT_NORMS = "out_norms."
@@ -32,7 +32,7 @@ class Loadable(Protocol):
     def name_variant(self, state: Mapping[str, Tensor]) -> str: ...
 
 
-def load_backbone(backbone: Loadable, source: Source, prefix: str | None = None) -> int:
+def load_backbone(backbone: Loadable, source: PathLike, prefix: str | None = None) -> int:
     """Load every trunk weight of ``backbone`` from ``source``, or none; return how many loaded.
 
     Output norms that the file lacks keep their values. An RGB first conv is adapted to the

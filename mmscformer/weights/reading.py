@@ -1,6 +1,7 @@
 """Reads a checkpoint file, and names what is wrong with one that cannot be read."""
 
 import io
+import json
 import tarfile
 import zipfile
 import zlib
@@ -11,10 +12,12 @@ import torch
 
 from ..errors import CheckpointError
 from ..extras import require
+from ..paths import PathLike
 from . import data_pickle
-from .sources import Source, fetch, is_url
+from .sources import fetch, is_url
 
 FORMAT_VERSION = 1
+SAFETENSORS_META_KEY = "mmscformer"
 
 _ZIP_START = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch.save before 1.6
@@ -34,7 +37,7 @@ class NewerFormatError(CheckpointError):
     """A later release wrote the file."""
 
 
-def read_checkpoint(source: Source) -> dict[str, Any]:
+def read_checkpoint(source: PathLike) -> dict[str, Any]:
     """Return a checkpoint's contents, on the CPU. Nothing in the file is run.
 
     Args:
@@ -66,7 +69,7 @@ def read_checkpoint(source: Source) -> dict[str, Any]:
     return contents
 
 
-def outline_checkpoint(source: Source) -> dict[str, Any]:
+def outline_checkpoint(source: PathLike) -> dict[str, Any]:
     """Return a checkpoint's contents quickly, where it can with None in place of each tensor."""
     path = fetch(source)
     try:
@@ -144,11 +147,14 @@ def _unpickle(path: Path, name: str) -> Any:
             ) from error
 
 
-def _read_safetensors(path: Path, name: str) -> dict[str, torch.Tensor]:
+def _read_safetensors(path: Path, name: str) -> dict[str, Any]:
     safetensors = require("safetensors")
     try:
-        return require("safetensors.torch").load_file(path)
-    except safetensors.SafetensorError as error:
+        state = require("safetensors.torch").load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            meta = (file.metadata() or {}).get(SAFETENSORS_META_KEY)
+        return {"meta": json.loads(meta), "state_dict": state} if meta else state
+    except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise DamagedCheckpointError(
             f"{name} is truncated or corrupt ({error}). {_COPY_AGAIN}"
         ) from error

@@ -13,16 +13,16 @@ import torch
 from ..atomic import atomic_write
 from ..errors import CheckpointError
 from ..extras import require
+from ..paths import PathLike
 
-Source = str | os.PathLike[str]
 _TIMEOUT_SECONDS = 60
 
 
-def is_url(source: Source) -> bool:
+def is_url(source: PathLike) -> bool:
     return os.fspath(source).startswith(("http://", "https://"))
 
 
-def fetch(source: Source) -> Path:
+def fetch(source: PathLike) -> Path:
     """Return the local file for a path, an http(s) URL or ``hf://owner/repo/file``."""
     name = os.fspath(source)
     if is_url(name):

@@ -1,0 +1,125 @@
+"""What a warm start is worth: SCFormer-XXS from scratch, warm-started, and its teacher.
+
+    python benchmarks/warm_start_gain.py cifar10 data/cifar10 --seed 0
+    python benchmarks/warm_start_gain.py nuclei data/nuclei --seed 0
+
+The warm start sees the training pictures only. Times are CPU seconds, so run it on one thread.
+"""
+
+import argparse
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+import mmscformer
+from mmscformer.data.pictures import find_pictures
+from mmscformer.engine.config import BUNDLED_DIR
+from mmscformer.pretraining.job import DEFAULT_TEACHER
+
+LABELS_PER_CLASS = 50
+TEACHER = dict(type="mmpretrain.TIMMBackbone", model_name=DEFAULT_TEACHER, pretrained=True)
+
+
+def cifar10(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
+    few = scratch_dir / "few"
+    for folder in (root / "train").iterdir():
+        (few / folder.name).mkdir(parents=True, exist_ok=True)
+        for path in find_pictures(folder)[:LABELS_PER_CLASS]:
+            shutil.copy(path, few / folder.name)
+    cfg = mmscformer.load_config(BUNDLED_DIR / "examples/scformer_xxs_cifar10.py", None, root)
+    cfg.train_dataloader.update(batch_size=32, sampler=dict(type="InfiniteSampler"))
+    cfg.train_dataloader.dataset.data_prefix = str(few)
+    cfg.optim_wrapper.optimizer.lr = 1e-3
+    if is_teacher:
+        cfg.model.backbone = {**TEACHER, "features_only": True, "out_indices": (4,)}
+        cfg.model.neck.in_channels = cfg.model.head.in_channels = 512
+    return cfg
+
+
+def nuclei(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
+    cfg = mmscformer.load_config(BUNDLED_DIR / "examples/maskrcnn_nuclei.py", None, root)
+    if is_teacher:
+        cfg.model.backbone = {**TEACHER, "features_only": True, "out_indices": (1, 2, 3, 4)}
+        cfg.model.neck.in_channels = [64, 128, 256, 512]
+    return cfg
+
+
+# The config, its metric, the labelled steps and the warm start's.
+TASKS = {
+    "cifar10": (cifar10, "accuracy/top1", 200, 1000),
+    "nuclei": (nuclei, "coco/segm_mAP", 100, 250),
+}
+
+
+@HOOKS.register_module()
+class StepClock(Hook):
+    """The CPU time of a step, with its loading."""
+
+    def before_train_iter(self, runner: Any, **_: Any) -> None:
+        if runner.iter == 1:
+            self.started = time.process_time()
+        elif runner.iter:
+            runner.step_seconds = (time.process_time() - self.started) / (runner.iter - 1)
+
+
+def timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    started = time.process_time()
+    return action(), time.process_time() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    make_config, metric, steps, warm_steps = TASKS[args.task]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def train(title: str, length: int, weights: Path | None = None) -> float:
+            """Print the score, and return a step's time."""
+            cfg = make_config(args.root, folder, title == "teacher")
+            cfg.train_cfg = dict(by_epoch=False, max_iters=length, val_interval=length)
+            cfg.param_scheduler = [
+                dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=30),
+                dict(type="CosineAnnealingLR", by_epoch=False),
+            ]
+            cfg.default_hooks.checkpoint.update(by_epoch=False, interval=length)
+            cfg.update(log_level="ERROR", log_processor=dict(by_epoch=False))
+            cfg.randomness.seed = args.seed
+            cfg.custom_hooks = [dict(type="StepClock")]  # And no EMA, for so few steps.
+            runner, seconds = timed(
+                lambda: mmscformer.train(cfg, work_dir=folder / title, pretrained=weights)
+            )
+            score = runner.train_loop.metrics[metric]
+            print(f"{title}: {score:.3f} after {length} steps, {seconds:.0f} s", flush=True)
+            return runner.step_seconds
+
+        step_seconds = train("scratch", steps)
+        weights, warm_seconds = timed(
+            lambda: mmscformer.warm_start(
+                "xxs",
+                args.root / "train",
+                folder / "start.pth",
+                steps=warm_steps,
+                seed=args.seed,
+                work_dir=folder / "warm_start",
+                cfg_options={"log_level": "ERROR"},
+            )
+        )
+        print(f"warm start: {warm_steps} steps, {warm_seconds:.0f} s", flush=True)
+        train("warm", steps, weights)
+        train("teacher", steps)
+        train("scratch, same time", steps + round(warm_seconds / step_seconds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""Classification, on mmpretrain."""
+
+from ..engine.task import Task
+from .classes import settle_classes
+from .dataset import CheckedClassFolders
+from .distillation import HardDistilledClassifier
+from .neck import PooledLayerNorm
+from .predicting import draw_sample, predict_picture
+
+__all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier", "PooledLayerNorm"]
+
+_LAYOUT = """\
+The data is read from class folders. ImageNet is published at https://image-net.org; its
+validation pictures have to be sorted into folders too:
+  {root}/
+    train/<class>/*.jpg
+    val/<class>/*.jpg"""
+
+TASK = Task(
+    published_layouts={"CheckedClassFolders": _LAYOUT},
+    settle_classes=settle_classes,
+    predict_picture=predict_picture,
+    draw_sample=draw_sample,
+)

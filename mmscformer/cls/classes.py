@@ -1,0 +1,49 @@
+"""Fits a class-folder config to its classes, so that one config serves any data."""
+
+from pathlib import Path
+
+from mmengine.config import Config
+from mmengine.logging import print_log
+
+from ..data.class_folders import folder_names
+from ..engine.datasets import SPLITS, leaf_datasets, metric_configs
+from ..engine.loading import recorded_classes
+from ..errors import DataError
+from ..paths import PathLike
+from ..weights.reading import outline_checkpoint
+
+
+def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
+    """Give every split, and the head, the checkpoint's classes or else the training folders'.
+
+    A config whose data sets name their classes is left as it is.
+    """
+    datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]
+    if not datasets or any(
+        each.get("type") != "CheckedClassFolders" or "classes" in (each.get("metainfo") or {})
+        for each in datasets
+    ):
+        return
+    classes = checkpoint and recorded_classes(outline_checkpoint(checkpoint))
+    for dataset in datasets:
+        folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
+        classes = classes or folder_names(folder)
+        if classes and len(classes) == 1:
+            raise DataError(
+                f"{folder} holds the one class {classes[0]!r}. Give the folder that holds one "
+                "folder for each class."
+            )
+    if not classes:
+        return
+    for dataset in datasets:
+        dataset["metainfo"] = {**(dataset.get("metainfo") or {}), "classes": classes}
+    if cfg.model.head.num_classes != len(classes):
+        print_log(f"The head is sized for the {len(classes)} classes found.", "current")
+    cfg.model.head.num_classes = len(classes)
+    for preprocessor in (cfg.get("data_preprocessor"), cfg.model.get("data_preprocessor")):
+        if preprocessor:
+            preprocessor["num_classes"] = len(classes)
+    for split in ("val", "test"):
+        for metric in metric_configs(cfg.get(f"{split}_evaluator")):
+            if isinstance(metric.get("topk"), list | tuple):
+                metric["topk"] = tuple(k for k in metric["topk"] if k < len(classes))

@@ -1,0 +1,128 @@
+"""Random crops of unlabelled pictures."""
+
+import logging
+import math
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.logging import print_log
+from mmengine.registry import DATASETS, DefaultScope
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from ..data.findings import Faulty, Findings
+from ..data.inputs import find_inputs
+from ..data.pictures import WHITE_16_BIT, read_header, read_picture
+from ..data.progress import with_progress
+from ..engine.config import load_config
+from ..engine.datasets import build_dataset, leaf_datasets
+from ..errors import ConfigError, DataError
+
+_MAX_ZOOM_OUT = 6  # A picture is shrunk until its short side is at most this many crops.
+_CACHE_BYTES = 512 * 2**20  # In each process. Decoding a photo takes longer than training on it.
+
+
+def list_pictures(sources: Sequence[str]) -> dict[str, int]:
+    """Each picture with its 16-bit white, from folders, files, globs and configs (.py).
+
+    A config gives its training pictures only, so that its validation set stays unseen.
+    """
+    configs = [source for source in sources if source.endswith(".py")]
+    found, empty = find_inputs(source for source in sources if source not in configs)
+    if empty:
+        raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
+    pictures = dict.fromkeys(map(str, found), WHITE_16_BIT)
+    for config in configs:
+        cfg = load_config(config)
+        if not cfg.get("train_dataloader"):
+            raise ConfigError(f"{config} has no train_dataloader. Give a folder of pictures.")
+        with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
+            for settings in leaf_datasets(cfg.train_dataloader):
+                dataset, white = build_dataset(settings), settings.get("white", WHITE_16_BIT)
+                for index in range(len(dataset)):
+                    pictures[str(Path(dataset.get_data_info(index)["img_path"]).absolute())] = white
+    return pictures
+
+
+@DATASETS.register_module()
+class UnlabelledCrops(Dataset[dict[str, Tensor]]):
+    """A random square of each picture, as 8-bit RGB, mirrored half of the time.
+
+    Args:
+        images: See ``list_pictures``. Unreadable pictures are reported and left out.
+        crop_size: The side of a crop. By default ``max_crop_size``, or less for tiny pictures.
+        max_crop_size: What the device can afford.
+        min_share: The smallest part of a picture's short side that a crop covers, unless
+            that would enlarge it.
+    """
+
+    def __init__(
+        self,
+        images: Sequence[str],
+        crop_size: int | None = None,
+        max_crop_size: int = 128,
+        min_share: float = 0.6,
+    ) -> None:
+        self.whites = list_pictures(images)
+        findings, short_sides = Findings(", ".join(images), skip_bad=True), {}
+        for path in with_progress(self.whites, "Checking pictures"):
+            try:
+                short_sides[path] = min(read_header(path).stored_size)
+            except Faulty as error:
+                findings.file(error, path)
+        findings.log_notes()
+        if not short_sides:
+            raise DataError(" ".join(["None of the pictures can be read.", *findings.notes]))
+        self.paths = list(short_sides)
+        doubled = 32 * math.ceil(np.median(list(short_sides.values())) / 16)
+        self.crop_size = crop_size or min(max_crop_size, max(64, doubled))
+        self.min_share = min_share
+        self.metainfo: dict[str, Any] = {}
+        self._cache: dict[str, np.ndarray] = {}
+        self._cached_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        picture = self._first_readable(index)
+        height, width = picture.shape[:2]
+        largest = min(height, width)
+        smallest = min(self.min_share * largest, self.crop_size)
+        side = max(1, round(smallest * (largest / smallest) ** random.random()))
+        top, left = random.randint(0, height - side), random.randint(0, width - side)
+        crop = _resized(picture[top : top + side, left : left + side], (self.crop_size,) * 2)
+        crop = crop[:, :: random.choice((1, -1)), ::-1]
+        return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
+
+    def _first_readable(self, index: int) -> np.ndarray:
+        """Damage in the middle of a file shows only now, and must not end the run."""
+        for step in range(len(self)):
+            path = self.paths[(index + step) % len(self)]
+            try:
+                return self._read(path)
+            except Faulty as error:
+                print_log(f"Passing over {path}: {error}", "current", logging.WARNING)
+        raise DataError("None of the pictures can be decoded. Replace them.")
+
+    def _read(self, path: str) -> np.ndarray:
+        if path in self._cache:
+            return self._cache[path]
+        picture = read_picture(path, white=self.whites[path])
+        scale = _MAX_ZOOM_OUT * self.crop_size / min(picture.shape[:2])
+        if scale < 1:
+            picture = _resized(picture, [round(side * scale) for side in picture.shape[1::-1]])
+        if self._cached_bytes + picture.nbytes <= _CACHE_BYTES:
+            self._cache[path] = picture
+            self._cached_bytes += picture.nbytes
+        return picture
+
+
+def _resized(picture: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    method = cv2.INTER_AREA if size[0] < picture.shape[1] else cv2.INTER_CUBIC
+    return cv2.resize(picture, tuple(size), interpolation=method)

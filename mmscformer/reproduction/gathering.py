@@ -1,0 +1,128 @@
+"""Collects finished runs into the paper's tables."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..atomic import atomic_write
+from ..engine.run_record import RECORD_NAME
+from ..errors import DataError
+from ..paths import PathLike, output_file, write_json
+from . import recipes
+from .report import TableReport
+
+# For each recipe: its table, the factor that gives per cent, and each column's metric.
+_COLUMNS = {
+    recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
+    recipes.DISTILLED.name: ("classification", 1, {"top-1, distilled": "accuracy/top1"}),
+    recipes.MASK_RCNN.name: (
+        "dense",
+        100,
+        {
+            f"{title} AP{iou}": f"coco/{kind}_mAP{iou and '_'}{iou}"
+            for title, kind in (("box", "bbox"), ("mask", "segm"))
+            for iou in ("", "50", "75")
+        },
+    ),
+    recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
+}
+
+
+def gather_table(
+    work_dirs: PathLike | Iterable[PathLike], out: PathLike | None = None
+) -> TableReport:
+    """Set finished runs beside the paper's figures, marking each departure from the recipe.
+
+    Args:
+        work_dirs: Work directories, or folders of them. Their run.json, robustness.json and
+            benchmark.json are read.
+        out: A .md file to write. The same data goes beside it as .json.
+    """
+    path = out and output_file(out, ".md")
+    readers = {RECORD_NAME: _add_run, "robustness.json": _add_robustness}
+    readers["benchmark.json"] = _add_latency
+    report = TableReport()
+    folders = [work_dirs] if isinstance(work_dirs, str | os.PathLike) else work_dirs
+    for file in dict.fromkeys(_result_files(folders, readers, report)):
+        try:
+            readers[file.name](report, json.loads(file.read_text("utf-8-sig")), file)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"{file} is damaged, or was not written by mmscformer ({error!r}). Run its "
+                "command again (for training, with --resume), or move it away."
+            ) from error
+    if path:
+        with atomic_write(path) as markdown:
+            markdown.write(f"{report}\n".encode())
+        write_json(path.with_suffix(".json"), asdict(report))
+    return report
+
+
+def _result_files(
+    folders: Iterable[PathLike], names: Iterable[str], report: TableReport
+) -> Iterator[Path]:
+    for folder in (Path(each).expanduser() for each in folders):
+        if not folder.is_dir():
+            raise DataError(f"{folder} is not a folder. Give the runs' work directories.")
+        files = [file for name in names for up in ("", "*/") for file in folder.glob(up + name)]
+        if not files:
+            report.note(f"{folder} holds no results.")
+        yield from sorted(files)
+
+
+def _add_run(report: TableReport, run: dict[str, Any], file: Path) -> None:
+    source = str(file.parent)
+    if (recipe := recipes.recipe_followed(run)) is None:
+        report.note(f"{source} is a run of a model that is in none of the tables.")
+        return
+    if not run["finished"]:
+        report.note(f"{source} has not finished. Continue it with --resume.")
+        return
+    table, factor, metrics = _COLUMNS[recipe.name]
+    departures = recipes.departures(run, recipe)
+    for column, metric in metrics.items():
+        value = run["metrics"].get(metric)
+        if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.
+            report.note(f"{source} ended without some of its scores.")
+        else:
+            place = (table, recipes.backbone_of(run), column)
+            report.offer(place, factor * value, source, departures)
+
+
+def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) -> None:
+    run = results["run"]
+    recipe = run and recipes.recipe_followed(run)
+    if not recipe:
+        report.note(f"{file} scores {results['model']}, which is from none of the recipes.")
+        return
+    departures = recipes.departures(run, recipe)
+    if recipe is recipes.DISTILLED:
+        departures.setdefault("model", "it is the distilled one")
+    for key, score in results["scores"].items():
+        if key == "imagenet_c" and not score["complete"]:
+            report.note(f"{file} has a partial ImageNet-C, which gives no mCE.")
+        elif key != "clean":
+            column = "ImageNet-C mCE" if key == "imagenet_c" else score["title"]
+            partial = {"test set": f"{score['pictures']:,} pictures, a part of {score['title']}"}
+            marks = departures | ({} if score["complete"] else partial)
+            place = ("robustness", recipes.backbone_of(run), column)
+            report.offer(place, score["value"], str(file), marks)
+
+
+def _add_latency(report: TableReport, results: dict[str, Any], file: Path) -> None:
+    """Of several settings, the first is shown: the rows must be comparable with each other."""
+    rows = [
+        row
+        for row in results["rows"]
+        if row["model"] in report.tables["latency"] and row.get("latency_ms") is not None
+    ]
+    rows = [row for row in rows if row["size"] == [512, 512]] or rows
+    keys = ("size", "batch", "dtype", "runtime")
+    for row in rows:
+        if all(row[key] == rows[0][key] for key in keys):
+            setting = ", ".join(f"{key} {row[key]}" for key in keys)
+            marks = {"setting": f"{results['device']}, {setting}"}
+            report.offer(("latency", row["model"], "ms"), row["latency_ms"], str(file), marks)

@@ -1,0 +1,79 @@
+"""Builds a config's model and loads a checkpoint into it, with no Runner and none of the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+from torch import Tensor
+
+from .data.classes import check_head_sizes
+from .engine import loading
+from .engine.config import ConfigSource, load_config
+from .engine.datasets import configured_classes, leaf_datasets
+from .errors import ConfigError
+from .paths import PathLike
+from .tasks import task_of
+from .weights import read_checkpoint
+from .weights.reading import meta_of
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model on the CPU in eval mode, with its config, classes and checkpoint's ``meta``."""
+
+    cfg: Config
+    model: Any
+    classes: list[str] | None
+    meta: dict[str, Any]
+
+
+def load_trained(
+    config: ConfigSource, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None = None
+) -> Trained:
+    """Without a checkpoint, the weights are random."""
+    cfg = load_config(config, cfg_options)
+    if not cfg.get("model"):
+        raise ConfigError(f"{cfg.filename or 'The config'} has no model.")
+    scope = cfg.get("default_scope")
+    settings = cfg.model
+    if checkpoint is not None:
+        task_of(cfg).settle_classes(cfg, checkpoint)
+    if cfg.get("data_preprocessor"):  # The Runner hands it over in the same way.
+        settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
+    with DefaultScope.overwrite_default_scope(scope):
+        model = revert_sync_batchnorm(MODELS.build(settings)).eval()
+    dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
+    classes = dataset and configured_classes(dataset, scope)
+    if checkpoint is None:
+        return Trained(cfg, model, classes, {})
+    contents, name = read_checkpoint(checkpoint), str(checkpoint)
+    model.load_state_dict(loading.fitting_state(model, contents, name), strict=False)
+    if classes := classes or loading.recorded_classes(contents):
+        loading.check_classes(contents, classes, name)
+        check_head_sizes(cfg.model, classes)
+    return Trained(cfg, model, classes, meta_of(contents))
+
+
+def normalisation_of(model: Any) -> tuple[Tensor, Tensor, bool]:
+    """The mean and deviation that a model expects of values from 0 to 1, and whether in BGR."""
+    preprocessor = model.data_preprocessor
+    # One name for each toolbox.
+    to_rgb = ("to_rgb", "_channel_conversion", "channel_conversion")
+    is_bgr = not any(getattr(preprocessor, name, False) for name in to_rgb)
+    mean = getattr(preprocessor, "mean", torch.zeros(()))
+    return mean / 255, getattr(preprocessor, "std", torch.ones(())) / 255, is_bgr
+
+
+def checked_device(name: str | None) -> torch.device:
+    """The device that ``name`` gives; by default a GPU if there is one."""
+    try:
+        device = torch.device(name or get_device())
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"Cannot use the device {name!r}: {error}. Try --device cpu.") from error
+    return device

@@ -1,0 +1,50 @@
+"""Writes checkpoints, and a backbone's weights alone."""
+
+import io
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..atomic import atomic_write
+from ..errors import CheckpointError
+from ..extras import require
+from ..version import __version__
+from .backbone import Loadable
+from .reading import FORMAT_VERSION, SAFETENSORS_META_KEY
+
+WEIGHT_SUFFIXES = (".pth", ".safetensors")
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = "") -> None:
+    """Write whole or not at all. A .safetensors file takes ``state_dict`` and ``meta`` only."""
+    # Into memory first: torch.save hides a failed write behind an unrelated message.
+    buffer = io.BytesIO()
+    if path.suffix.lower() == ".safetensors":
+        metadata = {"format": "pt", SAFETENSORS_META_KEY: json.dumps(checkpoint["meta"])}
+        buffer.write(require("safetensors.torch").save(checkpoint["state_dict"], metadata))
+    else:
+        torch.save(checkpoint, buffer)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(buffer.getbuffer())
+    except OSError as error:
+        raise CheckpointError(
+            f"Could not write {path} ({buffer.tell() / 1e6:.1f} MB): {error.strerror or error}. "
+            + (remedy or "Make room, or choose another place.")
+        ) from error
+
+
+def save_backbone(backbone: Loadable, path: Path, **meta: Any) -> None:
+    """Write a file for ``--pretrained``, with ``meta`` beside the backbone's shape."""
+    state = {
+        key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for key, tensor in backbone.state_dict().items()
+    }
+    record = {"format_version": FORMAT_VERSION, "mmscformer_version": __version__}
+    write_checkpoint(
+        {"meta": {**record, "arch": backbone.arch_record, **meta}, "state_dict": state}, path
+    )

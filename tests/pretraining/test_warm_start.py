@@ -1,0 +1,149 @@
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.engine import TrainingStopped
+from mmscformer.errors import CheckpointError, ConfigError, UserError
+from mmscformer.pretraining import FeatureDistiller, UnlabelledCrops
+from mmscformer.timm_loading import load_timm_model
+from mmscformer.weights import read_checkpoint
+
+from ..engine.faults import fault
+from ..helpers import TINY_ARCH, assert_same_tensors, randomise, saved, tiny_config
+
+TEACHER = "test_resnet=teacher.pth"
+
+
+@pytest.fixture(autouse=True)
+def teacher(_isolated):
+    model = randomise(timm.create_model("test_resnet", num_classes=7)).eval()
+    torch.save(model.state_dict(), "teacher.pth")
+    return model
+
+
+def warm_start(shapes, output="start.pth", **keywords):
+    settings = dict(arch=TINY_ARCH, teacher=TEACHER, steps=4, batch_size=4, crop_size=64)
+    return mmscformer.warm_start(images=shapes / "images", output=output, **settings | keywords)
+
+
+def test_the_loss_against_a_direct_computation(teacher):
+    backbone = dict(type="SCFormer", arch=TINY_ARCH)
+    model = FeatureDistiller(backbone, TEACHER, stage_weights=(1, 2, 3, 4))
+    crops = torch.randint(0, 256, (3, 3, 64, 64), dtype=torch.uint8)
+    losses = model.train()(crops)
+
+    def normalised(mean, std):
+        return (crops / 255 - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+
+    ours = model.backbone(normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    theirs = normalised(teacher.pretrained_cfg["mean"], teacher.pretrained_cfg["std"])
+    _, *targets = teacher.forward_intermediates(theirs, intermediates_only=True)
+    for stage, target in enumerate(targets):
+        variance, mean = torch.var_mean(target, (0, 2, 3), correction=0, keepdim=True)
+        target = F.normalize((target - mean) / (variance + 1e-5).sqrt())
+        cosine = (F.normalize(model.adapters[stage](ours[stage])) * target).sum(1).mean()
+        torch.testing.assert_close(losses[f"loss_stride{4 << stage}"], (stage + 1) * (1 - cosine))
+
+
+def test_it_learns_and_its_file_starts_a_segmentor(shapes, log):
+    options = {"default_hooks.logger.interval": 10, "log_processor.window_size": 10}
+    path = warm_start(shapes, "start.safetensors", steps=30, work_dir="run", cfg_options=options)
+    lines = next(Path("run").glob("*/vis_data/scalars.json")).read_text().splitlines()
+    first, *_, last = (json.loads(line)["loss"] for line in lines)
+    assert last < 0.95 * first and "eta: " in log() and "from scratch" not in log()
+    stored = read_checkpoint(path)
+    assert list(stored["state_dict"].keys() ^ mmscformer.SCFormer(TINY_ARCH).state_dict()) == []
+    assert stored["meta"]["warm_start"] == dict(teacher=TEACHER, pictures=9, crop_size=64, steps=30)
+    assert not any("teacher" in key for key in saved("run/iter_30.pth")["state_dict"])
+
+    cfg = tiny_config("seg", shapes, {"model.backbone.frozen_stages": 4, "train_cfg.max_iters": 1})
+    loaded = mmscformer.train(cfg, pretrained=path).model.backbone.state_dict()
+    assert_same_tensors(loaded, {key: stored["state_dict"][key] for key in loaded})
+
+
+def test_it_resumes_bit_for_bit_but_only_with_the_same_teacher(shapes):
+    warm_start(shapes, "whole.pth")
+    hooks = [dict(type="SameWarmStartHook"), fault("sigterm", 1)]
+    with pytest.raises(TrainingStopped):
+        warm_start(shapes, cfg_options={"custom_hooks": hooks})
+    assert not Path("start.pth").exists()
+    torch.save(timm.create_model("test_resnet").state_dict(), "other.pth")
+    with pytest.raises(CheckpointError, match="Give the same arguments"):
+        warm_start(shapes, resume=True, teacher="test_resnet=other.pth")
+    warm_start(shapes, resume=True)
+    assert_same_tensors(saved("start.pth")["state_dict"], saved("whole.pth")["state_dict"])
+
+
+def test_the_command_with_the_default_teacher_takes_a_configs_training_pictures(
+    shapes, resnet18, capsys
+):
+    tiny_config("det", shapes).dump("mine.py")
+    words = "warm-start --arch XXS --images mine.py -o w.pth --steps 1 --batch-size 2"
+    assert main(words.split()) == 0
+    record = saved("w.pth")["meta"]["warm_start"]
+    assert (record["teacher"], record["pictures"]) == (resnet18, 6)
+    assert "--pretrained w.pth" in capsys.readouterr().out
+    assert main(words.split()) == 1 and "--force" in capsys.readouterr().err
+
+
+def test_crops_are_rgb_for_any_picture_and_bad_files_are_passed_over(log):
+    Path("p").mkdir()
+    Image.new("RGB", (3000, 900), (250, 0, 9)).save("p/large.png")
+    Image.new("RGBA", (1, 7), (250, 0, 9)).save("p/thin.png")
+    Image.effect_noise((99, 99), 50).save("p/damaged.png")
+    whole = Path("p/damaged.png").read_bytes()
+    Path("p/damaged.png").write_bytes(whole[:100] + bytes(3000) + whole[3100:])
+    Path("p/empty.jpg").touch()
+    crops = UnlabelledCrops(["p"])
+    random.seed(0)
+    for index in range(len(crops)):
+        crop = crops[index]["inputs"]
+        assert crop.shape == (3, 128, 128)
+        assert np.unique(crop.flatten(1), axis=1).tolist() == [[250], [0], [9]]
+    assert "empty.jpg" in log() and "Passing over" in log()
+    assert UnlabelledCrops(["p/thin.png"]).crop_size == 64
+
+
+def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
+    from safetensors.torch import save_file
+
+    Path("hub").mkdir()
+    save_file(teacher.state_dict(), "hub/model.safetensors")
+    described = dict(architecture="test_resnet", pretrained_cfg=dict(mean=[0.1] * 3, std=[2] * 3))
+    Path("hub/config.json").write_text(json.dumps(described))
+    for source in ("hub", "hub/model.safetensors"):
+        model = load_timm_model(source)
+        assert_same_tensors(model.state_dict(), teacher.state_dict())
+        assert model.pretrained_cfg["mean"] == [0.1] * 3
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        (dict(teacher="resnet1"), "neither a file nor a timm model"),
+        (dict(teacher="teacher.pth"), "NAME=FILE"),
+        (dict(teacher="resnet18=teacher.pth"), "holds timm's resnet18"),
+        (dict(teacher="test_resnet=gone.pth"), "no checkpoint at"),
+        (dict(crop_size=50), "multiple of 32"),
+        (dict(batch_size=1), "2 or more"),
+        (dict(output="start.py"), "must be a .pth or .safetensors"),
+    ],
+)
+def test_mistakes(shapes, keywords, message):
+    with pytest.raises(UserError, match=message):
+        warm_start(shapes, **keywords)
+
+
+def test_a_teacher_without_stages_is_refused(shapes):
+    torch.save(timm.create_model("test_vit").state_dict(), "vit.pth")
+    with pytest.raises(ConfigError, match="staged network"):
+        warm_start(shapes, teacher="test_vit=vit.pth")
