@@ -3,7 +3,7 @@
 The probe is fitted on 50 pictures a class, and scored on 200 other training pictures a class:
 the validation set plays no part.
 
-    python benchmarks/warm_start_settings.py data/cifar10/train [SETTING...]
+    python benchmarks/warm_start_settings.py data/cifar10/train [SETTING[+SETTING]...]
 """
 
 import argparse
@@ -28,10 +28,9 @@ SETTINGS = {
     "default": {},
     "mse": {"model.loss": "mse"},
     "deep": {"model.stage_weights": (0.25, 0.5, 1, 2)},
-    "hidden": {"model.hidden_adapters": True},
+    "linear": {"model.hidden_adapters": False},
     "resnet50": {"model.teacher": "resnet50.a1_in1k"},
     "lr6": {"optim_wrapper.optimizer.lr": 6e-3},
-    "lr1.5": {"optim_wrapper.optimizer.lr": 1.5e-3},
     "small_crops": {"train_dataloader.dataset.min_share": 0.3},
 }
 
@@ -57,7 +56,8 @@ def probe(weights: Path, root: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path, help="class folders")
-    parser.add_argument("settings", nargs="*", default=list(SETTINGS))
+    others = [f"linear+{name}" for name in list(SETTINGS) if name not in ("default", "linear")]
+    parser.add_argument("settings", nargs="*", default=["default", "linear", *others])
     args = parser.parse_args()
     for name in args.settings:
         options = {"log_level": "WARNING"}

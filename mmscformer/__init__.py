@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import compat
-from .backbones import SCFormer
+from .backbones import IFormer, SCFormer
 from .extras import require
 from .version import __version__
 
@@ -12,8 +12,11 @@ compat.apply()
 # The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
 _MODULE_BY_FUNCTION = {
     "Predictor": "predictor",
+    "benchmark": "benchmarking",
     "check_data": "checking",
     "describe_environment": "environment",
+    "export": "exporting",
+    "fuse": "deploy.fusion",
     "gather_table": "reproduction",
     "init_detector": "det.init",
     "init_segmentor": "seg.init",
@@ -27,7 +30,7 @@ _MODULE_BY_FUNCTION = {
     "warm_start": "pretraining",
 }
 
-__all__ = ["SCFormer", "__version__"]
+__all__ = ["IFormer", "SCFormer", "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,3 +27,7 @@ class UnsupportedOpError(UserError, NotImplementedError):
 
 class DivergenceError(UserError):
     """The loss or the weights stopped being finite."""
+
+
+class ExportError(UserError):
+    """An exported model does not compute what the original does."""

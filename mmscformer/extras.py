@@ -15,7 +15,6 @@ _EXTRA_BY_MODULE = {
     "timm": "timm",
     "onnx": "export",
     "onnxruntime": "export",
-    "onnxscript": "export",
     "pytorch_grad_cam": "analysis",
     "sklearn": "analysis",
     "mmcv": "lite",
@@ -23,7 +22,11 @@ _EXTRA_BY_MODULE = {
     "safetensors": "hub",
 }
 # Named directly where the extra would bring, or overwrite, more than is missing.
-_REQUIREMENT_BY_MODULE = {"pkg_resources": "setuptools<81", "torchvision": "torchvision"}
+_REQUIREMENT_BY_MODULE = {
+    "pkg_resources": "setuptools<81",
+    "torchvision": "torchvision",
+    "openvino": "openvino",
+}
 
 
 def require(module: str) -> ModuleType:

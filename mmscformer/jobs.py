@@ -12,6 +12,7 @@ from mmengine.dist import is_main_process
 from mmengine.registry import RUNNERS
 
 from .data.classes import check_head_sizes
+from .deploy.fusing_hook import FuseHook
 from .drawing_hook import DrawPredictionsHook
 from .engine import MMSCFormerRunner
 from .engine.config import ConfigSource, default_work_dir, load_config
@@ -22,6 +23,7 @@ from .engine.datasets import (
     leaf_datasets,
     metric_configs,
 )
+from .engine.run_record import is_ema_hook
 from .engine.runner import check_amp_device
 from .errors import ConfigError, DataError
 from .paths import PathLike, write_json
@@ -40,6 +42,7 @@ def train(
     restart: bool = False,
     accumulate: int | str | None = None,
     amp: bool = False,
+    compile: bool = False,
     auto_scale_lr: bool = False,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
@@ -58,6 +61,7 @@ def train(
         restart: Start afresh, moving the work directory's checkpoints into a subfolder.
         accumulate: Batches in each update, or 'auto' for the recipe's total batch.
         amp: Mixed precision. Needs a GPU.
+        compile: Pass the backbone's blocks through ``torch.compile``.
         auto_scale_lr: Scale the learning rate by the total batch over the recipe's.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
@@ -76,6 +80,8 @@ def train(
         cfg.resume = "auto" if resume is True else os.fspath(resume)
     if restart:
         cfg.restart = True
+    if compile:
+        cfg.compile_backbone = cfg.get("compile_backbone") or True
     if accumulate is not None:
         cfg.accumulate = accumulate
     if pretrained is not None:
@@ -101,6 +107,7 @@ def test(
     out: PathLike | None = None,
     show_dir: PathLike | None = None,
     tta: bool = False,
+    fuse: bool = True,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
 ) -> dict[str, float | None]:
@@ -114,6 +121,7 @@ def test(
         out: A file for the metrics, as flat JSON.
         show_dir: A folder for a picture of each prediction.
         tta: Use test-time augmentation.
+        fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
 
@@ -130,7 +138,11 @@ def test(
     cfg.load_from, cfg.resume = os.fspath(checkpoint), False
     if tta:
         task_of(cfg).enable_tta(cfg)
+    # The averaged weights load directly. The hook would swap parameters that fusion replaces.
+    cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
     runner = RUNNERS.build(cfg)
+    if fuse:
+        runner.register_hook(FuseHook())
     if show_dir is not None:
         if (draw_sample := task_of(cfg).draw_sample) is None:
             raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")

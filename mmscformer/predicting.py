@@ -41,6 +41,7 @@ def predict(
     device: str | None = None,
     score_threshold: float = 0.3,
     top_k: int = 5,
+    fuse: bool = True,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> PredictionRun:
     """Write ``overlays/``, ``labels/`` and ``predictions.json`` for files, folders and globs.
@@ -61,6 +62,7 @@ def predict(
         device=device,
         score_threshold=score_threshold,
         top_k=top_k,
+        fuse=fuse,
         cfg_options=cfg_options,
     )
     categories = [{"id": label, "name": name} for label, name in enumerate(predictor.classes)]

@@ -15,6 +15,7 @@ from .data.findings import Faulty
 from .data.pictures import WHITE_16_BIT, read_picture
 from .data.prediction import Prediction
 from .data.transforms import LoadPicture, replace_steps, step_name
+from .deploy.fusion import fuse_in_place
 from .engine.config import ConfigSource, load_config
 from .engine.datasets import leaf_datasets
 from .errors import ConfigError, DataError
@@ -31,6 +32,7 @@ class Predictor:
         device: By default a GPU if there is one, else the CPU.
         score_threshold: Detections that score less are left out.
         top_k: How many classes a classifier gives.
+        fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key.
     """
 
@@ -42,6 +44,7 @@ class Predictor:
         device: str | None = None,
         score_threshold: float = 0.3,
         top_k: int = 5,
+        fuse: bool = True,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not 0 <= score_threshold <= 1:
@@ -75,7 +78,7 @@ class Predictor:
         # A classifier's bare weights name no classes, so its outputs go by number.
         outputs = getattr(getattr(trained.model, "head", None), "num_classes", 0)
         self.classes = checked_classes(trained.classes or list(range(outputs)) or None)
-        self.model = trained.model.to(target)
+        self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
 
     def __call__(self, picture: str | os.PathLike[str] | np.ndarray) -> Prediction:
         """Predict on a file, turned upright by its EXIF, or on an (H, W, 3) 8-bit **RGB** array."""

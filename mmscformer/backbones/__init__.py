@@ -3,14 +3,43 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
+from .iformer import IFormer
+from .iformer_arch import IFORMER_VARIANTS, IFormerArch
 from .scformer import SCFormer
 from .scformer_arch import SCFORMER_VARIANTS, SCFormerArch
+from .staged import StagedBackbone
 
-__all__ = ["ARCH_NAMES", "SCFORMER_VARIANTS", "SCFormer", "SCFormerArch", "backbone_config"]
+__all__ = [
+    "ARCH_NAMES",
+    "BACKBONES",
+    "IFORMER_VARIANTS",
+    "SCFORMER_VARIANTS",
+    "IFormer",
+    "IFormerArch",
+    "SCFormer",
+    "SCFormerArch",
+    "StagedBackbone",
+    "backbone_config",
+    "backbones_in",
+]
 
-ARCH_NAMES = tuple(SCFORMER_VARIANTS)
+# Every variant's class and arch, by the name that it has in configs' file names and in timm.
+BACKBONES: dict[str, tuple[type[StagedBackbone], str]] = {
+    f"{family.family.lower()}_{arch}": (family, arch)
+    for family in (SCFormer, IFormer)
+    for arch in family.variants
+}
+# What a command's --arch takes. SCFormer's variants need no prefix.
+ARCH_NAMES = tuple(name.removeprefix("scformer_") for name in BACKBONES)
 
 
 def backbone_config(arch: str | Mapping[str, Any]) -> dict[str, Any]:
-    """The config of the backbone that a command's ``--arch`` names."""
-    return dict(type="SCFormer", arch=arch)
+    """The config of the backbone that a command's ``--arch`` names. A dict is SCFormer's."""
+    family, variant = BACKBONES.get(str(arch).lower(), (SCFormer, arch))
+    return dict(type=family.family, arch=variant)
+
+
+def backbones_in(model: nn.Module) -> list[StagedBackbone]:
+    return [module for module in model.modules() if isinstance(module, StagedBackbone)]

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-
-def _depthwise(width: int, kernel: tuple[int, int]) -> nn.Conv2d:
-    padding = (kernel[0] // 2, kernel[1] // 2)
-    return nn.Conv2d(width, width, kernel, padding=padding, groups=width, bias=False)
+from .layers import depthwise_conv
 
 
 class InceptionLocalRepresentation(nn.Module):
@@ -15,9 +12,9 @@ class InceptionLocalRepresentation(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.shares = [width // 4, width // 4, width // 2]
-        self.conv_h = _depthwise(self.shares[0], (3, 1))
-        self.conv_w = _depthwise(self.shares[1], (1, 3))
-        self.conv_square = _depthwise(self.shares[2], (7, 7))
+        self.conv_h = depthwise_conv(self.shares[0], (3, 1))
+        self.conv_w = depthwise_conv(self.shares[1], (1, 3))
+        self.conv_square = depthwise_conv(self.shares[2], (7, 7))
 
     def forward(self, x: Tensor) -> Tensor:
         tall, wide, square = x.split(self.shares, dim=1)

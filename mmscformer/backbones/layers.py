@@ -1,9 +1,15 @@
 """Small layers that several blocks use."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .norms import NormFactory
+
+
+def depthwise_conv(width: int, kernel: tuple[int, int]) -> nn.Conv2d:
+    padding = (kernel[0] // 2, kernel[1] // 2)
+    return nn.Conv2d(width, width, kernel, padding=padding, groups=width, bias=False)
 
 
 class ConvNorm(nn.Module):
@@ -45,11 +51,15 @@ class DropPath(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
+        # A tensor, as torch.compile would make a graph for each block's number.
+        self.kept_share: Tensor | None
+        self.register_buffer("kept_share", torch.tensor(1 - rate) if rate else None, False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.rate == 0:
+        if not self.training or self.kept_share is None:
             return x
-        return x * F.dropout(x.new_ones(x.shape[0], 1, 1, 1), self.rate)
+        is_kept = torch.rand(x.shape[0], 1, 1, 1, device=x.device) < self.kept_share
+        return x * (is_kept / self.kept_share).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"rate={self.rate:.3f}"

@@ -21,10 +21,11 @@ class PooledDescriptors(nn.Module):
         self.norm = nn.LayerNorm(width // 2)
 
     def forward(self, x: Tensor) -> Tensor:
-        height, width = x.shape[2:]
         tokens = []
-        for (rows, columns), proj in zip(self.pool_sizes, self.projs, strict=True):
-            pooled = F.avg_pool2d(x, (min(rows, height), min(columns, width)))
+        for size, proj in zip(self.pool_sizes, self.projs, strict=True):
+            # Not min(): a tracer must see a constant window wherever the map is large enough.
+            window = [a if a <= b else int(b) for a, b in zip(size, x.shape[2:], strict=True)]
+            pooled = x if window == [1, 1] else F.avg_pool2d(x, window)
             tokens.append(proj(pooled).flatten(2).transpose(1, 2))
         return F.gelu(self.norm(torch.cat(tokens, dim=1)))
 
@@ -39,7 +40,7 @@ class SpatialCoordinationAttention(nn.Module):
         self, width: int, num_heads: int, pool_sizes: Sequence[tuple[int, int]], norm: NormFactory
     ) -> None:
         super().__init__()
-        self.num_heads = num_heads
+        self.num_heads, self.head_width = num_heads, width // num_heads
         self.descriptors = PooledDescriptors(width, pool_sizes)
         self.qk = nn.Linear(width // 2, 2 * width)
         self.temperature = nn.Parameter(torch.ones(num_heads, 1, 1))
@@ -53,22 +54,26 @@ class SpatialCoordinationAttention(nn.Module):
         # The sums run over thousands of tokens, which half precision cannot hold.
         under_autocast = qk.dtype != self.temperature.dtype
         with torch.autocast(x.device.type, enabled=False) if under_autocast else nullcontext():
-            qk = F.normalize(qk.to(torch.promote_types(qk.dtype, torch.float32)), dim=1)
-            query, key = qk.unflatten(2, (2, self.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-            return (query.transpose(2, 3) @ key * self.temperature).softmax(dim=-1)
+            qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
+            split = (2, self.num_heads, self.head_width)
+            query, key = qk.reshape(qk.shape[0], -1, *split).permute(2, 0, 3, 1, 4).unbind()
+            # Scaling the columns to unit length is cheaper on the d x d product than on the tokens.
+            scales = (qk * qk).sum(1).clamp_min(1e-24).rsqrt().reshape(-1, *split)
+            rows, columns = scales[:, 0, :, :, None] * self.temperature, scales[:, 1, :, None]
+            return (query.transpose(2, 3) @ key * rows * columns).softmax(dim=-1)
 
     def forward(self, x: Tensor) -> Tensor:
         value = self.value(x)
-        attention = self.attention(x).to(value.dtype)
-        mixed = self._mix(attention, value)
+        mixed = self.mix(self.attention(x).to(value.dtype), value)
         return self.proj(torch.addcmul(mixed, mixed, F.gelu(self.gate(value))))
 
-    def _mix(self, attention: Tensor, value: Tensor) -> Tensor:
+    def mix(self, attention: Tensor, value: Tensor) -> Tensor:
         """Apply each head's matrix to its channels, keeping the map's memory layout."""
         # Mixing layouts costs copies, and torch 2.1's GELU then gets its gradient wrong.
         if value.is_contiguous():
-            return (attention @ value.flatten(2).unflatten(1, (self.num_heads, -1))).view_as(value)
+            heads = value.reshape(value.shape[0], self.num_heads, self.head_width, -1)
+            return (attention @ heads).view_as(value)
         pixels = value.permute(0, 2, 3, 1)
-        heads = pixels.flatten(1, 2).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        heads = pixels.reshape(value.shape[0], -1, self.num_heads, self.head_width).transpose(1, 2)
         mixed = (heads @ attention.transpose(2, 3)).transpose(1, 2)
         return mixed.reshape(pixels.shape).permute(0, 3, 1, 2)

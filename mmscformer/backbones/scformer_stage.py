@@ -1,13 +1,12 @@
 """SCFormer's blocks, and the stages that hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from .ilr import InceptionLocalRepresentation
-from .layers import Downsample, DropPath
+from .layers import Downsample, DropPath, depthwise_conv
 from .norms import NormFactory
-from .recompute import run_with_recompute
 from .sca import SpatialCoordinationAttention
 from .scformer_arch import SCFormerArch
 from .sffn import SwitchableFeedForward
@@ -32,7 +31,7 @@ class Block(nn.Module):
 
 
 class Stage(nn.Module):
-    """Halves the map (except in stage 0), then alternates ILR and SCA blocks."""
+    """Holds what halves the map (except in stage 0), and the blocks. The backbone runs them."""
 
     def __init__(
         self, arch: SCFormerArch, index: int, norm: NormFactory, drop_path_rates: Sequence[float]
@@ -42,21 +41,15 @@ class Stage(nn.Module):
         self.downsample = (
             Downsample(arch.channels[index - 1], width, norm) if index else nn.Identity()
         )
+        mixers: dict[str, Callable[[], nn.Module]] = {
+            "conv7": lambda: depthwise_conv(width, (7, 7)),
+            "ilr": lambda: InceptionLocalRepresentation(width),
+            "sca": lambda: SpatialCoordinationAttention(
+                width, arch.num_heads[index], arch.pool_sizes[index], norm
+            ),
+        }
         self.blocks = nn.ModuleList()
-        for position, rate in enumerate(drop_path_rates):
-            mixer = (
-                SpatialCoordinationAttention(
-                    width, arch.num_heads[index], arch.pool_sizes[index], norm
-                )
-                if position % 2
-                else InceptionLocalRepresentation(width)
-            )
-            depthwise = index < arch.depthwise_ffn_stages
+        for kind, rate in zip(arch.mixers_of(index), drop_path_rates, strict=True):
+            mixer, depthwise = mixers[kind](), index < arch.depthwise_ffn_stages
             ffn = SwitchableFeedForward(width, arch.expansions[index], depthwise)
             self.blocks.append(Block(width, mixer, ffn, norm, rate))
-
-    def forward(self, x: Tensor, recompute: bool = False) -> Tensor:
-        x = self.downsample(x)
-        for block in self.blocks:
-            x = run_with_recompute(block, x) if recompute else block(x)
-        return x

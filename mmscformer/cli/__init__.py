@@ -8,7 +8,20 @@ from collections.abc import Sequence
 
 from ..errors import UserError
 from ..version import __version__
-from . import check_data, demo, env, init, predict, robustness, table, test, train, warm_start
+from . import (
+    benchmark,
+    check_data,
+    demo,
+    env,
+    export,
+    init,
+    predict,
+    robustness,
+    table,
+    test,
+    train,
+    warm_start,
+)
 from .process import command_process
 
 _COMMANDS = {
@@ -18,6 +31,8 @@ _COMMANDS = {
     "train": train,
     "test": test,
     "predict": predict,
+    "export": export,
+    "benchmark": benchmark,
     "robustness": robustness,
     "table": table,
     "demo": demo,

@@ -12,6 +12,26 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def size(text: str) -> tuple[int, int]:
+    """One side, or height and width."""
+    sides = text.lower().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() and int(side) for side in sides):
+        raise argparse.ArgumentTypeError(f"expected a size such as 512 or 800x1333, not {text!r}")
+    return int(sides[0]), int(sides[-1])
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
+    )
+
+
+def add_no_fuse(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--no-fuse", dest="fuse", action="store_false", help="run the backbone as it was trained"
+    )
+
+
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a path, or a bundled config's name")
     add_cfg_options(parser)
@@ -65,6 +85,7 @@ def add_start(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="start afresh, moving the work directory's checkpoints into a subfolder",
     )
+    parser.add_argument("--compile", action="store_true", help="torch.compile the backbone")
     parser.add_argument("--amp", action="store_true", help="mixed precision; needs a GPU")
 
 

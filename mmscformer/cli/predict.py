@@ -11,9 +11,8 @@ _MAX_PRINTED = 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
-    )
+    arguments.add_checkpoint(parser)
+    arguments.add_no_fuse(parser)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     parser.add_argument(
         "--out-dir",
@@ -47,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         device=args.device,
         score_threshold=args.score_threshold,
         top_k=args.top_k,
+        fuse=args.fuse,
         cfg_options=arguments.cfg_options(args),
     )
     _print_classes(result.coco)

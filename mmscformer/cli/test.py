@@ -8,9 +8,8 @@ from . import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job(parser)
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
-    )
+    arguments.add_checkpoint(parser)
+    arguments.add_no_fuse(parser)
     parser.add_argument("--out", metavar="FILE", help="write the metrics as flat JSON")
     parser.add_argument("--show-dir", metavar="DIR", help="save a picture of each prediction")
     parser.add_argument("--tta", action="store_true", help="use test-time augmentation")
@@ -23,5 +22,6 @@ def run(args: argparse.Namespace) -> None:
         out=args.out,
         show_dir=args.show_dir,
         tta=args.tta,
+        fuse=args.fuse,
         **arguments.job_keywords(args),
     )

@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
         restart=args.restart,
         accumulate=args.accumulate,
         amp=args.amp,
+        compile=args.compile,
         auto_scale_lr=args.auto_scale_lr,
         **arguments.job_keywords(args),
     )

@@ -1,9 +1,12 @@
 """Classification, on mmpretrain."""
 
+from mmpretrain.structures import DataSample
+
 from ..engine.task import Task
 from .classes import settle_classes
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
+from .exporting import exportable
 from .neck import PooledLayerNorm
 from .predicting import draw_sample, predict_picture
 
@@ -21,4 +24,6 @@ TASK = Task(
     settle_classes=settle_classes,
     predict_picture=predict_picture,
     draw_sample=draw_sample,
+    exportable=exportable,
+    synthetic_sample=lambda height, width: DataSample().set_gt_label(0),
 )

@@ -5,6 +5,7 @@ from .dataset import CheckedCocoDataset
 from .metric import CheckedCocoMetric
 from .predicting import draw_sample, predict_picture
 from .roi_extractor import Float32RoIExtractor
+from .synthetic import synthetic_sample
 from .tta import enable_flip_tta
 
 __all__ = ["TASK", "CheckedCocoDataset", "CheckedCocoMetric", "Float32RoIExtractor"]
@@ -25,4 +26,5 @@ TASK = Task(
     enable_tta=enable_flip_tta,
     predict_picture=predict_picture,
     draw_sample=draw_sample,
+    synthetic_sample=synthetic_sample,
 )

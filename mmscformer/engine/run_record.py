@@ -20,6 +20,10 @@ _NEUTRAL_KEYS = frozenset(
 )
 
 
+def is_ema_hook(hook_cfg: Mapping[str, Any]) -> bool:
+    return "EMAHook" in str(hook_cfg.get("type"))
+
+
 def recipe_of(cfg: Config) -> dict[str, Any]:
     """The parts of a config that decide a run's result, but for its batch and initial weights."""
     training, validation = (cfg.get(f"{split}_dataloader") or {} for split in ("train", "val"))
@@ -34,7 +38,7 @@ def recipe_of(cfg: Config) -> dict[str, Any]:
         "schedule": {
             **lengths,
             **{key: cfg.get(key) for key in ("optim_wrapper", "param_scheduler")},
-            "ema": [hook for hook in cfg.get("custom_hooks") or [] if "EMAHook" in str(hook)],
+            "ema": [hook for hook in cfg.get("custom_hooks") or [] if is_ema_hook(hook)],
         },
     }
     return json.loads(json.dumps(_without_neutral_keys(parts), default=str))

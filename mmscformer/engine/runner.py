@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..atomic import atomic_write
+from ..backbones.compiling import compile_backbones
 from ..errors import ConfigError
 from ..weights import read_checkpoint
 from ..weights.writing import write_checkpoint
@@ -60,8 +61,8 @@ def check_amp_device() -> None:
 class MMSCFormerRunner(Runner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
-    It reads three config keys beyond mmengine's, ``accumulate``, ``restart`` and ``pretraining``,
-    and ``resume`` may also be 'auto' or a file.
+    Beyond mmengine's config keys it reads ``accumulate``, ``restart``, ``pretraining`` and
+    ``compile_backbone``, and ``resume`` may also be 'auto' or a file.
     """
 
     _resume: bool | str
@@ -229,6 +230,8 @@ class MMSCFormerRunner(Runner):
                 self.logger.warning(f"A resumed run keeps its seed, {seed}, not the config's.")
             self._randomness_cfg = {**self._randomness_cfg, "seed": seed}
             self.set_randomness(**self._randomness_cfg)
+        if options := self.cfg.get("compile_backbone"):
+            compile_backbones(self.bare_model, **({} if options is True else options))
         model = super().train()
         write_record(self, has_ended=True)
         return model

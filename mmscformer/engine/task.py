@@ -32,6 +32,8 @@ class Task:
         predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
             and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
+        exportable: From a model to a module that returns a tuple of tensors, and their names.
+        synthetic_sample: From (height, width) to a data sample with made-up labels.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
@@ -39,3 +41,5 @@ class Task:
     settle_classes: Callable[[Config, PathLike | None], None] = lambda cfg, checkpoint: None
     predict_picture: Callable[..., Any] | None = None
     draw_sample: Callable[..., Any] | None = None
+    exportable: Callable[[Any], tuple[Any, list[str]]] | None = None
+    synthetic_sample: Callable[[int, int], Any] | None = None

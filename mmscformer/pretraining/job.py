@@ -72,7 +72,8 @@ def warm_start(
         seed: For the weights and the crops.
         force: Replace ``output`` if it exists.
         work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
-        job: ``resume``, ``restart``, ``amp``, ``launcher`` and ``cfg_options``, as for ``train``.
+        job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher`` and ``cfg_options``, as
+            for ``train``.
     """
     path = output_file(output, *WEIGHT_SUFFIXES)
     if path.exists() and not force:

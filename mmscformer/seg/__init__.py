@@ -1,7 +1,12 @@
 """Semantic segmentation, on mmseg."""
 
+import torch
+from mmengine.structures import PixelData
+from mmseg.structures import SegDataSample
+
 from ..engine.task import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
+from .exporting import exportable
 from .predicting import draw_sample, predict_picture
 
 __all__ = ["TASK", "CheckedADE20KDataset", "CheckedSegDataset"]
@@ -19,4 +24,8 @@ TASK = Task(
     published_layouts=dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT),
     predict_picture=predict_picture,
     draw_sample=draw_sample,
+    exportable=exportable,
+    synthetic_sample=lambda height, width: SegDataSample(
+        gt_sem_seg=PixelData(data=torch.zeros(1, height, width, dtype=torch.long))
+    ),
 )

@@ -1,7 +1,7 @@
 """Loads a backbone from a file that holds one: alone, or inside any model."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from mmengine.logging import print_log
@@ -18,7 +18,7 @@ _OUTPUT_NORMS = "out_norms."
 class Loadable(Protocol):
     """What a backbone tells the loader about itself."""
 
-    first_conv_key: str
+    first_conv_key: ClassVar[str]
 
     @property
     def arch_record(self) -> dict[str, Any]: ...
@@ -82,12 +82,13 @@ def load_backbone(backbone: Loadable, source: PathLike, prefix: str | None = Non
 def check_recorded_arch(checkpoint: dict[str, Any], arch: Mapping[str, Any], name: str) -> None:
     """Catch what changes the function but no tensor's shape, where the file records it."""
     recorded = meta_of(checkpoint).get("arch")
-    stored = recorded.get("pool_sizes") if isinstance(recorded, dict) else None
-    if stored is not None and "pool_sizes" in arch and stored != arch["pool_sizes"]:
-        raise CheckpointError(
-            f"{name} was trained with pool_sizes={stored}, and this backbone has "
-            f"{arch['pool_sizes']}. Give arch the file's pool_sizes."
-        )
+    for key in ("pool_sizes", "attention_strides"):
+        stored = recorded.get(key) if isinstance(recorded, dict) else None
+        if stored is not None and key in arch and stored != arch[key]:
+            raise CheckpointError(
+                f"{name} was trained with {key}={stored}, and this backbone has {arch[key]}. "
+                f"Give arch the file's {key}."
+            )
 
 
 def _owner(key: str) -> str:

@@ -1,0 +1,44 @@
+"""Compiles a backbone block by block, in place."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import ConfigError
+from . import backbones_in
+
+# Each kind and width of block needs a graph for training, for eval, and for a batch of 1.
+_MAX_GRAPHS = 256
+
+
+def allow_many_graphs() -> None:
+    """Past its limit for one function, PyTorch stops compiling and runs the code as it is."""
+    from torch._dynamo import config as settings  # Takes a second, so not at start-up.
+
+    settings.cache_size_limit = max(settings.cache_size_limit, _MAX_GRAPHS)
+
+
+def compile_backbones(model: nn.Module, **options: Any) -> None:
+    """Pass each block through ``torch.compile``, for pictures of any size.
+
+    Blocks of one kind and width share a graph, so L takes no longer to compile than XXS. The
+    state-dict keys stay as they are.
+
+    Args:
+        model: One of our backbones, or a model that holds one.
+        options: For ``torch.compile``.
+    """
+    if torch.__version__ < "2.5":  # Before it, each block gets a graph of its own.
+        raise ConfigError(f"--compile needs PyTorch 2.5 or later, and this is {torch.__version__}.")
+    if not backbones_in(model):
+        raise ConfigError("--compile is for SCFormer and IFormer. For others, set compile=True.")
+    from torch.fx.experimental import _config as symbolic_shapes
+
+    allow_many_graphs()
+    # Or two sizes that happen to be equal, as in a square picture, are taken to be so always.
+    symbolic_shapes.use_duck_shape = False
+    for backbone in backbones_in(model):
+        for stage in range(backbone.num_stages):
+            for block in backbone.blocks_of(stage):
+                block.compile(**{"dynamic": True, **options})

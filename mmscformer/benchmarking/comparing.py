@@ -1,0 +1,172 @@
+"""What the ``benchmark`` command calls."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.progress import with_progress
+from ..errors import ConfigError, MissingDependencyError
+from ..paths import PathLike, output_file, write_json
+from ..subjects import names_config
+from ..trained import checked_device
+from . import measuring
+from .choices import CPU_RUNTIMES, CUDA_RUNTIMES, DTYPES, TRAINING_RUNTIMES
+from .contenders import Backbone, Setting, build_contender
+from .peers import GROUPS
+from .report import BenchmarkReport
+
+Row = dict[str, Any]
+_DEFAULT_SIDE = 512
+
+
+def benchmark(
+    models: str | Sequence[str] = (),
+    *,
+    peers: bool = False,
+    sizes: Sequence[int | tuple[int, int]] = (),
+    batches: Sequence[int] = (1,),
+    dtypes: Sequence[str] = ("float32",),
+    runtimes: Sequence[str] = ("eager",),
+    device: str | None = None,
+    train: bool = False,
+    with_cp: bool = False,
+    rounds: int = 15,
+    checkpoint: PathLike | None = None,
+    out_dir: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> BenchmarkReport:
+    """Time models in turns, at every combination of the settings. docs/speed.md has the method.
+
+    Args:
+        models: Backbones such as scformer_m, timm models and configs. By default every SCFormer,
+            with its peers.
+        peers: Add the models that the paper compares each variant with.
+        sizes: Sides, or (height, width). By default the paper's for each variant, or else 512.
+        batches: Pictures in a call.
+        dtypes: float32, float16, bfloat16.
+        runtimes: plain, eager, compile; on a CPU onnxruntime and openvino; on CUDA cuda-graphs
+            and compile-graphs.
+        device: By default a GPU if there is one, else the CPU.
+        train: Also time a training step.
+        with_cp: Recompute activations in that step.
+        rounds: Turns for each model.
+        checkpoint: Weights for the one config. Without them a detector reports its most objects.
+        out_dir: For benchmark.json and benchmark.png.
+        cfg_options: For the configs.
+    """
+    names = [models] if isinstance(models, str) else list(models or GROUPS)
+    target = checked_device(device)
+    _check(target, dtypes, runtimes, rounds, train, with_cp)
+    if (checkpoint or cfg_options) and sum(map(names_config, names)) != 1:
+        raise ConfigError(
+            "--checkpoint and --cfg-options need exactly one config among the models."
+        )
+    path = out_dir and output_file(Path(out_dir, "benchmark.json"), ".json")
+    if target.type == "cuda":
+        torch.cuda.set_device(target.index or 0)
+    pairs = [(size, size) if isinstance(size, int) else size for size in sizes]
+    lineups: dict[tuple[int, int], dict[str, None]] = {}
+    for name in names:
+        side, group = GROUPS.get(name, (_DEFAULT_SIDE, ()))
+        for size in pairs or [(side, side)]:
+            lineup = [name, *(group if peers or not models else ())]
+            lineups.setdefault(size, {}).update(dict.fromkeys(lineup))
+    everyone = dict.fromkeys(name for lineup in lineups.values() for name in lineup)
+    contenders = {name: build_contender(name, checkpoint, cfg_options) for name in everyone}
+
+    report = BenchmarkReport(measuring.describe_device(target), str(torch.__version__), with_cp)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        for size, batch, dtype in itertools.product(lineups, batches, dtypes):
+            setting = Setting(size, batch, getattr(torch, dtype), target)
+            entered = [contenders[name] for name in lineups[size]]
+            report.add(_race(entered, setting, runtimes, rounds, with_cp if train else None))
+            if path:
+                write_json(path, asdict(report))
+    if path:
+        report.plot(path.with_suffix(".png"))
+    return report
+
+
+def _check(
+    device: torch.device,
+    dtypes: Sequence[str],
+    runtimes: Sequence[str],
+    rounds: int,
+    train: bool,
+    with_cp: bool,
+) -> None:
+    allowed = {"cpu": CPU_RUNTIMES, "cuda": CUDA_RUNTIMES}.get(device.type)
+    if allowed is None:
+        raise ConfigError(f"The benchmark can time cpu and cuda, not {device.type}.")
+    for given, known, kind in ((runtimes, allowed, "runtime"), (dtypes, DTYPES, "dtype")):
+        if unknown := [each for each in given if each not in known]:
+            raise ConfigError(
+                f"There is no {kind} {unknown[0]!r} on {device.type}. Use {', '.join(known)}."
+            )
+    if {"onnxruntime", "openvino"} & set(runtimes) and set(dtypes) != {"float32"}:
+        raise ConfigError("onnxruntime and openvino are timed in float32 only.")
+    if rounds < 1:
+        raise ConfigError(f"rounds must be 1 or more, not {rounds}.")
+    if with_cp and not train:
+        raise ConfigError("--with-cp changes the training step. Add --train.")
+
+
+def _race(
+    contenders: Sequence[Backbone],
+    setting: Setting,
+    runtimes: Sequence[str],
+    rounds: int,
+    with_cp: bool | None,
+) -> list[Row]:
+    """One row for each contender and runtime. ``with_cp`` is None if training is not timed."""
+    rows: list[Row] = []
+    calls: dict[tuple[int, str], measuring.Call] = {}
+    height, width = setting.size
+    for contender in with_progress(contenders, f"Preparing for {height}x{width}"):
+        parameters, macs = contender.counts(setting.size)
+        for runtime in runtimes:
+            row = dict(model=contender.name, runtime=runtime, parameters=parameters, macs=macs)
+            row |= dict(size=[height, width], batch=setting.batch)
+            row["dtype"] = str(setting.dtype).removeprefix("torch.")
+            makers = {"latency": partial(contender.inference, runtime, setting)}
+            if with_cp is not None and runtime in TRAINING_RUNTIMES:
+                makers["training"] = partial(contender.training, runtime, setting, with_cp)
+            for job, make in makers.items():
+                if call := _warmed_up(make, row, job, setting.device):
+                    calls[len(rows), job] = call
+            rows.append(row)
+
+    calls[-1, "peak"], peak_macs = measuring.matrix_product(setting.device, setting.dtype)
+    times = measuring.interleaved(calls, setting.device, rounds)
+    macs_per_ms = peak_macs / times.pop((-1, "peak"))[1]
+    for (index, job), (low, median, high) in times.items():
+        rows[index] |= {f"{job}_ms": median, f"{job}_quartiles_ms": [low, high]}
+    for row in rows:
+        row["floor_ms"] = setting.batch * row["macs"] / macs_per_ms
+        if "latency_ms" in row:
+            row["pictures_per_s"] = 1000 * setting.batch / row["latency_ms"]
+    return rows
+
+
+def _warmed_up(
+    make: Callable[[], measuring.Call], row: Row, job: str, device: torch.device
+) -> measuring.Call | None:
+    """A model that fails, say for want of memory, must not cost the others their figures."""
+    try:
+        call = make()
+        call()
+        if row["runtime"] in TRAINING_RUNTIMES:  # The others keep memory of their own.
+            row[f"{job}_memory_mb"] = measuring.peak_memory_mb(call, device)
+        else:
+            call()
+    except MissingDependencyError:
+        raise
+    except Exception as error:  # Each runtime and compiler has its own kinds.
+        row[f"{job}_error"] = f"{type(error).__name__}: {str(error).strip()[:300]}"
+        return None
+    return call

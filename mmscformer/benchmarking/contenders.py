@@ -1,0 +1,239 @@
+"""What is timed: one of our backbones, one of timm's, or a config's whole model."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import DefaultScope
+from torch import Tensor, nn
+
+from ..backbones import BACKBONES, backbones_in
+from ..backbones.compiling import allow_many_graphs, compile_backbones
+from ..deploy.counting import count_macs, count_parameters
+from ..deploy.fusion import fuse_in_place
+from ..deploy.onnx_graph import onnxruntime_session, openvino_session, to_onnx
+from ..errors import ConfigError
+from ..paths import PathLike
+from ..subjects import names_config
+from ..tasks import task_of
+from ..timm_loading import is_timm_name
+from ..trained import load_trained
+from . import peers
+from .measuring import Call, time_ms
+
+_SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
+_LAYOUTS = (torch.channels_last, torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class Setting:
+    size: tuple[int, int]
+    batch: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def pictures(self) -> Tensor:
+        return torch.randn(self.batch, 3, *self.size, device=self.device)
+
+    def autocast(self) -> Any:
+        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+
+
+class Backbone:
+    """One of ours, from pictures to four maps."""
+
+    def __init__(self, name: str, model: nn.Module) -> None:
+        self.name, self.model = name, model.eval()
+        self._graphs: dict[Setting, bytes] = {}
+
+    def counts(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Parameters, and MACs for one picture."""
+        pictures = torch.zeros(1, 3, *size)
+        return count_parameters(self.model), count_macs(lambda: self.model(pictures))
+
+    def optimised(self) -> nn.Module:
+        return fuse_in_place(copy.deepcopy(self.model))
+
+    def plain(self) -> nn.Module:
+        model = copy.deepcopy(self.model)
+        for backbone in backbones_in(model):
+            backbone.memory_format = torch.contiguous_format
+        return model
+
+    def inference(self, runtime: str, setting: Setting) -> Call:
+        pictures = setting.pictures().to(setting.dtype)
+        if runtime in _SESSIONS:
+            if setting not in self._graphs:
+                self._graphs = {setting: to_onnx(self.optimised(), pictures)}
+            session, pixels = _SESSIONS[runtime](self._graphs[setting]), pictures.numpy()
+            return lambda: session(pixels)
+        model = self.plain() if runtime == "plain" else self.optimised()
+        model.to(setting.device, setting.dtype)
+        if runtime != "plain":
+            pictures = self._choose_layout(model, pictures)
+        if runtime.startswith("compile"):
+            model = _compiled(model, pictures, runtime == "compile-graphs")
+        call = torch.no_grad()(lambda: model(pictures))
+        return _captured(call) if runtime == "cuda-graphs" else call
+
+    def _choose_layout(self, model: Any, pictures: Tensor) -> Tensor:
+        return pictures.contiguous(memory_format=torch.channels_last)
+
+    def training(self, runtime: str, setting: Setting, with_cp: bool) -> Call:
+        """Forward, backward and an AdamW step."""
+        model = self.plain() if runtime == "plain" else copy.deepcopy(self.model)
+        model.to(setting.device).train()
+        optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6)
+        loss = self._loss(self._for_training(model, runtime, with_cp), runtime, setting)
+
+        def step() -> None:
+            with setting.autocast():
+                total = loss()
+            total.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+
+        return step
+
+    def _for_training(self, model: Any, runtime: str, with_cp: bool) -> Any:
+        for backbone in backbones_in(model):
+            backbone.with_cp |= with_cp
+        if runtime == "compile":
+            compile_backbones(model)
+        return model
+
+    def _loss(self, model: Any, runtime: str, setting: Setting) -> Callable[[], Tensor]:
+        pictures = setting.pictures().contiguous(memory_format=_LAYOUTS[runtime == "plain"])
+        return lambda: torch.stack([each.float().square().mean() for each in model(pictures)]).sum()
+
+
+class Peer(Backbone):
+    """One of timm's: reparameterised, with its norms folded, in the faster layout."""
+
+    def counts(self, size: tuple[int, int]) -> tuple[int, int]:
+        return Backbone(self.name, peers.reparameterised(self.model)).counts(size)
+
+    def optimised(self) -> nn.Module:
+        return peers.with_norms_folded(peers.reparameterised(self.model), torch.randn(1, 3, 64, 64))
+
+    @torch.no_grad()
+    def _choose_layout(self, model: Any, pictures: Tensor) -> Tensor:
+        def best_time(layout: torch.memory_format) -> float:
+            model.to(memory_format=layout)
+            laid_out = pictures.contiguous(memory_format=layout)
+            return min(time_ms(lambda: model(laid_out), pictures.device) for _ in range(3))
+
+        layout = min(_LAYOUTS, key=best_time)
+        model.to(memory_format=layout)
+        return pictures.contiguous(memory_format=layout)
+
+    def _for_training(self, model: Any, runtime: str, with_cp: bool) -> Any:
+        model.to(memory_format=_LAYOUTS[runtime == "plain"])
+        model.set_grad_checkpointing(with_cp)
+        return torch.compile(model) if runtime == "compile" else model
+
+
+class WholeModel(Backbone):
+    """A config's model, from decoded pictures of the given size to its predictions."""
+
+    def __init__(
+        self, config: str, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None
+    ) -> None:
+        trained = load_trained(config, checkpoint, cfg_options)
+        super().__init__(Path(config).name.removesuffix(".py"), trained.model)
+        self.scope = trained.cfg.get("default_scope")
+        if (make_sample := task_of(trained.cfg).synthetic_sample) is None:
+            raise ConfigError(f"{config} is no detector, segmentor or classifier.")
+        self.make_sample = make_sample
+        if checkpoint is None:  # Random weights find nothing, and the mask head would not run.
+            for module in self.model.modules():
+                if "score_thr" in (getattr(module, "test_cfg", None) or {}):
+                    module.test_cfg["score_thr"] = 0  # type: ignore[operator]
+
+    def _batch(self, size: tuple[int, int], count: int) -> Callable[[], Any]:
+        sample = self.make_sample(*size)
+        sample.set_metainfo(dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0)))
+        pixels = torch.randint(0, 256, (3, *size), dtype=torch.uint8)
+        batch = pseudo_collate([{"inputs": pixels, "data_samples": sample}] * count)
+        return lambda: {**batch, "data_samples": [each.clone() for each in batch["data_samples"]]}
+
+    @contextmanager
+    def _scoped(self) -> Iterator[None]:
+        with DefaultScope.overwrite_default_scope(self.scope):
+            yield
+
+    def counts(self, size: tuple[int, int]) -> tuple[int, int]:
+        model: Any = self.model
+        with self._scoped():
+            macs = count_macs(lambda: model.test_step(self._batch(size, 1)()))
+        return count_parameters(model), macs
+
+    def inference(self, runtime: str, setting: Setting) -> Call:
+        if runtime not in ("plain", "eager", "compile"):
+            raise ConfigError("whole models are timed in plain, eager and compile only")
+        model: Any = (self.plain() if runtime == "plain" else self.optimised()).to(setting.device)
+        if runtime == "compile":
+            compile_backbones(model)
+        batch = self._batch(setting.size, setting.batch)
+
+        def call() -> Any:
+            with torch.no_grad(), setting.autocast():
+                return model.test_step(batch())
+
+        return call
+
+    def _loss(self, model: Any, runtime: str, setting: Setting) -> Callable[[], Tensor]:
+        batch = self._batch(setting.size, setting.batch)
+        if getattr(model.data_preprocessor, "size", None):  # mmseg's crop size.
+            model.data_preprocessor.size = setting.size
+
+        def loss() -> Tensor:
+            with self._scoped():
+                losses = model(**model.data_preprocessor(batch(), True), mode="loss")
+            return model.parse_losses(losses)[0]
+
+        return loss
+
+
+def build_contender(
+    name: str, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None
+) -> Backbone:
+    if name in BACKBONES:
+        family, arch = BACKBONES[name]
+        return Backbone(name, family(arch))
+    if names_config(name):
+        return WholeModel(name, checkpoint, cfg_options)
+    if is_timm_name(name):
+        return Peer(name, peers.build_peer(name.removeprefix("timm/")))
+    raise ConfigError(
+        f"{name} is not a config, a timm model, or one of our backbones: {', '.join(BACKBONES)}."
+    )
+
+
+def _compiled(model: nn.Module, pictures: Tensor, with_graphs: bool) -> Any:
+    import torch._inductor.config
+
+    allow_many_graphs()
+    compiled = torch.compile(model, dynamic=False, mode="reduce-overhead" if with_graphs else None)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        compiled(pictures)
+    return compiled
+
+
+def _captured(call: Call) -> Call:
+    warm_up = torch.cuda.Stream()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        for _ in range(3):
+            call()
+    torch.cuda.current_stream().wait_stream(warm_up)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = call()
+    # The graph reads and writes their memory, so both must stay alive.
+    return lambda _alive=(call, outputs): graph.replay()  # type: ignore[misc]

@@ -1,0 +1,96 @@
+"""Clocks and memory gauges, for the CPU and for CUDA."""
+
+import json
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from ..data.progress import with_progress
+
+Call = Callable[[], Any]
+Key = TypeVar("Key")
+_TURN_MS = 100  # A quick model is called several times in its turn.
+_MATRIX_SIDE = {"cpu": 1536, "cuda": 8192}
+
+
+def time_ms(call: Call, device: torch.device, count: int = 1) -> float:
+    """The mean time of a call. On CUDA the device's own clock is read."""
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / count
+    started = time.perf_counter()
+    for _ in range(count):
+        call()
+    return 1000 * (time.perf_counter() - started) / count
+
+
+def interleaved(
+    calls: Mapping[Key, Call], device: torch.device, rounds: int
+) -> dict[Key, tuple[float, float, float]]:
+    """Each warmed-up call's quartiles in ms. They take turns, so a slow spell hits them all."""
+    counts = dict.fromkeys(calls, 1)
+    times: dict[Key, list[float]] = {key: [] for key in calls}
+    for _ in with_progress(range(rounds), "Timing"):
+        for key, call in calls.items():
+            times[key].append(time_ms(call, device, counts[key]))
+            counts[key] = max(1, round(_TURN_MS / times[key][-1]))
+    return {key: _quartiles(values) for key, values in times.items()}
+
+
+def _quartiles(values: list[float]) -> tuple[float, float, float]:
+    low, median, high = statistics.quantiles(
+        values * 2 if len(values) < 2 else values, method="inclusive"
+    )
+    return low, median, high
+
+
+def matrix_product(device: torch.device, dtype: torch.dtype) -> tuple[Call, int]:
+    """A call that runs the device at its peak, and its MACs."""
+    side = _MATRIX_SIDE[device.type] // (
+        1 if dtype == torch.float32 or device.type == "cuda" else 8
+    )
+    left, right, out = (torch.rand(side, side, device=device, dtype=dtype) for _ in range(3))
+    return lambda: torch.mm(left, right, out=out), side**3
+
+
+def peak_memory_mb(call: Call, device: torch.device) -> float:
+    """The most that PyTorch allocates during a call, over what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        call()
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+        events = [
+            e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"
+        ]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        held += event["args"]["Bytes"]
+        peak = max(peak, held)
+    return peak / 1e6
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{next(iter(names), platform.machine())}, {torch.get_num_threads()} threads"

@@ -1,0 +1,109 @@
+"""The benchmark's results, as data, a table and a plot."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ..backbones import BACKBONES
+from ..data.tables import format_table
+from .peers import GROUPS
+
+# Each column's key, unit and format.
+_COLUMNS = {
+    "M params": ("parameters", 1e6, ".1f"),
+    "GMACs": ("macs", 1e9, ".2f"),
+    "ms": ("latency_ms", 1, ".1f"),
+    "floor ms": ("floor_ms", 1, ".1f"),
+    "/ best peer": ("over_fastest_peer", 1, ".2f"),
+    "pictures/s": ("pictures_per_s", 1, ".1f"),
+    "peak MB": ("latency_memory_mb", 1, ".0f"),
+    "train ms": ("training_ms", 1, ".0f"),
+    "train MB": ("training_memory_mb", 1, ".0f"),
+}
+_OURS, _OTHERS = "#d1495b", "#7f8c99"
+
+
+def _setting(row: dict[str, Any]) -> str:
+    height, width = row["size"]
+    return f"{height}x{width}, batch {row['batch']}, {row['dtype']}, {row['runtime']}"
+
+
+@dataclass
+class BenchmarkReport:
+    """``str()`` of it is the table. A row is one model in one setting, and lacks what failed."""
+
+    device: str
+    torch: str
+    with_cp: bool = False
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        """Take one race's rows."""
+        for runtime in dict.fromkeys(row["runtime"] for row in rows):
+            same = [row for row in rows if row["runtime"] == runtime]
+            times = {row["model"]: row["latency_ms"] for row in same if "latency_ms" in row}
+            for row in same:
+                _, peers = GROUPS.get(row["model"], (0, ()))
+                if peers and all(name in times for name in (row["model"], *peers)):
+                    row["over_fastest_peer"] = row["latency_ms"] / min(times[p] for p in peers)
+            self.rows += same
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"{row['model']} ({_setting(row)}): {text}"
+            for row in self.rows
+            for key, text in row.items()
+            if key.endswith("_error")
+        ]
+
+    def __str__(self) -> str:
+        parts = [f"{self.device}; PyTorch {self.torch}"]
+        for setting, group in groupby(self.rows, _setting):
+            rows = list(group)
+            shown = {name: c for name, c in _COLUMNS.items() if any(c[0] in row for row in rows)}
+            lines = [
+                [row["model"]]
+                + [
+                    f"{row[k] / unit:{form}}" if k in row else ""
+                    for k, unit, form in shown.values()
+                ]
+                for row in rows
+            ]
+            parts.append(f"{setting}\n{format_table(['model', *shown], lines)}")
+        return "\n\n".join([*parts, *(f"failed: {each}" for each in self.failures)])
+
+    def plot(self, path: Path) -> None:
+        """One panel of bars for each setting."""
+        timed = (row for row in self.rows if "latency_ms" in row)
+        panels = [(setting, list(rows)) for setting, rows in groupby(timed, _setting)]
+        if not panels:
+            return
+        columns = min(2, len(panels))
+        heights = [
+            1.2 + 0.26 * max(len(rows) for _, rows in panels[first : first + columns])
+            for first in range(0, len(panels), columns)
+        ]
+        figure = Figure((6.5 * columns, sum(heights) + 0.4), layout="constrained")
+        grid = figure.add_gridspec(len(heights), columns, height_ratios=heights)
+        for number, (setting, rows) in enumerate(panels):
+            axes = figure.add_subplot(grid[divmod(number, columns)])
+            names = [row["model"].replace("$", r"\$") for row in rows]
+            medians = [row["latency_ms"] for row in rows]
+            spread = [
+                [abs(r["latency_quartiles_ms"][i] - r["latency_ms"]) for r in rows] for i in (0, 1)
+            ]
+            colours = [
+                _OURS if any(ours in name for ours in BACKBONES) else _OTHERS for name in names
+            ]
+            bars = axes.barh(names, medians, xerr=spread, color=colours, ecolor="#333333")
+            axes.bar_label(bars, fmt="%.1f", padding=3)
+            axes.invert_yaxis()
+            axes.margins(x=0.14, y=0.02)
+            axes.set(title=setting, xlabel="Latency in ms: median and quartiles")
+            axes.spines[["top", "right"]].set_visible(False)
+        figure.suptitle(self.device)
+        figure.savefig(path, dpi=110)

@@ -1,0 +1,18 @@
+"""A classifier as a plain function of its input, for tracing."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class _Logits(nn.Module):
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        return (self.classifier(x),)
+
+
+def exportable(model: Any) -> tuple[nn.Module, list[str]]:
+    return _Logits(model), ["logits"]

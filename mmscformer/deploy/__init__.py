@@ -1,0 +1,1 @@
+"""Fast inference: fusion, export, and the benchmark."""

@@ -1,0 +1,103 @@
+"""A conv with its activation or shortcut, as one oneDNN call where PyTorch offers that."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def is_plain_cpu_inference(x: Tensor) -> bool:
+    """Whether ``x`` is real float32 data on the CPU that nothing traces or differentiates."""
+    return (
+        type(x) is Tensor
+        and not _is_compiling()
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and not x.requires_grad
+        and not torch.jit.is_tracing()
+        and not _is_autocast()
+    )
+
+
+_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+
+
+def _is_autocast() -> bool:
+    if torch.__version__ < "2.4":
+        return torch.is_autocast_cpu_enabled()
+    return torch.is_autocast_enabled("cpu")
+
+
+class FusedConv(nn.Module):
+    """``gelu(conv(x))`` or ``conv(x) + shortcut``, padded to keep the size at stride 1.
+
+    On the CPU it calls the private operators that ``torch.compile`` uses, with weights laid out
+    once for oneDNN. Wherever those are missing or do not apply, it is ``F.conv2d``.
+    """
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1, gelu: bool = False
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.clone(memory_format=torch.channels_last), False)
+        self.bias = nn.Parameter(bias.clone(), False)
+        self.stride, self.groups, self.gelu = [stride, stride], groups, gelu
+        self.padding = [side // 2 for side in weight.shape[2:]]
+        self._packed: Tensor | None = None
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        if is_plain_cpu_inference(x) and torch.backends.mkldnn.enabled and has_fused_kernels():
+            return self._in_one_call(x, shortcut)
+        return self._step_by_step(x, shortcut)
+
+    def _step_by_step(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        x = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, 1, self.groups)
+        if shortcut is not None:
+            return x + shortcut
+        return F.gelu(x) if self.gelu else x
+
+    def _in_one_call(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        ops = torch.ops.mkldnn
+        geometry = (self.padding, self.stride, [1, 1], self.groups)
+        if self._packed is None:
+            self._packed = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
+        if shortcut is not None:
+            return ops._convolution_pointwise.binary(
+                x, shortcut, self._packed, self.bias, *geometry, "add", None, None, [], None
+            )
+        activation = ("gelu", [], "none") if self.gelu else ("none", [], "")
+        return ops._convolution_pointwise.default(
+            x, self._packed, self.bias, *geometry, *activation
+        )
+
+    # The packed copy cannot be pickled, and must follow the weights.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_packed": None}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._packed = None
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._packed = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+@cache
+def has_fused_kernels() -> bool:
+    """Whether this PyTorch has the private operators, and they give the public ones' results."""
+    values = torch.arange(8 * 8 * 9, dtype=torch.float32, device="cpu").sin()
+    x = values.view(1, 8, 9, 8).permute(0, 3, 1, 2)
+    try:
+        for weight in (values.view(8, 8, 3, 3), values[:72].view(8, 1, 3, 3)):
+            conv = FusedConv(weight, values[:8], groups=8 // weight.shape[1], gelu=True)
+            for shortcut in (None, x):
+                fused, plain = conv._in_one_call(x, shortcut), conv._step_by_step(x, shortcut)
+                if not torch.allclose(fused, plain, rtol=1e-5, atol=1e-4):
+                    return False
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return True
