@@ -7,6 +7,7 @@ setup(
         *find_packages(include=["mmscformer", "mmscformer.*"]),
         "mmscformer.configs",
         "mmscformer.configs._base_",
+        "mmscformer.configs.ablations",
         "mmscformer.configs.examples",
     ],
     package_dir={"mmscformer.configs": "configs"},

@@ -12,6 +12,7 @@ compat.apply()
 # The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
 _MODULE_BY_FUNCTION = {
     "Predictor": "predictor",
+    "analyze": "analysis",
     "benchmark": "benchmarking",
     "check_data": "checking",
     "describe_environment": "environment",

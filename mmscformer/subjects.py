@@ -11,6 +11,7 @@ from torch import nn
 from .engine.config import ConfigSource, bundled_configs
 from .engine.run_record import run_of
 from .errors import ConfigError
+from .extras import require
 from .paths import PathLike
 from .timm_loading import Normalised, load_timm_model
 from .trained import load_trained, normalisation_of
@@ -35,6 +36,14 @@ class Subject:
     outputs: int = 0
     classes: list[str] | None = None
     run: dict[str, Any] | None = None
+
+    def caption(self, label: int) -> str:
+        """A class's name, in words for ImageNet's. -1 stands for no class."""
+        if label < 0:
+            return "feature length"
+        if self.outputs == 1000 and (not self.classes or self.classes[0] == "n01440764"):
+            return require("timm.data").ImageNetInfo().index_to_description(label).split(",")[0]
+        return self.classes[label] if self.classes else f"class {label}"
 
 
 def names_config(model: ConfigSource) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 from .iformer import IFormer
 from .iformer_arch import IFORMER_VARIANTS, IFormerArch
+from .pooled_norm import PooledLayerNorm
 from .scformer import SCFormer
 from .scformer_arch import SCFORMER_VARIANTS, SCFormerArch
 from .staged import StagedBackbone
@@ -18,6 +19,7 @@ __all__ = [
     "SCFORMER_VARIANTS",
     "IFormer",
     "IFormerArch",
+    "PooledLayerNorm",
     "SCFormer",
     "SCFormerArch",
     "StagedBackbone",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
-_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def _scratch_statistics(block: nn.Module) -> Iterator[None]:
 
 def run_with_recompute(block: nn.Module, x: Tensor) -> Tensor:
     """Return ``block(x)``, computing it again in the backward pass instead of storing its maps."""
-    if _is_compiling():  # The compiler applies the update of the statistics once by itself.
+    if is_compiling():  # The compiler applies the update of the statistics once by itself.
         return checkpoint(block, x, use_reentrant=False)
     has_run = False
 

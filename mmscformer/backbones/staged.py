@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, TypeVar
 
@@ -19,6 +19,7 @@ from .archs import resolve_arch
 from .norms import NormFactory, norm_factory
 from .recompute import run_with_recompute
 
+Stem = Callable[[Tensor], Tensor]
 _Self = TypeVar("_Self", bound="StagedBackbone")
 
 
@@ -132,11 +133,12 @@ class StagedBackbone(BaseModule):
 
     # Running
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, stem: Stem | None = None) -> tuple[Tensor, ...]:
+        """``stem``, if given, runs in place of the backbone's own."""
         try:
             maps = {
                 i: self.out_norms[str(i)](each) if self.out_norms else each
-                for i, each in enumerate(self.stage_maps(x))
+                for i, each in enumerate(self.stage_maps(x, stem))
                 if i in self.out_indices
             }
         except ValueError as error:
@@ -149,7 +151,7 @@ class StagedBackbone(BaseModule):
         # Compiled mmcv's RoIAlign misreads channels-last maps, and necks keep their input's layout.
         return tuple(maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices)
 
-    def stage_maps(self, x: Tensor) -> Iterator[Tensor]:
+    def stage_maps(self, x: Tensor, stem: Stem | None = None) -> Iterator[Tensor]:
         """Each stage's map in turn, before any output norm."""
         recompute = self.with_cp and torch.is_grad_enabled()
 
@@ -157,7 +159,8 @@ class StagedBackbone(BaseModule):
             is_trained = stage >= self.frozen_stages
             return run_with_recompute(module, x) if recompute and is_trained else module(x)
 
-        x = run(self.stem_module(), x.contiguous(memory_format=self.memory_format), -1)
+        x = x.contiguous(memory_format=self.memory_format)
+        x = stem(x) if stem else run(self.stem_module(), x, -1)
         for stage in range(self.num_stages):
             x = self.enter_stage(stage, x)
             for block in self.blocks_of(stage):

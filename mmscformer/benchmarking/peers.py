@@ -28,7 +28,7 @@ def build_peer(name: str) -> nn.Module:
 
 def reparameterised(model: nn.Module) -> nn.Module:
     """A copy with its training-time branches merged."""
-    return require("timm.utils").reparameterize_model(model.eval())
+    return require("timm.utils").reparameterize_model(model.eval()).eval()
 
 
 @torch.no_grad()

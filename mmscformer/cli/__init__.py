@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ..errors import UserError
 from ..version import __version__
 from . import (
+    analyze,
     benchmark,
     check_data,
     demo,
@@ -35,6 +36,7 @@ _COMMANDS = {
     "benchmark": benchmark,
     "robustness": robustness,
     "table": table,
+    "analyze": analyze,
     "demo": demo,
     "env": env,
 }

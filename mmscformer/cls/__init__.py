@@ -7,10 +7,9 @@ from .classes import settle_classes
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
 from .exporting import exportable
-from .neck import PooledLayerNorm
 from .predicting import draw_sample, predict_picture
 
-__all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier", "PooledLayerNorm"]
+__all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier"]
 
 _LAYOUT = """\
 The data is read from class folders. ImageNet is published at https://image-net.org; its

@@ -13,7 +13,7 @@ from .folding import Kernel, conv_then_norm, norm_then_convs
 from .fused_conv import is_plain_cpu_inference
 
 # The most of a feed-forward's hidden map that exists at once on a CPU, so that it stays cached.
-STRIP_BYTES = 4 * 2**20
+STRIP_BYTES = 6 * 2**20
 
 
 class FeedForward(nn.Module):
@@ -87,8 +87,16 @@ class GlobalMixer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         sca, normed = self.sca, self.norm(x)
         value = sca.value(normed)
-        mixed = sca.mix(sca.attention(normed).to(value.dtype), value)
-        return sca.proj(torch.addcmul(mixed, mixed, sca.gate(value)), x)
+        attention, gate = sca.attention(normed).to(value.dtype), sca.gate(value)
+        if not is_plain_cpu_inference(x):
+            mixed = sca.mix(attention, value)
+            return sca.proj(torch.addcmul(mixed, mixed, gate), x)
+        # Written over the gate, the heads' products need no copy to join them.
+        by_head = (sca.num_heads, sca.head_width)
+        heads, gates = (each.unflatten(1, by_head).permute(0, 1, 3, 4, 2) for each in (value, gate))
+        mixed = (heads.flatten(2, 3) @ attention.mT).view(gates.shape)
+        torch.addcmul(mixed, mixed, gates, out=gates)
+        return sca.proj(gate, x)
 
 
 def fuse_scformer_block(block: Any) -> nn.Module:

@@ -7,21 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backbones.recompute import is_compiling
+
 
 def is_plain_cpu_inference(x: Tensor) -> bool:
     """Whether ``x`` is real float32 data on the CPU that nothing traces or differentiates."""
     return (
         type(x) is Tensor
-        and not _is_compiling()
+        and not is_compiling()
         and x.is_cpu
         and x.dtype == torch.float32
         and not x.requires_grad
         and not torch.jit.is_tracing()
         and not _is_autocast()
     )
-
-
-_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 
 
 def _is_autocast() -> bool:
@@ -45,6 +44,8 @@ class FusedConv(nn.Module):
         self.bias = nn.Parameter(bias.clone(), False)
         self.stride, self.groups, self.gelu = [stride, stride], groups, gelu
         self.padding = [side // 2 for side in weight.shape[2:]]
+        self._is_pointwise = (stride, groups, self.padding) == (1, 1, [0, 0])
+        self._activation: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
         self._packed: Tensor | None = None
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
@@ -59,17 +60,33 @@ class FusedConv(nn.Module):
         return F.gelu(x) if self.gelu else x
 
     def _in_one_call(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        return (self._packed_product if self._is_pointwise else self._packed_conv)(x, shortcut)
+
+    def _packed_product(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        """A 1x1 conv has less to set up in each call as a matrix product."""
+        ops, (batch, channels, height, width) = torch.ops.mkldnn, x.shape
+        tokens = x.permute(0, 2, 3, 1).reshape(-1, channels)
+        if self._packed is None:
+            self._packed = ops._reorder_linear_weight(self.weight.flatten(1), tokens.shape[0])
+        if shortcut is None:
+            out = ops._linear_pointwise.default(tokens, self._packed, self.bias, *self._activation)
+        else:
+            shortcut = shortcut.permute(0, 2, 3, 1).reshape(tokens.shape[0], -1)
+            out = ops._linear_pointwise.binary(tokens, shortcut, self._packed, self.bias, "add")
+        return out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+
+    def _packed_conv(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
         ops = torch.ops.mkldnn
-        geometry = (self.padding, self.stride, [1, 1], self.groups)
+        conv, geometry = (
+            ops._convolution_pointwise,
+            (self.padding, self.stride, [1, 1], self.groups),
+        )
         if self._packed is None:
             self._packed = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
-        if shortcut is not None:
-            return ops._convolution_pointwise.binary(
-                x, shortcut, self._packed, self.bias, *geometry, "add", None, None, [], None
-            )
-        activation = ("gelu", [], "none") if self.gelu else ("none", [], "")
-        return ops._convolution_pointwise.default(
-            x, self._packed, self.bias, *geometry, *activation
+        if shortcut is None:
+            return conv.default(x, self._packed, self.bias, *geometry, *self._activation)
+        return conv.binary(
+            x, shortcut, self._packed, self.bias, *geometry, "add", None, None, [], None
         )
 
     # The packed copy cannot be pickled, and must follow the weights.
@@ -92,8 +109,8 @@ def has_fused_kernels() -> bool:
     values = torch.arange(8 * 8 * 9, dtype=torch.float32, device="cpu").sin()
     x = values.view(1, 8, 9, 8).permute(0, 3, 1, 2)
     try:
-        for weight in (values.view(8, 8, 3, 3), values[:72].view(8, 1, 3, 3)):
-            conv = FusedConv(weight, values[:8], groups=8 // weight.shape[1], gelu=True)
+        for weight in (values.view(8, 8, 3, 3), values[:64].view(8, 8, 1, 1)):
+            conv = FusedConv(weight, values[:8], gelu=True)
             for shortcut in (None, x):
                 fused, plain = conv._in_one_call(x, shortcut), conv._step_by_step(x, shortcut)
                 if not torch.allclose(fused, plain, rtol=1e-5, atol=1e-4):

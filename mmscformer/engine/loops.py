@@ -8,6 +8,7 @@ from mmengine.registry import LOOPS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch import nn
 
+from ..errors import ConfigError
 from . import divergence
 from .accumulation import accumulated_step, is_between_updates
 from .batches import endless_indices, epoch_indices, load_batches
@@ -79,10 +80,7 @@ class _SafeSteps:
         runner = self.runner
         reseed(runner.seed, Purpose.STEP, runner.rank, self._iter)
         runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=pieces[0])
-        if runner.accumulate > 1:
-            outputs = accumulated_step(runner.model, pieces, runner.optim_wrapper)
-        else:
-            outputs = runner.model.train_step(pieces[0], optim_wrapper=runner.optim_wrapper)
+        outputs = self._update(pieces)
         bad_losses = divergence.non_finite_losses(outputs)
         any_bad, self._stop_signal = largest_over_ranks(
             len(bad_losses), self._stop_request.signal_number
@@ -94,6 +92,22 @@ class _SafeSteps:
             "after_train_iter", batch_idx=batch_idx, data_batch=pieces[0], outputs=outputs
         )
         self._iter += 1
+
+    def _update(self, pieces: list[Any]) -> dict[str, Any]:
+        model, wrapper = self.runner.model, self.runner.optim_wrapper
+        try:
+            if self.runner.accumulate > 1:
+                return accumulated_step(model, pieces, wrapper)
+            return model.train_step(pieces[0], optim_wrapper=wrapper)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise ConfigError(
+                "A BatchNorm got one value a channel to train on, as UperNet's pooled branch does "
+                "at a batch of 1. Set train_dataloader.batch_size to 2 or more (with_cp saves "
+                "memory), or give that part GroupNorm: --cfg-options "
+                "model.decode_head.norm_cfg.type=GN +model.decode_head.norm_cfg.num_groups=32"
+            ) from error
 
     def _refuse_bad_loss(self, names: str) -> None:
         what, step = f"the loss is not finite ({names})", self._iter + 1

@@ -46,8 +46,13 @@ def load_backbone(backbone: Loadable, source: PathLike, prefix: str | None = Non
     Raises:
         CheckpointError: The file is unreadable, or its trunk is not this backbone's.
     """
-    name = str(source)
-    checkpoint = read_checkpoint(source)
+    return fill_backbone(backbone, read_checkpoint(source), str(source), prefix)
+
+
+def fill_backbone(
+    backbone: Loadable, checkpoint: dict[str, Any], name: str, prefix: str | None = None
+) -> int:
+    """``load_backbone``, for a checkpoint that has been read."""
     found = _find_backbone(model_state(checkpoint, name), backbone, prefix, name)
     wanted = backbone.state_dict()
     given = {key: tensor for key, tensor in found.items() if backbone.builds(key)}

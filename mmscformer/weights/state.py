@@ -22,11 +22,23 @@ def model_state(checkpoint: Mapping[str, Any], name: str) -> State:
             continue
         state = {str(key): value for key, value in candidate.items() if isinstance(value, Tensor)}
         if state:
-            return {_unwrapped(key): value for key, value in state.items()}
+            return _in_our_layout({_unwrapped(key): value for key, value in state.items()})
     raise CheckpointError(
         f"{name} holds no weights. Its keys are {some_of(map(str, checkpoint))}; expected tensors "
         "at the top or under 'state_dict' or 'model'."
     )
+
+
+def _in_our_layout(state: State) -> State:
+    """iFormer's authors keep their classifier's parts side by side, with no prefixes."""
+    if not {"patch_embed.proj1.weight", "pos_embed1", "norm.weight", "head.weight"} <= set(state):
+        return state
+    places = {"norm": "neck.norm", "head": "head.fc"}
+    renamed = {}
+    for key, tensor in state.items():
+        part, dot, rest = key.partition(".")
+        renamed[places.get(part, f"backbone.{part}") + dot + rest] = tensor
+    return renamed
 
 
 def _unwrapped(key: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mmpretrain.registry import MODELS
+from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 

@@ -1,0 +1,10 @@
+# Nearest to Table 6, row 1: 7x7 depthwise mixers only. See docs/backbone.md.
+_base_ = ["../scformer_ml_300e_in1k.py"]
+
+depths = (3, 3, 9, 3)
+mixers = [["conv7"] * depth for depth in depths]
+model = dict(
+    backbone=dict(
+        arch=dict(_delete_=True, base="ml", depths=depths, mixers=mixers, depthwise_ffn_stages=0)
+    )
+)
