@@ -9,6 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.hooks import Hook
 from mmengine.registry import RUNNERS
 
 from .data.classes import check_head_sizes
@@ -140,13 +141,10 @@ def test(
         task_of(cfg).enable_tta(cfg)
     # The averaged weights load directly. The hook would swap parameters that fusion replaces.
     cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
+    hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
     runner = RUNNERS.build(cfg)
-    if fuse:
-        runner.register_hook(FuseHook())
-    if show_dir is not None:
-        if (draw_sample := task_of(cfg).draw_sample) is None:
-            raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")
-        runner.register_hook(DrawPredictionsHook(Path(show_dir), draw_sample))
+    for hook in hooks:
+        runner.register_hook(hook)
     metrics = {
         # Through text, or a float32 93.47 would become 93.47000122070312.
         name: float(str(value)) if math.isfinite(value) else None
@@ -159,6 +157,18 @@ def test(
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # For pytest, where a user imports it.
+
+
+def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
+    if show_dir is None:
+        return []
+    task = task_of(cfg)
+    if task.draw_sample:
+        return [DrawPredictionsHook(Path(show_dir), task.draw_sample)]
+    if task.draw_from_metric is None:
+        raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")
+    task.draw_from_metric(cfg, Path(show_dir))
+    return []
 
 
 def _prepare(

@@ -33,6 +33,7 @@ def recipe_of(cfg: Config) -> dict[str, Any]:
         "data": {
             "train": training.get("dataset"),
             "sampler": training.get("sampler"),
+            "batch_sampler": training.get("batch_sampler"),
             "val": validation.get("dataset"),
         },
         "schedule": {

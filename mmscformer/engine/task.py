@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
@@ -32,6 +33,7 @@ class Task:
         predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
             and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
+        draw_from_metric: In its place, makes a config's metric draw into a folder.
         exportable: From a model to a module that returns a tuple of tensors, and their names.
         synthetic_sample: From (height, width) to a data sample with made-up labels.
     """
@@ -41,5 +43,6 @@ class Task:
     settle_classes: Callable[[Config, PathLike | None], None] = lambda cfg, checkpoint: None
     predict_picture: Callable[..., Any] | None = None
     draw_sample: Callable[..., Any] | None = None
+    draw_from_metric: Callable[[Config, Path], None] | None = None
     exportable: Callable[[Any], tuple[Any, list[str]]] | None = None
     synthetic_sample: Callable[[int, int], Any] | None = None

@@ -14,6 +14,12 @@ from ..paths import PathLike, output_file, write_json
 from . import recipes
 from .report import TableReport
 
+
+def _retrieval(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
+    columns = {f"{titles[p]} {name}": f"{p}/{name}" for p in titles for name in ("rank-1", "mAP")}
+    return "retrieval", 1, columns
+
+
 # For each recipe: its table, the factor that gives per cent, and each column's metric.
 _COLUMNS = {
     recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
@@ -28,6 +34,10 @@ _COLUMNS = {
         },
     ),
     recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
+    recipes.SYSU.name: _retrieval({"sysu_all": "SYSU all", "sysu_indoor": "SYSU indoor"}),
+    recipes.LLCM.name: _retrieval(
+        {"llcm_vis_to_ir": "LLCM VIS to IR", "llcm_ir_to_vis": "LLCM IR to VIS"}
+    ),
 }
 
 

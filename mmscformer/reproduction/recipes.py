@@ -32,7 +32,10 @@ DISTILLED = Recipe("{}_300e_in1k_distill", {"model.type": "HardDistilledClassifi
 # 1,021 of COCO's 118,287 training pictures have no object, and are left out.
 MASK_RCNN = Recipe("maskrcnn_{}_1x_coco", {"model.type": "MaskRCNN"}, (117_266, 5_000))
 SEMANTIC_FPN = Recipe("fpn_{}_40k_ade20k", {"model.decode_head.type": "FPNHead"}, (20_210, 2_000))
-RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN)
+# The sets' sizes are not checked; another number of people shows as a change in the model.
+SYSU = Recipe("agw_{}_sysu", {"model.type": "AGW", "data.train.type": "SYSUMM01"}, None)
+LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, None)
+RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
 
 
 def _at(node: Any, dotted: str) -> Any:

@@ -11,6 +11,7 @@ _TITLES = {
     "classification": "ImageNet-1K",
     "robustness": "Robustness (lower mCE is better)",
     "dense": "Mask R-CNN on COCO, and Semantic FPN on ADE20K",
+    "retrieval": "Visible-infrared retrieval with AGW",
     "latency": "Backbone latency at 512x512 (the paper's is on a 2080 Ti, at an unstated batch)",
 }
 

@@ -1,0 +1,3 @@
+_base_ = ["_base_/agw_llcm.py"]
+
+model = dict(backbone=dict(arch="l"))

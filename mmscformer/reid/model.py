@@ -1,0 +1,88 @@
+"""AGW over one of our backbones."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from mmpretrain.models import GeneralizedMeanPooling
+from torch import Tensor, nn
+
+from ..backbones import StagedBackbone
+from ..errors import ConfigError
+from .layouts import Shot
+from .triplet import triplet_loss_over_processes
+
+
+@MODELS.register_module()
+class AGW(BaseModel):
+    """A stem for each modality, shared stages, GeM pooling, a BatchNorm and a classifier.
+
+    The backbone's own stem is the visible one. The infrared one starts as a copy of it.
+
+    Args:
+        backbone: The config of an SCFormer or an IFormer. Its last output is used.
+        num_identities: People in the training set.
+        data_preprocessor: As for any model.
+    """
+
+    def __init__(
+        self,
+        backbone: Mapping[str, Any],
+        num_identities: int,
+        data_preprocessor: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(data_preprocessor)
+        self.backbone = MODELS.build(dict(backbone))
+        if not isinstance(self.backbone, StagedBackbone):
+            raise ConfigError(f"AGW needs an SCFormer or an IFormer, not {backbone['type']}.")
+        width = self.backbone.out_channels[-1]
+        self.infrared_stem = copy.deepcopy(self.backbone.stem_module())
+        self.pool = GeneralizedMeanPooling(p=3.0, clamp=True, p_trainable=False)
+        self.neck = nn.BatchNorm1d(width)
+        self.neck.bias.requires_grad_(False)
+        self.classifier = nn.Linear(width, num_identities, bias=False)
+        nn.init.normal_(self.classifier.weight, std=0.001)
+
+    def init_weights(self) -> None:
+        was_loaded = self.backbone.has_loaded_weights
+        self.backbone.init_weights()
+        if not was_loaded:
+            self.infrared_stem.load_state_dict(self.backbone.stem_module().state_dict())
+
+    def train(self, mode: bool = True) -> "AGW":
+        super().train(mode)
+        if mode:  # The backbone's frozen_stages and norm_eval hold for both stems.
+            stems = self.infrared_stem.modules(), self.backbone.stem_module().modules()
+            for infrared, visible in zip(*stems, strict=True):
+                infrared.training = visible.training
+        return self
+
+    def _pooled(self, pictures: Tensor, is_infrared: Tensor) -> Tensor:
+        def stems(x: Tensor) -> Tensor:
+            pairs = (self.backbone.stem_module(), ~is_infrared), (self.infrared_stem, is_infrared)
+            maps = torch.cat([stem(x[chosen]) for stem, chosen in pairs if chosen.any()])
+            restored = maps[is_infrared.int().argsort(stable=True).argsort()]
+            return restored.contiguous(memory_format=self.backbone.memory_format)
+
+        return self.pool(self.backbone(pictures, stems)[-1].float())
+
+    def forward(self, inputs: Tensor, data_samples: Sequence[Any], mode: str = "tensor") -> Any:  # type: ignore[override]
+        flags = [Shot(*sample.shot).infrared for sample in data_samples]
+        pooled = self._pooled(inputs, torch.tensor(flags, device=inputs.device))
+        features = self.neck(pooled)
+        if mode == "loss":
+            labels = torch.cat([sample.gt_label for sample in data_samples])
+            return {
+                "loss_identity": F.cross_entropy(self.classifier(features), labels),
+                "loss_triplet": triplet_loss_over_processes(pooled, labels),
+            }
+        features = F.normalize(features.float())
+        if mode == "tensor":
+            return features
+        for sample, feature in zip(data_samples, features, strict=True):
+            sample.feature = feature
+        return data_samples
