@@ -16,6 +16,7 @@ TINY_ARCH = dict(
     depthwise_ffn_stages=1,
     num_heads=(1, 1, 2, 2),
 )
+TINY_IFORMER = dict(channels=(40, 40, 72, 48), attention_heads=((1,), (1,), (1, 2), (1,)))
 TINY_BACKBONE = {
     "model.backbone.arch._delete_": True,
     "model.backbone.arch": TINY_ARCH,
@@ -109,3 +110,16 @@ def finish(process, status=0):
 
 def run(*command, status=0, **env):
     return finish(start(*command, **env), status)
+
+
+def tiny_backbone(family, **options):
+    """A very small SCFormer or IFormer, whose every weight matters."""
+    import mmscformer
+
+    arch = TINY_ARCH if family == "SCFormer" else TINY_IFORMER
+    return randomise(getattr(mmscformer, family)(**{"arch": arch, **options}))
+
+
+def relative_error(actual, expected):
+    pairs = zip(actual, expected, strict=True)
+    return max(float((torch.as_tensor(a) - b).norm() / b.norm()) for a, b in pairs)

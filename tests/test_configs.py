@@ -1,10 +1,15 @@
+from collections import Counter
+
 import pytest
 import torch
 from mmengine.registry import MODELS, DefaultScope
 
+import mmscformer
 from mmscformer.engine.config import bundled_configs
+from mmscformer.engine.option_syntax import parse_options
+from mmscformer.errors import ConfigError
 
-from .helpers import VARIANTS, config
+from .helpers import VARIANTS, config, tiny_config
 
 WHOLE_MODEL_PARAMETERS = {
     "maskrcnn_scformer_m_1x_coco": 31_524_000,
@@ -79,3 +84,56 @@ def test_ade20k_stretches_the_picture_and_not_the_labels(shared_data, split):
     assert min(height, width) == 512 and max(height, width) % 32 == 0
     with Image.open(sample["data_samples"].img_path) as picture:
         assert sample["data_samples"].gt_sem_seg.shape == picture.size[::-1]
+
+
+def test_upernet_recipe():
+    cfg = config("upernet_iformer_s_160k_ade20k", {"model.backbone.out_norm": False})
+    with DefaultScope.overwrite_default_scope("mmseg"), torch.device("meta"):
+        model = MODELS.build(cfg.model)
+    assert sum(p.numel() for p in model.parameters()) == 49_165_612
+    assert cfg.optim_wrapper.optimizer == dict(type="AdamW", lr=6e-5, weight_decay=0.01)
+    assert (cfg.train_cfg.max_iters, cfg.auto_scale_lr.base_batch_size) == (160_000, 16)
+    assert (cfg.param_scheduler[0].end, cfg.param_scheduler[1].power) == (1500, 1)
+    assert (model.auxiliary_head.in_index, model.auxiliary_head.loss_decode.loss_weight) == (2, 0.4)
+    scales, flips, *_ = cfg.tta_pipeline[1].transforms
+    assert (scales[0].scale_factor, scales[-1].scale_factor, len(flips)) == (0.5, 1.75, 2)
+
+
+def test_upernet_at_a_batch_of_1_gets_a_remedy_that_works(shapes):
+    cfg = tiny_config("seg", shapes, {"train_dataloader.batch_size": 1, "train_cfg.max_iters": 1})
+    cfg.model.neck = None
+    cfg.model.decode_head = config("upernet_scformer_l_160k_ade20k").model.decode_head
+    cfg.model.decode_head.update(in_channels=[8, 8, 16, 16], channels=64, num_classes=4)
+    with pytest.raises(ConfigError, match="batch_size to 2 or more") as raised:
+        mmscformer.train(cfg)
+    remedy = parse_options(str(raised.value).partition("--cfg-options")[2].split())
+    assert mmscformer.train(cfg, cfg_options=remedy).iter == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("scformer_ml_conv7_only", {"Conv2d": 18}),
+        ("scformer_ml_sca_last", {"Conv2d": 14, "SpatialCoordinationAttention": 4}),
+        (
+            "scformer_ml_no_sffn",
+            {"InceptionLocalRepresentation": 9, "SpatialCoordinationAttention": 9},
+        ),
+        (
+            "scformer_ml_shallow",
+            {"InceptionLocalRepresentation": 9, "SpatialCoordinationAttention": 9},
+        ),
+        (
+            "scformer_ml_square_pools",
+            {"InceptionLocalRepresentation": 11, "SpatialCoordinationAttention": 11},
+        ),
+        ("iformer_s_no_pooling", {"InceptionMixer": 18}),
+        ("iformer_s_5x5", {"InceptionMixer": 18}),
+    ],
+)
+def test_ablations(name, counts):
+    backbone = MODELS.build(config(f"ablations/{name}").model.backbone).eval()
+    mixers = [block.mixer for stage in range(4) for block in backbone.blocks_of(stage)]
+    assert Counter(type(mixer).__name__ for mixer in mixers) == counts
+    assert backbone.arch_record["name"] is None
+    assert backbone(torch.zeros(1, 3, 32, 32))[0].isfinite().all()

@@ -42,10 +42,12 @@ class LowFrequencyMixer(nn.Module):
         qkv = tokens.reshape(batch, -1, 3, self.heads, HEAD_WIDTH).permute(2, 0, 3, 1, 4)
         # The fused kernel never holds the tokens x tokens matrix.
         mixed = F.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2)
-        mixed = mixed.reshape(batch, x.shape[2], x.shape[3], channels).permute(0, 3, 1, 2)
-        if self.stride == 1:
-            return mixed
-        return F.interpolate(mixed, scale_factor=self.stride)[:, :, :height, :width]
+        mixed = mixed.reshape(batch, x.shape[2], x.shape[3], channels)
+        if self.stride > 1:  # Enlarges and crops at once, so a graph serves odd and even sizes.
+            for axis, length in ((2, width), (1, height)):
+                cells = torch.arange(length, device=x.device) // self.stride
+                mixed = mixed.index_select(axis, cells)
+        return mixed.permute(0, 3, 1, 2)
 
 
 class InceptionMixer(nn.Module):

@@ -9,14 +9,19 @@ from mmengine.registry import MODELS
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mmscformer import SCFormer
+from mmscformer import IFormer, SCFormer
 from mmscformer.backbones.layers import DropPath
 from mmscformer.backbones.sca import SpatialCoordinationAttention
 from mmscformer.errors import ConfigError
 
-from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, randomise
+from ..helpers import TINY_ARCH, TINY_IFORMER, VARIANTS, assert_same_tensors, randomise
 
-every_variant = pytest.mark.parametrize("arch", VARIANTS)
+TINY = {SCFormer: TINY_ARCH, IFormer: TINY_IFORMER}
+both_families = pytest.mark.parametrize("family", TINY)
+# iFormer's B and L differ from S in size only, and take many seconds to build.
+every_variant = pytest.mark.parametrize(
+    ("family", "arch"), [*((SCFormer, arch) for arch in VARIANTS), (IFormer, "s")]
+)
 
 
 def backward(model, x):
@@ -37,8 +42,8 @@ def check_shapes(model, height, width):
 
 
 @every_variant
-def test_any_size(arch):
-    model = MODELS.build(dict(type="SCFormer", arch=arch.upper())).eval()
+def test_any_size(family, arch):
+    model = MODELS.build(dict(type=family.family, arch=arch.upper())).eval()
     assert model.out_strides == (4, 8, 16, 32)
     rng = random.Random(arch)
     drawn = [(rng.randint(1, 130), rng.randint(1, 130)) for _ in range(3)]
@@ -47,8 +52,8 @@ def test_any_size(arch):
 
 
 @every_variant
-def test_every_parameter_gets_a_gradient_with_and_without_recomputation(arch):
-    plain = SCFormer(arch, drop_path_rate=0.1)
+def test_every_parameter_gets_a_gradient_with_and_without_recomputation(family, arch):
+    plain = family(arch, drop_path_rate=0.1)
     recomputing = copy.deepcopy(plain)
     recomputing.with_cp = True
     x = torch.randn(3, 3, 65, 48)
@@ -64,12 +69,13 @@ def test_every_parameter_gets_a_gradient_with_and_without_recomputation(arch):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_out_indices_build_only_what_is_used(seed):
+@both_families
+def test_any_out_indices_build_only_what_is_used(family, seed):
     rng = random.Random(seed)
     indices = rng.sample(range(4), rng.randint(1, 4))
     options = dict(out_norm=rng.random() < 0.5, in_channels=rng.randint(1, 5))
-    whole = randomise(SCFormer(TINY_ARCH, **options))
-    model = SCFormer(TINY_ARCH, out_indices=indices, **options)
+    whole = randomise(family(TINY[family], **options))
+    model = family(TINY[family], out_indices=indices, **options)
     assert not model.load_state_dict(whole.state_dict(), strict=False).missing_keys
     x = torch.randn(2, model.in_channels, rng.randint(1, 99), rng.randint(1, 99))
     for index, output in zip(indices, backward(model, x), strict=True):
@@ -84,11 +90,12 @@ def test_negative_and_single_indices():
 
 
 @every_variant
-def test_frozen_stages_stay_fixed_and_the_rest_learns(arch):
-    model = SCFormer(arch, frozen_stages=2, with_cp=True).eval().train()
+def test_frozen_stages_stay_fixed_and_the_rest_learns(family, arch):
+    model = family(arch, frozen_stages=2, with_cp=True).eval().train()
     before = copy.deepcopy(model.state_dict())
     backward(model, torch.randn(2, 3, 40, 40))
     frozen = ("stem.", "stages.0.", "stages.1.", "out_norms.0.", "out_norms.1.")
+    frozen += ("patch_embed.", "patch_embed2.", "pos_embed1", "pos_embed2", "blocks1.", "blocks2.")
     for name, parameter in model.named_parameters():
         assert (parameter.grad is None) == name.startswith(frozen), name
     for name, buffer in model.named_buffers():
@@ -107,9 +114,9 @@ def test_frozen_stages_count_as_in_resnet(frozen_stages, first_trained):
 
 
 @every_variant
-def test_norm_eval_survives_train_and_reverted_syncbn(arch):
-    model = SCFormer(arch, norm_eval=True, norm_cfg=dict(type="SyncBN", requires_grad=False))
-    assert isinstance(model.stem[0].norm, nn.SyncBatchNorm)
+def test_norm_eval_survives_train_and_reverted_syncbn(family, arch):
+    model = family(arch, norm_eval=True, norm_cfg=dict(type="SyncBN", requires_grad=False))
+    assert any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
     model = revert_sync_batchnorm(model).train()
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
     assert model.training and norms
@@ -117,18 +124,19 @@ def test_norm_eval_survives_train_and_reverted_syncbn(arch):
 
 
 @every_variant
-def test_group_norm_fits_every_width(arch):
-    model = SCFormer(arch, norm_cfg=dict(type="GN", num_groups=32))
+def test_group_norm_fits_every_width(family, arch):
+    model = family(arch, norm_cfg=dict(type="GN", num_groups=32))
     assert not list(model.buffers())
     norms = [module for module in model.modules() if isinstance(module, nn.GroupNorm)]
     assert {norm.num_groups == math.gcd(32, norm.num_channels) for norm in norms} == {True}
     check_shapes(model, 1, 1)
 
 
-def test_recomputation_stores_less():
+@pytest.mark.parametrize(("family", "arch"), [(SCFormer, "xxs"), (IFormer, TINY_IFORMER)])
+def test_recomputation_stores_less(family, arch):
     def stored_bytes(with_cp):
         sizes = []
-        model = SCFormer("xxs", with_cp=with_cp, frozen_stages=1)
+        model = family(arch, with_cp=with_cp, frozen_stages=1)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), bool):
             model(torch.randn(2, 3, 128, 128))
         return sum(sizes)
@@ -170,29 +178,31 @@ def test_attention_sums_in_float32_under_autocast():
 
 
 @every_variant
-def test_fresh_weights_give_usable_features(arch):
-    for output in SCFormer(arch).eval()(torch.randn(1, 3, 64, 64)):
+def test_fresh_weights_give_usable_features(family, arch):
+    for output in family(arch).eval()(torch.randn(1, 3, 64, 64)):
         assert 1e-3 < output.std() < 100
 
 
-def test_init_weights_keeps_loaded_weights():
-    trained = randomise(SCFormer(TINY_ARCH)).state_dict()
-    model = SCFormer(TINY_ARCH, init_cfg=dict(type="Constant", layer="Conv2d", val=7))
+@both_families
+def test_init_weights_keeps_loaded_weights(family):
+    trained = randomise(family(TINY[family])).state_dict()
+    model = family(TINY[family], init_cfg=dict(type="Constant", layer="Conv2d", val=7))
     untouched = copy.deepcopy(model)
     model.load_state_dict(trained)
     model.init_weights()
     assert_same_tensors(model.state_dict(), trained)
     untouched.init_weights()
-    assert (untouched.stem[0].conv.weight == 7).all()
+    assert (untouched.get_parameter(family.first_conv_key) == 7).all()
 
 
 @pytest.mark.parametrize("options", [dict(norm_eval=True), dict(frozen_stages=0)])
-def test_freezing_random_weights_warns(log, options):
-    torch.save(randomise(SCFormer(TINY_ARCH)).state_dict(), "w.pth")
+@both_families
+def test_freezing_random_weights_warns(family, log, options):
+    torch.save(randomise(family(TINY[family])).state_dict(), "w.pth")
     init_cfg = dict(type="Pretrained", checkpoint="w.pth")
-    SCFormer(TINY_ARCH, init_cfg=init_cfg, **options).init_weights()
+    family(TINY[family], init_cfg=init_cfg, **options).init_weights()
     assert "WARNING" not in log()
-    SCFormer(TINY_ARCH, **options).init_weights()
+    family(TINY[family], **options).init_weights()
     assert "over random weights" in log()
 
 
@@ -205,6 +215,8 @@ def test_freezing_random_weights_warns(log, options):
         (dict(arch={**TINY_ARCH, "depths": (1, 1, 1)}), "four positive integers"),
         (dict(arch={**TINY_ARCH, "num_heads": (1, 1, 5, 1)}), "stage 2 has 16 channels"),
         (dict(arch={**TINY_ARCH, "pool_sizes": (2, 2, 2, 2)}), "pool_sizes"),
+        (dict(arch={**TINY_ARCH, "mixers": [["sca"]] * 4}), r"of the lengths \(2, 1, 1, 2\)"),
+        (dict(arch=dict(base="xl")), "no arch 'xl'"),
         (dict(out_indices=()), "out_indices"),
         (dict(out_indices=(4,)), "out_indices"),
         (dict(out_indices=(3, -1)), "each once"),
@@ -229,15 +241,17 @@ def test_unknown_arguments_raise():
         SCFormer("xxs", depth=50)
 
 
-def test_training_batchnorm_on_one_value_gets_a_remedy():
+@both_families
+def test_training_batchnorm_on_one_value_gets_a_remedy(family):
     with pytest.raises(ConfigError, match="batch of 2 or more"):
-        SCFormer(TINY_ARCH)(torch.randn(1, 3, 20, 20))
+        family(TINY[family])(torch.randn(1, 3, 20, 20))
 
 
 @pytest.mark.parametrize("in_channels", [1, 3])
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-def test_gradients_match_double_precision_in_either_layout(in_channels, layout):
-    model = SCFormer(TINY_ARCH, in_channels=in_channels)
+@both_families
+def test_gradients_match_double_precision_in_either_layout(family, in_channels, layout):
+    model = family(TINY[family], in_channels=in_channels)
     model.memory_format = layout
     exact = copy.deepcopy(model).double()
     x = torch.randn(2, in_channels, 96, 64)

@@ -1,0 +1,76 @@
+"""Writes model-index.yml, counting each bundled config's parameters and MACs.
+
+python benchmarks/model_index.py model-index.yml
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from mmengine.registry import MODELS, DefaultScope
+
+import mmscformer
+from mmscformer.deploy.counting import count_macs, count_parameters
+from mmscformer.engine.config import bundled_configs
+
+HEADER = """\
+# Written by benchmarks/model_index.py. There are no Results or Weights: no model has been trained.
+# FLOPs are multiply-accumulates, as across OpenMMLab, with the attention products counted.
+# Mask R-CNN's are for 1,000 proposals and 100 masks.
+"""
+COLLECTIONS = {
+    "SCFormer": (
+        "SCFormer: Spatial Coordination for Efficient and Robust Vision Transformers",
+        "https://openreview.net/forum?id=QRmpkVsvqS",
+    ),
+    "IFormer": ("Inception Transformer", "https://arxiv.org/abs/2205.12956"),
+}
+SIZES = {"maskrcnn": (800, 1280), "fpn": (512, 512), "upernet": (512, 2048)}
+
+
+def run_once(model: Any, pictures: torch.Tensor) -> None:
+    if hasattr(model, "roi_head"):
+        model.rpn_head(model.extract_feat(pictures))
+        model.roi_head.bbox_head(pictures.new_empty(1000, 256, 7, 7))
+        model.roi_head.mask_head(pictures.new_empty(100, 256, 14, 14))
+    elif hasattr(model, "infrared_stem"):
+        model.backbone(pictures)
+    else:
+        model(pictures)
+
+
+def describe(name: str) -> dict[str, Any]:
+    cfg = mmscformer.load_config(name)
+    size = SIZES.get(name.partition("_")[0], (224, 224))
+    with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        model = MODELS.build(cfg.model).eval().to("meta")
+    macs = count_macs(lambda: run_once(model, torch.empty(1, 3, *size, device="meta")))
+    return {
+        "Name": name,
+        "In Collection": cfg.model.backbone.type,
+        "Config": f"configs/{name}.py",
+        "Metadata": {
+            "Parameters": count_parameters(model),
+            "FLOPs": macs,
+            "Input Size": f"{size[0]}x{size[1]}",
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    index = {
+        "Collections": [
+            {"Name": name, "Paper": {"Title": title, "URL": url}, "README": "docs/backbone.md"}
+            for name, (title, url) in COLLECTIONS.items()
+        ],
+        "Models": [describe(name) for name in bundled_configs()],
+    }
+    parser.parse_args().output.write_text(HEADER + yaml.safe_dump(index, sort_keys=False))
+
+
+if __name__ == "__main__":
+    main()

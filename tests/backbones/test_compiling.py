@@ -1,0 +1,69 @@
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import mmscformer
+from mmscformer.backbones.compiling import compile_backbones
+
+from ..helpers import (
+    TINY_ARCH,
+    assert_same_tensors,
+    relative_error,
+    saved,
+    tiny_backbone,
+    tiny_config,
+)
+
+both_families = pytest.mark.parametrize("family", ["SCFormer", "IFormer"])
+
+
+@pytest.fixture(autouse=True)
+def _no_graphs_yet():
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "graphs"),
+    [
+        # The first block drops no path. The other five are two kinds, at five rates.
+        ("SCFormer", dict(arch={**TINY_ARCH, "depths": (6, 1, 1, 1)}, drop_path_rate=0.3), 3),
+        ("IFormer", dict(with_cp=True), 1),
+    ],
+)
+def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
+    plain = tiny_backbone(family, out_indices=0, **options)
+    compiled, counter = copy.deepcopy(plain), CompileCounter()
+    compile_backbones(compiled, backend=counter, fullgraph=True)
+    for size in [(128, 128), (160, 224), (133, 101)]:
+        x, outputs = torch.randn(2, 3, *size), []
+        for model in (plain, compiled):
+            torch.manual_seed(0)
+            outputs.append(model(x))
+            outputs[-1][0].square().mean().backward()
+        assert relative_error(*outputs) < 1e-6
+    assert counter.frame_count == graphs
+    assert_same_tensors(compiled.state_dict(), plain.state_dict())
+
+
+def test_the_flag_compiles_the_backbone_only_and_keeps_the_keys(shapes):
+    options = {"train_cfg.max_iters": 1, "compile_backbone": dict(backend="eager")}
+    options = {f"+{key}": value for key, value in options.items()}
+    cfg = tiny_config("seg", shapes, {**options, "model.backbone.arch.depths": (1, 1, 1, 1)})
+    model = mmscformer.train(cfg, compile=True, work_dir="run").model
+    compiled = [name for name, module in model.named_modules() if module._compiled_call_impl]
+    assert compiled == [f"backbone.stages.{stage}.blocks.0" for stage in range(4)]
+    backbone = mmscformer.SCFormer({**TINY_ARCH, "depths": (1, 1, 1, 1)})
+    assert {f"backbone.{key}" for key in backbone.state_dict()} < set(
+        saved("run/iter_1.pth")["state_dict"]
+    )
+
+
+@both_families
+def test_torch_export_with_a_free_batch_and_size(family):
+    model, free = tiny_backbone(family, out_indices=(0, 1)).eval(), torch.export.Dim.DYNAMIC
+    shapes = ({0: free, 2: free, 3: free},)
+    program = torch.export.export(model, (torch.randn(2, 3, 128, 160),), dynamic_shapes=shapes)
+    x = torch.randn(3, 3, 131, 205)
+    assert relative_error(program.module()(x), model(x)) < 1e-5

@@ -1,0 +1,169 @@
+import copy
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.engine.config import bundled_configs
+from mmscformer.engine.run_record import recipe_of
+from mmscformer.errors import DataError
+from mmscformer.reproduction.plan import split_batch
+
+from .cls.folders import small_run
+from .cls.test_robustness import some_photos
+from .helpers import REPO, config
+
+
+@pytest.mark.parametrize(
+    ("total", "largest", "gpus", "split"),
+    [
+        (2048, 128, 8, (8, 128, 2)),
+        (16, 2, 1, (1, 2, 8)),
+        (32, 4, 6, (4, 4, 2)),
+        (16, 2, 64, (16, 1, 1)),
+    ],
+)
+def test_the_total_batch_is_kept(total, largest, gpus, split):
+    assert split_batch(total, largest, gpus) == split
+
+
+def test_the_plan_is_in_order():
+    commands = [line for line in mmscformer.plan_table(16, ["m"]) if "mmscformer" in line]
+    assert [line.partition("mmscformer ")[2].split()[1] for line in commands] == [
+        "scformer_m_300e_in1k",
+        "maskrcnn_scformer_m_1x_coco",
+        "fpn_scformer_m_40k_ade20k",
+        "scformer_m",
+        "work_dirs",
+    ]
+    assert commands[1].startswith("torchrun --standalone --nproc-per-node=16 -m mmscformer")
+    assert "--pretrained work_dirs/scformer_m_300e_in1k/epoch_300.pth" in commands[1]
+    assert commands[1].endswith("train_dataloader.batch_size=1")
+
+
+def test_the_whole_chain_in_miniature(shared_data, capsys):
+    for split in ("train", "val"):
+        some_photos(shared_data, f"data/imagenet/{split}", 4)
+    Path("data/coco").symlink_to(shared_data / "coco")
+    Path("data/ade").symlink_to(shared_data / "ade")
+    dense = {"train_dataloader.batch_size": 2, "train_dataloader.dataset.indices": 2}
+    dense |= {"train_dataloader.num_workers": 0, "val_dataloader.num_workers": 0}
+    dense |= {
+        "val_dataloader.dataset.indices": 1,
+        "val_dataloader.dataset.pipeline.1.scale": (96, 64),
+    }
+    dense |= {"train_dataloader.dataset.pipeline.2.scale": (96, 64)}
+    smaller = {
+        "in1k": small_run(),
+        "coco": dense
+        | {"train_cfg.max_epochs": 1, "model.train_cfg.rcnn.sampler.num": 8}
+        | {
+            "model.test_cfg.rpn.max_per_img": 8,
+            "model.test_cfg.rcnn": dict(score_thr=0, max_per_img=2),
+        },
+        "ade20k": dense
+        | {"train_cfg.max_iters": 1, "model.data_preprocessor.size": (64, 64)}
+        | {"train_dataloader.dataset.pipeline.3.crop_size": (64, 64)},
+    }
+    weights = "work_dirs/scformer_m_300e_in1k/epoch_1.pth"
+    for line in mmscformer.plan_table(1, ["m"]):
+        program, *words = shlex.split(line.replace("epoch_300", "epoch_1").replace(" --peers", ""))
+        if program != "mmscformer":
+            continue
+        if words[0] == "train":
+            options = smaller[words[1].rpartition("_")[2]]
+            words += [
+                "--accumulate",
+                "1",
+                "--cfg-options",
+                *(f"{k}={v!r}" for k, v in options.items()),
+            ]
+        elif words[0] == "benchmark":
+            words += ["--size", "64", "--batch", "1", "--rounds", "1"]
+        else:
+            robustness = ["robustness", "scformer_m_300e_in1k", weights]
+            assert main([*robustness, "--imagenet-a", "data/imagenet/val"]) == 0
+        assert main(words) == 0, capsys.readouterr().err
+
+    tables = json.loads(Path("work_dirs/tables.json").read_text())["tables"]
+    filled = {
+        column: cell
+        for rows in tables.values()
+        for column, cell in rows.get("scformer_m", {}).items()
+        if cell["ours"] is not None
+    }
+    assert {"top-1", "ImageNet-A", "box AP", "mask AP75", "mIoU", "ms"} <= set(filled)
+    assert {"data", "schedule", "batch", "initial weights"} <= set(filled["mIoU"]["departures"])
+    assert "whose run departs in" in filled["box AP"]["departures"]["initial weights"]
+    assert "test set" in filled["ImageNet-A"]["departures"]
+    assert "| scformer_l | not run / 44.3 |" in Path("work_dirs/tables.md").read_text()
+
+
+def faithful(name, samples, total_batch, start=None):
+    return {
+        "arch": dict(type="SCFormer", name="l"),
+        "recipe": recipe_of(config(name, data_root="/elsewhere")),
+        "samples": dict(zip(("train", "val"), samples, strict=True)),
+        "total_batch": total_batch,
+        "changed_on_resume": False,
+        "finished": True,
+        "initial_weights": start,
+        "metrics": {"coco/bbox_mAP": 0.441},
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "part"),
+    [
+        ("total_batch", 16, None),
+        ("total_batch", 8, "batch"),
+        ("samples.val", 100, "data"),
+        ("recipe.schedule.optim_wrapper.type", "AmpOptimWrapper", "schedule"),
+        ("recipe.model.backbone.frozen_stages", 1, "model"),
+        ("changed_on_resume", True, "schedule"),
+        ("initial_weights", None, "initial weights"),
+        ("initial_weights.run", None, "initial weights"),
+        ("initial_weights.run.finished", False, "initial weights"),
+    ],
+)
+def test_only_a_departure_is_marked(path, value, part):
+    start = dict(
+        source="a|b_*.pth", run=faithful("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
+    )
+    node = run = copy.deepcopy(faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start))
+    *parents, last = path.split(".")
+    for key in parents:
+        node = node[key]
+    node[last] = value
+    Path("run.json").write_text(json.dumps(run))
+    report = mmscformer.gather_table(".")
+    assert list(report.tables["dense"]["scformer_l"]["box AP"]["departures"]) == [part] * bool(part)
+    assert f"**44.1** / 44.3 / -0.2{' †1' if part else ''} |" in str(report)
+    assert "a|b" not in str(report)
+
+
+def test_an_unfinished_run_is_not_shown_and_a_damaged_record_is_named():
+    run = faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16)
+    Path("run.json").write_text(json.dumps({**run, "finished": False}))
+    assert "has not finished" in (text := str(mmscformer.gather_table("."))) and "44.1" not in text
+    Path("run.json").write_text("{")
+    with pytest.raises(DataError, match=r"run\.json is damaged"):
+        mmscformer.gather_table(".")
+
+
+def test_the_model_index_has_every_config_and_no_results():
+    models = {
+        each["Name"]: each
+        for each in yaml.safe_load((REPO / "model-index.yml").read_text())["Models"]
+    }
+    assert list(models) == bundled_configs()
+    assert not any({"Results", "Weights"} & set(each) for each in models.values())
+    assert models["maskrcnn_scformer_l_1x_coco"]["Metadata"]["Parameters"] == 51_051_514
+    assert models["iformer_l_300e_in1k"]["Metadata"]["Parameters"] == 86_637_096
+    assert models["upernet_iformer_s_160k_ade20k"]["Metadata"]["FLOPs"] == pytest.approx(
+        1079e9, rel=0.01
+    )

@@ -1,0 +1,93 @@
+import sys
+
+import pytest
+import timm
+import torch
+
+import mmscformer
+import mmscformer.timm_models
+from mmscformer.errors import CheckpointError
+from mmscformer.trained import load_trained
+
+from .helpers import assert_same_tensors, config, randomise, run
+
+both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_s"])
+
+
+def test_every_variant_is_listed():
+    assert len(timm.list_models(["scformer_*", "iformer_*"])) == 9
+
+
+@both_families
+def test_the_interface(name):
+    model = timm.create_model(name, num_classes=10, in_chans=1, drop_path_rate=0.1).eval()
+    x, width = torch.randn(2, 1, 64, 40), model.num_features
+    features = model.forward_features(x)
+    assert features.shape == (2, width, 2, 2) and model(x).shape == (2, 10)
+    pre_logits = model.forward_head(features, pre_logits=True)
+    torch.testing.assert_close(model.get_classifier()(pre_logits), model(x))
+    last, (second,) = model.forward_intermediates(x, [1])
+    assert torch.equal(last, features) and second.shape[2:] == (8, 5)
+    model.reset_classifier(0)
+    torch.testing.assert_close(model(x), pre_logits)
+    model.reset_classifier(0, "")
+    assert model(x).shape == features.shape
+    model.set_grad_checkpointing()
+    assert model.backbone.with_cp and model.no_weight_decay()
+    assert timm.data.resolve_model_data_config(model)["crop_pct"] == 0.9
+
+
+@both_families
+def test_features_only_builds_only_what_it_uses(name):
+    model = timm.create_model(name, features_only=True, out_indices=(0, 2))
+    maps = model(torch.randn(2, 3, 64, 96))
+    assert model.feature_info.reduction() == [4, 16]
+    assert [each.shape[1] for each in maps] == model.feature_info.channels()
+    assert [each.shape[3] for each in maps] == [24, 6]
+    sum(each.sum() for each in maps).backward()
+    assert [key for key, value in model.named_parameters() if value.grad is None] == []
+
+
+@both_families
+def test_weights_move_both_ways(name):
+    model = randomise(timm.create_model(name, num_classes=7)).eval()
+    torch.save(model.state_dict(), "from_timm.pth")
+    cfg = config(f"{name}_300e_in1k", {"model.head.num_classes": 7})
+    theirs = load_trained(cfg, "from_timm.pth").model
+    x = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(theirs(x), model(x))
+
+    torch.save({"meta": {}, "state_dict": theirs.state_dict()}, "from_openmmlab.pth")
+    overlay = dict(pretrained=True, pretrained_cfg_overlay=dict(file="from_openmmlab.pth"))
+    for options in (overlay, dict(checkpoint_path="from_openmmlab.pth")):
+        back = timm.create_model(name, num_classes=7, **options)
+        assert_same_tensors(back.state_dict(), model.state_dict())
+
+
+def test_a_dense_models_backbone_loads_and_no_weights_are_made_up(log):
+    backbone = randomise(mmscformer.SCFormer("xxs", out_norm=False)).eval()
+    torch.save({f"backbone.{key}": value for key, value in backbone.state_dict().items()}, "w.pth")
+    overlay = dict(pretrained=True, pretrained_cfg_overlay=dict(file="w.pth"))
+    features, x = (
+        timm.create_model("scformer_xxs", features_only=True, **overlay),
+        torch.randn(1, 3, 40, 40),
+    )
+    torch.testing.assert_close(tuple(features.eval()(x)), backbone(x))
+    timm.create_model("scformer_xxs", **overlay)
+    assert "start new" in log() and "head.fc.weight" in log()
+    with pytest.raises(CheckpointError, match="holds SCFormer-XXS"):
+        timm.create_model("scformer_xs", **overlay)
+    with pytest.raises(CheckpointError, match="no published weights"):
+        timm.create_model("scformer_xxs", pretrained=True)
+
+
+@pytest.mark.process
+def test_it_needs_no_mmcv_toolbox_or_opencv():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["mmcv", "mmdet", "mmseg", "mmpretrain", "cv2"]))
+import mmscformer.timm_models, timm, torch
+model = mmscformer.fuse(timm.create_model("scformer_xxs", num_classes=10))
+print(model(torch.zeros(1, 3, 32, 32)).shape)
+"""
+    assert "[1, 10]" in run(sys.executable, "-c", script)
