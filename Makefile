@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The tests' tensors are small, so processes use the cores better than threads do.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: install demo lint test test-quick test-slow
 
@@ -24,10 +26,10 @@ lint: install
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/python -m pytest -m 'not slow and not process'
+	$(PYTEST) -m 'not slow and not process'
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow -s

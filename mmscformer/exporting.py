@@ -24,6 +24,7 @@ from .timm_loading import Normalised
 from .trained import load_trained, normalisation_of
 from .weights.writing import save_backbone
 
+_REMEDY = "Nothing was written. Try --fixed-size, or --backbone."
 _TOLERANCE = 1e-4  # Of an output's relative error.
 _LABEL_TOLERANCE = 5e-3  # The share of pixels whose two best classes may swap.
 
@@ -84,6 +85,8 @@ def export(
         save_backbone(trunk, path, **kept)
         return Exported(path)
 
+    if hasattr(trained.model, "infrared_stem"):
+        raise ConfigError("A retrieval model has two stems, and a graph would hold only one.")
     if backbone:
         module, outputs = trunk, [f"stride{stride}" for stride in trunk.out_strides]
     elif exportable := task_of(trained.cfg).exportable:
@@ -98,7 +101,10 @@ def export(
     smallest = None if fixed_size else trunk.smallest_export
     traced, *checked = _shapes(trunk.in_channels, trunk.smallest_export, fixed_size)
     fused = fuse_in_place(copy.deepcopy(original))
-    graph = to_onnx(fused, torch.zeros(traced), outputs, dynamic=not fixed_size)
+    try:
+        graph = to_onnx(fused, torch.zeros(traced), outputs, dynamic=not fixed_size)
+    except RuntimeError as error:
+        raise ExportError(f"PyTorch cannot export it: {str(error)[:300]}\n{_REMEDY}") from error
     notes = {"input": "RGB, 0 to 255", "smallest_side": smallest, "classes": trained.classes}
     graph = _with_notes(graph, {**notes, "classes": None} if backbone else notes)
     errors = _check(graph, original, checked)
@@ -131,14 +137,14 @@ def _with_notes(graph: bytes, notes: Mapping[str, Any]) -> bytes:
 def _check(
     graph: bytes, original: nn.Module, shapes: Sequence[tuple[int, ...]]
 ) -> dict[tuple[int, ...], float]:
-    run, errors = onnxruntime_session(graph), {}
-    remedy = "Nothing was written. Try --fixed-size, or --backbone."
+    require("onnxruntime")
+    errors = {}
     for shape in shapes:
         pixels = 255 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
         try:
-            results = run(pixels.numpy())
+            results = onnxruntime_session(graph)(pixels.numpy())
         except Exception as error:  # Its errors share no base class.
-            raise ExportError(f"ONNX Runtime failed at {shape}: {error}\n{remedy}") from error
+            raise ExportError(f"ONNX Runtime failed at {shape}: {error}\n{_REMEDY}") from error
         errors[shape] = 0.0
         for result, tensor in zip(results, original(pixels), strict=True):
             expected = tensor.numpy()
@@ -151,5 +157,5 @@ def _check(
             else:
                 fault = "" if (result != expected).mean() < _LABEL_TOLERANCE else "has other labels"
             if fault:
-                raise ExportError(f"At {shape}, an output of ONNX Runtime {fault}. {remedy}")
+                raise ExportError(f"At {shape}, an output of ONNX Runtime {fault}. {_REMEDY}")
     return errors

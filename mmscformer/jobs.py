@@ -208,7 +208,6 @@ def _enable_amp(cfg: Config) -> None:
     if kind not in ("OptimWrapper", "AmpOptimWrapper"):
         raise ConfigError(f"--amp would replace the config's {kind}. Set up its precision there.")
     cfg.optim_wrapper.type = "AmpOptimWrapper"
-    cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
 
 
 def _prepare_json_output(out: Path) -> None:

@@ -68,8 +68,9 @@ def load_subject(
         return Normalised(module, *normalisation_of(network))
 
     outputs = getattr(getattr(network, "head", None), "num_classes", 0)
+    remark = " (visible stem)" if hasattr(network, "infrared_stem") else ""
     return Subject(
-        Path(trained.cfg.filename or checkpoint).stem,
+        Path(trained.cfg.filename or checkpoint).stem + remark,
         normalised(network.backbone),
         normalised(network) if outputs else None,
         outputs,

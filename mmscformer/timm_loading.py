@@ -34,6 +34,9 @@ def load_timm_model(source: PathLike, **options: Any) -> Any:
     try:
         # Building draws random numbers, which a resumed run would draw at another step.
         with torch.random.fork_rng(devices=[]):
+            if overlay and options.get("features_only"):  # Which alone would load what it could.
+                whole = {"num_classes": overlay.get("num_classes")}
+                timm.create_model(name, True, pretrained_cfg_overlay=overlay, **whole)
             model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
     except Exception as error:  # timm passes on whatever its HTTP client raises.
         remedy = (
@@ -80,7 +83,11 @@ def _from_file(path: Path, name: str | None) -> tuple[str, dict[str, Any]]:
                 f"Which timm model does {path} hold? There is no config.json of timm's beside it. "
                 f"Write it as NAME=FILE, such as resnet18={path}."
             ) from error
-    known = require("timm").models.get_pretrained_cfg(name) if is_timm_name(name) else None
+    known = (
+        require("timm").models.get_pretrained_cfg(name.partition(".")[0])
+        if is_timm_name(name)
+        else None
+    )
     if (head := state.get(f"{getattr(known, 'classifier', None)}.weight")) is not None:
         overlay["num_classes"] = len(head)
     return name, {**overlay, "state_dict": state, "custom_load": False}
@@ -104,7 +111,16 @@ class Normalised(nn.Module):
         return cls(model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
 
     def forward(self, pixels: Tensor) -> Any:
-        return self.model(((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.std)
+        try:
+            return self.model(((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.std)
+        except (AssertionError, RuntimeError) as error:
+            cfg = getattr(self.model, "pretrained_cfg", {})
+            if not cfg.get("fixed_input_size") or pixels.shape[1:] == tuple(cfg["input_size"]):
+                raise
+            raise ConfigError(
+                f"timm's {cfg['architecture']} takes only pictures of {cfg['input_size'][1:]}, not "
+                f"{tuple(pixels.shape[2:])}. Change the size if you can, or else the model."
+            ) from error
 
 
 class Teacher:

@@ -1,4 +1,4 @@
-"""Importing this registers the backbones with timm, as scformer_xxs ... iformer_l.
+"""Importing this registers the backbones with timm, as scformer_xxs ... iformer_large.
 
 A model's state dict has the keys of the bundled ImageNet configs, so weights move both ways.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
@@ -18,6 +19,9 @@ from .weights import model_state, read_checkpoint
 from .weights.backbone import fill_backbone
 
 _timm = require("timm.models")
+# timm has an iformer_s and an iformer_l of its own, from another paper. These are the authors'.
+_RENAMED = {"iformer_s": "iformer_small", "iformer_b": "iformer_base", "iformer_l": "iformer_large"}
+_MODELS = {_RENAMED.get(name, name): variant for name, variant in BACKBONES.items()}
 Indices = int | Sequence[int] | None
 
 
@@ -25,7 +29,7 @@ class TimmClassifier(nn.Module):
     """One of our backbones under timm's interface.
 
     Args:
-        name: One of ``BACKBONES``.
+        name: Its name in timm.
         num_classes: 0 for no linear layer.
         in_chans: Channels of the input.
         global_pool: 'avg', or '' to keep the map.
@@ -43,10 +47,11 @@ class TimmClassifier(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        family, arch = BACKBONES[name]
+        family, arch = _MODELS[name]
         self._settings = {"arch": arch, "in_channels": in_chans, "out_norm": False, **options}
         self.backbone = family(out_indices=3, **self._settings)
         self.num_features = self.head_hidden_size = self.backbone.out_channels[0]
+        self.in_chans = in_chans
         order = (True, 1e-6) if family is IFormer else ()
         self.neck = PooledLayerNorm(self.num_features, *order)
         self.head: Any = nn.Sequential(OrderedDict(drop=nn.Dropout(drop_rate), fc=nn.Identity()))
@@ -104,7 +109,7 @@ class TimmClassifier(nn.Module):
         taken, last = _timm._features.feature_take_indices(len(self.feature_info), indices)
         stages = range(last + 1 if stop_early else len(self.feature_info))
         maps = [each for _, each in zip(stages, self.backbone.stage_maps(x), strict=False)]
-        chosen = [maps[i] for i in taken]
+        chosen = [maps[i].clone(memory_format=torch.contiguous_format) for i in taken]
         return chosen if intermediates_only else (maps[-1], chosen)
 
     def prune_intermediate_layers(
@@ -120,6 +125,11 @@ class TimmClassifier(nn.Module):
             self.reset_classifier(0, "")
             self.neck.norm = nn.Identity()  # type: ignore[assignment]
         return taken
+
+
+class _Features(_timm.FeatureGetterNet):  # type: ignore[name-defined]
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.model.set_grad_checkpointing(enable)
 
 
 def _read_pretrained(name: str, cfg: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
@@ -155,7 +165,7 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
             TimmClassifier,
             name,
             False,
-            feature_cfg=dict(out_indices=out_indices, feature_cls="getter"),
+            feature_cfg=dict(out_indices=out_indices, feature_cls=_Features),
             name=name,
             **kwargs,
         )
@@ -170,7 +180,7 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
 
 
 def _default_cfg(name: str) -> dict[str, Any]:
-    first_conv = BACKBONES[name][0].first_conv_key.removesuffix(".weight")
+    first_conv = _MODELS[name][0].first_conv_key.removesuffix(".weight")
     return dict(
         input_size=(3, 224, 224),
         pool_size=(7, 7),
@@ -182,6 +192,6 @@ def _default_cfg(name: str) -> dict[str, Any]:
 
 
 # timm looks this name up in the module of each entry point.
-default_cfgs = _timm.generate_default_cfgs({name: _default_cfg(name) for name in BACKBONES})
-for _name in BACKBONES:
+default_cfgs = _timm.generate_default_cfgs({name: _default_cfg(name) for name in _MODELS})
+for _name in _MODELS:
     globals()[_name] = _timm.register_model(_entry_point(_name))

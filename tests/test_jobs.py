@@ -170,8 +170,7 @@ def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
     wrapper = mmscformer.train(
         tiny_config("det", shapes), amp=True, cfg_options=options
     ).cfg.optim_wrapper
-    assert (wrapper.type, wrapper.loss_scale, wrapper.dtype) == (
+    assert (wrapper.type, wrapper.dtype) == (
         "AmpOptimWrapper",
-        "dynamic",
         "bfloat16",
     )

@@ -83,7 +83,7 @@ def test_the_whole_chain_in_miniature(shared_data, capsys):
                 *(f"{k}={v!r}" for k, v in options.items()),
             ]
         elif words[0] == "benchmark":
-            words += ["--size", "64", "--batch", "1", "--rounds", "1"]
+            words += ["--batch", "1", "--rounds", "1"]
         else:
             robustness = ["robustness", "scformer_m_300e_in1k", weights]
             assert main([*robustness, "--imagenet-a", "data/imagenet/val"]) == 0
@@ -109,6 +109,7 @@ def faithful(name, samples, total_batch, start=None):
         "recipe": recipe_of(config(name, data_root="/elsewhere")),
         "samples": dict(zip(("train", "val"), samples, strict=True)),
         "total_batch": total_batch,
+        "accumulate": 1,
         "changed_on_resume": False,
         "finished": True,
         "initial_weights": start,
@@ -121,6 +122,8 @@ def faithful(name, samples, total_batch, start=None):
     [
         ("total_batch", 16, None),
         ("total_batch", 8, "batch"),
+        ("accumulate", 8, "batch"),
+        ("initial_weights.run.accumulate", 8, None),
         ("samples.val", 100, "data"),
         ("recipe.schedule.optim_wrapper.type", "AmpOptimWrapper", "schedule"),
         ("recipe.model.backbone.frozen_stages", 1, "model"),

@@ -11,11 +11,12 @@ from mmscformer.trained import load_trained
 
 from .helpers import assert_same_tensors, config, randomise, run
 
-both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_s"])
+both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_small"])
 
 
-def test_every_variant_is_listed():
-    assert len(timm.list_models(["scformer_*", "iformer_*"])) == 9
+def test_every_variant_is_listed_and_timms_own_iformer_is_left_alone():
+    assert len(timm.list_models(module="timm_models")) == 9
+    assert timm.models.model_entrypoint("iformer_s").__module__.startswith("timm.")
 
 
 @both_families
@@ -40,7 +41,9 @@ def test_the_interface(name):
 @both_families
 def test_features_only_builds_only_what_it_uses(name):
     model = timm.create_model(name, features_only=True, out_indices=(0, 2))
+    model.set_grad_checkpointing()
     maps = model(torch.randn(2, 3, 64, 96))
+    assert all(each.is_contiguous() for each in maps)
     assert model.feature_info.reduction() == [4, 16]
     assert [each.shape[1] for each in maps] == model.feature_info.channels()
     assert [each.shape[3] for each in maps] == [24, 6]
@@ -52,7 +55,7 @@ def test_features_only_builds_only_what_it_uses(name):
 def test_weights_move_both_ways(name):
     model = randomise(timm.create_model(name, num_classes=7)).eval()
     torch.save(model.state_dict(), "from_timm.pth")
-    cfg = config(f"{name}_300e_in1k", {"model.head.num_classes": 7})
+    cfg = config(f"{name.removesuffix('mall')}_300e_in1k", {"model.head.num_classes": 7})
     theirs = load_trained(cfg, "from_timm.pth").model
     x = torch.randn(1, 3, 64, 64)
     torch.testing.assert_close(theirs(x), model(x))

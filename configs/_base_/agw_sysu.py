@@ -3,7 +3,7 @@ _base_ = ["mmpretrain::_base_/default_runtime.py"]
 custom_imports = dict(imports=["mmscformer", "mmscformer.reid"])
 runner_type = "MMSCFormerRunner"
 
-# Choice: the last stage keeps its stride, and there are no non-local blocks.
+# Choice: the last stage keeps its stride and has an output norm, and there are no non-local blocks.
 model = dict(
     type="AGW",
     data_preprocessor=dict(
@@ -12,7 +12,7 @@ model = dict(
         std=[58.395, 57.12, 57.375],
         to_rgb=True,
     ),
-    backbone=dict(type="SCFormer", out_indices=(3,)),
+    backbone=dict(type="SCFormer", out_indices=(3,), norm_cfg=dict(type="SyncBN")),
     num_identities=395,
 )
 

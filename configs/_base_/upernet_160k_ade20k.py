@@ -27,9 +27,10 @@ optim_wrapper = dict(
     optimizer=optimizer,
     paramwise_cfg=dict(norm_decay_mult=0.0, custom_keys=dict(pos_embed=dict(decay_mult=0.0))),
 )
+# Without an `end`, the decay follows train_cfg.max_iters.
 param_scheduler = [
     dict(type="LinearLR", start_factor=1e-6, by_epoch=False, end=1500),
-    dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False, begin=1500, end=160000),
+    dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False),
 ]
 # The recipe's total batch: 8 GPUs with 2 pictures each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)

@@ -59,10 +59,10 @@ def analyze(
     """
     if unknown := [name for name in figures if name not in FIGURES]:
         raise ConfigError(f"There is no figure {unknown[0]!r}. Use {', '.join(FIGURES)}.")
-    names, pixels = _read(images, size)
-    pictures = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     subjects = [load_subject(model, checkpoint, cfg_options)]
     subjects += [load_subject(name, None) for name in compare]
+    names, pixels = _read(images, size)
+    pictures = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
     models = {subject.name: Taps(subject, block) for subject in subjects}
     stages = list(stages or range(min(taps.num_stages for taps in models.values())))
     features = {name: taps.features(stages, pictures) for name, taps in models.items()}
@@ -75,7 +75,7 @@ def analyze(
     views: Views = {
         "spectrum": measures.spectrum,
         "mutual_information": measures.mutual_information,
-        "tsne": partial(measures.channel_tsne, seed=seed),
+        "tsne": partial(measures.channel_tsne, seed=seed % 2**32),
     }
     (out := Path(out_dir).expanduser()).mkdir(parents=True, exist_ok=True)
     wanted = figures or [name for name in FIGURES if parts or name != "inside_sca"]
@@ -108,13 +108,16 @@ def _read(images: PathLike | Iterable[PathLike], size: int) -> tuple[list[str], 
     return [path.name for path in found], np.stack(squares)
 
 
-def _by_stage(path: Path, features: Mapping[str, Mapping[int, Tensor]], views: Views) -> Any:
+def _by_stage(path: Path, features: Mapping[str, Mapping[str, Tensor]], views: Views) -> Any:
     view = path.stem
     numbers = {
-        name: {f"{name}, stage {stage}": views[view](each) for stage, each in by_stage.items()}
+        name: {f"{name}: {place}": views[view](each) for place, each in by_stage.items()}
         for name, by_stage in features.items()
     }
-    columns = [[(view, values, key) for key, values in each.items()] for each in numbers.values()]
+    columns = [
+        [(view, values, key.replace(": ", "\n")) for key, values in each.items()]
+        for each in numbers.values()
+    ]
     if len(columns) == 1:  # One model's stages make a square.
         rows: Any = [columns[0][i : i + 2] for i in range(0, len(columns[0]), 2)]
     else:

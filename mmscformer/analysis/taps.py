@@ -60,19 +60,22 @@ class Taps:
         handles = [module.register_forward_hook(recorder(key)) for key, module in modules.items()]
         try:
             self.subject.trunk(pictures)
-        except AssertionError as error:  # How timm's fixed-size models refuse another size.
-            raise ConfigError(f"{self.subject.name}: {error} Set --size to its size.") from error
         finally:
             for handle in handles:
                 handle.remove()
         return seen
 
-    def features(self, stages: list[int], pictures: Tensor) -> dict[int, Tensor]:
-        """For ours the output of the block's mixer, and for timm's the stage's output."""
+    def _title(self, stage: int) -> str:
+        if not self.is_ours:
+            return f"stage {stage}, after {self._levels[stage]}"
+        return f"stage {stage}, mixer {self.block % len(self.network.blocks_of(stage))}"
+
+    def features(self, stages: list[int], pictures: Tensor) -> dict[str, Tensor]:
+        """By title: for ours the output of the block's mixer, and for timm's the stage's."""
         blocks = {stage: self._block(stage) for stage in stages}
         modules = {stage: each.mixer if self.is_ours else each for stage, each in blocks.items()}
         seen = self._watch(modules, pictures)
-        return {stage: self._as_map(seen[stage][1]) for stage in stages}
+        return {self._title(stage): self._as_map(seen[stage][1]) for stage in stages}
 
     def inside_sca(self, stage: int, pictures: Tensor) -> dict[str, Tensor]:
         """Empty unless the block's mixer is an SCA."""
@@ -96,10 +99,13 @@ class Taps:
         block, classifier = self._block(stage), self.subject.classifier
         pooled = self._as_map(self._watch({0: block}, pictures)[0][1]).mean((2, 3))
         model = classifier or _PooledLength(self.subject.trunk)
+        if getattr(self.network, "num_prefix_tokens", 0):
+            # Only the class token leaves the last block, so the others get no gradient there.
+            block = getattr(block, "norm1", block)
         maps, classes = [], []
         with require("pytorch_grad_cam").GradCAM(model, [block], self._as_map) as cam:
             for picture in pictures:
-                maps.append(cam(picture[None].clone().requires_grad_())[0])
+                maps.append(cam(picture[None].clone().requires_grad_(), targets=None)[0])
                 classes.append(int(cam.outputs.argmax()) if classifier else -1)
         similarity = F.normalize(pooled) @ F.normalize(pooled).T
         return dict(cam=np.stack(maps), classes=np.array(classes), similarity=similarity.numpy())

@@ -1,8 +1,11 @@
 """Compiles a backbone block by block, in place."""
 
+import logging
 from typing import Any
 
 import torch
+from mmengine.dist import is_distributed
+from mmengine.logging import print_log
 from torch import nn
 
 from ..errors import ConfigError
@@ -19,6 +22,18 @@ def allow_many_graphs() -> None:
     settings.cache_size_limit = max(settings.cache_size_limit, _MAX_GRAPHS)
 
 
+def check_compiler(device: torch.device, **options: Any) -> None:
+    if torch.__version__ < "2.5":  # Before it, each block gets a graph of its own.
+        raise ConfigError(f"Compiling needs PyTorch 2.5 or later, and this is {torch.__version__}.")
+    try:
+        torch.compile(lambda x: x + 1, **options)(torch.zeros(2, device=device))
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"torch.compile does not work here: {str(error).strip()[:300]}\nIt needs a C++ "
+            "compiler, and on a GPU Triton. Install them, or do without compiling."
+        ) from error
+
+
 def compile_backbones(model: nn.Module, **options: Any) -> None:
     """Pass each block through ``torch.compile``, for pictures of any size.
 
@@ -29,12 +44,14 @@ def compile_backbones(model: nn.Module, **options: Any) -> None:
         model: One of our backbones, or a model that holds one.
         options: For ``torch.compile``.
     """
-    if torch.__version__ < "2.5":  # Before it, each block gets a graph of its own.
-        raise ConfigError(f"--compile needs PyTorch 2.5 or later, and this is {torch.__version__}.")
+    check_compiler(next(model.parameters()).device, **options)
     if not backbones_in(model):
         raise ConfigError("--compile is for SCFormer and IFormer. For others, set compile=True.")
     from torch.fx.experimental import _config as symbolic_shapes
 
+    if is_distributed() and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+        message = "SyncBN cannot be compiled, so the graphs break at each one in the backbone."
+        print_log(f"{message} With norm_cfg.type=BN they stay whole.", "current", logging.WARNING)
     allow_many_graphs()
     # Or two sizes that happen to be equal, as in a square picture, are taken to be so always.
     symbolic_shapes.use_duck_shape = False

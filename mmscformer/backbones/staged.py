@@ -247,6 +247,8 @@ class StagedBackbone(BaseModule):
         # Both PyTorch's and mmengine's loaders come through here, for a parent model too.
         first_conv = state_dict.get(prefix + self.first_conv_key)
         if first_conv is not None:
+            if self.is_fused:
+                raise ConfigError("A fused model takes no checkpoint. Load first, then fuse.")
             self.has_loaded_weights |= (
                 first_conv.shape == self.get_parameter(self.first_conv_key).shape
             )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..backbones.compiling import check_compiler
 from ..data.progress import with_progress
 from ..errors import ConfigError, MissingDependencyError
 from ..paths import PathLike, output_file, write_json
@@ -55,7 +56,8 @@ def benchmark(
         train: Also time a training step.
         with_cp: Recompute activations in that step.
         rounds: Turns for each model.
-        checkpoint: Weights for the one config. Without them a detector reports its most objects.
+        checkpoint: Weights for the one config. Without them a detector of the R-CNN kind
+            finds its most objects.
         out_dir: For benchmark.json and benchmark.png.
         cfg_options: For the configs.
     """
@@ -79,8 +81,11 @@ def benchmark(
     everyone = dict.fromkeys(name for lineup in lineups.values() for name in lineup)
     contenders = {name: build_contender(name, checkpoint, cfg_options) for name in everyone}
 
-    report = BenchmarkReport(measuring.describe_device(target), str(torch.__version__), with_cp)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    report = BenchmarkReport(
+        measuring.describe_device(target), str(torch.__version__), with_cp, target.type
+    )
+    # Matrix products are not in TF32 either, so float32 means the same for every model.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         for size, batch, dtype in itertools.product(lineups, batches, dtypes):
             setting = Setting(size, batch, getattr(torch, dtype), target)
             entered = [contenders[name] for name in lineups[size]]
@@ -127,8 +132,16 @@ def _race(
     rows: list[Row] = []
     calls: dict[tuple[int, str], measuring.Call] = {}
     height, width = setting.size
+    if any(runtime.startswith("compile") for runtime in runtimes):
+        torch.compiler.reset()  # Past its limit on graphs, PyTorch would silently stop compiling.
+        check_compiler(setting.device)
     for contender in with_progress(contenders, f"Preparing for {height}x{width}"):
-        parameters, macs = contender.counts(setting.size)
+        try:
+            parameters, macs = contender.counts(setting.size)
+        except (AssertionError, RuntimeError) as error:
+            raise ConfigError(
+                f"{contender.name} cannot run at {height}x{width}: {error} Give another --size."
+            ) from error
         for runtime in runtimes:
             row = dict(model=contender.name, runtime=runtime, parameters=parameters, macs=macs)
             row |= dict(size=[height, width], batch=setting.batch)
@@ -142,7 +155,9 @@ def _race(
             rows.append(row)
 
     calls[-1, "peak"], peak_macs = measuring.matrix_product(setting.device, setting.dtype)
-    times = measuring.interleaved(calls, setting.device, rounds)
+    times, errors = measuring.interleaved(calls, setting.device, rounds)
+    for (index, job), failure in errors.items():
+        rows[index][f"{job}_error"] = _described(failure)
     macs_per_ms = peak_macs / times.pop((-1, "peak"))[1]
     for (index, job), (low, median, high) in times.items():
         rows[index] |= {f"{job}_ms": median, f"{job}_quartiles_ms": [low, high]}
@@ -167,6 +182,10 @@ def _warmed_up(
     except MissingDependencyError:
         raise
     except Exception as error:  # Each runtime and compiler has its own kinds.
-        row[f"{job}_error"] = f"{type(error).__name__}: {str(error).strip()[:300]}"
+        row[f"{job}_error"] = _described(error)
         return None
     return call
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:300]}"

@@ -12,7 +12,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.registry import DefaultScope
 from torch import Tensor, nn
 
-from ..backbones import BACKBONES, backbones_in
+from ..backbones import BACKBONES, StagedBackbone, backbones_in
 from ..backbones.compiling import allow_many_graphs, compile_backbones
 from ..deploy.counting import count_macs, count_parameters
 from ..deploy.fusion import fuse_in_place
@@ -104,11 +104,11 @@ class Backbone:
         for backbone in backbones_in(model):
             backbone.with_cp |= with_cp
         if runtime == "compile":
-            compile_backbones(model)
+            compile_backbones(model, dynamic=False)
         return model
 
     def _loss(self, model: Any, runtime: str, setting: Setting) -> Callable[[], Tensor]:
-        pictures = setting.pictures().contiguous(memory_format=_LAYOUTS[runtime == "plain"])
+        pictures = setting.pictures().contiguous(memory_format=_training_layout(runtime))
         return lambda: torch.stack([each.float().square().mean() for each in model(pictures)]).sum()
 
 
@@ -119,7 +119,9 @@ class Peer(Backbone):
         return Backbone(self.name, peers.reparameterised(self.model)).counts(size)
 
     def optimised(self) -> nn.Module:
-        return peers.with_norms_folded(peers.reparameterised(self.model), torch.randn(1, 3, 64, 64))
+        cfg: Any = self.model.pretrained_cfg
+        example = torch.randn(1, *(cfg["input_size"] if cfg["fixed_input_size"] else (3, 64, 64)))
+        return peers.with_norms_folded(peers.reparameterised(self.model), example)
 
     @torch.no_grad()
     def _choose_layout(self, model: Any, pictures: Tensor) -> Tensor:
@@ -133,9 +135,12 @@ class Peer(Backbone):
         return pictures.contiguous(memory_format=layout)
 
     def _for_training(self, model: Any, runtime: str, with_cp: bool) -> Any:
-        model.to(memory_format=_LAYOUTS[runtime == "plain"])
-        model.set_grad_checkpointing(with_cp)
-        return torch.compile(model) if runtime == "compile" else model
+        model.to(memory_format=_training_layout(runtime))
+        # Its stages recompute block by block, as ours do. A ResNet has none, so whole layers do.
+        stages = [each for each in model.modules() if hasattr(each, "grad_checkpointing")]
+        for stage in stages[1:] or stages:
+            stage.grad_checkpointing = with_cp
+        return torch.compile(model, dynamic=False) if runtime == "compile" else model
 
 
 class WholeModel(Backbone):
@@ -151,9 +156,9 @@ class WholeModel(Backbone):
             raise ConfigError(f"{config} is no detector, segmentor or classifier.")
         self.make_sample = make_sample
         if checkpoint is None:  # Random weights find nothing, and the mask head would not run.
-            for module in self.model.modules():
-                if "score_thr" in (getattr(module, "test_cfg", None) or {}):
-                    module.test_cfg["score_thr"] = 0  # type: ignore[operator]
+            for name, parameter in self.model.named_parameters():
+                if name.endswith("fc_cls.bias"):
+                    parameter.data[0] += 3
 
     def _batch(self, size: tuple[int, int], count: int) -> Callable[[], Any]:
         sample = self.make_sample(*size)
@@ -178,7 +183,7 @@ class WholeModel(Backbone):
             raise ConfigError("whole models are timed in plain, eager and compile only")
         model: Any = (self.plain() if runtime == "plain" else self.optimised()).to(setting.device)
         if runtime == "compile":
-            compile_backbones(model)
+            compile_backbones(model, dynamic=False)
         batch = self._batch(setting.size, setting.batch)
 
         def call() -> Any:
@@ -198,6 +203,10 @@ class WholeModel(Backbone):
             return model.parse_losses(losses)[0]
 
         return loss
+
+
+def _training_layout(runtime: str) -> torch.memory_format:
+    return torch.contiguous_format if runtime == "plain" else StagedBackbone.memory_format
 
 
 def build_contender(

@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from ..data.progress import with_progress
 Call = Callable[[], Any]
 Key = TypeVar("Key")
 _TURN_MS = 100  # A quick model is called several times in its turn.
-_MATRIX_SIDE = {"cpu": 1536, "cuda": 8192}
+_MATRIX_MS = 20  # Long enough for the cost of a call not to count.
 
 
 def time_ms(call: Call, device: torch.device, count: int = 1) -> float:
@@ -38,15 +39,23 @@ def time_ms(call: Call, device: torch.device, count: int = 1) -> float:
 
 def interleaved(
     calls: Mapping[Key, Call], device: torch.device, rounds: int
-) -> dict[Key, tuple[float, float, float]]:
-    """Each warmed-up call's quartiles in ms. They take turns, so a slow spell hits them all."""
+) -> tuple[dict[Key, tuple[float, float, float]], dict[Key, Exception]]:
+    """Each warmed-up call's quartiles in ms, or its error.
+
+    The calls take turns, so that a slow spell of the machine hits them all.
+    """
     counts = dict.fromkeys(calls, 1)
     times: dict[Key, list[float]] = {key: [] for key in calls}
+    errors: dict[Key, Exception] = {}
     for _ in with_progress(range(rounds), "Timing"):
-        for key, call in calls.items():
-            times[key].append(time_ms(call, device, counts[key]))
-            counts[key] = max(1, round(_TURN_MS / times[key][-1]))
-    return {key: _quartiles(values) for key, values in times.items()}
+        for key in list(times):
+            try:
+                times[key].append(time_ms(calls[key], device, counts[key]))
+                counts[key] = max(1, round(_TURN_MS / times[key][-1]))
+            except RuntimeError as error:  # Out of memory, now that all the models are loaded.
+                errors[key] = error.with_traceback(None)
+                del times[key]
+    return {key: _quartiles(values) for key, values in times.items()}, errors
 
 
 def _quartiles(values: list[float]) -> tuple[float, float, float]:
@@ -58,11 +67,13 @@ def _quartiles(values: list[float]) -> tuple[float, float, float]:
 
 def matrix_product(device: torch.device, dtype: torch.dtype) -> tuple[Call, int]:
     """A call that runs the device at its peak, and its MACs."""
-    side = _MATRIX_SIDE[device.type] // (
-        1 if dtype == torch.float32 or device.type == "cuda" else 8
-    )
-    left, right, out = (torch.rand(side, side, device=device, dtype=dtype) for _ in range(3))
-    return lambda: torch.mm(left, right, out=out), side**3
+    side = 192
+    while True:
+        left, right, out = (torch.rand(side, side, device=device, dtype=dtype) for _ in range(3))
+        call = partial(torch.mm, left, right, out=out)
+        if min(time_ms(call, device) for _ in range(3)) > _MATRIX_MS:
+            return call, side**3
+        side *= 2
 
 
 def peak_memory_mb(call: Call, device: torch.device) -> float:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..deploy.folding import Kernel, affine_of, is_foldable
+from ..errors import ConfigError
 from ..extras import require
 
 # For each variant, the side at which the paper compares it, and with whom.
@@ -23,7 +24,10 @@ GROUPS = {
 
 def build_peer(name: str) -> nn.Module:
     """The backbone alone, with random weights."""
-    return require("timm").create_model(name, features_only=True)
+    try:
+        return require("timm").create_model(name, features_only=True)
+    except RuntimeError as error:
+        raise ConfigError(f"timm cannot build {name} as a backbone: {error}") from error
 
 
 def reparameterised(model: nn.Module) -> nn.Module:

@@ -38,6 +38,7 @@ class BenchmarkReport:
     device: str
     torch: str
     with_cp: bool = False
+    device_type: str = "cpu"
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, rows: list[dict[str, Any]]) -> None:

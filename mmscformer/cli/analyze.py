@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     is_ours = require("mmscformer.subjects").names_config(args.model)
+    is_ours |= args.images[0].endswith((".pth", ".safetensors"))  # So a misspelt config is named.
     checkpoint = args.images.pop(0) if is_ours else None
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
     paths = require("mmscformer.analysis").analyze(checkpoint=checkpoint, **keywords)

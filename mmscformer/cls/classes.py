@@ -1,30 +1,33 @@
 """Fits a class-folder config to its classes, so that one config serves any data."""
 
+import logging
 from pathlib import Path
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
 from ..data.class_folders import folder_names
+from ..data.classes import checked_classes
 from ..engine.datasets import SPLITS, leaf_datasets, metric_configs
 from ..engine.loading import recorded_classes
 from ..errors import DataError
 from ..paths import PathLike
 from ..weights.reading import outline_checkpoint
+from .predicting import are_imagenet_ids
 
 
 def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
-    """Give every split, and the head, the checkpoint's classes or else the training folders'.
+    """Give every split, and the head, the same classes.
 
-    A config whose data sets name their classes is left as it is.
+    They are those that the config names, else the checkpoint's, else the training folders'.
     """
     datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]
-    if not datasets or any(
-        each.get("type") != "CheckedClassFolders" or "classes" in (each.get("metainfo") or {})
-        for each in datasets
-    ):
+    if not datasets or any(each.get("type") != "CheckedClassFolders" for each in datasets):
         return
-    classes = checkpoint and recorded_classes(outline_checkpoint(checkpoint))
+    named = ((each.get("metainfo") or {}).get("classes") for each in datasets)
+    classes = next((checked_classes(each) for each in named if each is not None), None)
+    if checkpoint is not None and not classes:
+        classes = recorded_classes(outline_checkpoint(checkpoint))
     for dataset in datasets:
         folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
         classes = classes or folder_names(folder)
@@ -36,7 +39,7 @@ def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
     if not classes:
         return
     for dataset in datasets:
-        dataset["metainfo"] = {**(dataset.get("metainfo") or {}), "classes": classes}
+        dataset["metainfo"] = {"classes": classes, **(dataset.get("metainfo") or {})}
     if cfg.model.head.num_classes != len(classes):
         print_log(f"The head is sized for the {len(classes)} classes found.", "current")
     cfg.model.head.num_classes = len(classes)
@@ -47,3 +50,11 @@ def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
         for metric in metric_configs(cfg.get(f"{split}_evaluator")):
             if isinstance(metric.get("topk"), list | tuple):
                 metric["topk"] = tuple(k for k in metric["topk"] if k < len(classes))
+    is_taught = cfg.model.get("teacher") and checkpoint is None
+    if is_taught and len(classes) == 1000 and not are_imagenet_ids(classes):
+        print_log(
+            "The folders are not ImageNet's WordNet ids, so an ImageNet teacher's classes may be "
+            "in another order, and would then teach wrong labels. If so, rename the folders.",
+            "current",
+            logging.WARNING,
+        )

@@ -12,14 +12,17 @@ from ..data.drawing import draw_overlay
 from ..data.prediction import Prediction
 
 
-def _readable(classes: Sequence[str]) -> Sequence[str]:
-    """ImageNet's folders are WordNet ids. Add the words for them."""
-    is_imagenet = (
+def are_imagenet_ids(classes: Sequence[str]) -> bool:
+    return (
         len(classes) == 1000
         and (classes[0], classes[-1]) == ("n01440764", "n15075141")
         and all(re.fullmatch(r"n\d{8}", name) for name in classes)
     )
-    if not is_imagenet:
+
+
+def _readable(classes: Sequence[str]) -> Sequence[str]:
+    """ImageNet's folders are WordNet ids. Add the words for them."""
+    if not are_imagenet_ids(classes):
         return classes
     pairs = zip(classes, IMAGENET_CATEGORIES, strict=True)
     return [f"{wnid} {words.partition(',')[0]}" for wnid, words in pairs]

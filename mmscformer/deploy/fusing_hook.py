@@ -11,4 +11,4 @@ class FuseHook(Hook):
     """Fuses the model once its weights are loaded. The Runner can then only test."""
 
     def before_test(self, runner: Any) -> None:
-        fuse_in_place(runner.bare_model)
+        fuse_in_place(runner.model)

@@ -44,7 +44,9 @@ def fuse(model: Model) -> Model:
 def fuse_in_place(model: Model) -> Model:
     """Like ``fuse``, without the copy. A model with none of our backbones is only frozen."""
     for backbone in backbones_in(model):
-        _replace_parts(backbone)
+        device = next(backbone.parameters()).device
+        _replace_parts(backbone.cpu())  # Not every device has double precision.
+        backbone.to(device)
         backbone.is_fused, backbone.with_cp = True, False
         backbone.memory_format = torch.channels_last
     return model.eval().requires_grad_(False)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mmengine.dist import get_rank
+from mmengine.dist import get_rank, get_world_size
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import DataError
@@ -49,10 +49,16 @@ def epoch_indices(loader: DataLoader[Any], epoch: int) -> Iterator[Indices]:
         is_empty = False
         yield indices
     if is_empty:
-        raise DataError(
-            "The training set is smaller than one batch, and the loader drops incomplete batches. "
-            "Lower train_dataloader.batch_size, or --accumulate."
-        )
+        raise too_small_for_a_batch(loader)
+
+
+def too_small_for_a_batch(loader: Any) -> DataError:
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+    return DataError(
+        f"The training set has {len(loader.dataset)} samples, fewer than the total batch of "
+        f"{size * get_world_size()}, and the loader drops incomplete batches. Give --accumulate 1, "
+        "or lower train_dataloader.batch_size."
+    )
 
 
 def endless_indices(loader: DataLoader[Any]) -> Iterator[Indices]:

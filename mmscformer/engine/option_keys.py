@@ -15,6 +15,8 @@ _REGISTRIES = (
     "MODEL_WRAPPERS EVALUATOR"
 )
 
+from ..backbones import IFormerArch, SCFormerArch
+
 
 def _arguments(target: Any) -> set[str]:
     """A callable's argument names, with those that it hands to its parent through ``**kwargs``."""
@@ -61,7 +63,7 @@ _KEYS_BY_PLACE = {
         "flat_decay_mult dcn_offset_lr_mult bypass_duplicate"
     ),
     "norm_cfg": _words("type requires_grad eps momentum affine num_groups track_running_stats"),
-    "arch": _words("channels depths expansions depthwise_ffn_stages num_heads pool_sizes"),
+    "arch": {"base"} | _arguments(SCFormerArch) | _arguments(IFormerArch),
     "metainfo": _words("classes palette"),
     "filter_cfg": _words("filter_empty_gt min_size"),
     "nms": _words("iou_threshold score_threshold max_num class_agnostic split_thr min_score"),

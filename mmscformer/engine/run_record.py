@@ -69,6 +69,7 @@ def begin_record(runner: Any, resumed_meta: Mapping[str, Any] | None) -> dict[st
         "recipe": recipe_of(runner.cfg),
         "samples": {k: len(loop.dataloader.dataset) for k, loop in loaders.items() if loop},
         "total_batch": runner.total_batch,
+        "accumulate": runner.accumulate,
         "iterations": runner.max_iters,
         "changed_on_resume": False,
     }

@@ -21,6 +21,7 @@ from ..weights import read_checkpoint
 from ..weights.writing import write_checkpoint
 from . import checkpoint_format, distributed, divergence, loading, logs, resuming, schedule
 from .accumulation import resolve_accumulation
+from .batches import too_small_for_a_batch
 from .checkpoint_folder import set_aside
 from .checkpoint_hook import SafeCheckpointHook
 from .config import escape_templates
@@ -104,8 +105,8 @@ class MMSCFormerRunner(Runner):
         """Where training writes the config in full: never over the user's own file."""
         source = Path(self.cfg.filename or "config.py")
         copy = Path(self.work_dir, source.name).with_suffix(".py")
-        is_source = copy.resolve() == source.resolve()
-        return Path(self.log_dir, copy.name) if is_source else copy
+        may_be_theirs = copy.resolve() == source.resolve() or not self.cfg.filename
+        return Path(self.log_dir, copy.name) if may_be_theirs else copy
 
     # Building
 
@@ -180,7 +181,10 @@ class MMSCFormerRunner(Runner):
         loop = _with_our_type(loop)
         self._enlarge_batch_for_accumulation(loop["type"])
         reseed(self.seed, Purpose.SAMPLER, self.rank, 0)
-        return super().build_train_loop(loop)
+        built = super().build_train_loop(loop)
+        if isinstance(loader := built.dataloader, DataLoader) and len(loader) == 0:
+            raise too_small_for_a_batch(loader)  # Before a scheduler divides by its length.
+        return built
 
     def _enlarge_batch_for_accumulation(self, loop_type: Any) -> None:
         requested = self.cfg.get("accumulate", 1)

@@ -79,13 +79,7 @@ class FeatureDistiller(BaseModel):
         }
 
     def _targets(self, pixels: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
-        try:
-            maps = self.teacher(pixels)
-        except AssertionError as error:  # How timm's fixed-size models refuse another size.
-            raise ConfigError(
-                f"The teacher {self.teacher.source} cannot take these crops: {error} "
-                "Set --crop-size to its size."
-            ) from error
+        maps = self.teacher(pixels)
         targets = []
         for level, standardise, size in zip(self.levels, self.standardisers, sizes, strict=True):
             target = maps[level].permute(0, 3, 1, 2) if self.channels_last_teacher else maps[level]

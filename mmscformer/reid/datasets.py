@@ -11,7 +11,7 @@ from ..data.pictures import WHITE_16_BIT
 from ..data.transforms import with_our_loader
 from ..engine.datasets import dataset_class
 from ..engine.loading import recorded_classes
-from ..errors import DataError
+from ..errors import ConfigError, DataError
 from ..paths import PathLike
 from ..weights.reading import outline_checkpoint
 from ..weights.state import some_of
@@ -59,6 +59,11 @@ def settle_identities(cfg: Config, checkpoint: PathLike | None) -> None:
     """Size the classifier for the checkpoint's people, or else for the training set's."""
     if checkpoint is not None:
         count = len(recorded_classes(outline_checkpoint(checkpoint)) or ())
+    elif cfg.get("accumulate", 1) != 1:
+        raise ConfigError(
+            "The triplet loss compares the whole batch, so it cannot be accumulated. To save "
+            "memory, use --cfg-options model.backbone.with_cp=True."
+        )
     else:
         dataset = cfg.train_dataloader.dataset
         layout = getattr(dataset_class(dataset, cfg.get("default_scope")), "layout", None)

@@ -42,7 +42,7 @@ class AGW(BaseModel):
         width = self.backbone.out_channels[-1]
         self.infrared_stem = copy.deepcopy(self.backbone.stem_module())
         self.pool = GeneralizedMeanPooling(p=3.0, clamp=True, p_trainable=False)
-        self.neck = nn.BatchNorm1d(width)
+        self.neck = nn.SyncBatchNorm(width)  # One process may hold as few as two people.
         self.neck.bias.requires_grad_(False)
         self.classifier = nn.Linear(width, num_identities, bias=False)
         nn.init.normal_(self.classifier.weight, std=0.001)
@@ -52,6 +52,17 @@ class AGW(BaseModel):
         self.backbone.init_weights()
         if not was_loaded:
             self.infrared_stem.load_state_dict(self.backbone.stem_module().state_dict())
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """A model with one stem, such as a classifier, fills both."""
+        if not any(key.startswith(f"{prefix}infrared_stem.") for key in state_dict):
+            stem = self.backbone.first_conv_key.partition(".")[0]
+            for key in self.infrared_stem.state_dict():
+                if (source := f"{prefix}backbone.{stem}.{key}") in state_dict:
+                    state_dict[f"{prefix}infrared_stem.{key}"] = state_dict[source]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def train(self, mode: bool = True) -> "AGW":
         super().train(mode)

@@ -34,11 +34,11 @@ class IdentityBatchSampler(Sampler[list[int]]):
         self.people = [pools for pools in people.values() if all(pools)]
         self.per_process, rest = divmod(batch_size, 2 * per_modality)
         self.per_step = self.per_process * sampler.world_size
-        if rest or not 2 <= self.per_step <= len(self.people):
+        if rest or self.per_process < 2 or self.per_step > len(self.people):
             raise ConfigError(
                 f"train_dataloader.batch_size is {batch_size}. It must be a multiple of "
-                f"{2 * per_modality}, a person's pictures, and over all the processes hold from 2 "
-                f"to {len(self.people)} people, as many as there are."
+                f"{2 * per_modality}, a person's pictures, and hold two people or more. All the "
+                f"processes together can take no more than the {len(self.people)} that there are."
             )
 
     def __len__(self) -> int:

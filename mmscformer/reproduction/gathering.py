@@ -9,7 +9,7 @@ from typing import Any
 
 from ..atomic import atomic_write
 from ..engine.run_record import RECORD_NAME
-from ..errors import DataError
+from ..errors import ConfigError, DataError
 from ..paths import PathLike, output_file, write_json
 from . import recipes
 from .report import TableReport
@@ -54,6 +54,8 @@ def gather_table(
     path = out and output_file(out, ".md")
     readers = {RECORD_NAME: _add_run, "robustness.json": _add_robustness}
     readers["benchmark.json"] = _add_latency
+    if path and path.with_suffix(".json").name in readers:
+        raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
     report = TableReport()
     folders = [work_dirs] if isinstance(work_dirs, str | os.PathLike) else work_dirs
     for file in dict.fromkeys(_result_files(folders, readers, report)):
@@ -123,16 +125,15 @@ def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) ->
 
 
 def _add_latency(report: TableReport, results: dict[str, Any], file: Path) -> None:
-    """Of several settings, the first is shown: the rows must be comparable with each other."""
-    rows = [
-        row
-        for row in results["rows"]
-        if row["model"] in report.tables["latency"] and row.get("latency_ms") is not None
-    ]
-    rows = [row for row in rows if row["size"] == [512, 512]] or rows
-    keys = ("size", "batch", "dtype", "runtime")
-    for row in rows:
-        if all(row[key] == rows[0][key] for key in keys):
-            setting = ", ".join(f"{key} {row[key]}" for key in keys)
-            marks = {"setting": f"{results['device']}, {setting}"}
-            report.offer(("latency", row["model"], "ms"), row["latency_ms"], str(file), marks)
+    """The whole column is of one setting of one file: that nearest to the paper's."""
+    keys = ("batch", "dtype", "runtime")
+    settings: dict[str, list[dict[str, Any]]] = {}
+    for row in results["rows"]:
+        is_comparable = row["size"] == [512, 512] and "latency_ms" in row
+        if is_comparable and row["model"] in report.tables["latency"]:
+            setting = ", ".join([results["device"], *(f"{key} {row[key]}" for key in keys)])
+            settings.setdefault(setting, []).append(row)
+    for setting, rows in settings.items():
+        merit = (results["device_type"] == "cuda", rows[0]["batch"] == 32, len(rows))
+        times = {row["model"]: row["latency_ms"] for row in rows}
+        report.offer_latency(merit, times, str(file), setting)

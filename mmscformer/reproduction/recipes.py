@@ -76,6 +76,8 @@ def departures(run: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
         found["schedule"] = "the checkpoint is not the run's last"
     if run["total_batch"] != total_batch:
         found["batch"] = f"{run['total_batch']}, not {total_batch}"
+    elif run["accumulate"] > 1 and "SyncBN" in str(wanted["model"]):
+        found["batch"] = f"accumulated, so SyncBN saw {total_batch // run['accumulate']} pictures"
     found["initial weights"] = _initial_departure(run["initial_weights"], recipe)
     return {part: how for part, how in found.items() if how}
 

@@ -59,6 +59,16 @@ class TableReport:
         cell.update(ours=round(value, 2), difference=difference, source=source)
         cell["departures"] = departures
 
+    def offer_latency(
+        self, merit: tuple[int, ...], times: dict[str, float], source: str, setting: str
+    ) -> None:
+        """Fill the latency column afresh, unless it holds times of as much merit."""
+        if merit > getattr(self, "_latency_merit", ()):
+            self._latency_merit = merit
+            self.tables["latency"] = empty_tables()["latency"]
+            for model, value in times.items():
+                self.offer(("latency", model, "ms"), value, source, {"setting": setting})
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)

@@ -1,5 +1,7 @@
 """What the ``robustness`` command calls."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -34,6 +36,7 @@ class RobustnessReport:
 
     Attributes:
         model: What was scored.
+        weights: A digest of its weights.
         run: The record of the training run, if the checkpoint has one.
         scores: By test: its ``title``, ``metric``, ``value`` in per cent, number of ``pictures``,
             and whether it is ``complete``: the whole published set, against 1,000 classes.
@@ -41,6 +44,7 @@ class RobustnessReport:
     """
 
     model: str
+    weights: str
     run: dict[str, Any] | None
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     corruptions: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -85,7 +89,7 @@ def score_robustness(
         imagenet_r: The same.
         imagenet_sketch: The same.
         attack: ImageNet's validation folder, to score as it is and under FGSM and PGD.
-        out: A .json file for the report. It is written again after each test.
+        out: A .json file for the report. It keeps the same weights' earlier scores.
         batch_size: Pictures at a time.
         workers: Processes that read pictures. By default 8 for a GPU, and none for a CPU.
         seed: For PGD's starting points.
@@ -105,18 +109,41 @@ def score_robustness(
     classes = sets.output_wnids(subject.classes, subject.outputs)
     if workers is None:
         workers = 0 if target.type == "cpu" else 8
-    judge = _Judge(subject.classifier.to(target), classes, target, batch_size, workers, seed)
-    report = RobustnessReport(subject.name, subject.run)
+    judge = _Judge(
+        subject.classifier.to(target), classes, target, batch_size, max(workers, 0), seed
+    )
+    report = RobustnessReport(subject.name, _digest(subject.classifier), subject.run)
+    if path and path.exists():
+        _take_earlier_scores(report, path)
 
-    # Every folder is listed before any is scored, so that a mistake shows at once.
+    # Every set is looked at before any is scored, so that a wrong folder shows at once.
     tests = [judge.shift(key, Path(root).expanduser()) for key, root in shifts.items() if root]
     tests += [judge.corruptions(Path(imagenet_c).expanduser())] if imagenet_c else []
     tests += [judge.under_attack(Path(attack).expanduser())] if attack else []
     for test in tests:
-        test(report)
-        if path:
-            write_json(path, asdict(report))
+        try:
+            test(report)
+        finally:  # A late fault in ImageNet-C must not cost the hours before it.
+            if path:
+                write_json(path, asdict(report))
     return report
+
+
+def _digest(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _take_earlier_scores(report: RobustnessReport, path: Path) -> None:
+    try:
+        earlier = RobustnessReport(**json.loads(path.read_text("utf-8-sig")))
+    except (ValueError, TypeError):
+        earlier = None
+    if earlier is None or earlier.weights != report.weights:
+        raise ConfigError(f"{path} holds something other than this model's scores. Give --out.")
+    report.scores, report.corruptions = earlier.scores, earlier.corruptions
 
 
 @dataclass
@@ -165,7 +192,8 @@ class _Judge:
         folders = sets.corruption_folders(root)
 
         def test(report: RobustnessReport) -> None:
-            size, whole_parts = 0, 0
+            size, whole_parts, report.corruptions = 0, 0, {}
+            report.scores.pop("imagenet_c", None)
             for name, severities in folders.items():
                 for severity, folder in severities.items():
                     # Listed one at a time: the whole set has 3.75 million files.

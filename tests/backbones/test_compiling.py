@@ -43,7 +43,7 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
             outputs.append(model(x))
             outputs[-1][0].square().mean().backward()
         assert relative_error(*outputs) < 1e-6
-    assert counter.frame_count == graphs
+    assert counter.frame_count == graphs + 1  # And the trial of the compiler.
     assert_same_tensors(compiled.state_dict(), plain.state_dict())
 
 

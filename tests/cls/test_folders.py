@@ -95,3 +95,17 @@ def test_check_data_counts_the_classes_and_skip_bad_leaves_a_picture_out():
     assert len(report.errors) == 1 and "red/1.png" in report.errors[0]
     runner = mmscformer.train(tiny_classifier(options={"train_dataloader.dataset.skip_bad": True}))
     assert len(runner.train_dataloader.dataset) == 11
+
+
+def test_classes_named_for_one_split_hold_for_all():
+    options = {"+train_dataloader.dataset.metainfo": dict(classes=CLASSES[::-1])}
+    runner = mmscformer.train(tiny_classifier(draw_folders(), "scformer_s_300e_in1k", options))
+    first = runner.val_dataloader.dataset.get_data_info(0)
+    assert (Path(first["img_path"]).parent.name, first["gt_label"]) == ("green", 2)
+
+
+def test_a_set_smaller_than_the_total_batch_is_explained():
+    with pytest.raises(DataError, match="12 samples, fewer than the total batch of 2048"):
+        mmscformer.train(
+            tiny_classifier(draw_folders(), options={"auto_scale_lr.base_batch_size": 2048})
+        )

@@ -68,7 +68,11 @@ def test_accuracy_falls_under_attack(resnet18, shared_data, capsys):
     assert main(["robustness", resnet18, "--attack", "val"]) == 0
     scores = json.loads(Path("robustness.json").read_text())["scores"]
     assert scores["clean"]["value"] > scores["fgsm"]["value"] >= scores["pgd"]["value"]
+    assert main(["robustness", resnet18, "--imagenet-a", "val"]) == 0
+    assert {"pgd", "imagenet_a"} < set(json.loads(Path("robustness.json").read_text())["scores"])
     assert "PGD" in capsys.readouterr().out
+    Path("robustness.json").write_text(json.dumps(dict(model="other", weights="0", run=None)))
+    assert main(["robustness", resnet18, "--imagenet-a", "val"]) == 1
 
 
 def test_attacks_on_a_linear_model_go_to_the_corner_of_the_ball_and_stay_in_range():

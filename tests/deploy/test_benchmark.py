@@ -42,7 +42,7 @@ def test_models_take_turns_and_the_median_is_given(monkeypatch):
         clock[0] += next(durations[name])
 
     monkeypatch.setattr(measuring.time, "perf_counter", lambda: clock[0])
-    times = measuring.interleaved({name: lambda n=name: call(n) for name in "ab"}, CPU, 3)
+    times, _ = measuring.interleaved({name: lambda n=name: call(n) for name in "ab"}, CPU, 3)
     assert "".join(order) == "ababab"
     assert times == {"a": pytest.approx((250, 300, 600)), "b": pytest.approx((500,) * 3)}
 

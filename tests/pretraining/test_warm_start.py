@@ -133,12 +133,15 @@ def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
         (dict(teacher="teacher.pth"), "NAME=FILE"),
         (dict(teacher="resnet18=teacher.pth"), "holds timm's resnet18"),
         (dict(teacher="test_resnet=gone.pth"), "no checkpoint at"),
+        (dict(teacher="resnet34=shallow.pth"), "holds timm's resnet34"),
+        (dict(teacher="test_resnet.typo=teacher.pth"), "Invalid pretrained tag"),
         (dict(crop_size=50), "multiple of 32"),
         (dict(batch_size=1), "2 or more"),
         (dict(output="start.py"), "must be a .pth or .safetensors"),
     ],
 )
 def test_mistakes(shapes, keywords, message):
+    torch.save({"conv1.weight": torch.zeros(64, 3, 7, 7)}, "shallow.pth")
     with pytest.raises(UserError, match=message):
         warm_start(shapes, **keywords)
 
