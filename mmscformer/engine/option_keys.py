@@ -9,13 +9,13 @@ from mmengine import registry as root_registries
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
+from ..backbones import IFormerArch, SCFormerArch
+
 _REGISTRIES = (
     "MODELS HOOKS LOOPS OPTIMIZERS OPTIM_WRAPPERS PARAM_SCHEDULERS DATASETS TRANSFORMS METRICS "
     "DATA_SAMPLERS TASK_UTILS VISUALIZERS VISBACKENDS LOG_PROCESSORS WEIGHT_INITIALIZERS "
     "MODEL_WRAPPERS EVALUATOR"
 )
-
-from ..backbones import IFormerArch, SCFormerArch
 
 
 def _arguments(target: Any) -> set[str]:

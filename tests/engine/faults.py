@@ -67,6 +67,9 @@ class Fault(Hook):
     def nan_gradient(self, runner, **_):
         next(runner.model.parameters()).register_hook(lambda grad: grad * float("nan"))
 
+    def zero_classifier(self, runner, **_):
+        runner.bare_model.classifier.weight.data.zero_()
+
     def nan_weight(self, runner, **_):
         next(runner.model.parameters()).data.fill_(float("nan"))
 

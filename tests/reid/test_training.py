@@ -127,12 +127,10 @@ def test_two_processes_get_the_triplet_gradient_of_the_total_batch(sysu):
             "model.backbone.norm_cfg": dict(type="GN", num_groups=2),
             "train_dataloader.batch_size": 32 // ranks,
         }
-        cfg = small_agw(
-            sysu,
-            options=options
-            | {"+custom_hooks": [dict(type="TripletOnly"), dict(type="SaveEachRank")]},
-        )
-        cfg.custom_imports.imports.append("tests.reid.triplet_only")
+        cfg = small_agw(sysu, options=options)
+        # The identity loss is silenced: on CPUs, its BatchNorm sees each process's batch alone.
+        silence = [fault("zero_classifier", 0, rank=rank) for rank in range(ranks)]
+        cfg.custom_hooks = [*silence, dict(type="SaveEachRank")]
         cfg.train_cfg = dict(by_epoch=False, max_iters=1)
         cfg.param_scheduler = cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
         cfg.train_dataloader.dataset.pipeline = cfg.test_dataloader.dataset.pipeline  # No chance.
