@@ -12,7 +12,7 @@ install: $(VENV)/.installed
 # headless build, so that one goes in again once the other is out.
 $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -r requirements.txt -e .
+	$(BIN)/python -m pip install -r requirements.txt -e .
 	$(BIN)/python -m pip uninstall -y opencv-python
 	$(BIN)/python -m pip install --force-reinstall --no-deps -c requirements.txt opencv-python-headless
 	touch $@

@@ -68,7 +68,7 @@ def benchmark(
         raise ConfigError(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )
-    path = out_dir and output_file(Path(out_dir, "benchmark.json"), ".json")
+    path = output_file(Path(out_dir, "benchmark.json"), ".json") if out_dir else None
     if target.type == "cuda":
         torch.cuda.set_device(target.index or 0)
     pairs = [(size, size) if isinstance(size, int) else size for size in sizes]
@@ -143,7 +143,7 @@ def _race(
                 f"{contender.name} cannot run at {height}x{width}: {error} Give another --size."
             ) from error
         for runtime in runtimes:
-            row = dict(model=contender.name, runtime=runtime, parameters=parameters, macs=macs)
+            row: Row = dict(model=contender.name, runtime=runtime, parameters=parameters, macs=macs)
             row |= dict(size=[height, width], batch=setting.batch)
             row["dtype"] = str(setting.dtype).removeprefix("torch.")
             makers = {"latency": partial(contender.inference, runtime, setting)}

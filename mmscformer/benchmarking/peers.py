@@ -44,6 +44,7 @@ def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
     folded = copy.deepcopy(model)
     names = {module: name for name, module in folded.named_modules()}
     done = set()
+    merged: Any
     for first, second in _neighbours(folded, example):
         if type(first) is nn.Conv2d and is_foldable(second):
             conv, norm, merged = first, second, fuse_conv_bn_eval(first, second)

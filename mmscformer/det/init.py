@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..backbones.scformer_arch import resolve_arch
+from ..backbones import SCFORMER_VARIANTS
+from ..backbones.archs import resolve_arch
 from ..data import planning
 from ..data.classes import checked_classes
 from ..data.config_text import Variable, check_target, write_config
@@ -56,7 +57,7 @@ def init_detector(
         DataError: With every problem in the files.
     """
     path, budget = check_target(output, force), planning.budget_for(device)
-    widths = list(resolve_arch(arch).channels)
+    widths = list(resolve_arch(arch, SCFORMER_VARIANTS, "SCFormer").channels)
     if val_images is not None and val_ann is None:
         raise ConfigError("--val-images needs --val-ann.")
     options: dict[str, Any] = dict(

@@ -81,7 +81,7 @@ class AGW(BaseModel):
 
         return self.pool(self.backbone(pictures, stems)[-1].float())
 
-    def forward(self, inputs: Tensor, data_samples: Sequence[Any], mode: str = "tensor") -> Any:  # type: ignore[override]
+    def forward(self, inputs: Tensor, data_samples: Sequence[Any], mode: str = "tensor") -> Any:
         flags = [Shot(*sample.shot).infrared for sample in data_samples]
         pooled = self._pooled(inputs, torch.tensor(flags, device=inputs.device))
         features = self.neck(pooled)

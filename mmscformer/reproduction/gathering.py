@@ -51,7 +51,7 @@ def gather_table(
             benchmark.json are read.
         out: A .md file to write. The same data goes beside it as .json.
     """
-    path = out and output_file(out, ".md")
+    path = output_file(out, ".md") if out else None
     readers = {RECORD_NAME: _add_run, "robustness.json": _add_robustness}
     readers["benchmark.json"] = _add_latency
     if path and path.with_suffix(".json").name in readers:

@@ -102,7 +102,8 @@ def score_robustness(
             "Give one or more of --imagenet-c, --imagenet-a, --imagenet-r, --imagenet-sketch and "
             "--attack, each with its folder."
         )
-    path, target = out and output_file(out, ".json"), checked_device(device)
+    path = output_file(out, ".json") if out else None
+    target = checked_device(device)
     subject = load_subject(model, checkpoint, cfg_options)
     if subject.classifier is None:
         raise ConfigError(f"robustness scores classifiers, and {subject.name} is none.")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backbones.scformer_arch import resolve_arch
+from ..backbones import SCFORMER_VARIANTS
+from ..backbones.archs import resolve_arch
 from ..data import planning
 from ..data.classes import checked_classes
 from ..data.config_text import Variable, check_target, write_config
@@ -61,7 +62,7 @@ def init_segmentor(
         DataError: With every problem in the files.
     """
     path, budget = check_target(output, force), planning.budget_for(device)
-    widths = list(resolve_arch(arch).channels)
+    widths = list(resolve_arch(arch, SCFORMER_VARIANTS, "SCFormer").channels)
     if (val_images is None) != (val_masks is None):
         raise ConfigError("Give both --val-images and --val-masks, or neither.")
     folders = [train_images, train_masks, val_images or train_images, val_masks or train_masks]
