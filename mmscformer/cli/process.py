@@ -25,7 +25,7 @@ _STACK_NOISE = (
 
 @contextmanager
 def command_process() -> Iterator[None]:
-    # Huge pages for large CPU tensors: see docs/results.md. PyTorch reads it at the first tensor.
+    # Huge pages for large CPU tensors: see docs/speed.md. PyTorch reads it at the first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     for message in _STACK_NOISE:
         warnings.filterwarnings("ignore", message)
