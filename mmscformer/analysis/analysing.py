@@ -24,6 +24,7 @@ from .figures import VIEW_TITLES, draw_grad_cam, draw_views
 from .taps import Taps
 
 FIGURES = (*VIEW_TITLES, "inside_sca", "grad_cam")
+_SHORT_TITLES = {"spectrum": "spectrum", "mutual_information": "redundancy", "tsne": "t-SNE"}
 _MAX_PICTURES, _MAX_CAM_PICTURES = 64, 8
 Views = Mapping[str, Callable[[Tensor], np.ndarray]]
 
@@ -128,10 +129,7 @@ def _by_stage(path: Path, features: Mapping[str, Mapping[str, Tensor]], views: V
 
 def _inside_sca(path: Path, title: str, parts: Mapping[str, Tensor], views: Views) -> Any:
     rows = [
-        [
-            (view, measure(part), f"{name}: {view.replace('_', ' ')}")
-            for view, measure in views.items()
-        ]
+        [(view, measure(part), f"{name}: {_SHORT_TITLES[view]}") for view, measure in views.items()]
         for name, part in parts.items()
     ]
     draw_views(path, title, rows)

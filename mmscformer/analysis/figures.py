@@ -26,7 +26,7 @@ def _spectrum(axes: Any, values: np.ndarray) -> tuple[Any, str]:
         return (-(length // 2) - 0.5) / length, ((length - 1) // 2 + 0.5) / length
 
     extent = (*edges(values.shape[1]), *edges(values.shape[0]))
-    axes.set(xlabel="cycles a cell, across", ylabel="cycles a cell, down")
+    axes.set(xlabel="horizontal frequency", ylabel="vertical frequency")
     return axes.imshow(values, "magma", extent=extent, origin="lower"), "log(1 + power)"
 
 
@@ -54,6 +54,7 @@ def draw_views(path: Path, title: str, rows: Sequence[Sequence[Panel]]) -> None:
     columns, (width, height) = max(map(len, rows)), _PANEL_INCHES
     figure = Figure((max(4.5, width * columns), height * len(rows) + 0.4), layout="constrained")
     grid = figure.add_gridspec(len(rows), columns)
+    matrices = []
     for row, panels in enumerate(rows):
         for column, (view, values, heading) in enumerate(panels):
             axes = figure.add_subplot(
@@ -62,6 +63,9 @@ def draw_views(path: Path, title: str, rows: Sequence[Sequence[Panel]]) -> None:
             painted, unit = _PAINTERS[view](axes, values)
             figure.colorbar(painted, ax=axes, label=unit, shrink=0.85)
             axes.set_title(heading)
+            matrices += [painted] if view == "mutual_information" else []
+    for matrix in matrices:  # Their unit is absolute, so they can share a scale.
+        matrix.set_clim(0, max(each.get_clim()[1] for each in matrices))
     figure.suptitle(title, fontsize=12, wrap=True)
     figure.savefig(path, dpi=130)
 
