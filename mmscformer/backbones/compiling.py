@@ -55,6 +55,9 @@ def compile_backbones(model: nn.Module, **options: Any) -> None:
     allow_many_graphs()
     # Or two sizes that happen to be equal, as in a square picture, are taken to be so always.
     symbolic_shapes.use_duck_shape = False
+    if not options.keys() & {"backend", "mode", "options"}:
+        # The maps are channels-last already, and Inductor's own choice fails on free sizes.
+        options["options"] = {"layout_optimization": False}
     for backbone in backbones_in(model):
         for stage in range(backbone.num_stages):
             for block in backbone.blocks_of(stage):

@@ -1,6 +1,7 @@
 """Clocks and memory gauges, for the CPU and for CUDA."""
 
 import json
+import os
 import platform
 import statistics
 import tempfile
@@ -83,6 +84,7 @@ def peak_memory_mb(call: Call, device: torch.device) -> float:
         before = torch.cuda.memory_allocated()
         call()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports on itself.
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
         call()

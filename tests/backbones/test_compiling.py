@@ -47,6 +47,24 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
     assert_same_tensors(compiled.state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
+@both_families
+def test_the_real_compiler_gives_the_same_gradients_without_recompiling(family):
+    plain = tiny_backbone(family, out_indices=(0, 3), with_cp=True)
+    compile_backbones(compiled := copy.deepcopy(plain), fullgraph=True)
+    for number, size in enumerate([(224, 320), (288, 256), (333, 250)]):
+        x = torch.randn(2, 3, *size)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            for model in (plain, compiled):
+                model.zero_grad()
+                sum((each - 1).pow(3).mean() for each in model(x)).backward()
+        gradients = [
+            [torch.cat([p.grad.flatten() for p in m.parameters()])] for m in (compiled, plain)
+        ]
+        assert relative_error(*gradients) < 1e-3
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
+
+
 def test_the_flag_compiles_the_backbone_only_and_keeps_the_keys(shapes):
     options = {"train_cfg.max_iters": 1, "compile_backbone": dict(backend="eager")}
     options = {f"+{key}": value for key, value in options.items()}
