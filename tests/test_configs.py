@@ -137,3 +137,9 @@ def test_ablations(name, counts):
     assert Counter(type(mixer).__name__ for mixer in mixers) == counts
     assert backbone.arch_record["name"] is None
     assert backbone(torch.zeros(1, 3, 32, 32))[0].isfinite().all()
+
+
+def test_a_list_given_for_a_tuple_becomes_one():
+    options = parse_options(["val_dataloader.dataset.pipeline.1.scale=320,192"])
+    cfg = config("fpn_scformer_l_40k_ade20k", options)
+    assert cfg.val_dataloader.dataset.pipeline[1].scale == (320, 192)

@@ -52,6 +52,9 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
             )
         index = int(name)
     if not rest:
+        old = node[index] if isinstance(node, list) else node.get(index)
+        if isinstance(old, tuple) and isinstance(value, list):  # mmcv refuses a list for a scale.
+            value = tuple(value)
         node[index] = ConfigDict._hook(value)
         return
     child = node[index] if isinstance(node, list) else node.get(index)
