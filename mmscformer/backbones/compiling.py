@@ -13,6 +13,9 @@ from . import backbones_in
 
 # Each kind and width of block needs a graph for training, for eval, and for a batch of 1.
 _MAX_GRAPHS = 256
+# Without the first, Inductor's conv backward fixes the map's size. With it alone, Inductor fails
+# on a view that is saved for the backward pass.
+_FOR_FREE_SIZES = ("force_layout_optimization", "strict_output_strides")
 
 
 def allow_many_graphs() -> None:
@@ -56,8 +59,8 @@ def compile_backbones(model: nn.Module, **options: Any) -> None:
     # Or two sizes that happen to be equal, as in a square picture, are taken to be so always.
     symbolic_shapes.use_duck_shape = False
     if not options.keys() & {"backend", "mode", "options"}:
-        # The maps are channels-last already, and Inductor's own choice fails on free sizes.
-        options["options"] = {"layout_optimization": False}
+        known = torch._inductor.list_options()
+        options["options"] = {name: True for name in _FOR_FREE_SIZES if name in known}
     for backbone in backbones_in(model):
         for stage in range(backbone.num_stages):
             for block in backbone.blocks_of(stage):

@@ -47,7 +47,7 @@ class TableReport:
         """Fill a cell, unless a run that is as close to the recipe already has."""
         table, row, column = place
         if (cell := self.tables[table].get(row, {}).get(column)) is None:
-            self.note(f"The paper has no {table} figure for {row}'s {column}: see {source}.")
+            self.note(f"{source} has scores for {row} that the paper's tables have no cell for.")
             return
         if cell["ours"] is not None:
             is_closer = len(departures) < len(cell["departures"])

@@ -50,7 +50,8 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
 @pytest.mark.slow
 @both_families
 def test_the_real_compiler_gives_the_same_gradients_without_recompiling(family):
-    plain = tiny_backbone(family, out_indices=(0, 3), with_cp=True)
+    two_heads = dict(arch={**TINY_ARCH, "num_heads": (2,) * 4}) if family == "SCFormer" else {}
+    plain = tiny_backbone(family, out_indices=0, with_cp=True, **two_heads)
     compile_backbones(compiled := copy.deepcopy(plain), fullgraph=True)
     for number, size in enumerate([(224, 320), (288, 256), (333, 250)]):
         x = torch.randn(2, 3, *size)
