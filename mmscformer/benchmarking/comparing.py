@@ -1,6 +1,7 @@
 """What the ``benchmark`` command calls."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -69,6 +70,8 @@ def benchmark(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )
     path = output_file(Path(out_dir, "benchmark.json"), ".json") if out_dir else None
+    # Many models in turns would push each other's kernels out of oneDNN's cache.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16384")
     if target.type == "cuda":
         torch.cuda.set_device(target.index or 0)
     pairs = [(size, size) if isinstance(size, int) else size for size in sizes]

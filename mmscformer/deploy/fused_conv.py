@@ -1,6 +1,6 @@
 """A conv with its activation or shortcut, as one oneDNN call where PyTorch offers that."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,6 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones.recompute import is_compiling
+
+# Chosen once: comparing versions takes longer than a small conv.
+_is_autocast = (
+    torch.is_autocast_cpu_enabled
+    if torch.__version__ < "2.4"
+    else partial(torch.is_autocast_enabled, "cpu")
+)
 
 
 def is_plain_cpu_inference(x: Tensor) -> bool:
@@ -21,12 +28,6 @@ def is_plain_cpu_inference(x: Tensor) -> bool:
         and not torch.jit.is_tracing()
         and not _is_autocast()
     )
-
-
-def _is_autocast() -> bool:
-    if torch.__version__ < "2.4":
-        return torch.is_autocast_cpu_enabled()
-    return torch.is_autocast_enabled("cpu")
 
 
 class FusedConv(nn.Module):
@@ -64,16 +65,15 @@ class FusedConv(nn.Module):
 
     def _packed_product(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
         """A 1x1 conv has less to set up in each call as a matrix product."""
-        ops, (batch, channels, height, width) = torch.ops.mkldnn, x.shape
-        tokens = x.permute(0, 2, 3, 1).reshape(-1, channels)
+        ops, pixels = torch.ops.mkldnn, x.permute(0, 2, 3, 1)
         if self._packed is None:
-            self._packed = ops._reorder_linear_weight(self.weight.flatten(1), tokens.shape[0])
+            self._packed = ops._reorder_linear_weight(self.weight.flatten(1), x[:, 0].numel())
         if shortcut is None:
-            out = ops._linear_pointwise.default(tokens, self._packed, self.bias, *self._activation)
+            out = ops._linear_pointwise.default(pixels, self._packed, self.bias, *self._activation)
         else:
-            shortcut = shortcut.permute(0, 2, 3, 1).reshape(tokens.shape[0], -1)
-            out = ops._linear_pointwise.binary(tokens, shortcut, self._packed, self.bias, "add")
-        return out.view(batch, height, width, -1).permute(0, 3, 1, 2)
+            shortcut = shortcut.permute(0, 2, 3, 1)
+            out = ops._linear_pointwise.binary(pixels, shortcut, self._packed, self.bias, "add")
+        return out.permute(0, 3, 1, 2)
 
     def _packed_conv(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
         ops = torch.ops.mkldnn
