@@ -25,7 +25,9 @@ class Taps:
         self.is_ours = isinstance(subject.trunk.model, StagedBackbone)
         listed = getattr(self.network, "feature_info", [])
         self._levels = [level["module"] for level in getattr(listed, "info", listed)][-4:]
-        self.num_stages: int = self.network.num_stages if self.is_ours else len(self._levels)
+        self.num_stages: int = (
+            getattr(self.network, "num_stages", 0) if self.is_ours else len(self._levels)
+        )
         if not self.num_stages:
             raise ConfigError(f"{subject.name} has no backbone of ours, and no timm feature_info.")
 

@@ -39,7 +39,7 @@ def _make_traceable(parent: nn.Module) -> None:
             setattr(parent, name, _AdaptivePool(child.output_size))  # type: ignore[arg-type]
         _make_traceable(child)
     if hasattr(parent, "memory_format"):  # ONNX knows one layout, and would get transposes.
-        parent.memory_format = torch.contiguous_format
+        parent.memory_format = torch.contiguous_format  # type: ignore[assignment]
 
 
 def to_onnx(
@@ -48,7 +48,7 @@ def to_onnx(
     """Trace ``module``, which is changed. ``dynamic`` frees the batch, height and width."""
     require("onnx")
     _make_traceable(module)
-    module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    module.to(memory_format=torch.contiguous_format)
     axes = {INPUT_NAME: {0: "batch", 2: "height", 3: "width"}}
     buffer = io.BytesIO()
     # The tracing exporter takes seconds where the newer one takes minutes, and torch 2.1 has it.
