@@ -18,7 +18,7 @@ from .extras import require
 from .weights import model_state, read_checkpoint
 from .weights.backbone import fill_backbone
 
-_timm = require("timm.models")
+_timm, _features = require("timm.models"), require("timm.models._features")
 # timm has an iformer_s and an iformer_l of its own, from another paper. These are the authors'.
 _RENAMED = {"iformer_s": "iformer_small", "iformer_b": "iformer_base", "iformer_l": "iformer_large"}
 _MODELS = {_RENAMED.get(name, name): variant for name, variant in BACKBONES.items()}
@@ -106,7 +106,7 @@ class TimmClassifier(nn.Module):
         """The stages' maps. ``norm`` changes nothing: the one norm is part of the head."""
         if output_fmt != "NCHW":
             raise ConfigError(f"output_fmt must be 'NCHW', not {output_fmt!r}.")
-        taken, last = _timm._features.feature_take_indices(len(self.feature_info), indices)
+        taken, last = _features.feature_take_indices(len(self.feature_info), indices)
         stages = range(last + 1 if stop_early else len(self.feature_info))
         maps = [each for _, each in zip(stages, self.backbone.stage_maps(x), strict=False)]
         chosen = [maps[i].clone(memory_format=torch.contiguous_format) for i in taken]
@@ -116,7 +116,7 @@ class TimmClassifier(nn.Module):
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
         """Drop what would get no gradient from these stages."""
-        taken, last = _timm._features.feature_take_indices(len(self.feature_info), indices)
+        taken, last = _features.feature_take_indices(len(self.feature_info), indices)
         if last + 1 < self.backbone.num_stages:
             shorter = type(self.backbone)(out_indices=last, **self._settings)
             shorter.load_state_dict(self.backbone.state_dict(), strict=False)
@@ -127,7 +127,7 @@ class TimmClassifier(nn.Module):
         return taken
 
 
-class _Features(_timm.FeatureGetterNet):  # type: ignore[name-defined]
+class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.model.set_grad_checkpointing(enable)
 

@@ -90,10 +90,10 @@ def run(args: argparse.Namespace) -> None:
     print("\n  ".join([f"Wrote {written.path}:", *written.choices]))
     config = shlex.quote(str(written.path))
     print(f"To see the labels as they were read:\n  mmscformer check-data {config}")
-    print(f"Next:\n  mmscformer train {config}")
     weights = shlex.quote(str(written.path.with_name(f"{written.path.stem}_start.pth")))
     print(
-        "Or, with few labels, first learn from a public model; add any unlabelled folders:\n"
+        "With few labels, learn from a public model first; add any unlabelled folders:\n"
         f"  mmscformer warm-start --arch {args.arch} --images {config} -o {weights}\n"
         f"  mmscformer train {config} --pretrained {weights}"
     )
+    print(f"Next, from random weights:\n  mmscformer train {config}")

@@ -101,6 +101,9 @@ def write_record(runner: Any, has_ended: bool) -> None:
     """Also called as a run starts, so that an earlier run's scores are not taken for its own."""
     if is_main_process():
         metrics = to_plain(getattr(runner.train_loop, "metrics", None) or {})
+        metrics = {
+            name: None if value != value else value for name, value in metrics.items()
+        }  # NaN
         is_finished = has_ended and runner.iter >= runner.max_iters
         record = {**runner.run_record, "finished": is_finished, "metrics": metrics}
         write_json(Path(runner.work_dir, RECORD_NAME), record)

@@ -147,6 +147,8 @@ def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
     assert main(command) == 0
     output = capsys.readouterr().out
     assert shlex.split(output.splitlines()[-1]) == ["mmscformer", "train", "it's mine.py"]
+    suggested = next(shlex.split(line) for line in output.splitlines() if "warm-start" in line)
+    assert suggested[-4:] == ["--images", "it's mine.py", "-o", "it's mine_start.pth"]
     assert output.count("without an area") == 1 and "2 training and 1 validation" in output
     assert main(command) == 1 and "--force" in capsys.readouterr().err
     assert main([*command, "--force"]) == 0
