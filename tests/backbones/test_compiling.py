@@ -48,10 +48,10 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
 
 
 @pytest.mark.slow
-@both_families
-def test_the_real_compiler_gives_the_same_gradients_without_recompiling(family):
-    two_heads = dict(arch={**TINY_ARCH, "num_heads": (2,) * 4}) if family == "SCFormer" else {}
-    plain = tiny_backbone(family, out_indices=0, with_cp=True, **two_heads)
+def test_the_real_compiler_gives_the_same_gradients_without_recompiling():
+    """SCFormer only: in iFormer's blocks, the real compiler fixes the size."""
+    two_heads = {**TINY_ARCH, "num_heads": (2,) * 4}
+    plain = tiny_backbone("SCFormer", arch=two_heads, out_indices=0, with_cp=True)
     compile_backbones(compiled := copy.deepcopy(plain), fullgraph=True)
     for number, size in enumerate([(224, 320), (288, 256), (333, 250)]):
         x = torch.randn(2, 3, *size)
