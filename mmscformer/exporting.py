@@ -1,6 +1,5 @@
 """Writes a trained model for use elsewhere: what the ``export`` command calls."""
 
-import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import nn
 
 from .atomic import atomic_write
 from .backbones import StagedBackbone
-from .deploy.fusion import fuse_in_place
+from .deploy.fusion import fuse
 from .deploy.onnx_graph import onnxruntime_session, to_onnx
 from .engine.config import ConfigSource
 from .errors import ConfigError, ExportError
@@ -100,7 +99,7 @@ def export(
     original = Normalised(module, 255 * mean, 255 * std, is_bgr).eval()
     smallest = None if fixed_size else trunk.smallest_export
     traced, *checked = _shapes(trunk.in_channels, trunk.smallest_export, fixed_size)
-    fused = fuse_in_place(copy.deepcopy(original))
+    fused = fuse(original)
     try:
         graph = to_onnx(fused, torch.zeros(traced), outputs, dynamic=not fixed_size)
     except RuntimeError as error:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,11 @@ from .atomic import atomic_write
 from .errors import ConfigError
 
 PathLike = str | os.PathLike[str]
+
+
+def path_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """One path or several, as a list."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
 def output_file(path: PathLike, *suffixes: str) -> Path:

@@ -1,7 +1,6 @@
 """Predicts on many pictures, and writes the results: what the ``predict`` command calls."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from .data.prediction import Prediction
 from .data.progress import with_progress
 from .engine.config import ConfigSource
 from .errors import ConfigError, DataError
-from .paths import PathLike
+from .paths import PathLike, path_list
 from .predictor import Predictor
 
 _INFO = {"description": "Predictions by mmscformer"}
@@ -51,7 +50,7 @@ def predict(
     """
     out = Path(out_dir).expanduser()
     overlays, labels, summary = out / "overlays", out / "labels", out / "predictions.json"
-    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    inputs = path_list(inputs)
     pictures, empty = find_inputs(inputs, excluded=[overlays, labels] if _is_ours(summary) else [])
     if not pictures:
         raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")

@@ -76,8 +76,7 @@ class Predictor:
         with DefaultScope.overwrite_default_scope(self._scope):
             self._pipeline = Compose([s for s in steps[1:] if not step_name(s).startswith("Load")])
         # A classifier's bare weights name no classes, so its outputs go by number.
-        outputs = getattr(getattr(trained.model, "head", None), "num_classes", 0)
-        self.classes = checked_classes(trained.classes or list(range(outputs)) or None)
+        self.classes = checked_classes(trained.classes or list(range(trained.outputs)) or None)
         self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
 
     def __call__(self, picture: str | os.PathLike[str] | np.ndarray) -> Prediction:

@@ -67,13 +67,12 @@ def load_subject(
     def normalised(module: nn.Module) -> Normalised:
         return Normalised(module, *normalisation_of(network))
 
-    outputs = getattr(getattr(network, "head", None), "num_classes", 0)
     remark = " (visible stem)" if hasattr(network, "infrared_stem") else ""
     return Subject(
         Path(trained.cfg.filename or checkpoint).stem + remark,
         normalised(network.backbone),
-        normalised(network) if outputs else None,
-        outputs,
+        normalised(network) if trained.outputs else None,
+        trained.outputs,
         trained.classes,
         run_of(trained.meta),
     )

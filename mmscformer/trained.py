@@ -31,6 +31,11 @@ class Trained:
     classes: list[str] | None
     meta: dict[str, Any]
 
+    @property
+    def outputs(self) -> int:
+        """A classifier's number of logits; 0 for other models."""
+        return getattr(getattr(self.model, "head", None), "num_classes", 0)
+
 
 def load_trained(
     config: ConfigSource, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None = None

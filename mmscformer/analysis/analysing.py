@@ -1,6 +1,5 @@
 """What the ``analyze`` command calls."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..data.pictures import read_picture
 from ..data.progress import with_progress
 from ..engine.config import ConfigSource
 from ..errors import ConfigError, DataError
-from ..paths import PathLike
+from ..paths import PathLike, path_list
 from ..subjects import load_subject
 from . import measures
 from .figures import VIEW_TITLES, draw_grad_cam, draw_views
@@ -94,7 +93,7 @@ def analyze(
 
 
 def _read(images: PathLike | Iterable[PathLike], size: int) -> tuple[list[str], np.ndarray]:
-    found, empty = find_inputs([images] if isinstance(images, str | os.PathLike) else images)
+    found, empty = find_inputs(path_list(images))
     if empty or not found:
         raise DataError(f"There are no pictures at {', '.join(empty) or 'all'}. Give some.")
     if len(found) > _MAX_PICTURES:

@@ -52,12 +52,15 @@ def epoch_indices(loader: DataLoader[Any], epoch: int) -> Iterator[Indices]:
         raise too_small_for_a_batch(loader)
 
 
+def batch_size_of(loader: DataLoader[Any]) -> int:
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+
+
 def too_small_for_a_batch(loader: Any) -> DataError:
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
     return DataError(
         f"The training set has {len(loader.dataset)} samples, fewer than the total batch of "
-        f"{size * get_world_size()}, and the loader drops incomplete batches. Give --accumulate 1, "
-        "or lower train_dataloader.batch_size."
+        f"{batch_size_of(loader) * get_world_size()}, and the loader drops incomplete batches. "
+        "Give --accumulate 1, or lower train_dataloader.batch_size."
     )
 
 

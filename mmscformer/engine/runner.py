@@ -21,7 +21,7 @@ from ..weights import read_checkpoint
 from ..weights.writing import write_checkpoint
 from . import checkpoint_format, distributed, divergence, loading, logs, resuming, schedule
 from .accumulation import resolve_accumulation
-from .batches import too_small_for_a_batch
+from .batches import batch_size_of, too_small_for_a_batch
 from .checkpoint_folder import set_aside
 from .checkpoint_hook import SafeCheckpointHook
 from .config import escape_templates
@@ -86,10 +86,7 @@ class MMSCFormerRunner(Runner):
     @property
     def total_batch(self) -> int:
         """Samples in one iteration, over all processes."""
-        loader = self.train_dataloader
-        return self.world_size * (
-            loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
-        )
+        return self.world_size * batch_size_of(self.train_dataloader)
 
     @property
     def recipe_batch(self) -> int | None:

@@ -1,6 +1,5 @@
 """What the ``warm-start`` command calls."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ..backbones import backbone_config
 from ..engine.distributed import on_main_rank
 from ..errors import CheckpointError, ConfigError
 from ..jobs import train
-from ..paths import PathLike, output_file
+from ..paths import PathLike, output_file, path_list
 from ..weights.reading import meta_of
 from ..weights.writing import WEIGHT_SUFFIXES, save_backbone
 
@@ -83,7 +82,7 @@ def warm_start(
             raise ConfigError(f"{name} must be {least} or more, not {value}.")
     if crop_size is not None and (crop_size < 32 or crop_size % 32):
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
-    sources = [images] if isinstance(images, str | os.PathLike) else images
+    sources = path_list(images)
     dataset = dict(type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size)
     model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
     runner = train(

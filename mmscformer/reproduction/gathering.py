@@ -1,7 +1,6 @@
 """Collects finished runs into the paper's tables."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from ..atomic import atomic_write
 from ..engine.run_record import RECORD_NAME
 from ..errors import ConfigError, DataError
-from ..paths import PathLike, output_file, write_json
+from ..paths import PathLike, output_file, path_list, write_json
 from . import recipes
 from .report import TableReport
 
@@ -57,7 +56,7 @@ def gather_table(
     if path and path.with_suffix(".json").name in readers:
         raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
     report = TableReport()
-    folders = [work_dirs] if isinstance(work_dirs, str | os.PathLike) else work_dirs
+    folders = path_list(work_dirs)
     for file in dict.fromkeys(_result_files(folders, readers, report)):
         try:
             readers[file.name](report, json.loads(file.read_text("utf-8-sig")), file)
