@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import compat
+from . import optim as optim
 from .backbones import IFormer, SCFormer
 from .extras import require
 from .version import __version__

@@ -12,7 +12,8 @@ from . import arguments
 _NUMBERS = {
     "--steps": "default: 1000 on a CPU, 5000 on a GPU",
     "--batch-size": "crops a process and step; default: 16 on a CPU, 64 on a GPU",
-    "--crop-size": "default: 128 on a CPU, 224 on a GPU, or less for tiny pictures",
+    "--crop-size": "what the crops grow to; default: 128 on a CPU, 224 on a GPU, or less "
+    "for tiny pictures",
 }
 
 
@@ -24,6 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="DIR",
         help="folders, files or globs; a config (.py) stands for its training pictures",
+    )
+    parser.add_argument(
+        "--shares",
+        nargs="+",
+        type=float,
+        metavar="N",
+        help="for each of --images, its part of the crops; default: every picture is equal",
     )
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="the .pth or .safetensors to write"

@@ -3,17 +3,18 @@
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
-from mmengine.logging import print_log
-from mmengine.registry import DATASETS, DefaultScope
+from mmengine.logging import MessageHub, print_log
+from mmengine.registry import DATA_SAMPLERS, DATASETS, DefaultScope
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from ..data.findings import Faulty, Findings
 from ..data.inputs import find_inputs
@@ -23,6 +24,7 @@ from ..engine.config import load_config
 from ..engine.datasets import build_dataset, leaf_datasets
 from ..errors import ConfigError, DataError
 
+_SMALLEST_CROP = 64
 _MAX_ZOOM_OUT = 6  # A picture is shrunk until its short side is at most this many crops.
 _CACHE_BYTES = 512 * 2**20  # In each process. Decoding a photo takes longer than training on it.
 
@@ -59,6 +61,7 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         max_crop_size: What the device can afford.
         min_share: The smallest part of a picture's short side that a crop covers, unless
             that would enlarge it.
+        shares: For each of ``images``, its part of the crops. By default every picture is equal.
     """
 
     def __init__(
@@ -67,8 +70,17 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         crop_size: int | None = None,
         max_crop_size: int = 128,
         min_share: float = 0.6,
+        shares: Sequence[float] | None = None,
     ) -> None:
-        self.whites = list_pictures(images)
+        if shares is not None and (
+            len(shares) != len(images) or not all(0 < share < math.inf for share in shares)
+        ):
+            raise ConfigError(
+                f"--shares takes a positive number for each of the {len(images)} --images, "
+                f"not {list(shares)}."
+            )
+        groups = [list_pictures([each]) for each in images] if shares else [list_pictures(images)]
+        self.whites = {path: white for group in groups for path, white in group.items()}
         findings, short_sides = Findings(", ".join(images), skip_bad=True), {}
         for path in with_progress(self.whites, "Checking pictures"):
             try:
@@ -79,6 +91,7 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         if not short_sides:
             raise DataError(" ".join(["None of the pictures can be read.", *findings.notes]))
         self.paths = list(short_sides)
+        self._cumulative_shares = shares and _cumulative_shares(self.paths, groups, shares)
         doubled = 32 * math.ceil(np.median(list(short_sides.values())) / 16)
         self.crop_size = crop_size or min(max_crop_size, max(64, doubled))
         self.min_share = min_share
@@ -89,14 +102,18 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, request: int | tuple[int, int]) -> dict[str, Tensor]:
+        """``request`` is a picture's index, alone or with the crop's side."""
+        index, size = request if isinstance(request, tuple) else (request, self.crop_size)
+        if self._cumulative_shares:
+            (index,) = random.choices(range(len(self)), cum_weights=self._cumulative_shares)
         picture = self._first_readable(index)
         height, width = picture.shape[:2]
         largest = min(height, width)
-        smallest = min(self.min_share * largest, self.crop_size)
+        smallest = min(self.min_share * largest, size)
         side = max(1, round(smallest * (largest / smallest) ** random.random()))
         top, left = random.randint(0, height - side), random.randint(0, width - side)
-        crop = _resized(picture[top : top + side, left : left + side], (self.crop_size,) * 2)
+        crop = _resized(picture[top : top + side, left : left + side], (size, size))
         crop = crop[:, :: random.choice((1, -1)), ::-1]
         return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
 
@@ -121,6 +138,47 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
             self._cache[path] = picture
             self._cached_bytes += picture.nbytes
         return picture
+
+
+@DATA_SAMPLERS.register_module()
+class GrowingCrops(Sampler[list[tuple[int, int]]]):
+    """Batches for ``UnlabelledCrops`` whose crops grow from 64 pixels to its ``crop_size``.
+
+    Small crops teach most for their cost, and the last, large ones fit the network to real sizes.
+    """
+
+    def __init__(self, sampler: Any, batch_size: int) -> None:
+        self.sampler, self.batch_size = sampler, batch_size
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.sampler) / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        steps = MessageHub.get_current_instance().get_info("max_iters")
+        indices = iter(self.sampler)
+        for step in count():
+            side = crop_side(step / steps, self.sampler.dataset.crop_size)
+            yield [(index, side) for index in islice(indices, self.batch_size)]
+
+
+def crop_side(progress: float, largest: int) -> int:
+    """A multiple of 32. Each side gets fewer steps than the one before, as it costs more."""
+    sides = range(min(_SMALLEST_CROP, largest), largest + 1, 32)
+    ends = list(accumulate(1 / side for side in sides))
+    return next(
+        (s for s, end in zip(sides, ends, strict=True) if progress * ends[-1] < end), largest
+    )
+
+
+def _cumulative_shares(
+    readable: Sequence[str], groups: Sequence[dict[str, int]], shares: Sequence[float]
+) -> list[float]:
+    weights = dict.fromkeys(readable, 0.0)
+    for group, share in zip(groups, shares, strict=True):
+        members = [path for path in group if path in weights]
+        for path in members:
+            weights[path] += share / len(members)
+    return list(accumulate(weights.values()))
 
 
 def _resized(picture: np.ndarray, size: Sequence[int]) -> np.ndarray:

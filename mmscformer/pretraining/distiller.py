@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
+from ..backbones.sca import SpatialCoordinationAttention
+from ..backbones.sffn import SwitchableFeedForward
 from ..errors import ConfigError
 from ..timm_loading import Normalised, Teacher
 
@@ -29,6 +32,8 @@ class FeatureDistiller(BaseModel):
         loss: 'cosine' or 'mse', against the teacher's maps with each channel standardised.
         stage_weights: Of each output's loss.
         hidden_adapters: Whether an adapter has a hidden layer, or is one 1x1 conv.
+        zero_branches: Start the last layer of each of SCFormer's SCAs and SFFNs at zero.
+        mixup: The share of the crops that another is blended into, for teacher and student alike.
     """
 
     def __init__(
@@ -38,9 +43,13 @@ class FeatureDistiller(BaseModel):
         loss: str = "cosine",
         stage_weights: Sequence[float] = (1, 1, 1, 1),
         hidden_adapters: bool = True,
+        zero_branches: bool = False,
+        mixup: float = 0.0,
     ) -> None:
         super().__init__()
         self.backbone = MODELS.build(dict(backbone))
+        if zero_branches:
+            _zero_branches(self.backbone)
         strides = self.backbone.out_strides
         if loss not in _LOSSES or len(stage_weights) != len(strides):
             raise ConfigError(
@@ -48,6 +57,7 @@ class FeatureDistiller(BaseModel):
                 f"not {loss!r} and {stage_weights}."
             )
         self.loss, self.stage_weights = _LOSSES[loss], tuple(stage_weights)
+        self.mixup = mixup
         self.teacher = Teacher(teacher, features_only=True)
         features: Any = self.teacher.network.model
         offered = features.feature_info.reduction()
@@ -68,10 +78,14 @@ class FeatureDistiller(BaseModel):
 
     def forward(self, inputs: Tensor, data_samples: Any = None, mode: str = "loss") -> Any:
         pixels = inputs / 255
+        if self.mixup and mode == "loss":
+            chosen, amounts = torch.rand(2, len(pixels), 1, 1, 1, device=pixels.device)
+            pixels = pixels.lerp(pixels.roll(1, 0), (chosen < self.mixup) * amounts / 2)
         maps = self.backbone(self.normalise(pixels))
         if mode != "loss":
             return maps
         targets = self._targets(pixels, [each.shape[2:] for each in maps])
+        maps = [each.contiguous(memory_format=self.backbone.memory_format) for each in maps]
         parts = zip(self.backbone.out_strides, self.stage_weights, self.adapters, strict=True)
         return {
             f"loss_stride{stride}": weight * self.loss(adapter(ours).float(), target)
@@ -87,6 +101,14 @@ class FeatureDistiller(BaseModel):
                 target = F.interpolate(target, size, mode="bilinear")
             targets.append(standardise(target.float()))
         return targets
+
+
+def _zero_branches(backbone: nn.Module) -> None:
+    for module in backbone.modules():
+        if isinstance(module, SwitchableFeedForward):
+            nn.init.zeros_(module.reduce.weight)
+        elif isinstance(module, SpatialCoordinationAttention):
+            nn.init.zeros_(module.proj.weight)
 
 
 def _adapter(ours: int, theirs: int, has_hidden_layer: bool) -> nn.Module:

@@ -1,6 +1,6 @@
 """What the ``warm-start`` command calls."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,7 @@ def warm_start(
     images: PathLike | Iterable[PathLike],
     output: PathLike,
     *,
+    shares: Sequence[float] | None = None,
     teacher: PathLike = DEFAULT_TEACHER,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -64,10 +65,12 @@ def warm_start(
         arch: A variant's name, or a dict.
         images: Folders, files and globs. A config (.py) stands for its training pictures.
         output: The .pth or .safetensors file to write, for ``pretrained``.
+        shares: For each of ``images``, its part of the crops. By default every picture is equal.
         teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
         batch_size: Crops a process and step. By default 16 on a CPU and 64 on a GPU.
-        crop_size: By default 128 on a CPU and 224 on a GPU, or less for tiny pictures.
+        crop_size: The side that the crops grow to. By default 128 on a CPU and 224 on a GPU, or
+            less for tiny pictures.
         seed: For the weights and the crops.
         force: Replace ``output`` if it exists.
         work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
@@ -84,7 +87,14 @@ def warm_start(
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
     sources = path_list(images)
     dataset = dict(type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size)
-    model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
+    dataset["shares"] = None if shares is None else list(shares)
+    model = dict(
+        type="FeatureDistiller",
+        backbone=backbone_config(arch),
+        teacher=str(teacher),
+        zero_branches=True,
+        mixup=0.5,
+    )
     runner = train(
         _config(model, dataset, steps, batch_size, seed),
         work_dir=work_dir or Path("work_dirs", f"warm_start_{path.stem}"),
@@ -106,6 +116,7 @@ def _config(
         _CPU_PLAN if get_device() == "cpu" else _GPU_PLAN
     )
     steps = steps or default_steps
+    warm_up = min(100, steps // 20) + 2
     return Config(
         dict(
             custom_imports=dict(imports=["mmscformer", "mmscformer.pretraining"]),
@@ -116,17 +127,21 @@ def _config(
                 batch_size=batch_size or default_batch,
                 num_workers=workers,
                 sampler=dict(type="InfiniteSampler"),
+                batch_sampler=dict(type="GrowingCrops"),
                 collate_fn=dict(type="default_collate"),
                 dataset={**dataset, "max_crop_size": max_crop_size},
             ),
             train_cfg=dict(by_epoch=False, max_iters=steps),
             optim_wrapper=dict(
                 type="OptimWrapper",
-                optimizer=dict(type="AdamW", lr=3e-3, weight_decay=0.01, foreach=True),
+                optimizer=dict(type="MuonWithAdamW", lr=0.012, weight_decay=0.05),
+                paramwise_cfg=dict(
+                    flat_decay_mult=0.0, custom_keys={"temperature": dict(decay_mult=0.0)}
+                ),
             ),
             param_scheduler=[
-                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=steps // 10 + 2),
-                dict(type="CosineAnnealingLR", by_epoch=False),
+                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warm_up),
+                dict(type="HoldThenDecayLR", by_epoch=False),
             ],
             default_hooks=dict(
                 logger=dict(type="LoggerHook", interval=50),

@@ -1,0 +1,96 @@
+"""Muon (Jordan and others, 2024) for a model's matrices, and AdamW for the rest.
+
+``torch.optim.Muon`` cannot serve: it refuses convs, is missing before torch 2.9, and computes in
+bfloat16, which most CPUs only emulate.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmengine.registry import OPTIMIZERS
+from torch import Tensor
+
+# Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
+_LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.775, 2.0315, 5
+_ADAMW_UPDATE_SIZE = 0.2  # Its usual root mean square (Liu and others, 2025).
+_SMALLEST_SIDE = 8
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """(count, rows, columns) with the same singular vectors, and singular values near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
+    # Iterating on the small square product takes about half the work of iterating on a wide matrix.
+    gram, factor = matrices @ matrices.mT, None
+    for rounds_left in reversed(range(_ROUNDS)):
+        step = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        step.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+        factor = step if factor is None else step @ factor
+        if rounds_left:
+            gram = step @ gram @ step
+    assert factor is not None
+    return factor @ matrices
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    """Depthwise convs, the first conv and the narrowest output layers are not."""
+    return parameter.ndim in (2, 4) and min(parameter.shape[:2]) >= _SMALLEST_SIDE
+
+
+@OPTIMIZERS.register_module()
+class MuonWithAdamW(torch.optim.AdamW):
+    """Muon for convs and linear layers with 8 or more inputs and outputs; AdamW for the rest.
+
+    Muon's updates are scaled to the size of AdamW's, so one ``lr`` and ``weight_decay`` serve both.
+    Its momentum is ``betas[0]``, in Nesterov's form.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        foreach: bool | None = None,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, foreach=foreach)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # AdamW's own expects its step count in every parameter's state.
+        torch.optim.Optimizer.__setstate__(self, state)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        everything = [group["params"] for group in self.param_groups]
+        by_shape: dict[object, list[tuple[Tensor, dict[str, Any]]]] = defaultdict(list)
+        try:
+            for group in self.param_groups:
+                for each in filter(_is_matrix, group["params"]):
+                    if each.grad is not None:
+                        by_shape[each.shape, each.device].append((each, group))
+                group["params"] = [each for each in group["params"] if not _is_matrix(each)]
+            super().step()
+        finally:
+            for group, parameters in zip(self.param_groups, everything, strict=True):
+                group["params"] = parameters
+        for alike in by_shape.values():
+            directions = [self._direction(each, group["betas"][0]) for each, group in alike]
+            updates = orthogonalised(torch.stack(directions))
+            for (each, group), update in zip(alike, updates, strict=True):
+                size = group["lr"] * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
+                each.mul_(1 - group["lr"] * group["weight_decay"])
+                each.sub_(update.reshape(each.shape).to(each.dtype), alpha=size)
+        return loss
+
+    def _direction(self, parameter: Any, momentum: float) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["momentum"] = torch.zeros_like(parameter)
+        state["momentum"].lerp_(parameter.grad, 1 - momentum)
+        return parameter.grad.lerp(state["momentum"], momentum).flatten(1).float()
