@@ -11,5 +11,9 @@ setup(
         "mmscformer.configs.examples",
     ],
     package_dir={"mmscformer.configs": "configs"},
-    package_data={"mmscformer": ["py.typed"], "mmscformer.reproduction": ["*.json"]},
+    package_data={
+        "mmscformer": ["py.typed"],
+        "mmscformer.reproduction": ["*.json"],
+        "mmscformer.weights": ["starters/*.pth"],
+    },
 )

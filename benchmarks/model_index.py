@@ -12,8 +12,8 @@ import yaml
 from mmengine.registry import MODELS, DefaultScope
 
 import mmscformer
+from mmscformer.config.reading import bundled_configs
 from mmscformer.deploy.counting import count_macs, count_parameters
-from mmscformer.engine.config import bundled_configs
 
 HEADER = """\
 # Written by benchmarks/model_index.py. There are no Results or Weights: no model has been trained.

@@ -19,8 +19,8 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 import mmscformer
+from mmscformer.config.reading import BUNDLED_DIR
 from mmscformer.data.pictures import find_pictures
-from mmscformer.engine.config import BUNDLED_DIR
 from mmscformer.pretraining.job import DEFAULT_TEACHER
 
 LABELS_PER_CLASS = 50

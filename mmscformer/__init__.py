@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from . import aliases  # First, so that it sees every other module being imported.
+
+# isort: split
 from . import compat
 from . import optim as optim
 from .backbones import IFormer, SCFormer
@@ -11,24 +14,25 @@ from .version import __version__
 compat.apply()
 
 # The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
-_MODULE_BY_FUNCTION = {
-    "Predictor": "predictor",
+_MODULE_BY_NAME = {
+    "DetectionData": "scaffold.detector",
+    "Predictor": "inference.predictor",
+    "SegmentationData": "scaffold.segmentor",
     "analyze": "analysis",
     "benchmark": "benchmarking",
-    "check_data": "checking",
-    "describe_environment": "environment",
-    "export": "exporting",
+    "check_data": "apis.check_data",
+    "describe_environment": "apis.env",
+    "export": "apis.export",
     "fuse": "deploy.fusion",
     "gather_table": "reproduction",
-    "init_detector": "det.init",
-    "init_segmentor": "seg.init",
-    "load_config": "engine.config",
+    "init_config": "scaffold.skeleton",
+    "load_config": "engine",  # Which also registers the Runner that a config may name.
     "plan_table": "reproduction",
-    "predict": "predicting",
+    "predict": "apis.predict",
     "run_demo": "demo",
     "score_robustness": "robustness",
-    "test": "jobs",
-    "train": "jobs",
+    "test": "apis.test",
+    "train": "apis.train",
     "warm_start": "pretraining",
 }
 
@@ -36,10 +40,10 @@ __all__ = ["IFormer", "SCFormer", "__version__"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_BY_FUNCTION:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(require(f"{__name__}.{_MODULE_BY_FUNCTION[name]}"), name)
+    if name not in _MODULE_BY_NAME:
+        return aliases.former_name(__name__, name)
+    return getattr(require(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_MODULE_BY_FUNCTION]
+    return [*globals(), *_MODULE_BY_NAME]

@@ -1,5 +1,7 @@
 """The errors that a user can put right. The commands print them without a traceback."""
 
+from collections.abc import Iterable
+
 
 class UserError(Exception):
     """A mistake in the input or the set-up. The message says what, where, and the remedy."""
@@ -31,3 +33,10 @@ class DivergenceError(UserError):
 
 class ExportError(UserError):
     """An exported model does not compute what the original does."""
+
+
+def some_of(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are, for a message."""
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return (", ".join(names[:limit]) or "none") + more

@@ -1,13 +1,14 @@
 """Imports an optional package, or says how to install it."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from .errors import MissingDependencyError
 
 _EXTRA_BY_MODULE = {
     "mmdet": "det",
-    "pycocotools": "det",
     "mmseg": "seg",
     "ftfy": "seg",
     "regex": "seg",
@@ -24,6 +25,7 @@ _EXTRA_BY_MODULE = {
 # Named directly where the extra would bring, or overwrite, more than is missing.
 _REQUIREMENT_BY_MODULE = {
     "pkg_resources": "setuptools<81",
+    "pycocotools": "pycocotools",
     "torchvision": "torchvision",
     "openvino": "openvino",
 }
@@ -31,10 +33,16 @@ _REQUIREMENT_BY_MODULE = {
 
 def require(module: str) -> ModuleType:
     """Import ``module``. If it or something that it needs is missing, say what installs it."""
-    try:
+    with missing_packages_explained():
         return importlib.import_module(module)
+
+
+@contextmanager
+def missing_packages_explained() -> Iterator[None]:
+    try:
+        yield
     except ImportError as error:
-        if "libGL" in str(error) or "libgthread" in str(error) or "libglib" in str(error):
+        if error.name == "cv2" and error.path:  # Its library is there, but not those that it needs.
             raise MissingDependencyError(
                 f"OpenCV's desktop build cannot load here ({error}). Swap it for the headless one:"
                 "\n  pip uninstall -y opencv-python"

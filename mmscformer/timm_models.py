@@ -13,10 +13,11 @@ from mmengine.logging import print_log
 from torch import Tensor, nn
 
 from .backbones import BACKBONES, IFormer, PooledLayerNorm
-from .errors import CheckpointError, ConfigError
+from .errors import ConfigError
 from .extras import require
-from .weights import model_state, read_checkpoint
-from .weights.backbone import fill_backbone
+from .weights import Checkpoint, load_backbone
+from .weights.starter import starter_file
+from .weights.state import what_fits
 
 _timm, _features = require("timm.models"), require("timm.models._features")
 # timm has an iformer_s and an iformer_l of its own, from another paper. These are the authors'.
@@ -132,31 +133,27 @@ class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
         self.model.set_grad_checkpointing(enable)
 
 
-def _read_pretrained(name: str, cfg: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _read_pretrained(model: TimmClassifier, cfg: Mapping[str, Any]) -> Checkpoint:
+    """What the overlay names, or else the starter weights."""
     if cfg.get("state_dict"):
-        return cfg["state_dict"], "the state dict"
+        return Checkpoint("the state dict", cfg["state_dict"])
     source = cfg.get("file") or cfg.get("url")
     if source and Path(source).is_dir():
         source = Path(source, "model.safetensors")
     if not source and cfg.get("hf_hub_id"):
         source = f"hf://{cfg['hf_hub_id']}/{cfg.get('hf_hub_filename') or 'model.safetensors'}"
-    if not source:
-        raise CheckpointError(
-            f"There are no published weights for {name}. To load a file, give pretrained=True and "
-            "pretrained_cfg_overlay=dict(file=FILE); `mmscformer warm-start` makes one."
-        )
-    return read_checkpoint(source), str(source)
+    return Checkpoint.read(source or starter_file(model.backbone.arch_record))
 
 
-def _load_pretrained(model: TimmClassifier, checkpoint: dict[str, Any], source: str) -> None:
+def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
     """The whole backbone, from a model of any task, and what fits of the head."""
-    fill_backbone(model.backbone, checkpoint, source)
-    state = model_state(checkpoint, source)
-    head = {k: v for k, v in model.state_dict().items() if not k.startswith("backbone.")}
-    fitting = {k: state[k] for k in head if k in state and state[k].shape == head[k].shape}
-    model.load_state_dict(fitting, strict=False)
+    load_backbone(model.backbone, checkpoint)
+    head = [key for key in model.state_dict() if not key.startswith("backbone.")]
+    given = {key: tensor for key, tensor in checkpoint.state.items() if key in head}
+    model.load_state_dict(fitting := what_fits(given, model, checkpoint.name), strict=False)
     if new := [key for key in head if key not in fitting]:
-        print_log(f"These start new, as {source} has none of their shape: {new}.", "current")
+        message = f"These start new, as {checkpoint.name} has none of their shape: {new}."
+        print_log(message, "current")
 
 
 def _entry_point(name: str) -> Callable[..., nn.Module]:
@@ -172,7 +169,7 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
         if pretrained:
             # Not timm's loader, which drops a head unless it has 1,000 classes.
             classifier = getattr(model, "model", model)
-            _load_pretrained(classifier, *_read_pretrained(name, model.pretrained_cfg))
+            _load_pretrained(classifier, _read_pretrained(classifier, model.pretrained_cfg))
         return model
 
     create.__name__ = create.__qualname__ = name

@@ -7,7 +7,7 @@ import torch
 
 import mmscformer  # noqa: F401  # Before any toolbox, which needs its fallback ops.
 from mmscformer.errors import CheckpointError
-from mmscformer.timm_loading import load_timm_model
+from mmscformer.loading.from_timm import load_timm_model
 
 from .helpers import REPO
 

@@ -5,8 +5,8 @@ import torch
 from mmengine.registry import MODELS, DefaultScope
 
 import mmscformer
-from mmscformer.engine.config import bundled_configs
-from mmscformer.engine.option_syntax import parse_options
+from mmscformer.config.option_syntax import parse_options
+from mmscformer.config.reading import bundled_configs
 from mmscformer.errors import ConfigError
 
 from .helpers import VARIANTS, config, tiny_config

@@ -164,8 +164,10 @@ def test_demo_trains_scores_and_draws(monkeypatch):
 
 def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
     """Up to the Runner, which needs the GPU."""
-    monkeypatch.setattr("mmscformer.jobs.check_amp_device", lambda: None)
-    monkeypatch.setattr("mmscformer.jobs.RUNNERS", mock.Mock(build=lambda cfg: mock.Mock(cfg=cfg)))
+    monkeypatch.setattr("mmscformer.apis.train.check_amp_device", lambda: None)
+    monkeypatch.setattr(
+        "mmscformer.apis.train.RUNNERS", mock.Mock(build=lambda cfg: mock.Mock(cfg=cfg))
+    )
     options = {"optim_wrapper.dtype": "bfloat16"}
     wrapper = mmscformer.train(
         tiny_config("det", shapes), amp=True, cfg_options=options

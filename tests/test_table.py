@@ -8,7 +8,7 @@ import yaml
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.engine.config import bundled_configs
+from mmscformer.config.reading import bundled_configs
 from mmscformer.engine.run_record import recipe_of
 from mmscformer.errors import DataError
 from mmscformer.reproduction.plan import split_batch

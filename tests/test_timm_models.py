@@ -7,7 +7,7 @@ import torch
 import mmscformer
 import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
-from mmscformer.trained import load_trained
+from mmscformer.loading.from_config import load_trained
 
 from .helpers import assert_same_tensors, config, randomise, run
 

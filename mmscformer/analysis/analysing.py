@@ -10,22 +10,23 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..data.findings import Faulty
+from ..config.reading import ConfigSource
+from ..data.findings import faults_as_errors
 from ..data.inputs import find_inputs
 from ..data.pictures import read_picture
 from ..data.progress import with_progress
-from ..engine.config import ConfigSource
 from ..errors import ConfigError, DataError
-from ..paths import PathLike, path_list
-from ..subjects import load_subject
+from ..files import PathLike, path_list
+from ..loading.ours_or_timm import load_subject
 from . import measures
-from .figures import VIEW_TITLES, draw_grad_cam, draw_views
+from .figures import VIEW_TITLES, Panel, draw_grad_cam, draw_views
 from .taps import Taps
 
 FIGURES = (*VIEW_TITLES, "inside_sca", "grad_cam")
 _SHORT_TITLES = {"spectrum": "spectrum", "mutual_information": "redundancy", "tsne": "t-SNE"}
 _MAX_PICTURES, _MAX_CAM_PICTURES = 64, 8
 Views = Mapping[str, Callable[[Tensor], np.ndarray]]
+Numbers = dict[str, np.ndarray]
 
 
 def analyze(
@@ -88,7 +89,7 @@ def analyze(
             numbers = _inside_sca(path, title, parts, views)
         else:
             numbers = _by_stage(path, features, views)
-        np.savez(path.with_suffix(".npz"), **numbers)
+        np.savez(path.with_suffix(".npz"), **numbers)  # type: ignore[arg-type]
     return paths
 
 
@@ -100,15 +101,13 @@ def _read(images: PathLike | Iterable[PathLike], size: int) -> tuple[list[str], 
         raise ConfigError(f"analyze takes up to {_MAX_PICTURES} pictures, not {len(found)}.")
     squares = []
     for path in found:
-        try:
+        with faults_as_errors(path):
             picture = Image.fromarray(read_picture(path)[..., ::-1])
-        except Faulty as error:
-            raise DataError(f"{path}: {error}") from error
         squares.append(np.asarray(ImageOps.fit(picture, (size, size))))
     return [path.name for path in found], np.stack(squares)
 
 
-def _by_stage(path: Path, features: Mapping[str, Mapping[str, Tensor]], views: Views) -> Any:
+def _by_stage(path: Path, features: Mapping[str, Mapping[str, Tensor]], views: Views) -> Numbers:
     view = path.stem
     numbers = {
         name: {f"{name}: {place}": views[view](each) for place, each in by_stage.items()}
@@ -119,14 +118,16 @@ def _by_stage(path: Path, features: Mapping[str, Mapping[str, Tensor]], views: V
         for each in numbers.values()
     ]
     if len(columns) == 1:  # One model's stages make a square.
-        rows: Any = [columns[0][i : i + 2] for i in range(0, len(columns[0]), 2)]
+        rows: Sequence[Sequence[Panel]] = [
+            columns[0][i : i + 2] for i in range(0, len(columns[0]), 2)
+        ]
     else:
         rows = list(zip(*columns, strict=True))
     draw_views(path, VIEW_TITLES[view], rows)
     return {key: values for each in numbers.values() for key, values in each.items()}
 
 
-def _inside_sca(path: Path, title: str, parts: Mapping[str, Tensor], views: Views) -> Any:
+def _inside_sca(path: Path, title: str, parts: Mapping[str, Tensor], views: Views) -> Numbers:
     rows = [
         [(view, measure(part), f"{name}: {_SHORT_TITLES[view]}") for view, measure in views.items()]
         for name, part in parts.items()
@@ -137,7 +138,7 @@ def _inside_sca(path: Path, title: str, parts: Mapping[str, Tensor], views: View
 
 def _grad_cam(
     path: Path, models: Mapping[str, Taps], stage: int, names: Sequence[str], pictures: Tensor
-) -> Any:
+) -> Numbers:
     names, pictures = names[:_MAX_CAM_PICTURES], pictures[:_MAX_CAM_PICTURES]
     results = {}
     for name, taps in models.items():

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -21,7 +23,7 @@ VIEW_TITLES = {
 Panel = tuple[str, np.ndarray, str]
 
 
-def _spectrum(axes: Any, values: np.ndarray) -> tuple[Any, str]:
+def _spectrum(axes: Axes, values: np.ndarray) -> tuple[ScalarMappable, str]:
     def edges(length: int) -> tuple[float, float]:
         return (-(length // 2) - 0.5) / length, ((length - 1) // 2 + 0.5) / length
 
@@ -30,14 +32,14 @@ def _spectrum(axes: Any, values: np.ndarray) -> tuple[Any, str]:
     return axes.imshow(values, "magma", extent=extent, origin="lower"), "log(1 + power)"
 
 
-def _mutual_information(axes: Any, values: np.ndarray) -> tuple[Any, str]:
+def _mutual_information(axes: Axes, values: np.ndarray) -> tuple[ScalarMappable, str]:
     axes.set(xlabel="channel", ylabel="channel")
     # The diagonal, each channel's entropy, would take up the whole scale.
     others = np.ma.masked_array(values, np.eye(len(values), dtype=bool))
     return axes.imshow(others, "viridis", vmin=0, interpolation="nearest"), "nats"
 
 
-def _tsne(axes: Any, points: np.ndarray) -> tuple[Any, str]:
+def _tsne(axes: Any, points: np.ndarray) -> tuple[ScalarMappable, str]:
     for axis, name in zip((axes.xaxis, axes.yaxis, axes.zaxis), "123", strict=True):
         axis.set(major_locator=MaxNLocator(3), ticklabels=[])
         axis.set_label_text(f"t-SNE {name}")

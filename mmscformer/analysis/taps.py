@@ -13,7 +13,7 @@ from ..backbones import StagedBackbone
 from ..backbones.sca import SpatialCoordinationAttention
 from ..errors import ConfigError
 from ..extras import require
-from ..subjects import Subject
+from ..loading.ours_or_timm import Subject
 
 
 class Taps:
@@ -114,7 +114,7 @@ class Taps:
 
 
 class _PooledLength(nn.Module):
-    def __init__(self, trunk: Any) -> None:
+    def __init__(self, trunk: nn.Module) -> None:
         super().__init__()
         self.trunk = trunk
 

@@ -28,7 +28,7 @@ def check_one_a_stage(arch: object, *names: str) -> None:
             raise refusal(arch, name, "four positive integers, one a stage")
 
 
-def _as_tuples(value: Any) -> Any:
+def _as_tuples(value: object) -> object:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return tuple(_as_tuples(item) for item in value)
     return value
@@ -58,10 +58,13 @@ def resolve_arch(arch: str | Mapping[str, Any], variants: Mapping[str, Any], fam
     return shape(**{key: _as_tuples(value) for key, value in given.items()})
 
 
-def name_variant(
-    state: Mapping[str, Tensor], bias_pattern: str, variants: Mapping[str, Any], family: str
-) -> str:
-    """``bias_pattern`` matches one bias of each block, and captures its stage and position."""
+def shape_in(
+    state: Mapping[str, Tensor], bias_pattern: str
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The stages' widths, and their depths.
+
+    ``bias_pattern`` matches one bias of each block, and captures its stage and position.
+    """
     widths: dict[int, int] = {}
     depths: dict[int, int] = {}
     for key, tensor in state.items():
@@ -69,12 +72,18 @@ def name_variant(
             stage, block = map(int, match.groups())
             widths[stage] = tensor.numel()
             depths[stage] = max(depths.get(stage, 0), block + 1)
-    if not widths:
-        return f"no {family} stage"
     stages = sorted(widths)
-    shape = tuple(widths[i] for i in stages), tuple(depths[i] for i in stages)
+    return tuple(widths[i] for i in stages), tuple(depths[i] for i in stages)
+
+
+def name_variant(
+    state: Mapping[str, Tensor], bias_pattern: str, variants: Mapping[str, Any], family: str
+) -> str:
+    shape = shape_in(state, bias_pattern)
+    if not (stages := len(shape[0])):
+        return f"no {family} stage"
     for name, arch in variants.items():
-        if shape == (arch.channels[: len(stages)], arch.depths[: len(stages)]):
-            cut = f" up to stage {len(stages) - 1}" if len(stages) < 4 else ""
+        if shape == (arch.channels[:stages], arch.depths[:stages]):
+            cut = f" up to stage {stages - 1}" if stages < 4 else ""
             return f"{family}-{name.upper()} (arch={name!r}){cut}"
     return f"{family} with channels {shape[0]} and depths {shape[1]}"

@@ -2,11 +2,13 @@
 
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import ConfigError
 
@@ -65,3 +67,14 @@ def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
             f"norm_cfg of type {kind!r} has no option {unknown}. It takes {accepted}."
         )
     return lambda width: layer(width, **options).requires_grad_(trainable)
+
+
+def is_from_one_value_norm(error: ValueError) -> bool:
+    """Whether a BatchNorm raised it on being given one value a channel."""
+    calls = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(
+        isinstance(norm := names.get("self"), _BatchNorm)
+        and isinstance(given := names.get("input"), Tensor)
+        and given.numel() == norm.num_features
+        for names in calls
+    )

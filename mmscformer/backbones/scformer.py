@@ -7,12 +7,14 @@ from typing import Any
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from .archs import name_variant
+from .archs import name_variant, shape_in
 from .layers import Downsample
 from .norms import NormFactory
 from .scformer_arch import SCFORMER_VARIANTS
 from .scformer_stage import Stage
 from .staged import StagedBackbone
+
+_LAST_BIAS = r"stages\.(\d+)\.blocks\.(\d+)\.ffn\.reduce\.bias"
 
 
 @MODELS.register_module()
@@ -53,8 +55,13 @@ class SCFormer(StagedBackbone):
 
     @staticmethod
     def name_variant(state: Mapping[str, Tensor]) -> str:
-        last_bias = r"stages\.(\d+)\.blocks\.(\d+)\.ffn\.reduce\.bias"
-        return name_variant(state, last_bias, SCFORMER_VARIANTS, "SCFormer")
+        return name_variant(state, _LAST_BIAS, SCFORMER_VARIANTS, "SCFormer")
+
+    @staticmethod
+    def variant_in(state: Mapping[str, Tensor]) -> str | None:
+        """The variant whose four stages a state dict holds."""
+        shapes = {(arch.channels, arch.depths): name for name, arch in SCFORMER_VARIANTS.items()}
+        return shapes.get(shape_in(state, _LAST_BIAS))
 
     def stage_of(self, key: str) -> int | None:
         if match := re.match(r"stages\.(\d+)(\.|$)", key):

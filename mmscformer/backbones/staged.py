@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import ConfigError
-from ..weights import load_backbone
+from ..weights.backbone import load_backbone, read_for
+from ..weights.records import ArchRecord, InitialWeights
 from . import contract
 from .archs import resolve_arch
-from .norms import NormFactory, norm_factory
+from .norms import NormFactory, is_from_one_value_norm, norm_factory
 from .recompute import run_with_recompute
 
 Stem = Callable[[Tensor], Tensor]
@@ -39,7 +40,8 @@ class StagedBackbone(BaseModule):
         norm_eval: Whether BatchNorms keep their statistics during training.
         norm_cfg: ``dict(type=...)`` with BN (the default), SyncBN or GN.
         with_cp: Whether to save memory by computing each block again in the backward pass.
-        init_cfg: ``dict(type='Pretrained', checkpoint=...)``, which ``init_weights()`` loads.
+        init_cfg: ``dict(type='Pretrained', checkpoint=...)``, which ``init_weights()`` loads. The
+            checkpoint 'starter' is the variant's starter weights.
         pretrained: Must be None. It is here to explain the error when mmseg passes it on.
     """
 
@@ -51,6 +53,7 @@ class StagedBackbone(BaseModule):
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
     is_init: bool
     is_fused = False
+    initial_weights: InitialWeights | None = None  # What ``init_cfg`` has loaded.
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class StagedBackbone(BaseModule):
                 if i in self.out_indices
             }
         except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
+            if not is_from_one_value_norm(error):
                 raise
             raise ConfigError(
                 f"An input of shape {tuple(x.shape)} leaves BatchNorm one value a channel to train "
@@ -197,7 +200,9 @@ class StagedBackbone(BaseModule):
             pretrained, others = contract.split_init_cfg(self.init_cfg)
             initialize(self, others)
             if pretrained:
-                load_backbone(self, pretrained["checkpoint"], pretrained.get("prefix"))
+                source = pretrained["checkpoint"]
+                load_backbone(self, checkpoint := read_for(self, source), pretrained.get("prefix"))
+                self.initial_weights = {"source": str(source), "run": checkpoint.run}
                 self._warn_of_fixed_new_norms()
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(
@@ -227,7 +232,7 @@ class StagedBackbone(BaseModule):
             )
 
     @property
-    def arch_record(self) -> dict[str, Any]:
+    def arch_record(self) -> ArchRecord:
         """The network's family, variant (None if custom) and shape, as plain data."""
         variant = next((name for name, arch in self.variants.items() if arch == self.arch), None)
         shape = {key: value for key, value in asdict(self.arch).items() if value is not None}
@@ -242,7 +247,7 @@ class StagedBackbone(BaseModule):
         return stage is not None and stage < self.num_stages
 
     def _load_from_state_dict(
-        self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # Both PyTorch's and mmengine's loaders come through here, for a parent model too.
         first_conv = state_dict.get(prefix + self.first_conv_key)

@@ -13,9 +13,9 @@ import torch
 from ..backbones.compiling import check_compiler
 from ..data.progress import with_progress
 from ..errors import ConfigError, MissingDependencyError
-from ..paths import PathLike, output_file, write_json
-from ..subjects import names_config
-from ..trained import checked_device
+from ..files import PathLike, output_file, write_json
+from ..loading.from_config import checked_device
+from ..loading.ours_or_timm import names_config
 from . import measuring
 from .choices import CPU_RUNTIMES, CUDA_RUNTIMES, DTYPES, TRAINING_RUNTIMES
 from .contenders import Backbone, Setting, build_contender

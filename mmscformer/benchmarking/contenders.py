@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from mmengine.dataset import pseudo_collate
+from mmengine.model import BaseModel
 from mmengine.registry import DefaultScope
 from torch import Tensor, nn
 
@@ -18,14 +19,15 @@ from ..deploy.counting import count_macs, count_parameters
 from ..deploy.fusion import fuse_in_place
 from ..deploy.onnx_graph import onnxruntime_session, openvino_session, to_onnx
 from ..errors import ConfigError
-from ..paths import PathLike
-from ..subjects import names_config
+from ..files import PathLike
+from ..loading.from_config import load_trained
+from ..loading.from_timm import is_timm_name
+from ..loading.ours_or_timm import names_config
 from ..tasks import task_of
-from ..timm_loading import is_timm_name
-from ..trained import load_trained
 from . import peers
 from .measuring import Call, time_ms
 
+Forward = Callable[..., Any]
 _SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
 _LAYOUTS = (torch.channels_last, torch.contiguous_format)
 
@@ -40,7 +42,7 @@ class Setting:
     def pictures(self) -> Tensor:
         return torch.randn(self.batch, 3, *self.size, device=self.device)
 
-    def autocast(self) -> Any:
+    def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
 
 
@@ -76,12 +78,13 @@ class Backbone:
         model.to(setting.device, setting.dtype)
         if runtime != "plain":
             pictures = self._choose_layout(model, pictures)
+        forward: Forward = model
         if runtime.startswith("compile"):
-            model = _compiled(model, pictures, runtime == "compile-graphs")
-        call = torch.no_grad()(lambda: model(pictures))
+            forward = _compiled(model, pictures, runtime == "compile-graphs")
+        call = torch.no_grad()(lambda: forward(pictures))
         return _captured(call) if runtime == "cuda-graphs" else call
 
-    def _choose_layout(self, model: Any, pictures: Tensor) -> Tensor:
+    def _choose_layout(self, model: nn.Module, pictures: Tensor) -> Tensor:
         return pictures.contiguous(memory_format=torch.channels_last)
 
     def training(self, runtime: str, setting: Setting, with_cp: bool) -> Call:
@@ -100,14 +103,14 @@ class Backbone:
 
         return step
 
-    def _for_training(self, model: Any, runtime: str, with_cp: bool) -> Any:
+    def _for_training(self, model: nn.Module, runtime: str, with_cp: bool) -> Forward:
         for backbone in backbones_in(model):
             backbone.with_cp |= with_cp
         if runtime == "compile":
             compile_backbones(model, dynamic=False)
         return model
 
-    def _loss(self, model: Any, runtime: str, setting: Setting) -> Callable[[], Tensor]:
+    def _loss(self, model: Forward, runtime: str, setting: Setting) -> Callable[[], Tensor]:
         pictures = setting.pictures().contiguous(memory_format=_training_layout(runtime))
         return lambda: torch.stack([each.float().square().mean() for each in model(pictures)]).sum()
 
@@ -124,7 +127,7 @@ class Peer(Backbone):
         return peers.with_norms_folded(peers.reparameterised(self.model), example)
 
     @torch.no_grad()
-    def _choose_layout(self, model: Any, pictures: Tensor) -> Tensor:
+    def _choose_layout(self, model: nn.Module, pictures: Tensor) -> Tensor:
         def best_time(layout: torch.memory_format) -> float:
             model.to(memory_format=layout)
             laid_out = pictures.contiguous(memory_format=layout)
@@ -134,10 +137,12 @@ class Peer(Backbone):
         model.to(memory_format=layout)
         return pictures.contiguous(memory_format=layout)
 
-    def _for_training(self, model: Any, runtime: str, with_cp: bool) -> Any:
+    def _for_training(self, model: nn.Module, runtime: str, with_cp: bool) -> Forward:
         model.to(memory_format=_training_layout(runtime))
         # Its stages recompute block by block, as ours do. A ResNet has none, so whole layers do.
-        stages = [each for each in model.modules() if hasattr(each, "grad_checkpointing")]
+        stages: list[Any] = [
+            each for each in model.modules() if hasattr(each, "grad_checkpointing")
+        ]
         for stage in stages[1:] or stages:
             stage.grad_checkpointing = with_cp
         return torch.compile(model, dynamic=False) if runtime == "compile" else model
@@ -160,7 +165,7 @@ class WholeModel(Backbone):
                 if name.endswith("fc_cls.bias"):
                     parameter.data[0] += 3
 
-    def _batch(self, size: tuple[int, int], count: int) -> Callable[[], Any]:
+    def _batch(self, size: tuple[int, int], count: int) -> Callable[[], dict[str, object]]:
         sample = self.make_sample(*size)
         sample.set_metainfo(dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0)))
         pixels = torch.randint(0, 256, (3, *size), dtype=torch.uint8)
@@ -173,7 +178,7 @@ class WholeModel(Backbone):
             yield
 
     def counts(self, size: tuple[int, int]) -> tuple[int, int]:
-        model: Any = self.model
+        model: BaseModel = self.model
         with self._scoped():
             macs = count_macs(lambda: model.test_step(self._batch(size, 1)()))
         return count_parameters(model), macs
@@ -181,18 +186,20 @@ class WholeModel(Backbone):
     def inference(self, runtime: str, setting: Setting) -> Call:
         if runtime not in ("plain", "eager", "compile"):
             raise ConfigError("whole models are timed in plain, eager and compile only")
-        model: Any = (self.plain() if runtime == "plain" else self.optimised()).to(setting.device)
+        model: BaseModel = (self.plain() if runtime == "plain" else self.optimised()).to(
+            setting.device
+        )
         if runtime == "compile":
             compile_backbones(model, dynamic=False)
         batch = self._batch(setting.size, setting.batch)
 
-        def call() -> Any:
+        def call() -> object:
             with torch.no_grad(), setting.autocast():
                 return model.test_step(batch())
 
         return call
 
-    def _loss(self, model: Any, runtime: str, setting: Setting) -> Callable[[], Tensor]:
+    def _loss(self, model: BaseModel, runtime: str, setting: Setting) -> Callable[[], Tensor]:
         batch = self._batch(setting.size, setting.batch)
         if getattr(model.data_preprocessor, "size", None):  # mmseg's crop size.
             model.data_preprocessor.size = setting.size
@@ -224,7 +231,7 @@ def build_contender(
     )
 
 
-def _compiled(model: nn.Module, pictures: Tensor, with_graphs: bool) -> Any:
+def _compiled(model: nn.Module, pictures: Tensor, with_graphs: bool) -> Forward:
     import torch._inductor.config
 
     allow_many_graphs()

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from ..data.progress import with_progress
 
-Call = Callable[[], Any]
+Call = Callable[[], object]
 Key = TypeVar("Key")
 _TURN_MS = 100  # A quick model is called several times in its turn.
 _MATRIX_MS = 20  # Long enough for the cost of a call not to count.

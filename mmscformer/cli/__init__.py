@@ -1,4 +1,7 @@
-"""The ``mmscformer`` command. Each subcommand is a module with ``add_arguments`` and ``run``."""
+"""The ``mmscformer`` command. Each subcommand is a module with ``add_arguments`` and ``run``.
+
+``run`` imports what it calls, so that ``--help`` and the other commands need none of its packages.
+"""
 
 import argparse
 import os
@@ -7,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import UserError
+from ..extras import missing_packages_explained
 from ..version import __version__
 from . import (
     analyze,
@@ -59,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. MMSCFORMER_DEBUG=1 keeps tracebacks."""
     args = build_parser().parse_args(argv)
     try:
-        with command_process():
+        with command_process(), missing_packages_explained():
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..extras import require
 from . import arguments
 
 
@@ -43,9 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    is_ours = require("mmscformer.subjects").names_config(args.model)
+    from ..analysis import analyze
+    from ..loading.ours_or_timm import names_config
+
+    is_ours = names_config(args.model)
     is_ours |= args.images[0].endswith((".pth", ".safetensors"))  # So a misspelt config is named.
     checkpoint = args.images.pop(0) if is_ours else None
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    paths = require("mmscformer.analysis").analyze(checkpoint=checkpoint, **keywords)
+    paths = analyze(checkpoint=checkpoint, **keywords)
     print("\n  ".join(["Wrote these, each with its numbers beside it as .npz:", *map(str, paths)]))

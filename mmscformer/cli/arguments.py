@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..extras import require
+from ..config.option_syntax import parse_options
 
 
 def positive_integer(text: str) -> int:
@@ -100,7 +100,7 @@ def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
 
 
 def cfg_options(args: argparse.Namespace) -> dict[str, Any]:
-    return require("mmscformer.engine.option_syntax").parse_options(args.cfg_options)
+    return parse_options(args.cfg_options)
 
 
 def job_keywords(args: argparse.Namespace) -> dict[str, Any]:

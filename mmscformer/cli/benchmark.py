@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from ..extras import require
 from . import arguments
 
 _LISTS: dict[str, tuple[str, Any, str, str]] = {
@@ -52,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..benchmarking import benchmark
+
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    report = require("mmscformer.benchmarking").benchmark(**keywords)
+    report = benchmark(**keywords)
     print(f"{report}\n\nThe JSON and the plot are in {args.out_dir}.")
     return 1 if report.failures else 0

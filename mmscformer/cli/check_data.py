@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..extras import require
 from . import arguments
 
 
@@ -17,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = require("mmscformer.checking").check_data(
+    from ..apis.check_data import check_data
+
+    report = check_data(
         args.config,
         data_root=args.data_root,
         sheet=args.sheet,

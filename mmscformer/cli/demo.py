@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from ..extras import require
 from .arguments import positive_integer
 
 _HEADLINES = {
@@ -25,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    results = require("mmscformer.demo").run_demo(args.work_dir, args.iterations)
+    from ..demo import run_demo
+
+    results = run_demo(args.work_dir, args.iterations)
     print("\nOn held-out pictures:")
     for title, metrics in results.items():
         scores = [f"{label} {metrics[key]}" for key, label in _HEADLINES.items() if key in metrics]

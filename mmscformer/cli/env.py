@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..environment import describe_environment
+from ..apis.env import describe_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..extras import require
 from . import arguments
 
 
@@ -21,8 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..apis.export import export
+
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    written = require("mmscformer.exporting").export(**keywords)
+    written = export(**keywords)
     print(f"Wrote {written.path} ({written.path.stat().st_size / 1e6:.1f} MB).")
     if written.errors is None:
         print("It holds the backbone alone, for --pretrained.")

@@ -2,10 +2,10 @@
 
 import argparse
 import shlex
-from typing import Any
+from dataclasses import fields
 
 from ..backbones import SCFORMER_VARIANTS
-from ..extras import require
+from . import arguments
 
 _SWITCHES = {
     "--force": "replace the config if it exists",
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--val-images", metavar="DIR", help="default: the training pictures' folder"
         )
         _add_common(kind, _SWITCHES | _COCO_SWITCHES)
-        kind.set_defaults(masks=name == "instance", function=("det", "init_detector"))
+        kind.set_defaults(masks=name == "instance")
 
     about = "Semantic FPN, from folders of pictures and masks"
     kind = kinds.add_parser("semantic", help=about, description=about)
@@ -60,7 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="R,G,B",
         help="each class's colour",
     )
-    kind.set_defaults(function=("seg", "init_segmentor"))
 
 
 def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> None:
@@ -68,9 +67,43 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
         "-o", "--output", required=True, metavar="CONFIG", help="the .py file to write"
     )
     parser.add_argument(
-        "--arch", default="s", type=str.lower, choices=SCFORMER_VARIANTS, help="default: s"
+        "--arch", type=str.lower, choices=SCFORMER_VARIANTS, help="default: s, or that of --from"
     )
     parser.add_argument("--classes", nargs="+", metavar="NAME", help="the names, in label order")
+    parser.add_argument(
+        "--size",
+        type=arguments.positive_integer,
+        metavar="PX",
+        help="the long side of the pictures that the model sees; default: follows the data",
+    )
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=float, metavar="N", help="passes over the pictures")
+    length.add_argument(
+        "--minutes", type=float, metavar="M", help="how long training may take on this machine"
+    )
+    parser.add_argument(
+        "--no-pretrained",
+        dest="pretrained",
+        action="store_false",
+        help="start from random weights, not the starter weights",
+    )
+    parser.add_argument(
+        "--from",
+        dest="from_checkpoint",
+        metavar="CHECKPOINT",
+        help="continue from an earlier model, or start from a backbone's weights",
+    )
+    parser.add_argument(
+        "--heads-from",
+        metavar="CHECKPOINT",
+        help="take the neck and heads that fit from a model with any backbone",
+    )
+    parser.add_argument(
+        "--no-timing",
+        dest="timing",
+        action="store_false",
+        help="do not run the few steps that tell how long training will take",
+    )
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="what to plan for; default: this machine"
     )
@@ -81,19 +114,33 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
         parser.add_argument(flag, action="store_true", help=about)
 
 
+def _data_class(kind: str) -> type:
+    if kind == "semantic":
+        from ..scaffold.segmentor import SegmentationData
+
+        return SegmentationData
+    from ..scaffold.detector import DetectionData
+
+    return DetectionData
+
+
 def run(args: argparse.Namespace) -> None:
-    keywords: dict[str, Any] = {k: v for k, v in vars(args).items() if k not in ("command", "kind")}
-    package, function = keywords.pop("function")
-    written = getattr(require(f"mmscformer.{package}.init"), function)(**keywords)
+    from ..scaffold.skeleton import init_config
+
+    options = arguments.keywords(args)
+    data_class = _data_class(options.pop("kind"))
+    data = data_class(**{field.name: options.pop(field.name) for field in fields(data_class)})
+    written = init_config(data=data, **options)
     for note in written.notes:
         print(f"note: {note}")
     print("\n  ".join([f"Wrote {written.path}:", *written.choices]))
     config = shlex.quote(str(written.path))
     print(f"To see the labels as they were read:\n  mmscformer check-data {config}")
-    weights = shlex.quote(str(written.path.with_name(f"{written.path.stem}_start.pth")))
-    print(
-        "With few labels, learn from a public model first; add any unlabelled folders:\n"
-        f"  mmscformer warm-start --arch {args.arch} --images {config} -o {weights}\n"
-        f"  mmscformer train {config} --pretrained {weights}"
-    )
-    print(f"Next, from random weights:\n  mmscformer train {config}")
+    if written.starts_at_random:
+        weights = shlex.quote(str(written.path.with_name(f"{written.path.stem}_start.pth")))
+        print(
+            "With few labels, learn from a public model first; add any unlabelled folders:\n"
+            f"  mmscformer warm-start --arch {args.arch or 's'} --images {config} -o {weights}\n"
+            f"Then run this init again, with --from {weights} --force."
+        )
+    print(f"Next:\n  mmscformer train {config}")

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from ..extras import require
 from . import arguments
 
 _MAX_PRINTED = 20
@@ -38,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    result = require("mmscformer.predicting").predict(
+    from ..apis.predict import predict
+
+    result = predict(
         args.config,
         args.checkpoint,
         args.inputs,

@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from ..extras import require
 from . import arguments
 
 _SETS = {
@@ -33,8 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..robustness import score_robustness
+
     is_local = args.checkpoint and Path(args.checkpoint).is_file()
     out = args.out or Path(args.checkpoint if is_local else "here").with_name("robustness.json")
     keywords = arguments.keywords(args, out=out, cfg_options=arguments.cfg_options(args))
-    print(require("mmscformer.robustness").score_robustness(**keywords))
+    print(score_robustness(**keywords))
     print(f"Wrote {out}.")

@@ -4,7 +4,6 @@ import argparse
 
 from ..backbones import SCFORMER_VARIANTS
 from ..errors import ConfigError
-from ..extras import require
 from . import arguments
 
 
@@ -31,11 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..reproduction import gather_table, plan_table
+
     if args.plan == bool(args.work_dirs):
         raise ConfigError("Give either --plan, or the work directories to gather.")
-    reproduction = require("mmscformer.reproduction")
     if args.plan:
-        print("\n".join(reproduction.plan_table(args.gpus, args.arch)))
+        print("\n".join(plan_table(args.gpus, args.arch)))
     else:
-        print(reproduction.gather_table(args.work_dirs, args.out))
+        print(gather_table(args.work_dirs, args.out))
         print(f"\nWrote {args.out}, and the same as JSON beside it.")

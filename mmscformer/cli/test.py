@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..extras import require
 from . import arguments
 
 
@@ -16,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    require("mmscformer.jobs").test(
+    from ..apis.test import test
+
+    test(
         args.config,
         args.checkpoint,
         out=args.out,

@@ -3,7 +3,6 @@
 import argparse
 import shlex
 
-from ..extras import require
 from . import arguments
 
 
@@ -14,7 +13,9 @@ def _accumulation(text: str) -> int | str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job(parser)
     parser.add_argument(
-        "--pretrained", metavar="FILE", help="backbone weights: a path, URL or hf://owner/repo/file"
+        "--pretrained",
+        metavar="FILE",
+        help="backbone weights: starter, a path, URL or hf://owner/repo/file",
     )
     arguments.add_start(parser)
     parser.add_argument(
@@ -31,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    runner = require("mmscformer.jobs").train(
+    from ..apis.train import train
+
+    runner = train(
         args.config,
         pretrained=args.pretrained,
         resume=args.resume,
@@ -42,10 +45,12 @@ def run(args: argparse.Namespace) -> None:
         auto_scale_lr=args.auto_scale_lr,
         **arguments.job_keywords(args),
     )
-    if runner.rank == 0 and (checkpoint := runner.checkpoint_hook.last_ckpt):
-        model = shlex.join([args.config, checkpoint])
-        if args.cfg_options:  # The copy in the work directory has them applied.
-            model = shlex.join([str(runner.config_copy), checkpoint])
-        print(
-            f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions"
-        )
+    hook = runner.checkpoint_hook
+    if runner.rank != 0 or not (hook.last_ckpt or hook.best):
+        return
+    for metric, (score, path) in hook.best.items():
+        print(f"The best checkpoint by {metric} ({score:.4g}) is {path}")
+    checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
+    # The copy in the work directory has the options applied.
+    model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
+    print(f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions")

@@ -6,7 +6,6 @@ import shlex
 from mmengine.dist import is_main_process
 
 from ..backbones import ARCH_NAMES
-from ..extras import require
 from . import arguments
 
 _NUMBERS = {
@@ -46,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=about)
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    parser.add_argument("--float16", action="store_true", help="store it in half the space")
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/warm_start_<name>")
     arguments.add_start(parser)
     arguments.add_launcher(parser)
@@ -53,8 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..pretraining import warm_start
+
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    path = require("mmscformer.pretraining").warm_start(**keywords)
+    path = warm_start(**keywords)
     if is_main_process():
         weights = shlex.quote(str(path))
         print(f"Wrote {path}. Next:\n  mmscformer train CONFIG --pretrained {weights}")

@@ -2,12 +2,12 @@
 
 from mmpretrain.structures import DataSample
 
-from ..engine.task import Task
+from ..tasks.interface import Task
 from .classes import settle_classes
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
 from .exporting import exportable
-from .predicting import draw_sample, predict_picture
+from .inference import draw_sample, predict_picture
 
 __all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier"]
 

@@ -6,28 +6,30 @@ from pathlib import Path
 from mmengine.config import Config
 from mmengine.logging import print_log
 
+from ..config.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
+from ..data import imagenet
 from ..data.class_folders import folder_names
 from ..data.classes import checked_classes
-from ..engine.datasets import SPLITS, leaf_datasets, metric_configs
-from ..engine.loading import recorded_classes
 from ..errors import DataError
-from ..paths import PathLike
-from ..weights.reading import outline_checkpoint
-from .predicting import are_imagenet_ids
+from ..weights import Checkpoint, CheckpointSource
+from .dataset import CheckedClassFolders
 
 
-def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
+def settle_classes(cfg: Config, checkpoint: CheckpointSource | None) -> None:
     """Give every split, and the head, the same classes.
 
     They are those that the config names, else the checkpoint's, else the training folders'.
     """
     datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]
-    if not datasets or any(each.get("type") != "CheckedClassFolders" for each in datasets):
+    scope = cfg.get("default_scope")
+    if not datasets or not all(
+        is_dataset_of(CheckedClassFolders, each, scope) for each in datasets
+    ):
         return
     named = ((each.get("metainfo") or {}).get("classes") for each in datasets)
     classes = next((checked_classes(each) for each in named if each is not None), None)
     if checkpoint is not None and not classes:
-        classes = recorded_classes(outline_checkpoint(checkpoint))
+        classes = Checkpoint.outline(checkpoint).classes
     for dataset in datasets:
         folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
         classes = classes or folder_names(folder)
@@ -51,7 +53,11 @@ def settle_classes(cfg: Config, checkpoint: PathLike | None) -> None:
             if isinstance(metric.get("topk"), list | tuple):
                 metric["topk"] = tuple(k for k in metric["topk"] if k < len(classes))
     is_taught = cfg.model.get("teacher") and checkpoint is None
-    if is_taught and len(classes) == 1000 and not are_imagenet_ids(classes):
+    if (
+        is_taught
+        and len(classes) == imagenet.NUM_CLASSES
+        and not imagenet.is_imagenet(classes, len(classes))
+    ):
         print_log(
             "The folders are not ImageNet's WordNet ids, so an ImageNet teacher's classes may be "
             "in another order, and would then teach wrong labels. If so, rename the folders.",

@@ -16,7 +16,7 @@ from ..data.pictures import WHITE_16_BIT, read_header, read_picture
 from ..data.progress import with_progress
 from ..data.survey import Survey
 from ..data.transforms import with_our_loader
-from .predicting import draw_classes
+from .inference import draw_classes
 
 
 @DATASETS.register_module()

@@ -5,11 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from mmpretrain.models import ImageClassifier
 from mmpretrain.registry import MODELS
+from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from ..errors import ConfigError
-from ..timm_loading import Teacher
-from ..trained import normalisation_of
+from ..loading.from_config import normalisation_of
+from ..loading.from_timm import Teacher
 
 
 @MODELS.register_module()
@@ -30,7 +31,7 @@ class HardDistilledClassifier(ImageClassifier):
         super().__init__(**kwargs)
         self.teacher, self.teacher_weight = Teacher(teacher), teacher_weight
 
-    def loss(self, inputs: Tensor, data_samples: list[Any]) -> dict[str, Tensor]:
+    def loss(self, inputs: Tensor, data_samples: list[DataSample]) -> dict[str, Tensor]:
         logits = self.head(self.extract_feat(inputs))
         taught = self.teacher(self._pixels(inputs))
         if taught.shape != logits.shape:

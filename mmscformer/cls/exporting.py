@@ -1,7 +1,5 @@
 """A classifier as a plain function of its input, for tracing."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 
@@ -14,5 +12,5 @@ class _Logits(nn.Module):
         return (self.classifier(x),)
 
 
-def exportable(model: Any) -> tuple[nn.Module, list[str]]:
+def exportable(model: nn.Module) -> tuple[nn.Module, list[str]]:
     return _Logits(model), ["logits"]

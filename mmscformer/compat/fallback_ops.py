@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
-from .mmcv_ext import unsupported
+from .refusal import unsupported
 
 __all__ = [
     "ms_deform_attn_backward",

@@ -4,7 +4,6 @@ mmdet and mmseg cannot be imported without it. Delete this file and ``fallback_o
 ships wheels with its ops for current PyTorch.
 """
 
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -13,19 +12,9 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import NoReturn
 
-from ..errors import UnsupportedOpError
+from .refusal import unsupported
 
 _MODULE = "mmcv._ext"
-FALLBACK_OPS = ("nms", "roi_align", "sigmoid_focal_loss", "ms_deform_attn")
-
-
-def unsupported(what: str) -> UnsupportedOpError:
-    """The error for an op, or a mode of one, that only compiled mmcv has."""
-    return UnsupportedOpError(
-        f"{what} needs compiled mmcv, and this environment has mmcv-lite. The fallback covers "
-        f"{', '.join(FALLBACK_OPS)}. Choose a model without it, or use an environment with "
-        "compiled mmcv (docs/install.md)."
-    )
 
 
 def _refusing_op(name: str) -> Callable[..., NoReturn]:
@@ -46,7 +35,8 @@ class _FallbackImporter(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self) if fullname == _MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
-        ops = importlib.import_module(".fallback_ops", __package__)
+        from . import fallback_ops as ops  # Not before it is needed: it imports torchvision.
+
         vars(module).update({name: getattr(ops, name) for name in ops.__all__})
         vars(module)["__getattr__"] = _refusing_op
 

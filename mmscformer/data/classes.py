@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ..errors import ConfigError
 
@@ -21,7 +20,7 @@ def checked_classes(classes: object) -> list[str]:
 _HEADS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
 
 
-def check_head_sizes(model_cfg: Any, classes: Sequence[str], place: str = "model") -> None:
+def check_head_sizes(model_cfg: object, classes: Sequence[str], place: str = "model") -> None:
     """Refuse a head of the wrong size now: it would fail in the loss, or only when scored."""
     if isinstance(model_cfg, list | tuple):
         for position, item in enumerate(model_cfg):

@@ -1,6 +1,8 @@
 """Collects what is wrong with a data set, so that each kind of fault is reported once."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from weakref import WeakKeyDictionary
@@ -32,6 +34,15 @@ class Faulty(Exception):
     def __init__(self, fault: Fault, detail: str = "") -> None:
         super().__init__(f"{fault.summary}{': ' + detail if detail else ''}. {fault.remedy}")
         self.fault, self.detail = fault, detail
+
+
+@contextmanager
+def faults_as_errors(path: object) -> Iterator[None]:
+    """For a file that is read alone, where there is no list to put its fault on."""
+    try:
+        yield
+    except Faulty as error:
+        raise DataError(f"{path}: {error}".rstrip()) from error
 
 
 @dataclass

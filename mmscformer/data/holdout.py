@@ -2,13 +2,19 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypedDict
 
 from ..errors import ConfigError
 
 
-def in_part(names: Sequence[str], holdout: Mapping[str, Any] | None) -> list[bool]:
+class Holdout(TypedDict):
+    part: str
+    share: float
+    seed: int
+
+
+def in_part(names: Sequence[str], holdout: Holdout | None) -> list[bool]:
     """Whether each picture belongs to the part that ``holdout`` names; all do if it is None.
 
     ``holdout`` is ``dict(part='train' or 'val', share=..., seed=...)``. The split depends on the

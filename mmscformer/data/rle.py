@@ -1,31 +1,24 @@
-"""COCO's run-length masks, made without pycocotools so that every task can write them."""
+"""COCO's run-length masks."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
+from ..extras import require
 
-def encode(mask: np.ndarray) -> dict[str, Any]:
+
+class Rle(TypedDict):
+    size: list[int]  # Height, width.
+    counts: str
+
+
+def encode(mask: np.ndarray) -> Rle:
     """Return a (H, W) boolean mask in COCO's compressed form, with the counts as text."""
-    height, width = mask.shape
-    used = np.flatnonzero(mask.any(axis=0))
-    first, last = (used[0], used[-1] + 1) if len(used) else (0, 0)
-    column_major = mask[:, first:last].T.ravel()  # Only these columns need transposing.
-    changes = np.flatnonzero(np.diff(column_major, prepend=False, append=False)) + first * height
-    runs = np.diff(changes[changes < mask.size], prepend=0, append=mask.size)
-    return {"size": [height, width], "counts": _to_text(runs.tolist())}
-
-
-def _to_text(runs: list[int]) -> str:
-    """Five bits a letter, low bits first; from the fourth on, a run less the one two before."""
-    letters = []
-    for position, run in enumerate(runs):
-        value = run - runs[position - 2] if position > 2 else run
-        while not -16 <= value < 16:
-            letters.append(48 + 32 + (value & 31))
-            value >>= 5
-        letters.append(48 + (value & 31))
-    return bytes(letters).decode()
+    by_column = np.zeros(mask.shape, np.uint8, order="F")
+    if len(used := np.flatnonzero(mask.any(axis=0))):  # Only these columns need transposing.
+        by_column[:, used[0] : used[-1] + 1] = mask[:, used[0] : used[-1] + 1]
+    counts = require("pycocotools.mask").encode(by_column)["counts"]
+    return {"size": list(mask.shape), "counts": counts.decode()}
 
 
 def run_lengths(text: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from PIL import Image
 
@@ -25,3 +26,10 @@ class Survey:
     classes: Sequence[str]
     counts: dict[str, Sequence[int]]
     draw: Callable[[int], Image.Image]
+
+
+@runtime_checkable
+class Checked(Protocol):
+    """A data set that checks its files: ours, and users' subclasses."""
+
+    def survey(self) -> Survey: ...

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from mmengine.registry import TRANSFORMS
 
-from ..errors import DataError
-from .findings import Faulty
+from .findings import faults_as_errors
 from .pictures import WHITE_16_BIT, read_picture
 
 
@@ -21,10 +20,8 @@ class LoadPicture:
         self.to_float32, self.ignore_exif, self.white = to_float32, ignore_exif, white
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        try:
+        with faults_as_errors(results["img_path"]):
             picture = read_picture(results["img_path"], self.ignore_exif, self.white)
-        except Faulty as error:
-            raise DataError(f"{results['img_path']}: {error}") from error
         return self.attach(picture, results)
 
     def attach(self, picture: np.ndarray, results: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +30,7 @@ class LoadPicture:
         return results
 
 
-def step_name(step: Any) -> str:
+def step_name(step: object) -> str:
     """A pipeline step's type, without any scope."""
     kind = step.get("type", "") if isinstance(step, Mapping) else ""
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]

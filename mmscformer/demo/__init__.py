@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from ..engine.config import BUNDLED_DIR
+from ..apis.test import test
+from ..apis.train import train
+from ..config.reading import BUNDLED_DIR
 from ..extras import require
-from ..jobs import test, train
 from .shapes import draw_dataset
 
 _CONFIGS = {"Mask R-CNN": "maskrcnn_shapes", "Semantic FPN": "fpn_shapes"}

@@ -1,1 +1,1 @@
-"""Fast inference: fusion, export, and the benchmark."""
+"""Fast inference: fusion, ONNX, and counting."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,12 +13,12 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def _attention_flops(
-    query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: Any, **__: Any
+    query: Sequence[int], key: Sequence[int], value: Sequence[int], *_: object, **__: object
 ) -> int:
     return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def count_macs(run: Callable[[], Any]) -> int:
+def count_macs(run: Callable[[], object]) -> int:
     """Of the convs, linear layers and attention products that ``run`` calls, unfused."""
     # PyTorch's counter knows the fused attention of GPUs only.
     cpu_attention = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)

@@ -1,8 +1,7 @@
 """Lets a Runner test with the fused backbone."""
 
-from typing import Any
-
 from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
 from .fusion import fuse_in_place
 
@@ -10,5 +9,5 @@ from .fusion import fuse_in_place
 class FuseHook(Hook):
     """Fuses the model once its weights are loaded. The Runner can then only test."""
 
-    def before_test(self, runner: Any) -> None:
+    def before_test(self, runner: Runner) -> None:
         fuse_in_place(runner.model)

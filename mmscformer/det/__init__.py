@@ -1,9 +1,9 @@
 """Object detection and instance segmentation, on mmdet."""
 
-from ..engine.task import Task
+from ..tasks.interface import Task
 from .dataset import CheckedCocoDataset
+from .inference import draw_sample, predict_picture
 from .metric import CheckedCocoMetric
-from .predicting import draw_sample, predict_picture
 from .roi_extractor import Float32RoIExtractor
 from .synthetic import synthetic_sample
 from .tta import enable_flip_tta

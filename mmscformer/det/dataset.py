@@ -11,13 +11,14 @@ from PIL import Image
 
 from ..data.classes import checked_classes
 from ..data.findings import raise_errors
+from ..data.holdout import Holdout
 from ..data.pictures import WHITE_16_BIT, read_picture
 from ..data.survey import Survey
 from ..data.transforms import with_our_loader
 from ..errors import ConfigError
-from .coco_pictures import Object, Picture
-from .coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
-from .coco_shapes import to_rle
+from .formats.coco_pictures import Object, Picture
+from .formats.coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
+from .formats.coco_shapes import to_rle
 from .objects import DrawnObject, draw_objects
 
 SOURCE_KEY = "coco_source"
@@ -39,7 +40,7 @@ class CheckedCocoDataset(CocoDataset):
         ignore_exif: bool = False,
         skip_other_classes: bool = False,
         skip_bad: bool = False,
-        holdout: Mapping[str, Any] | None = None,
+        holdout: Holdout | None = None,
         white: int = WHITE_16_BIT,
         lazy_init: bool = False,
         **kwargs: Any,
@@ -63,7 +64,7 @@ class CheckedCocoDataset(CocoDataset):
             ignore_exif=ignore_exif,
             skip_other_classes=skip_other_classes,
             skip_bad=skip_bad,
-            holdout=holdout and dict(holdout),
+            holdout=holdout and Holdout(**holdout),
         )
         if self.test_mode:  # The loop hands metainfo to the metric, which so reads as we do.
             self._metainfo[SOURCE_KEY] = asdict(self.source)

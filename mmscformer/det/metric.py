@@ -19,9 +19,9 @@ from pycocotools.cocoeval import COCOeval
 from ..data.findings import raise_errors
 from ..data.tables import format_table
 from ..errors import ConfigError
-from .coco_pictures import Picture
-from .coco_reader import CocoSource, read_coco, require_objects
 from .dataset import SOURCE_KEY
+from .formats.coco_pictures import Picture
+from .formats.coco_reader import CocoSource, read_coco, require_objects
 
 # COCO's AP counts a picture's 100 best detections of each class. mmdet's other figures count 1,000.
 _COCO_LIMITS = [100, 1000]
@@ -104,7 +104,7 @@ class CheckedCocoMetric(CocoMetric):
         raise_errors(self.truth.findings)
         self.truth.findings.log_notes()
 
-    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+    def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         # The parent wants ground truth with each sample, which we have from the reader.
         super().process(data_batch, [{**sample, "instances": None} for sample in data_samples])
 

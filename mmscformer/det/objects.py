@@ -1,13 +1,14 @@
 """Draws detected or labelled objects, decoding one mask at a time."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_utils
 
 from ..data.drawing import Box, draw_overlay
+from ..data.rle import Rle
 
 _MAX_BOXES_OVER_MASKS = 30
 
@@ -15,11 +16,11 @@ _MAX_BOXES_OVER_MASKS = 30
 class DrawnObject(NamedTuple):
     label: int
     corners: Sequence[float]
-    rle: Any  # Or None.
+    rle: Rle | None
     remark: str = ""
 
 
-def object_map(rles: Sequence[Any], height: int, width: int) -> np.ndarray:
+def object_map(rles: Sequence[Rle | None], height: int, width: int) -> np.ndarray:
     """Number each pixel by its object, from 1. Where masks overlap, the smaller one shows."""
     numbers = np.zeros((height, width), np.uint16)
     masked = [(number, rle) for number, rle in enumerate(rles, 1) if rle is not None]

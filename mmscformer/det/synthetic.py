@@ -1,7 +1,5 @@
 """Made-up labels, for timing a detector without data."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from mmdet.structures import DetDataSample
@@ -11,7 +9,7 @@ from mmengine.structures import InstanceData
 _OBJECTS = 7  # About COCO's mean.
 
 
-def synthetic_sample(height: int, width: int) -> Any:
+def synthetic_sample(height: int, width: int) -> DetDataSample:
     starts = torch.linspace(0, 0.45, _OBJECTS)[:, None]
     boxes = torch.cat([starts, starts, 2 * starts + 0.1, 2 * starts + 0.1], 1)
     boxes *= torch.tensor([width, height] * 2)

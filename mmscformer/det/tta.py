@@ -2,9 +2,9 @@
 
 from mmengine.config import Config
 
-from ..engine.datasets import leaf_datasets
-from ..engine.task import configured_tta
+from ..config.datasets import leaf_datasets
 from ..errors import ConfigError
+from ..tasks.interface import configured_tta
 
 _META_KEYS = (
     "img_id",

@@ -1,6 +1,7 @@
-"""Our Runner, its loops and hooks, and config handling. Importing this registers them."""
+"""Our Runner, its loops and hooks. Importing this registers them."""
 
+from ..config.reading import load_config
 from .runner import MMSCFormerRunner
 from .signals import TrainingStopped
 
-__all__ = ["MMSCFormerRunner", "TrainingStopped"]
+__all__ = ["MMSCFormerRunner", "TrainingStopped", "load_config"]

@@ -4,12 +4,32 @@ The loader's batch is made ``accumulate`` times larger and is run in pieces. Len
 intervals and EMA all count iterations, so none of them needs rescaling.
 """
 
-from typing import Any
-
 import torch
+from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 
 from ..errors import ConfigError
+from .batches import Batch, LoaderSource
+from .mmengine_private import begin_update, replace_train_loader
+from .parts import recipe_batch as recipe_batch_of
+
+UNSUITED = (
+    "--accumulate needs an epoch or iteration loop of mmengine's or ours, and no "
+    "optim_wrapper.accumulative_counts. Remove one or the other."
+)
+
+
+def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:
+    """The loader for the config's ``accumulate``, and the pieces in each of its batches."""
+    if (requested := runner.cfg.get("accumulate", 1)) == 1:
+        return loader, 1
+    if not isinstance(loader, dict) or runner.cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+        raise ConfigError(UNSUITED)
+    size = loader.get("batch_size", 1)
+    pieces = resolve_accumulation(requested, size * runner.world_size, recipe_batch_of(runner))
+    replace_train_loader(runner, enlarged := {**loader, "batch_size": size * pieces})
+    return enlarged, pieces
 
 
 def resolve_accumulation(requested: object, batch: int, recipe_batch: int | None) -> int:
@@ -33,18 +53,19 @@ def resolve_accumulation(requested: object, batch: int, recipe_batch: int | None
     return recipe_batch // batch
 
 
-def accumulated_step(model: Any, pieces: list[Any], wrapper: OptimWrapper) -> dict[str, Any]:
+def accumulated_step(
+    model: BaseModel, pieces: list[Batch], wrapper: OptimWrapper
+) -> dict[str, torch.Tensor]:
     """Make one update from all the pieces, and return the mean of what they log."""
-    # Counted afresh for each update, as an epoch's last one may have fewer pieces.
-    wrapper._accumulative_counts, wrapper._inner_count, wrapper._max_counts = len(pieces), 0, -1
+    begin_update(wrapper, len(pieces))  # An epoch's last update may have fewer pieces.
     logs: dict[str, list[torch.Tensor]] = {}
     for piece in pieces:
         for name, value in model.train_step(piece, optim_wrapper=wrapper).items():
             logs.setdefault(name, []).append(torch.as_tensor(value).detach().float().mean())
-    wrapper._accumulative_counts = 1
+    begin_update(wrapper, 1)
     return {name: torch.stack(values).mean() for name, values in logs.items()}
 
 
-def is_between_updates(wrapper: Any) -> bool:
+def is_between_updates(wrapper: OptimWrapper) -> bool:
     """Whether mmengine's own accumulation holds gradients, which no checkpoint can."""
     return not getattr(wrapper, "should_update", lambda: True)()

@@ -3,36 +3,31 @@
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from mmengine.logging import print_log
 
-from ..errors import CheckpointError
-from ..weights.reading import NewerFormatError, meta_of, outline_checkpoint, read_checkpoint
-from ..weights.state import check_finite, model_state, some_of
+from ..errors import CheckpointError, some_of
+from ..weights import Checkpoint
+from ..weights.reading import NewerFormatError
+from ..weights.records import Meta
+from ..weights.state import check_finite
 
 POINTER = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
 _RUN_FILE_NAME = re.compile(r"(.*_)?(epoch|iter)_\d+")
 
 
-def checkpoint_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*.pth") if not path.name.startswith("."))
+def checkpoint_files(folder: Path, pattern: str = "*.pth") -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
-def is_resumable(checkpoint: dict[str, Any]) -> bool:
-    meta = meta_of(checkpoint)
-    has_position = all(isinstance(meta.get(key), int) for key in ("epoch", "iter"))
-    return has_position and "optimizer" in checkpoint and "state_dict" in checkpoint
-
-
-def outlines(folder: Path) -> dict[Path, dict[str, Any]]:
-    """Each file's contents without its tensors; empty for a file that cannot be read."""
-    found: dict[Path, dict[str, Any]] = {}
-    for path in checkpoint_files(folder):
+def outline_folder(folder: Path, pattern: str = "*.pth") -> dict[Path, Checkpoint]:
+    """Each file without its tensors; with no contents, if it cannot be read."""
+    found = {}
+    for path in checkpoint_files(folder, pattern):
         try:
-            found[path] = outline_checkpoint(path)
+            found[path] = Checkpoint.outline(path)
         except CheckpointError:
-            found[path] = {}
+            found[path] = Checkpoint(str(path), {})
     return found
 
 
@@ -40,35 +35,35 @@ def run_files(folder: Path) -> list[Path]:
     """The files that a run wrote or could overwrite, as opposed to weights someone put there."""
     return [
         path
-        for path, outline in outlines(folder).items()
-        if not outline or "iter" in meta_of(outline) or _RUN_FILE_NAME.fullmatch(path.stem)
+        for path, outline in outline_folder(folder).items()
+        if not outline.contents or "iter" in outline.meta or _RUN_FILE_NAME.fullmatch(path.stem)
     ]
 
 
-def newest_whole(folder: Path) -> Path | None:
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
     """The resumable checkpoint with the most iterations that reads back whole.
 
     Returns None if no run has saved here, and raises if one has but nothing of it is usable.
     """
-    found = outlines(folder)
 
-    def progress(path: Path) -> tuple[int, bool, int]:
-        meta = meta_of(found[path])
+    def progress(outline: Checkpoint) -> tuple[int, bool, int]:
+        meta = outline.meta
         return meta["iter"], bool(meta.get("validation_pending")), meta["epoch"]
 
-    unreadable = [path for path, outline in found.items() if not outline]
-    resumable = [path for path, outline in found.items() if is_resumable(outline)]
-    for path in unreadable + sorted(resumable, key=progress, reverse=True):
+    found = outline_folder(folder).values()
+    unreadable = [outline for outline in found if not outline.contents]
+    resumable = [outline for outline in found if outline.is_resumable]
+    for outline in unreadable + sorted(resumable, key=progress, reverse=True):
         try:
-            checkpoint = read_checkpoint(path)
-            check_finite(model_state(checkpoint, str(path)), str(path))
+            checkpoint = Checkpoint.read(outline.name)
+            check_finite(checkpoint.state, checkpoint.name)
         except NewerFormatError:
             raise
         except CheckpointError as error:
             print_log(f"Passing over a checkpoint: {error}", "current", logging.WARNING)
         else:
-            if path in resumable:
-                return path
+            if checkpoint.is_resumable:
+                return checkpoint
     if files := run_files(folder):
         raise CheckpointError(
             f"Nothing in {folder} can be resumed: {some_of(path.name for path in files)} are "
@@ -78,16 +73,13 @@ def newest_whole(folder: Path) -> Path | None:
     return None
 
 
-def files_outside_history(folder: Path, resumed: dict[str, Any]) -> list[Path]:
+def files_outside_history(folder: Path, resumed: Meta) -> list[Path]:
     """The checkpoints that are later than the one with meta ``resumed``, or of another run."""
     return [
         path
-        for path, outline in outlines(folder).items()
-        if isinstance(meta_of(outline).get("iter"), int)
-        and (
-            outline["meta"]["iter"] > resumed["iter"]
-            or outline["meta"].get("seed") != resumed.get("seed")
-        )
+        for path, outline in outline_folder(folder).items()
+        if isinstance(done := outline.meta.get("iter"), int)
+        and (done > resumed["iter"] or outline.meta.get("seed") != resumed.get("seed"))
     ]
 
 

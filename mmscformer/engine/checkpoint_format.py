@@ -1,4 +1,4 @@
-"""Gathers a run's state as plain data. docs/checkpoints.md defines the format."""
+"""Gathers a run's state as plain data. docs/formats.md defines the format."""
 
 import logging
 import os
@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.logging import print_log
+from mmengine.runner import Runner
 from mmengine.runner.checkpoint import weights_to_cpu
-from torch import nn
 
 from ..version import __version__
 from ..weights.reading import FORMAT_VERSION
+from ..weights.records import Meta
+from ..weights.whole_model import arch_of
+from .parts import bare_model, total_batch
 from .schedule import scheduler_states
 
 # What the message hub says of the current process, and must not inherit from an earlier one.
@@ -33,7 +36,7 @@ class _NotPlain(Exception):
     pass
 
 
-def to_plain(value: Any, where: str = "checkpoint") -> Any:
+def to_plain(value: object, where: str = "checkpoint") -> Any:
     """Copy ``value`` into CPU tensors and built-in types, leaving out entries with no such form."""
     if isinstance(value, np.ndarray | np.generic):
         return to_plain(value.tolist(), where)
@@ -59,12 +62,6 @@ def to_plain(value: Any, where: str = "checkpoint") -> Any:
     return plain
 
 
-def arch_of(model: nn.Module) -> dict[str, Any] | None:
-    """The ``arch_record`` of the model's backbone, or None if that is not one of ours."""
-    records = (getattr(module, "arch_record", None) for module in model.modules())
-    return next(filter(None, records), None)
-
-
 def class_names(dataset: object) -> list[str] | None:
     classes = getattr(dataset, "metainfo", {}).get("classes")
     if isinstance(classes, str):  # ('cat') without its comma
@@ -72,36 +69,31 @@ def class_names(dataset: object) -> list[str] | None:
     return None if classes is None else [str(name) for name in classes]
 
 
-def pack(
-    runner: Any, meta: Mapping[str, Any], with_optimizer: bool, with_schedulers: bool
-) -> dict[str, Any]:
+def pack(runner: Runner, meta: Meta, with_optimizer: bool, with_schedulers: bool) -> dict[str, Any]:
     """Gather a run's state. ``meta`` must hold the finished ``epoch`` and ``iter``."""
     dataset = runner.train_dataloader.dataset
     hub = runner.message_hub
-    info = {
-        key: value
-        for key, value in hub.runtime_info.items()
-        if hub._resumed_keys.get(key) and key not in TRANSIENT_INFO
-    }
+    kept = hub.state_dict()["runtime_info"]
+    info = {key: value for key, value in kept.items() if key not in TRANSIENT_INFO}
     checkpoint = {
         "meta": {
             "format_version": FORMAT_VERSION,
             "mmscformer_version": __version__,
-            "arch": arch_of(runner.bare_model),
+            "arch": arch_of(bare_model(runner)),
             "classes": class_names(dataset),
             "dataset_meta": getattr(dataset, "metainfo", {}),
             "seed": runner.seed,
-            "total_batch": runner.total_batch,
+            "total_batch": total_batch(runner),
             "iters_per_epoch": len(runner.train_dataloader),
             "epoch_start_iter": getattr(runner.train_loop, "epoch_start_iter", None),
-            "schedule": runner.initial_schedule,
-            "run": runner.run_record,
+            "schedule": getattr(runner, "initial_schedule", None),
+            "run": getattr(runner, "run_record", None),
             "experiment_name": runner.experiment_name,
             "time": time.strftime("%Y%m%d_%H%M%S"),
             "cfg": hub.get_info("cfg"),
             **meta,
         },
-        "state_dict": weights_to_cpu(runner.bare_model.state_dict()),
+        "state_dict": weights_to_cpu(bare_model(runner).state_dict()),
         "message_hub": {
             "log_scalars": {},
             "runtime_info": info,

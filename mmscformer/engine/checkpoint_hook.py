@@ -9,13 +9,16 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 
-from ..atomic import PARTIAL_SUFFIX, atomic_write
 from ..errors import ConfigError
-from ..weights.reading import meta_of
+from ..files import PARTIAL_SUFFIX, atomic_write
+from ..weights.records import Meta
 from .accumulation import is_between_updates
-from .checkpoint_folder import POINTER, outlines
+from .batches import Batch
+from .checkpoint_folder import POINTER, outline_folder
 from .distributed import on_main_rank
+from .saving import save_checkpoint
 
 STOPPED_NAME = "stopped_iter_{}.pth"
 
@@ -48,13 +51,18 @@ class SafeCheckpointHook(CheckpointHook):
         self._best: dict[str, tuple[float, list[Path]]] = {}
         self._is_due = False
 
-    def folder(self, runner: Any) -> Path:
+    @property
+    def best(self) -> dict[str, tuple[float, Path]]:
+        """For each metric of ``save_best``, the best score so far and its checkpoint."""
+        return {metric: (score, paths[-1]) for metric, (score, paths) in self._best.items()}
+
+    def folder(self, runner: Runner) -> Path:
         work_dir = Path(runner.work_dir)
         if self.out_dir is None or Path(self.out_dir).absolute() == work_dir:
             return work_dir
         return Path(self.out_dir, work_dir.name).absolute()
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         folder = self.folder(runner)
         runner.logger.info(f"Checkpoints will be saved to {folder}.")
         if is_main_process():
@@ -65,7 +73,7 @@ class SafeCheckpointHook(CheckpointHook):
             self._best = on_main_rank(lambda: _best_on_disk(folder))
 
     def after_train_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+        self, runner: Runner, batch_idx: int, data_batch: Batch = None, outputs: object = None
     ) -> None:
         if self.by_epoch:
             return
@@ -73,66 +81,72 @@ class SafeCheckpointHook(CheckpointHook):
         self._is_due |= self.save_last and self.is_last_train_iter(runner)
         if self._is_due and not is_between_updates(runner.optim_wrapper):
             self._is_due = False
-            self._save_checkpoint(runner)
+            self._save_numbered(runner, runner.epoch, runner.iter + 1)
 
-    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, Any]) -> None:
-        folder = self.folder(runner)
+    def after_train_epoch(self, runner: Runner) -> None:
+        is_last = self.save_last and self.is_last_train_epoch(runner)
+        if self.by_epoch and (
+            is_last or self.every_n_epochs(runner, self.interval, self.save_begin)
+        ):
+            runner.logger.info(f"Saving checkpoint at {runner.epoch + 1} epochs")
+            self._save_numbered(runner, runner.epoch + 1, runner.iter)
+
+    def _save_numbered(self, runner: Runner, epoch: int, iteration: int) -> None:
+        folder, step = self.folder(runner), epoch if self.by_epoch else iteration
         name = self.filename_tmpl.format(step)
-        runner.save_checkpoint(
-            folder,
-            name,
-            save_optimizer=self.save_optimizer,
-            save_param_scheduler=self.save_param_scheduler,
-            meta=meta,
-        )
+        meta: Meta = {"epoch": epoch, "iter": iteration}
+        _save(runner, folder / name, meta, self.save_optimizer, self.save_param_scheduler)
         self.last_ckpt = str(folder / name)
         runner.message_hub.update_info("last_ckpt", self.last_ckpt)
         if not is_main_process():
             return
         _write_pointer(runner, folder / name)
         if self.save_optimizer:
-            _remove_stopped(folder, up_to=meta["iter"])
+            _remove_stopped(folder, up_to=iteration)
         if self.max_keep_ckpts > 0:
             so_far = [p for n, p in _numbered(folder, self.filename_tmpl).items() if n <= step]
             for path in so_far[: -self.max_keep_ckpts]:
                 path.unlink(missing_ok=True)
 
-    def save_for_stop(self, runner: Any) -> Path:
+    def save_for_stop(self, runner: Runner) -> Path:
         """Save, between two steps, all that a resume needs, whatever the hook usually keeps."""
         path = self.folder(runner) / STOPPED_NAME.format(runner.iter)
         pending = runner.train_loop.validation_pending
-        meta = {"epoch": runner.epoch, "iter": runner.iter, "validation_pending": pending}
-        runner.save_checkpoint(path.parent, path.name, meta=meta)
+        _save(
+            runner,
+            path,
+            {"epoch": runner.epoch, "iter": runner.iter, "validation_pending": pending},
+        )
         if is_main_process():
             _write_pointer(runner, path)
             _remove_stopped(path.parent, up_to=runner.iter - 1)
         return path
 
-    def _save_best_checkpoint(self, runner: Any, metrics: dict[str, Any]) -> None:
-        if not self.save_best or runner.message_hub.get_info("max_iters") is None:
+    def after_val_epoch(self, runner: Runner, metrics: dict[str, float | None]) -> None:
+        if not (self.save_best and metrics) or runner.message_hub.get_info("max_iters") is None:
             return
-        if "auto" in self.key_indicators:
-            self._init_rule(self.rules, [next(iter(metrics))])
+        if "auto" in self.key_indicators:  # type: ignore[has-type]
+            hints = dict(greater_keys=self.greater_keys, less_keys=self.less_keys)
+            settled = CheckpointHook(save_best=next(iter(metrics)), rule=self.rules[0], **hints)
+            self.key_indicators = settled.key_indicators
+            self.is_better_than = settled.is_better_than
         for key in self.key_indicators:
             if key not in metrics:
                 raise ConfigError(
                     f"save_best names {key!r}, but validation gives {', '.join(metrics)}. "
                     "Use one of those, and continue with --resume."
                 )
-            if metrics[key] is None or math.isnan(metrics[key]):
+            if (score := metrics[key]) is None or math.isnan(score := float(score)):
                 continue
-            score = float(metrics[key])
             if key not in self._best or self.is_better_than[key](score, self._best[key][0]):
                 self._replace_best(runner, key, score)
 
-    def _replace_best(self, runner: Any, key: str, score: float) -> None:
+    def _replace_best(self, runner: Runner, key: str, score: float) -> None:
         step = runner.epoch if self.by_epoch else runner.iter
         name = f"best_{key}_{self.filename_tmpl.format(step)}".replace("/", "_")
         path = self.folder(runner) / name
-        meta = {"epoch": runner.epoch, "iter": runner.iter, "best": {"metric": key, "score": score}}
-        runner.save_checkpoint(
-            path.parent, name, save_optimizer=False, save_param_scheduler=False, meta=meta
-        )
+        meta: Meta = {"epoch": runner.epoch, "iter": runner.iter}
+        _save(runner, path, {**meta, "best": {"metric": key, "score": score}}, False, False)
         _, earlier = self._best.get(key, (score, []))
         self._best[key] = score, [path]
         if len(self.key_indicators) == 1:  # What the parent's published_keys reads.
@@ -145,13 +159,30 @@ class SafeCheckpointHook(CheckpointHook):
         runner.logger.info(f"{key} of {score:.4f} is the best so far: saved {name}.")
 
 
+def checkpoint_hook_of(runner: Runner) -> SafeCheckpointHook:
+    hooks = (hook for hook in runner.hooks if isinstance(hook, SafeCheckpointHook))
+    return next(hooks, None) or SafeCheckpointHook()
+
+
+def _save(
+    runner: Runner, path: Path, meta: Meta, optimizer: bool = True, schedulers: bool = True
+) -> None:
+    own = type(runner).save_checkpoint
+    save = save_checkpoint if own is Runner.save_checkpoint else own  # mmengine's is not atomic.
+    save(
+        runner,
+        path.parent,
+        path.name,
+        save_optimizer=optimizer,
+        save_param_scheduler=schedulers,
+        meta=meta,
+    )
+
+
 def _best_on_disk(folder: Path) -> dict[str, tuple[float, list[Path]]]:
     """For each metric, the latest best score and the files saved for it. A kill can leave two."""
-    metas = {
-        path: meta_of(outline)
-        for path, outline in outlines(folder).items()
-        if path.name.startswith("best_") and "best" in meta_of(outline)
-    }
+    outlines = outline_folder(folder, "best_*.pth")
+    metas = {path: outline.meta for path, outline in outlines.items() if "best" in outline.meta}
     best: dict[str, tuple[float, list[Path]]] = {}
     for path in sorted(metas, key=lambda path: metas[path]["iter"]):
         metric, score = metas[path]["best"]["metric"], metas[path]["best"]["score"]
@@ -159,7 +190,7 @@ def _best_on_disk(folder: Path) -> dict[str, tuple[float, list[Path]]]:
     return best
 
 
-def _write_pointer(runner: Any, path: Path) -> None:
+def _write_pointer(runner: Runner, path: Path) -> None:
     with suppress(OSError), atomic_write(Path(runner.work_dir, POINTER)) as file:
         file.write(bytes(path))
 

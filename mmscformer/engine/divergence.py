@@ -1,13 +1,12 @@
 """Stops a run whose loss or weights are no longer finite, on every rank at once."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import DivergenceError
-from ..weights.state import non_finite, some_of
+from ..errors import DivergenceError, some_of
+from ..weights.state import non_finite
 from .distributed import largest_over_ranks
 
 # The fp16 scaler skips a bad step and halves its scale. This many in a row is no passing overflow.
@@ -24,7 +23,7 @@ def divergence(what: str, step: int) -> DivergenceError:
     )
 
 
-def non_finite_losses(outputs: Mapping[str, Any] | None) -> list[str]:
+def non_finite_losses(outputs: Mapping[str, torch.Tensor | float] | None) -> list[str]:
     """The names of the logged losses that are not finite. Other figures may well be NaN."""
     losses = {k: torch.as_tensor(v) for k, v in (outputs or {}).items() if "loss" in k}
     if "loss" in losses and losses["loss"].isfinite().all():

@@ -2,10 +2,12 @@
 
 import logging
 import time
-from typing import Any
 
 from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+
+from .mmengine_private import batches_per_update
 
 _SILENCE_SECONDS = 30
 _FILE_ONLY = (
@@ -27,7 +29,7 @@ def shorten_console(logger: logging.Logger) -> None:
 class PacedLoggerHook(LoggerHook):
     """A LoggerHook that also logs after 30 silent seconds: 50 steps on a CPU can take an hour."""
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         super().before_run(runner)
         self._logged_at = time.monotonic()
 
@@ -39,7 +41,7 @@ class PacedLoggerHook(LoggerHook):
         return False
 
 
-def log_departures_from_recipe(runner: Any, is_resumed: bool) -> None:
+def log_departures_from_recipe(runner: Runner, is_resumed: bool) -> None:
     """State the total batch against the recipe's, and whether the backbone starts from scratch."""
     logger, total, recipe = runner.logger, runner.total_batch, runner.recipe_batch
     per_process = total // runner.world_size // runner.accumulate
@@ -56,7 +58,7 @@ def log_departures_from_recipe(runner: Any, is_resumed: bool) -> None:
             f"{message} The recipe's is {recipe}, and its learning rate assumes that. "
             "--accumulate auto restores it; --auto-scale-lr scales the rate instead."
         )
-    if getattr(runner.optim_wrapper, "_accumulative_counts", 1) > 1:
+    if batches_per_update(runner.optim_wrapper) > 1:
         logger.warning(
             "optim_wrapper.accumulative_counts divides the number of updates, as lengths and "
             "schedules still count single batches. --accumulate keeps the recipe unchanged."
@@ -75,6 +77,6 @@ def log_departures_from_recipe(runner: Any, is_resumed: bool) -> None:
     if is_random and not is_resumed and not runner.cfg.get("pretraining"):
         logger.warning(
             "Training from scratch: the backbone has random weights. The paper's figures assume "
-            "ImageNet pre-training, so expect much lower accuracy. Give weights with --pretrained; "
-            "`mmscformer warm-start` makes some from unlabelled pictures."
+            "ImageNet pre-training, so expect much lower accuracy. Give --pretrained FILE, or "
+            "--pretrained starter; `mmscformer warm-start` makes weights from unlabelled pictures."
         )

@@ -1,18 +1,31 @@
-"""Training loops that stop on request, notice divergence, and resume at any step."""
+"""Training loops that stop on request, notice divergence, and resume at any step.
 
+They work under mmengine's Runner too.
+"""
+
+from bisect import bisect
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NoReturn
 
 from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import LOOPS
-from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
-from torch import nn
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
+from ..backbones.norms import is_from_one_value_norm
 from ..errors import ConfigError
+from ..weights.reading import meta_of
+from ..weights.records import Meta
 from . import divergence
-from .accumulation import accumulated_step, is_between_updates
-from .batches import endless_indices, epoch_indices, load_batches
+from .accumulation import accumulated_step, is_between_updates, with_accumulation
+from .batches import Batch, Indices, LoaderSource, endless_indices, epoch_indices, load_batches
+from .checkpoint_hook import checkpoint_hook_of
 from .distributed import largest_over_ranks
+from .mmengine_private import set_position
+from .parts import bare_model
+from .resuming import restore_position
 from .seeding import Purpose, reseed
 from .signals import StopRequest, TrainingStopped
 
@@ -21,46 +34,61 @@ class _ValidationAbandoned(Exception):
     pass
 
 
-class _AbandonValidationHook(Hook):
-    """Ends a validation on a stop request: it can take longer than a scheduler waits."""
+class _LoopHook(Hook):
+    """Tells a loop what happens outside it."""
 
-    def __init__(self, loop: "_SafeSteps") -> None:
+    def __init__(self, loop: "SafeLoop") -> None:
         self.loop = loop
         self.shared_batches = 0
 
-    def before_val_epoch(self, runner: Any) -> None:
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        self.loop.loaded_meta = meta_of(checkpoint)
+
+    def before_val_epoch(self, runner: Runner) -> None:
         # The ranks can agree only during the batches that all of them have.
         self.shared_batches = -largest_over_ranks(-len(runner.val_dataloader))[0]
 
-    def before_val_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+    def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Batch = None) -> None:
+        """Ends a validation on a stop request: it can take longer than a scheduler waits."""
         if batch_idx < self.shared_batches and self.loop.poll_stop_request():
             raise _ValidationAbandoned
 
 
-class _SafeSteps:
+class SafeLoop:
     """What the epoch loop and the iteration loop share."""
 
-    runner: Any
-    dataloader: Any
+    runner: Runner
+    dataloader: DataLoader
     val_begin: int
-    val_interval: int
-    _iter: int
-    _epoch: int
+    dynamic_milestones: list[int]
+    dynamic_intervals: list[int]
+    iter: int
+    epoch: int
 
+    accumulate = 1
     epoch_start_iter = 0
     validation_pending = False
+    is_restored = False
+    loaded_meta: Meta | None = None
     metrics: dict[str, Any] | None = None  # Of the latest validation.
+    _stop_request = StopRequest()
     _stop_signal = 0
     _skipped_steps = 0
 
+    def _prepare(self, runner: Runner, dataloader: LoaderSource) -> LoaderSource:
+        runner.register_hook(_LoopHook(self))
+        dataloader, self.accumulate = with_accumulation(runner, dataloader)
+        return dataloader
+
     def run(self) -> nn.Module:
-        self.runner.register_hook(_AbandonValidationHook(self))
+        if self.iter and self.loaded_meta and not self.is_restored:  # mmengine's Runner resumed.
+            restore_position(self.runner, self.loaded_meta, "The checkpoint")
         with StopRequest() as self._stop_request:
             self.runner.call_hook("before_train")
             if self.validation_pending:
                 self._validate()
             self._run_steps()
-            divergence.check_weights(self.runner.bare_model, self._iter)
+            divergence.check_weights(bare_model(self.runner), self.iter)
             self.runner.call_hook("after_train")
         return self.runner.model
 
@@ -72,13 +100,12 @@ class _SafeSteps:
         (self._stop_signal,) = largest_over_ranks(self._stop_request.signal_number)
         return bool(self._stop_signal)
 
-    def _load(self, indices: Any) -> Any:
-        runner = self.runner
-        return load_batches(self.dataloader, indices, self._iter, runner.seed, runner.accumulate)
+    def _load(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
+        return load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
 
-    def _step(self, batch_idx: int, pieces: list[Any]) -> None:
+    def _step(self, batch_idx: int, pieces: list[Batch]) -> None:
         runner = self.runner
-        reseed(runner.seed, Purpose.STEP, runner.rank, self._iter)
+        reseed(runner.seed, Purpose.STEP, runner.rank, self.iter)
         runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=pieces[0])
         outputs = self._update(pieces)
         bad_losses = divergence.non_finite_losses(outputs)
@@ -91,16 +118,16 @@ class _SafeSteps:
         runner.call_hook(
             "after_train_iter", batch_idx=batch_idx, data_batch=pieces[0], outputs=outputs
         )
-        self._iter += 1
+        set_position(self, self.epoch, self.iter + 1)
 
-    def _update(self, pieces: list[Any]) -> dict[str, Any]:
+    def _update(self, pieces: list[Batch]) -> dict[str, Tensor]:
         model, wrapper = self.runner.model, self.runner.optim_wrapper
         try:
-            if self.runner.accumulate > 1:
+            if self.accumulate > 1:
                 return accumulated_step(model, pieces, wrapper)
             return model.train_step(pieces[0], optim_wrapper=wrapper)
         except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
+            if not is_from_one_value_norm(error):
                 raise
             raise ConfigError(
                 "A BatchNorm got one value a channel to train on, as UperNet's pooled branch does "
@@ -110,12 +137,12 @@ class _SafeSteps:
             ) from error
 
     def _refuse_bad_loss(self, names: str) -> None:
-        what, step = f"the loss is not finite ({names})", self._iter + 1
+        what, step = f"the loss is not finite ({names})", self.iter + 1
         if not divergence.skips_bad_steps(self.runner.optim_wrapper):
             raise divergence.divergence(what, step)
         if self._skipped_steps >= divergence.MAX_SKIPPED_STEPS:
             raise divergence.divergence(f"{what} for {self._skipped_steps} steps in a row", step)
-        divergence.check_weights(self.runner.bare_model, step)
+        divergence.check_weights(bare_model(self.runner), step)
 
     @property
     def _must_stop(self) -> bool:
@@ -123,6 +150,9 @@ class _SafeSteps:
 
     def _validate_or_stop(self, position: int, end: int) -> None:
         """Act on what is due after ``position`` epochs or iterations, of ``end``."""
+        self.val_interval = self.dynamic_intervals[
+            bisect(self.dynamic_milestones, position + 1) - 1
+        ]
         self.validation_pending = (
             self.runner.val_loop is not None
             and position >= self.val_begin
@@ -134,7 +164,7 @@ class _SafeSteps:
             self._save_and_exit()
 
     def _validate(self) -> None:
-        divergence.check_weights(self.runner.bare_model, self._iter)
+        divergence.check_weights(bare_model(self.runner), self.iter)
         try:
             self.metrics = self.runner.val_loop.run()
         except _ValidationAbandoned:
@@ -146,9 +176,12 @@ class _SafeSteps:
         self.poll_stop_request()  # Computing the metrics can take minutes.
 
     def _save_and_exit(self) -> NoReturn:
-        path = self.runner.save_for_stop()
+        if hasattr(self.runner, "save_for_stop"):
+            path = self.runner.save_for_stop()
+        else:
+            path = checkpoint_hook_of(self.runner).save_for_stop(self.runner)
         self.runner.logger.info(
-            f"Stopped after iteration {self._iter} and saved {path}. Continue with --resume."
+            f"Stopped after iteration {self.iter} and saved {path}. Continue with --resume."
         )
         for hook in self.runner.hooks:
             hook.after_run(self.runner)  # Lets the log back ends flush.
@@ -156,65 +189,56 @@ class _SafeSteps:
 
 
 @LOOPS.register_module()
-class ResumableEpochLoop(_SafeSteps, EpochBasedTrainLoop):
+class ResumableEpochLoop(SafeLoop, EpochBasedTrainLoop):
     """Takes the place, and the arguments, of EpochBasedTrainLoop."""
 
+    def __init__(self, runner: Runner, dataloader: LoaderSource, *args: Any, **kwargs: Any) -> None:
+        super().__init__(runner, self._prepare(runner, dataloader), *args, **kwargs)
+
     def _run_steps(self) -> None:
-        while self._epoch < self._max_epochs and not self.stop_training:
+        while self.epoch < self.max_epochs and not self.stop_training:
             self.run_epoch()
-            self._decide_current_val_interval()
-            self._validate_or_stop(self._epoch, self._max_epochs)
+            self._validate_or_stop(self.epoch, self.max_epochs)
 
     def run_epoch(self) -> None:
         self.runner.call_hook("before_train_epoch")
         self.runner.model.train()
-        done = self._iter - self.epoch_start_iter
-        indices = islice(epoch_indices(self.dataloader, self._epoch), done, None)
+        done = self.iter - self.epoch_start_iter
+        indices = islice(epoch_indices(self.dataloader, self.epoch), done, None)
         for batch_idx, pieces in enumerate(self._load(indices), done):
             self._step(batch_idx, pieces)
             if self._must_stop and batch_idx + 1 < len(self.dataloader):
                 self._save_and_exit()
-        self.epoch_start_iter = self._iter
+        self.epoch_start_iter = self.iter
         self.runner.call_hook("after_train_epoch")
-        self._epoch += 1
+        set_position(self, self.epoch + 1, self.iter)
 
 
 @LOOPS.register_module()
-class ResumableIterLoop(_SafeSteps, IterBasedTrainLoop):
+class ResumableIterLoop(SafeLoop, IterBasedTrainLoop):
     """Takes the place, and the arguments, of IterBasedTrainLoop."""
 
-    def __init__(
-        self,
-        runner: Any,
-        dataloader: Any,
-        max_iters: int,
-        val_begin: int = 1,
-        val_interval: int = 1000,
-        dynamic_intervals: list[tuple[int, int]] | None = None,
-    ) -> None:
-        if isinstance(dataloader, dict):
-            per_rank = runner._randomness_cfg.get("diff_rank_seed", False)
-            dataloader = runner.build_dataloader(dataloader, runner.seed, per_rank)
+    def __init__(self, runner: Runner, dataloader: LoaderSource, *args: Any, **kwargs: Any) -> None:
+        BaseLoop.__init__(self, runner, self._prepare(runner, dataloader))
+        built = self.dataloader
         # The parent starts iterating at once, which would use up the sampler's first indices.
-        idle = _Idle(dataloader.dataset)
-        super().__init__(runner, idle, max_iters, val_begin, val_interval, dynamic_intervals)
-        self.dataloader = dataloader
+        super().__init__(runner, _Idle(built.dataset), *args, **kwargs)
+        self.dataloader = built
 
     def _run_steps(self) -> None:
         self.runner.call_hook("before_train_epoch")
-        end = max(self._iter, self._max_iters)
-        for pieces in self._load(islice(endless_indices(self.dataloader), self._iter, end)):
+        end = max(self.iter, self.max_iters)
+        for pieces in self._load(islice(endless_indices(self.dataloader), self.iter, end)):
             self.runner.model.train()
-            self._step(self._iter, pieces)
-            self._decide_current_val_interval()
-            self._validate_or_stop(self._iter, self._max_iters)
+            self._step(self.iter, pieces)
+            self._validate_or_stop(self.iter, self.max_iters)
             if self.stop_training:
                 break
         self.runner.call_hook("after_train_epoch")
 
 
-class _Idle(list[Any]):
+class _Idle(list[Batch]):
     """A loader with a data set and no batches."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset

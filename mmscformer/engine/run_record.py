@@ -7,11 +7,13 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.runner import Runner
 
-from ..backbones.contract import split_init_cfg
-from ..paths import write_json
-from ..weights.reading import meta_of, outline_checkpoint
-from .checkpoint_format import arch_of, to_plain
+from ..files import write_json
+from ..weights.checkpoint import run_of
+from ..weights.records import InitialWeights, Meta, RunRecord
+from ..weights.whole_model import arch_of
+from .checkpoint_format import to_plain
 
 RECORD_NAME = "run.json"
 # Where the files are, and what changes speed or memory but not the result.
@@ -45,7 +47,7 @@ def recipe_of(cfg: Config) -> dict[str, Any]:
     return json.loads(json.dumps(_without_neutral_keys(parts), default=str))
 
 
-def _without_neutral_keys(node: Any) -> Any:
+def _without_neutral_keys(node: object) -> object:
     if isinstance(node, Mapping):
         return {str(k): _without_neutral_keys(v) for k, v in node.items() if k not in _NEUTRAL_KEYS}
     if isinstance(node, list | tuple):
@@ -53,18 +55,10 @@ def _without_neutral_keys(node: Any) -> Any:
     return node
 
 
-def run_of(meta: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The record in a checkpoint's ``meta``, with how far that checkpoint had got."""
-    run = meta.get("run")
-    if not isinstance(run, dict):
-        return None
-    return {**run, "finished": meta.get("iter") == run.get("iterations")}
-
-
-def begin_record(runner: Any, resumed_meta: Mapping[str, Any] | None) -> dict[str, Any]:
+def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
     """Describe a run whose weights have just been loaded."""
     loaders = {"train": runner.train_loop, "val": runner.val_loop}
-    record = {
+    record: RunRecord = {
         "arch": arch_of(runner.bare_model),
         "recipe": recipe_of(runner.cfg),
         "samples": {k: len(loop.dataloader.dataset) for k, loop in loaders.items() if loop},
@@ -75,8 +69,10 @@ def begin_record(runner: Any, resumed_meta: Mapping[str, Any] | None) -> dict[st
     }
     if resumed_meta is None:
         return {**record, "initial_weights": _initial_weights(runner)}
-    before = run_of(resumed_meta) or {"initial_weights": {"source": "not recorded", "run": None}}
-    has_changed = any(before.get(key) != record[key] for key in ("recipe", "samples"))
+    before = run_of(resumed_meta) or RunRecord(
+        initial_weights={"source": "not recorded", "run": None}
+    )
+    has_changed = any(before.get(key) != record.get(key) for key in ("recipe", "samples"))
     return {
         **record,
         "changed_on_resume": has_changed or before.get("changed_on_resume", False),
@@ -84,26 +80,25 @@ def begin_record(runner: Any, resumed_meta: Mapping[str, Any] | None) -> dict[st
     }
 
 
-def _initial_weights(runner: Any) -> dict[str, Any] | None:
-    if runner._load_from:
-        return {"source": f"load_from={runner._load_from}", "run": None}
+def _initial_weights(runner: Runner) -> InitialWeights | None:
+    for key, source in (
+        ("load_from", runner.load_from),
+        ("heads_from", runner.cfg.get("heads_from")),
+    ):
+        if source:
+            return {"source": f"{key}={source}", "run": None}
     backbone = getattr(runner.bare_model, "backbone", None)
     if not getattr(backbone, "has_loaded_weights", False):
         return None
-    pretrained, _ = split_init_cfg(getattr(backbone, "init_cfg", None))
-    if pretrained is None:
-        return {"source": "the whole model's init_cfg", "run": None}
-    source = str(pretrained["checkpoint"])
-    return {"source": source, "run": run_of(meta_of(outline_checkpoint(source)))}
+    whole: InitialWeights = {"source": "the whole model's init_cfg", "run": None}
+    return getattr(backbone, "initial_weights", None) or whole
 
 
-def write_record(runner: Any, has_ended: bool) -> None:
+def write_record(runner: Runner, has_ended: bool) -> None:
     """Also called as a run starts, so that an earlier run's scores are not taken for its own."""
     if is_main_process():
         metrics = to_plain(getattr(runner.train_loop, "metrics", None) or {})
-        metrics = {
-            name: None if value != value else value for name, value in metrics.items()
-        }  # NaN
+        metrics = {k: None if v != v else v for k, v in metrics.items()}  # JSON has no NaN.
         is_finished = has_ended and runner.iter >= runner.max_iters
         record = {**runner.run_record, "finished": is_finished, "metrics": metrics}
         write_json(Path(runner.work_dir, RECORD_NAME), record)

@@ -4,9 +4,11 @@ import copy
 import warnings
 from typing import Any
 
-from mmengine.optim import OptimWrapperDict
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.runner import Runner
 
 from ..errors import CheckpointError
+from ..weights import Checkpoint
 
 
 def scheduler_states(schedulers: Any) -> Any:
@@ -22,15 +24,15 @@ def _flat(groups: Any) -> list[Any]:
     return list(groups or [])
 
 
-def _wrappers(wrapper: Any) -> list[Any]:
+def _wrappers(wrapper: OptimWrapper) -> list[OptimWrapper]:
     return list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
 
 
-def _param_groups(wrapper: Any) -> list[dict[str, Any]]:
+def _param_groups(wrapper: OptimWrapper) -> list[dict[str, Any]]:
     return [group for each in _wrappers(wrapper) for group in each.param_groups]
 
 
-def describe_schedule(runner: Any) -> dict[str, Any]:
+def describe_schedule(runner: Runner) -> dict[str, Any]:
     """The optimiser's settings and the schedulers' states. Call it before the first step."""
     settings = ("lr", "weight_decay", "momentum", "betas", "eps")
     return {
@@ -43,28 +45,23 @@ def describe_schedule(runner: Any) -> dict[str, Any]:
     }
 
 
-def restore_optimizer(
-    runner: Any, checkpoint: dict[str, Any], name: str, with_schedulers: bool
+def restore_schedule(
+    runner: Runner, checkpoint: Checkpoint, with_optimizer: bool, with_schedulers: bool
 ) -> None:
-    """Load the optimiser's state, and put the schedule where the loop now stands."""
+    """Load the optimiser's state, and put the schedule where the loop now stands.
+
+    Whichever is left out starts afresh.
+    """
     configured = [
         {key: value for key, value in group.items() if key != "params"}
         for group in _param_groups(runner.optim_wrapper)
     ]
-    kind = (checkpoint["meta"].get("schedule") or {}).get("optimizers")
-    try:
-        if kind not in (None, runner.initial_schedule["optimizers"]):
-            raise ValueError(f"it is that of {', '.join(kind)}")
-        runner.optim_wrapper.load_state_dict(checkpoint["optimizer"])
-    except (ValueError, KeyError) as error:
-        raise CheckpointError(
-            f"The optimiser state in {name} does not fit the config's ({error}). Restore the "
-            "config's optim_wrapper and frozen_stages, or start a new run from these weights with "
-            "--cfg-options load_from=FILE."
-        ) from error
-    schedulers, states = _flat(runner.param_schedulers), _flat(checkpoint.get("param_schedulers"))
-    is_changed = checkpoint["meta"].get("schedule") not in (None, runner.initial_schedule)
-    if with_schedulers and not is_changed and len(states) == len(schedulers):
+    if with_optimizer:
+        _load_optimizer(runner, checkpoint)
+    schedulers = _flat(runner.param_schedulers)
+    states = _flat(checkpoint.contents.get("param_schedulers"))
+    is_changed = checkpoint.meta.get("schedule") not in (None, runner.initial_schedule)
+    if with_optimizer and with_schedulers and not is_changed and len(states) == len(schedulers):
         for scheduler, state in zip(schedulers, states, strict=True):
             scheduler.load_state_dict(state)
         return
@@ -75,7 +72,22 @@ def restore_optimizer(
         )
     for group, settings in zip(_param_groups(runner.optim_wrapper), configured, strict=True):
         group.update(settings)
-    _fast_forward(schedulers, runner.epoch, runner.iter, len(runner.train_dataloader))
+    if with_schedulers:
+        _fast_forward(schedulers, runner.epoch, runner.iter, len(runner.train_dataloader))
+
+
+def _load_optimizer(runner: Runner, checkpoint: Checkpoint) -> None:
+    kind = (checkpoint.meta.get("schedule") or {}).get("optimizers")
+    try:
+        if kind and kind != runner.initial_schedule["optimizers"]:
+            raise ValueError(f"it is that of {', '.join(kind)}")
+        runner.optim_wrapper.load_state_dict(checkpoint.contents["optimizer"])
+    except (ValueError, KeyError) as error:
+        raise CheckpointError(
+            f"The optimiser state in {checkpoint.name} does not fit the config's ({error}). "
+            "Restore the config's optim_wrapper and frozen_stages, or start a new run from these "
+            "weights with --cfg-options load_from=FILE."
+        ) from error
 
 
 def _fast_forward(schedulers: list[Any], epochs: int, iters: int, iters_per_epoch: int) -> None:

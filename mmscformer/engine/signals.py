@@ -86,6 +86,12 @@ class ShieldedWorkerInit:
             self.inner(worker_id)
 
 
+def shielded(worker_init: Callable[[int], None] | None) -> ShieldedWorkerInit:
+    if isinstance(worker_init, ShieldedWorkerInit):
+        return worker_init
+    return ShieldedWorkerInit(worker_init)
+
+
 def _exit_when_parent_asks() -> None:
     # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():

@@ -6,10 +6,9 @@ from pathlib import Path
 from mmengine.config import Config
 from mmengine.logging import MMLogger
 
-from ..errors import CheckpointError, ConfigError
-from ..weights.reading import meta_of, outline_checkpoint
-from ..weights.state import some_of
-from .checkpoint_folder import files_outside_history, is_resumable, newest_whole, run_files
+from ..errors import CheckpointError, ConfigError, some_of
+from ..weights import Checkpoint
+from .checkpoint_folder import files_outside_history, newest_checkpoint, run_files
 
 
 @dataclass(frozen=True)
@@ -17,12 +16,14 @@ class Start:
     resume_from: str | None = None
     seed: int | None = None  # The resumed run's.
     to_set_aside: list[Path] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None  # That of ``resume_from``.
 
 
-def check_resumable(checkpoint: dict[str, object], name: str) -> None:
-    if not is_resumable(checkpoint):
+def check_can_resume(checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
+    if not (checkpoint.is_resumable if with_optimizer else checkpoint.has_position):
         raise CheckpointError(
-            f"{name} holds weights only, without the optimiser and position that --resume needs. "
+            f"{checkpoint.name} holds weights only, without the optimiser and position that "
+            "--resume needs. "
             "To start a new run from it, use --cfg-options load_from=FILE for the whole model, "
             "or --pretrained FILE for the backbone."
         )
@@ -37,7 +38,12 @@ def fine_tunes(cfg: Config) -> bool:
 
 
 def plan_start(
-    folder: Path, resume: bool | str, load_from: str | None, restart: bool, logger: MMLogger
+    folder: Path,
+    resume: bool | str,
+    load_from: str | None,
+    restart: bool,
+    logger: MMLogger,
+    with_optimizer: bool = True,
 ) -> Start:
     """Choose the checkpoint to resume, if any, and the files that stand in the run's way.
 
@@ -48,6 +54,7 @@ def plan_start(
         load_from: The config's ``load_from``.
         restart: Whether files in the way may be moved.
         logger: Told what was chosen.
+        with_optimizer: Whether a file to resume must hold the optimiser's state.
     """
     # mmdet's tool passes a file to resume as load_from; mmseg's leaves the config's value there.
     if resume is True and load_from:
@@ -58,16 +65,16 @@ def plan_start(
     if resume in (True, "auto"):
         if restart:
             raise ConfigError("--resume continues this run and --restart ends it. Choose one.")
-        if newest := newest_whole(folder):
-            return Start(str(newest), meta_of(outline_checkpoint(newest)).get("seed"))
+        if newest := newest_checkpoint(folder):
+            return Start(newest.name, newest.meta.get("seed"), [], newest)
         logger.warning(f"There is no checkpoint to resume in {folder}. Starting from iteration 0.")
         return Start()
 
     if resume:
-        outline = outline_checkpoint(str(resume))
-        check_resumable(outline, str(resume))
-        meta = meta_of(outline)
-        start = Start(str(resume), meta.get("seed"), files_outside_history(folder, meta))
+        named = Checkpoint.read(str(resume))
+        check_can_resume(named, with_optimizer)
+        in_the_way = files_outside_history(folder, named.meta)
+        start = Start(named.name, named.meta.get("seed"), in_the_way, named)
         problem = f"checkpoints that are later than {resume} or of another run"
     else:
         start = Start(to_set_aside=run_files(folder))

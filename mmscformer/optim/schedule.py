@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from mmengine.optim import PolyLR
+from mmengine.optim import OptimWrapper, PolyLR
 from mmengine.registry import PARAM_SCHEDULERS
+from torch.optim import Optimizer
 
 from ..errors import ConfigError
 
@@ -17,7 +18,9 @@ class HoldThenDecayLR(PolyLR):
         kwargs: ``begin``, ``end`` and ``by_epoch``, as for any scheduler.
     """
 
-    def __init__(self, optimizer: Any, decay_share: float = 0.6, **kwargs: Any) -> None:
+    def __init__(
+        self, optimizer: Optimizer | OptimWrapper, decay_share: float = 0.6, **kwargs: Any
+    ) -> None:
         if not 0 < decay_share <= 1:
             raise ConfigError(f"decay_share must be above 0 and at most 1, not {decay_share}.")
         self.decay_share = decay_share

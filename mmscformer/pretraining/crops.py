@@ -11,17 +11,19 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from mmengine.dataset import InfiniteSampler
 from mmengine.logging import MessageHub, print_log
 from mmengine.registry import DATA_SAMPLERS, DATASETS, DefaultScope
 from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
+from ..config.datasets import leaf_datasets
+from ..config.reading import load_config
 from ..data.findings import Faulty, Findings
 from ..data.inputs import find_inputs
 from ..data.pictures import WHITE_16_BIT, read_header, read_picture
 from ..data.progress import with_progress
-from ..engine.config import load_config
-from ..engine.datasets import build_dataset, leaf_datasets
+from ..engine.datasets import build_dataset
 from ..errors import ConfigError, DataError
 
 _SMALLEST_CROP = 64
@@ -147,7 +149,7 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
     Small crops teach most for their cost, and the last, large ones fit the network to real sizes.
     """
 
-    def __init__(self, sampler: Any, batch_size: int) -> None:
+    def __init__(self, sampler: InfiniteSampler, batch_size: int) -> None:
         self.sampler, self.batch_size = sampler, batch_size
 
     def __len__(self) -> int:

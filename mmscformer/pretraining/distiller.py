@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..backbones.sca import SpatialCoordinationAttention
 from ..backbones.sffn import SwitchableFeedForward
 from ..errors import ConfigError
-from ..timm_loading import Normalised, Teacher
+from ..loading.from_timm import Normalised, Teacher
 
 # The normalisation of every bundled config.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -76,7 +76,9 @@ class FeatureDistiller(BaseModel):
             for ours, theirs in zip(self.backbone.out_channels, widths, strict=True)
         )
 
-    def forward(self, inputs: Tensor, data_samples: Any = None, mode: str = "loss") -> Any:
+    def forward(
+        self, inputs: Tensor, data_samples: None = None, mode: str = "loss"
+    ) -> dict[str, Tensor] | tuple[Tensor, ...]:
         pixels = inputs / 255
         if self.mixup and mode == "loss":
             chosen, amounts = torch.rand(2, len(pixels), 1, 1, 1, device=pixels.device)

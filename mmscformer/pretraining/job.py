@@ -4,22 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config
-from mmengine.device import get_device
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 
+from ..apis.train import train
 from ..backbones import backbone_config
+from ..engine.checkpoint_folder import outline_folder
 from ..engine.distributed import on_main_rank
 from ..errors import CheckpointError, ConfigError
-from ..jobs import train
-from ..paths import PathLike, output_file, path_list
+from ..files import PathLike, output_file, path_list
+from ..weights import Checkpoint
 from ..weights.reading import meta_of
 from ..weights.writing import WEIGHT_SUFFIXES, save_backbone
+from .recipe import follow_adamw_recipe, warm_start_config
 
 DEFAULT_TEACHER = "resnet18.a1_in1k"
-# Steps, crops in a batch, the largest crop, and data workers.
-_CPU_PLAN, _GPU_PLAN = (1000, 16, 128, 0), (5000, 64, 224, 4)
 
 
 @HOOKS.register_module()
@@ -27,15 +27,15 @@ class SameWarmStartHook(Hook):
     """Refuses to resume with another teacher or other pictures."""
 
     @staticmethod
-    def describe(runner: Any) -> dict[str, Any]:
+    def describe(runner: Runner) -> dict[str, object]:
         dataset = runner.train_dataloader.dataset
         teacher = runner.bare_model.teacher.source
         return {"teacher": teacher, "pictures": len(dataset), "crop_size": dataset.crop_size}
 
-    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         checkpoint["meta"]["warm_start"] = self.describe(runner)
 
-    def after_load_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         before, now = meta_of(checkpoint).get("warm_start"), self.describe(runner)
         if before != now:
             raise CheckpointError(
@@ -56,6 +56,7 @@ def warm_start(
     crop_size: int | None = None,
     seed: int = 0,
     force: bool = False,
+    float16: bool = False,
     work_dir: PathLike | None = None,
     **job: Any,
 ) -> Path:
@@ -73,84 +74,38 @@ def warm_start(
             less for tiny pictures.
         seed: For the weights and the crops.
         force: Replace ``output`` if it exists.
+        float16: Store the weights in half the space.
         work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
         job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher`` and ``cfg_options``, as
             for ``train``.
     """
-    path = output_file(output, *WEIGHT_SUFFIXES)
-    if path.exists() and not force:
-        raise ConfigError(f"{path} exists. Choose another name, or add --force to replace it.")
+    path = output_file(output, *WEIGHT_SUFFIXES, force=force)
     for name, value, least in (("steps", steps, 1), ("batch_size", batch_size, 2)):
         if value is not None and value < least:
             raise ConfigError(f"{name} must be {least} or more, not {value}.")
     if crop_size is not None and (crop_size < 32 or crop_size % 32):
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
     sources = path_list(images)
-    dataset = dict(type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size)
+    dataset: dict[str, object] = dict(
+        type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size
+    )
     dataset["shares"] = None if shares is None else list(shares)
-    model = dict(
-        type="FeatureDistiller",
-        backbone=backbone_config(arch),
-        teacher=str(teacher),
-        zero_branches=True,
-        mixup=0.5,
-    )
-    runner = train(
-        _config(model, dataset, steps, batch_size, seed),
-        work_dir=work_dir or Path("work_dirs", f"warm_start_{path.stem}"),
-        **job,
-    )
+    model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
+    cfg = warm_start_config(model, dataset, steps, batch_size, seed)
+    folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}")).expanduser()
+    if _resumes_adamw_run(job.get("resume"), folder):
+        follow_adamw_recipe(cfg)
+    runner = train(cfg, work_dir=folder, **job)
     record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
-    on_main_rank(lambda: save_backbone(runner.bare_model.backbone, path, warm_start=record))
+    on_main_rank(
+        lambda: save_backbone(runner.bare_model.backbone, path, float16=float16, warm_start=record)
+    )
     return path
 
 
-def _config(
-    model: dict[str, Any],
-    dataset: dict[str, Any],
-    steps: int | None,
-    batch_size: int | None,
-    seed: int,
-) -> Config:
-    default_steps, default_batch, max_crop_size, workers = (
-        _CPU_PLAN if get_device() == "cpu" else _GPU_PLAN
-    )
-    steps = steps or default_steps
-    warm_up = min(100, steps // 20) + 2
-    return Config(
-        dict(
-            custom_imports=dict(imports=["mmscformer", "mmscformer.pretraining"]),
-            default_scope="mmengine",
-            pretraining=True,
-            model=model,
-            train_dataloader=dict(
-                batch_size=batch_size or default_batch,
-                num_workers=workers,
-                sampler=dict(type="InfiniteSampler"),
-                batch_sampler=dict(type="GrowingCrops"),
-                collate_fn=dict(type="default_collate"),
-                dataset={**dataset, "max_crop_size": max_crop_size},
-            ),
-            train_cfg=dict(by_epoch=False, max_iters=steps),
-            optim_wrapper=dict(
-                type="OptimWrapper",
-                optimizer=dict(type="MuonWithAdamW", lr=0.012, weight_decay=0.05),
-                paramwise_cfg=dict(
-                    flat_decay_mult=0.0, custom_keys={"temperature": dict(decay_mult=0.0)}
-                ),
-            ),
-            param_scheduler=[
-                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warm_up),
-                dict(type="HoldThenDecayLR", by_epoch=False),
-            ],
-            default_hooks=dict(
-                logger=dict(type="LoggerHook", interval=50),
-                checkpoint=dict(
-                    type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1
-                ),
-            ),
-            custom_hooks=[dict(type="SameWarmStartHook")],
-            log_processor=dict(by_epoch=False, window_size=50),
-            randomness=dict(seed=seed),
-        )
-    )
+def _resumes_adamw_run(resume: bool | PathLike | None, work_dir: Path) -> bool:
+    if not resume:
+        return False
+    runs = outline_folder(work_dir).values() if resume is True else [Checkpoint.outline(resume)]
+    schedules = (run.meta.get("schedule") or {} for run in runs)
+    return any(schedule.get("optimizers") == ["AdamW"] for schedule in schedules)

@@ -7,14 +7,11 @@ from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS
 
+from ..config.datasets import dataset_class
 from ..data.pictures import WHITE_16_BIT
 from ..data.transforms import with_our_loader
-from ..engine.datasets import dataset_class
-from ..engine.loading import recorded_classes
-from ..errors import ConfigError, DataError
-from ..paths import PathLike
-from ..weights.reading import outline_checkpoint
-from ..weights.state import some_of
+from ..errors import ConfigError, DataError, some_of
+from ..weights import Checkpoint, CheckpointSource
 from .layouts import Layout, LlcmLayout, SysuLayout
 
 
@@ -55,10 +52,10 @@ class LLCM(_People):
     layout = LlcmLayout
 
 
-def settle_identities(cfg: Config, checkpoint: PathLike | None) -> None:
+def settle_identities(cfg: Config, checkpoint: CheckpointSource | None) -> None:
     """Size the classifier for the checkpoint's people, or else for the training set's."""
     if checkpoint is not None:
-        count = len(recorded_classes(outline_checkpoint(checkpoint)) or ())
+        count = len(Checkpoint.outline(checkpoint).classes or ())
     elif cfg.get("accumulate", 1) != 1:
         raise ConfigError(
             "The triplet loss compares the whole batch, so it cannot be accumulated. To save "

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.pictures import find_pictures
-from ..errors import DataError
-from ..weights.state import some_of
+from ..errors import DataError, some_of
 
 
 class Shot(NamedTuple):

@@ -11,12 +11,12 @@ from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
-from ..engine.datasets import metric_configs
+from ..config.datasets import metric_configs
 from ..errors import ConfigError, DataError
 from .drawing import draw_rankings
 from .layouts import Shot
 from .protocols import PROTOCOLS
-from .ranking import rank, score
+from .ranking import Ranking, rank, score
 
 
 @METRICS.register_module()
@@ -38,13 +38,13 @@ class CrossModalRetrieval(BaseMetric):
             raise ConfigError(f"protocols must be some of {list(PROTOCOLS)}, not {protocols!r}.")
         self.protocols, self.show_dir = protocols, show_dir
 
-    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+    def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         self.results += [(each["shot"], each["feature"].cpu().numpy()) for each in data_samples]
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         started = time.perf_counter()
         metrics: dict[str, float] = {}
-        first_trials: dict[str, Any] = {}
+        first_trials: dict[str, tuple[Sequence[int], Sequence[int], Ranking]] = {}
         shots = [Shot(*shot) for shot, _ in results]
         features = torch.stack([torch.from_numpy(feature) for _, feature in results])
         identities, cameras = torch.tensor([(shot.identity, shot.camera) for shot in shots]).T

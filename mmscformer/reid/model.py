@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from mmpretrain.models import GeneralizedMeanPooling
+from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
 from ..backbones import StagedBackbone
@@ -54,7 +55,7 @@ class AGW(BaseModel):
             self.infrared_stem.load_state_dict(self.backbone.stem_module().state_dict())
 
     def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         """A model with one stem, such as a classifier, fills both."""
         if not any(key.startswith(f"{prefix}infrared_stem.") for key in state_dict):
@@ -81,7 +82,9 @@ class AGW(BaseModel):
 
         return self.pool(self.backbone(pictures, stems)[-1].float())
 
-    def forward(self, inputs: Tensor, data_samples: Sequence[Any], mode: str = "tensor") -> Any:
+    def forward(
+        self, inputs: Tensor, data_samples: Sequence[DataSample], mode: str = "tensor"
+    ) -> Tensor | dict[str, Tensor] | Sequence[DataSample]:
         flags = [Shot(*sample.shot).infrared for sample in data_samples]
         pooled = self._pooled(inputs, torch.tensor(flags, device=inputs.device))
         features = self.neck(pooled)

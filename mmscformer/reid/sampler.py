@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from mmengine.dataset import DefaultSampler
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
@@ -25,7 +25,7 @@ class IdentityBatchSampler(Sampler[list[int]]):
         per_modality: A person's pictures of each kind. Too few are drawn with repeats.
     """
 
-    def __init__(self, sampler: Any, batch_size: int, per_modality: int = 4) -> None:
+    def __init__(self, sampler: DefaultSampler, batch_size: int, per_modality: int = 4) -> None:
         self.sampler, self.batch_size, self.per_modality = sampler, batch_size, per_modality
         people: dict[int, tuple[list[int], list[int]]] = {}
         for index in range(len(sampler.dataset)):

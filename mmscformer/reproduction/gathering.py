@@ -1,15 +1,15 @@
 """Collects finished runs into the paper's tables."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..atomic import atomic_write
 from ..engine.run_record import RECORD_NAME
 from ..errors import ConfigError, DataError
-from ..paths import PathLike, output_file, path_list, write_json
+from ..files import PathLike, atomic_write, output_file, path_list, write_json
+from ..weights.records import RunRecord
 from . import recipes
 from .report import TableReport
 
@@ -51,15 +51,18 @@ def gather_table(
         out: A .md file to write. The same data goes beside it as .json.
     """
     path = output_file(out, ".md") if out else None
-    readers = {RECORD_NAME: _add_run, "robustness.json": _add_robustness}
-    readers["benchmark.json"] = _add_latency
+    readers: dict[str, Callable[..., None]] = {
+        RECORD_NAME: _add_run,
+        "robustness.json": _add_robustness,
+        "benchmark.json": _add_latency,
+    }
     if path and path.with_suffix(".json").name in readers:
         raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
     report = TableReport()
     folders = path_list(work_dirs)
     for file in dict.fromkeys(_result_files(folders, readers, report)):
         try:
-            readers[file.name](report, json.loads(file.read_text("utf-8-sig")), file)
+            readers[file.name](report, json.loads(file.read_bytes()), file)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(
                 f"{file} is damaged, or was not written by mmscformer ({error!r}). Run its "
@@ -84,7 +87,7 @@ def _result_files(
         yield from sorted(files)
 
 
-def _add_run(report: TableReport, run: dict[str, Any], file: Path) -> None:
+def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
     source = str(file.parent)
     if (recipe := recipes.recipe_followed(run)) is None:
         report.note(f"{source} is a run of a model that is in none of the tables.")

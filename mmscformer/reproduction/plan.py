@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engine.config import BUNDLED_DIR, load_config
+from ..config.reading import BUNDLED_DIR, load_config
 from ..errors import ConfigError
-from ..paths import PathLike
+from ..files import PathLike
 from .recipes import IMAGENET, MASK_RCNN, SEMANTIC_FPN, Recipe
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ..engine.config import BUNDLED_DIR, load_config
+from ..config.reading import BUNDLED_DIR, load_config
 from ..engine.run_record import recipe_of
+from ..weights.records import InitialWeights, RunRecord
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,17 @@ LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, N
 RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
 
 
-def _at(node: Any, dotted: str) -> Any:
+def _at(node: object, dotted: str) -> object:
     for key in dotted.split("."):
         node = node.get(key) if isinstance(node, Mapping) else None
     return node
 
 
-def backbone_of(run: Mapping[str, Any]) -> str:
+def backbone_of(run: RunRecord) -> str:
     return f"{_at(run, 'arch.type')}_{_at(run, 'arch.name')}".lower()
 
 
-def recipe_followed(run: Mapping[str, Any]) -> Recipe | None:
+def recipe_followed(run: RunRecord) -> Recipe | None:
     """Goes by the model, not by file names, so that a user's copy of a config counts too."""
     for recipe in RECIPES:
         if all(_at(run["recipe"], key) == value for key, value in recipe.marks.items()):
@@ -63,7 +64,7 @@ def _bundled(name: str) -> tuple[dict[str, Any], int]:
     return recipe_of(cfg), cfg.auto_scale_lr.base_batch_size
 
 
-def departures(run: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
+def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
     """For each of data, model, schedule, batch and initial weights that departs, how it does."""
     wanted, total_batch = _bundled(recipe.name.format(backbone_of(run)))
     found = {part: _difference(run["recipe"].get(part), wanted[part], part) for part in wanted}
@@ -82,20 +83,20 @@ def departures(run: Mapping[str, Any], recipe: Recipe) -> dict[str, str]:
     return {part: how for part, how in found.items() if how}
 
 
-def _initial_departure(start: Mapping[str, Any] | None, recipe: Recipe) -> str | None:
+def _initial_departure(start: InitialWeights | None, recipe: Recipe) -> str | None:
     if not recipe.starts_from_imagenet:
         return start["source"] if start else None
     if start is None:
         return "random, not ImageNet's"
-    source = start["run"] and recipe_followed(start["run"])
-    if source not in (IMAGENET, DISTILLED):
+    source = recipe_followed(run) if (run := start["run"]) else None
+    if not (run and source) or source not in (IMAGENET, DISTILLED):
         return f"{start['source']}, which is not from an ImageNet recipe"
-    if parts := departures(start["run"], source):
+    if parts := departures(run, source):
         return f"{start['source']}, whose run departs in {', '.join(parts)}"
     return None
 
 
-def _difference(actual: Any, wanted: Any, place: str) -> str | None:
+def _difference(actual: object, wanted: object, place: str) -> str | None:
     """The first value that differs."""
     if isinstance(actual, list) and isinstance(wanted, list) and len(actual) == len(wanted):
         actual, wanted = dict(enumerate(actual)), dict(enumerate(wanted))

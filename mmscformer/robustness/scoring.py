@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..config.reading import ConfigSource
 from ..data.progress import with_progress
 from ..data.tables import format_table
-from ..engine.config import ConfigSource
 from ..errors import ConfigError, DataError
-from ..paths import PathLike, output_file, write_json
-from ..subjects import load_subject
-from ..trained import checked_device
+from ..files import PathLike, output_file, write_json
+from ..loading.from_config import checked_device
+from ..loading.ours_or_timm import load_subject
+from ..weights.records import RunRecord
 from . import attacks, sets
 
 # Each set's title, published size, and whether only its own 200 logits count.
@@ -45,7 +46,7 @@ class RobustnessReport:
 
     model: str
     weights: str
-    run: dict[str, Any] | None
+    run: RunRecord | None
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     corruptions: dict[str, dict[str, float]] = field(default_factory=dict)
 
@@ -139,7 +140,7 @@ def _digest(model: torch.nn.Module) -> str:
 
 def _take_earlier_scores(report: RobustnessReport, path: Path) -> None:
     try:
-        earlier = RobustnessReport(**json.loads(path.read_text("utf-8-sig")))
+        earlier = RobustnessReport(**json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         earlier = None
     if earlier is None or earlier.weights != report.weights:

@@ -1,6 +1,5 @@
 """The published test sets: their layouts, sizes and classes."""
 
-import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..data.class_folders import folder_names, labelled_pictures
-from ..data.findings import Faulty, Findings, raise_errors
+from ..data.findings import Findings, faults_as_errors, raise_errors
+from ..data.imagenet import are_wordnet_ids, is_imagenet
 from ..data.pictures import read_picture
 from ..errors import ConfigError, DataError
 from ..extras import require
@@ -46,9 +46,9 @@ def wnids(subset: str = "imagenet") -> list[str]:
 
 def output_wnids(classes: Sequence[str] | None, outputs: int) -> list[str]:
     """The id that each of a model's outputs stands for."""
-    if classes and all(re.fullmatch(r"n\d{8}", name) for name in classes):
+    if classes and are_wordnet_ids(classes):
         return list(classes)
-    if outputs == 1000 and (not classes or classes[0].startswith("tench")):
+    if is_imagenet(classes, outputs):
         return wnids()
     raise ConfigError(
         f"The robustness sets are labelled with ImageNet's classes, and this model's {outputs} "
@@ -70,11 +70,9 @@ class Pictures(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         path, label = self.samples[index]
-        try:
+        with faults_as_errors(path):
             # The published figures were measured on the stored pixels, whatever EXIF says.
             image = Image.fromarray(read_picture(path, ignore_exif=True)[..., ::-1])
-        except Faulty as error:
-            raise DataError(f"{path}: {error}") from error
         transforms = require("torchvision.transforms.functional")
         if self.resize:
             image = transforms.resize(image, RESIZED_SIDE, transforms.InterpolationMode.BICUBIC)

@@ -4,10 +4,10 @@ import torch
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 
-from ..engine.task import Task
+from ..tasks.interface import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
 from .exporting import exportable
-from .predicting import draw_sample, predict_picture
+from .inference import draw_sample, predict_picture
 
 __all__ = ["TASK", "CheckedADE20KDataset", "CheckedSegDataset"]
 

@@ -1,6 +1,6 @@
 """mmseg's data sets, on our reader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from mmseg.registry import DATASETS, TRANSFORMS
 from PIL import Image
 
 from ..data.classes import checked_classes
-from ..data.findings import Faulty, raise_errors
+from ..data.findings import faults_as_errors, raise_errors
+from ..data.holdout import Holdout
 from ..data.pictures import WHITE_16_BIT, read_picture
 from ..data.survey import Survey
 from ..data.transforms import replace_steps, with_our_loader
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError
 from .label_maps import IGNORE, Encoding, read_labels
 from .pairing import Pair
 from .reader import Masks, MaskSource, read_masks, require_two_classes, total_pixels
@@ -33,10 +34,8 @@ class LoadLabelMap:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if self.reduce_zero_label not in (None, results["reduce_zero_label"]):
             raise ConfigError("reduce_zero_label differs between the data set and LoadAnnotations.")
-        try:
+        with faults_as_errors(results["seg_map_path"]):
             results["gt_seg_map"] = read_labels(results["seg_map_path"], results["encoding"])
-        except Faulty as error:
-            raise DataError(f"{results['seg_map_path']}: {error}") from error
         results["seg_fields"].append("gt_seg_map")
         return results
 
@@ -58,7 +57,7 @@ class CheckedSegDataset(BaseSegDataset):
         reduce_zero_label: bool = False,
         ignore_exif: bool = False,
         skip_bad: bool = False,
-        holdout: Mapping[str, Any] | None = None,
+        holdout: Holdout | None = None,
         white: int = WHITE_16_BIT,
         lazy_init: bool = False,
         **kwargs: Any,

@@ -1,9 +1,7 @@
 """A segmentor as a plain function of its input, for tracing."""
 
-from typing import Any
-
 import torch.nn.functional as F
-from mmseg.models import EncoderDecoder
+from mmseg.models import BaseSegmentor, EncoderDecoder
 from mmseg.models.utils import Upsample
 from torch import Tensor, nn
 
@@ -11,7 +9,7 @@ from ..errors import ConfigError
 
 
 class _LogitsAndLabels(nn.Module):
-    def __init__(self, segmentor: Any) -> None:
+    def __init__(self, segmentor: EncoderDecoder) -> None:
         super().__init__()
         self.segmentor = segmentor
 
@@ -26,7 +24,7 @@ class _LogitsAndLabels(nn.Module):
         return logits, scores.argmax(1)
 
 
-def exportable(model: Any) -> tuple[nn.Module, list[str]]:
+def exportable(model: BaseSegmentor) -> tuple[nn.Module, list[str]]:
     if type(model) is not EncoderDecoder or hasattr(model.decode_head, "num_queries"):
         raise ConfigError(
             "Only an EncoderDecoder whose head gives a map of logits can be exported. Add "

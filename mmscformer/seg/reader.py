@@ -1,16 +1,16 @@
 """The one reader of picture and mask folders, behind training, scoring and the checks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.findings import Fault, Faulty, Findings, Severity
-from ..data.holdout import in_part
+from ..data.holdout import Holdout, in_part
 from ..data.progress import with_progress
 from . import label_maps
 from .label_maps import IGNORE, Encoding
@@ -45,7 +45,7 @@ class MaskSource:
     masks: str
     ignore_exif: bool = False
     skip_bad: bool = False
-    holdout: Mapping[str, Any] | None = None
+    holdout: Holdout | None = None
 
 
 class Histogram(NamedTuple):

@@ -1,16 +1,17 @@
 """Loads a backbone from a file that holds one: alone, or inside any model."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from mmengine.logging import print_log
 from torch import Tensor
 
-from ..errors import CheckpointError
-from ..paths import PathLike
-from .reading import meta_of, read_checkpoint
-from .state import State, check_finite, check_fit, model_state, some_of
+from ..errors import CheckpointError, some_of
+from .checkpoint import Checkpoint, CheckpointSource
+from .records import ArchRecord
+from .starter import asks_for_starter, starter_file
+from .state import State, check_finite, check_fit, under
 
 _OUTPUT_NORMS = "out_norms."
 
@@ -21,18 +22,25 @@ class Loadable(Protocol):
     first_conv_key: ClassVar[str]
 
     @property
-    def arch_record(self) -> dict[str, Any]: ...
+    def arch_record(self) -> ArchRecord: ...
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> State: ...
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
+    def load_state_dict(self, state_dict: State) -> object: ...
 
     def builds(self, key: str) -> bool: ...
 
     def name_variant(self, state: Mapping[str, Tensor]) -> str: ...
 
 
-def load_backbone(backbone: Loadable, source: PathLike, prefix: str | None = None) -> int:
+def read_for(backbone: Loadable, source: CheckpointSource) -> Checkpoint:
+    """``Checkpoint.read``, where 'starter' names this variant's starter weights."""
+    return Checkpoint.read(
+        starter_file(backbone.arch_record) if asks_for_starter(source) else source
+    )
+
+
+def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | None = None) -> int:
     """Load every trunk weight of ``backbone`` from ``source``, or none; return how many loaded.
 
     Output norms that the file lacks keep their values. An RGB first conv is adapted to the
@@ -40,20 +48,15 @@ def load_backbone(backbone: Loadable, source: PathLike, prefix: str | None = Non
 
     Args:
         backbone: The model to fill.
-        source: A path, URL or hub name of a backbone, classifier, detector or segmentor.
+        source: 'starter', or the path, URL or hub name of a model of any task.
         prefix: Where the backbone's keys start. Needed only if the file holds several.
 
     Raises:
         CheckpointError: The file is unreadable, or its trunk is not this backbone's.
     """
-    return fill_backbone(backbone, read_checkpoint(source), str(source), prefix)
-
-
-def fill_backbone(
-    backbone: Loadable, checkpoint: dict[str, Any], name: str, prefix: str | None = None
-) -> int:
-    """``load_backbone``, for a checkpoint that has been read."""
-    found = _find_backbone(model_state(checkpoint, name), backbone, prefix, name)
+    checkpoint = read_for(backbone, source)
+    name = checkpoint.name
+    found = _find_backbone(checkpoint.state, backbone, prefix, name)
     wanted = backbone.state_dict()
     given = {key: tensor for key, tensor in found.items() if backbone.builds(key)}
     notes = []
@@ -76,7 +79,7 @@ def fill_backbone(
         f"{backbone.name_variant(wanted)}:",
         "Use the arch, norm_cfg and in_channels that the file was trained with, or another file.",
     )
-    check_recorded_arch(checkpoint, backbone.arch_record, name)
+    check_same_function(checkpoint, backbone.arch_record)
     check_finite(given, name)
     backbone.load_state_dict({**wanted, **given})
     summary = f"Loaded {len(given)} of the backbone's {len(wanted)} tensors from {name}."
@@ -84,15 +87,15 @@ def fill_backbone(
     return len(given)
 
 
-def check_recorded_arch(checkpoint: dict[str, Any], arch: Mapping[str, Any], name: str) -> None:
+def check_same_function(checkpoint: Checkpoint, arch: ArchRecord) -> None:
     """Catch what changes the function but no tensor's shape, where the file records it."""
-    recorded = meta_of(checkpoint).get("arch")
+    recorded = checkpoint.meta.get("arch")
     for key in ("pool_sizes", "attention_strides"):
         stored = recorded.get(key) if isinstance(recorded, dict) else None
         if stored is not None and key in arch and stored != arch[key]:
             raise CheckpointError(
-                f"{name} was trained with {key}={stored}, and this backbone has {arch[key]}. "
-                f"Give arch the file's {key}."
+                f"{checkpoint.name} was trained with {key}={stored}, and this backbone has "
+                f"{arch[key]}. Give arch the file's {key}."
             )
 
 
@@ -118,7 +121,7 @@ def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: s
             f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "
             f"prefix to the one to load{f', not {prefix!r}' if prefix is not None else ''}."
         )
-    return {k.removeprefix(chosen[0]): v for k, v in state.items() if k.startswith(chosen[0])}
+    return under(state, chosen[0])
 
 
 def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:

@@ -5,19 +5,22 @@ import json
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..errors import CheckpointError
 from ..extras import require
-from ..paths import PathLike
+from ..files import PathLike
 from . import data_pickle
+from .records import Meta
 from .sources import fetch, is_url
 
 FORMAT_VERSION = 1
 SAFETENSORS_META_KEY = "mmscformer"
+MapLocation = str | torch.device | Callable[..., Any] | dict[str, str] | None
 
 _ZIP_START = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch.save before 1.6
@@ -37,19 +40,20 @@ class NewerFormatError(CheckpointError):
     """A later release wrote the file."""
 
 
-def read_checkpoint(source: PathLike) -> dict[str, Any]:
-    """Return a checkpoint's contents, on the CPU. Nothing in the file is run.
+def read_checkpoint(source: PathLike, map_location: MapLocation = "cpu") -> dict[str, Any]:
+    """Return a checkpoint's contents. Nothing in the file is run.
 
     Args:
         source: A path, an http(s) URL or ``hf://owner/repo/file``, of a file written by
             ``torch.save`` or safetensors. Its first bytes decide which, not its name.
+        map_location: As for ``torch.load``. A safetensors file is always read to the CPU.
 
     Raises:
         CheckpointError: The file is missing, damaged or foreign, or holds more than data.
     """
     path = fetch(source)
     try:
-        contents = _read_file(path, str(source))
+        contents = _read_file(path, str(source), map_location)
     except DamagedCheckpointError:
         if is_url(source):
             path.unlink(missing_ok=True)  # Or the cache would serve the bad copy for ever.
@@ -81,20 +85,20 @@ def outline_checkpoint(source: PathLike) -> dict[str, Any]:
     return outline if isinstance(outline, dict) else read_checkpoint(source)
 
 
-def meta_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def meta_of(checkpoint: Mapping[str, object]) -> Meta:
     """The checkpoint's ``meta``, which is empty for bare weights."""
     meta = checkpoint.get("meta")
-    return meta if isinstance(meta, dict) else {}
+    return cast(Meta, meta if isinstance(meta, dict) else {})
 
 
-def _read_file(path: Path, name: str) -> Any:
+def _read_file(path: Path, name: str, map_location: MapLocation) -> object:
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(_ZIP_START):
         _check_archive(path, name)
-        return _unpickle(path, name)
+        return _unpickle(path, name, map_location)
     if _PRE_ZIP_MAGIC in start and not tarfile.is_tarfile(path):
-        return _unpickle(path, name)
+        return _unpickle(path, name, map_location)
     if start[8:9] == b"{" and start[5:8] == bytes(3):  # A 64-bit length, then JSON.
         return _read_safetensors(path, name)
     if _ZIP_START.startswith(start):
@@ -129,11 +133,11 @@ def _check_archive(path: Path, name: str) -> None:
             raise DamagedCheckpointError(f"{name} is corrupt: a checksum fails. {_COPY_AGAIN}")
 
 
-def _unpickle(path: Path, name: str) -> Any:
+def _unpickle(path: Path, name: str, map_location: MapLocation) -> object:
     # Given a file, not a name, torch.load does not choose a reader by the extension.
     with path.open("rb") as file:
         try:
-            return torch.load(file, "cpu", pickle_module=data_pickle, weights_only=False)
+            return torch.load(file, map_location, pickle_module=data_pickle, weights_only=False)
         except data_pickle.ForbiddenObjectError as error:
             raise CheckpointError(
                 f"{name} holds {error}, which is not plain data; loading it could run code. If you "

@@ -10,16 +10,19 @@ from urllib.parse import urlsplit
 
 import torch
 
-from ..atomic import atomic_write
 from ..errors import CheckpointError
 from ..extras import require
-from ..paths import PathLike
+from ..files import PathLike, atomic_write
 
 _TIMEOUT_SECONDS = 60
 
 
 def is_url(source: PathLike) -> bool:
     return os.fspath(source).startswith(("http://", "https://"))
+
+
+def is_remote(source: PathLike) -> bool:
+    return "://" in os.fspath(source)
 
 
 def fetch(source: PathLike) -> Path:
@@ -29,7 +32,7 @@ def fetch(source: PathLike) -> Path:
         return _download(name)
     if name.startswith("hf://"):
         return _download_from_hub(name)
-    if "://" in name:
+    if is_remote(name):
         raise CheckpointError(
             f"Cannot fetch {name}. Give a path, an http(s) URL or hf://owner/repo/file."
         )

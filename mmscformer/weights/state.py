@@ -1,11 +1,12 @@
 """Finds the model's tensors in a checkpoint, and compares them with a model's."""
 
+import re
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, some_of
 
 State = dict[str, Tensor]
 
@@ -15,7 +16,7 @@ _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_stat
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # Added by DDP and by torch.compile.
 
 
-def model_state(checkpoint: Mapping[str, Any], name: str) -> State:
+def model_state(checkpoint: Mapping[str, object], name: str) -> State:
     """Return the weights to predict with: the averaged ones, where the file has both kinds."""
     for candidate in (*(checkpoint.get(key) for key in _STATE_KEYS), checkpoint):
         if not isinstance(candidate, Mapping):
@@ -47,11 +48,30 @@ def _unwrapped(key: str) -> str:
     return key
 
 
-def some_of(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return (", ".join(names[:limit]) or "none") + more
+def under(state: State, prefix: str) -> State:
+    """The tensors whose keys start with ``prefix``, without it."""
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+
+
+def with_keys_revised(state: State, replacements: Iterable[tuple[str, str]]) -> State:
+    """Apply each (pattern, replacement) in turn, as mmengine's ``revise_keys`` does."""
+    for pattern, replacement in replacements:
+        state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
+    return state
+
+
+def what_fits(state: State, module: nn.Module, name: str) -> State:
+    """The tensors that have a place of their shape in ``module``, ready for ``load_state_dict``."""
+    wanted = module.state_dict()
+    fitting = OrderedDict(
+        (key, tensor)
+        for key, tensor in state.items()
+        if key in wanted and tensor.shape == wanted[key].shape
+    )
+    check_finite(fitting, name)
+    # The keys are today's, so no module may rename them as it would an old version's.
+    fitting._metadata = getattr(wanted, "_metadata", None)  # type: ignore[attr-defined]
+    return fitting
 
 
 def misfits(given: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:

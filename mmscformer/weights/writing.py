@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from ..atomic import atomic_write
-from ..errors import CheckpointError
+from ..errors import CheckpointError, some_of
 from ..extras import require
+from ..files import atomic_write
 from ..version import __version__
 from .backbone import Loadable
 from .reading import FORMAT_VERSION, SAFETENSORS_META_KEY
+from .state import non_finite
 
 WEIGHT_SUFFIXES = (".pth", ".safetensors")
 
@@ -38,12 +39,18 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = ""
         ) from error
 
 
-def save_backbone(backbone: Loadable, path: Path, **meta: Any) -> None:
+def save_backbone(backbone: Loadable, path: Path, *, float16: bool = False, **meta: object) -> None:
     """Write a file for ``--pretrained``, with ``meta`` beside the backbone's shape."""
     state = {
         key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for key, tensor in backbone.state_dict().items()
     }
+    if float16:
+        state = {key: t.half() if t.is_floating_point() else t for key, t in state.items()}
+        if too_large := non_finite(state):
+            raise CheckpointError(
+                f"float16 cannot hold {some_of(too_large)}. Leave --float16 out, and add --resume."
+            )
     record = {"format_version": FORMAT_VERSION, "mmscformer_version": __version__}
     write_checkpoint(
         {"meta": {**record, "arch": backbone.arch_record, **meta}, "state_dict": state}, path

@@ -12,8 +12,8 @@ from mmscformer.analysis import measures
 from mmscformer.analysis.taps import Taps
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError
+from mmscformer.loading.ours_or_timm import load_subject
 from mmscformer.robustness.sets import wnids
-from mmscformer.subjects import load_subject
 
 from ..deploy.test_export import with_weights
 from ..helpers import tiny_config

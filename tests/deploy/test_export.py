@@ -13,7 +13,7 @@ from mmscformer.backbones import PooledLayerNorm
 from mmscformer.cli import main
 from mmscformer.deploy.onnx_graph import onnxruntime_session, openvino_session
 from mmscformer.errors import ConfigError, ExportError
-from mmscformer.trained import load_trained
+from mmscformer.loading.from_config import load_trained
 from mmscformer.weights import load_backbone
 
 from ..cls.folders import tiny_classifier

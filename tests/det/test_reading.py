@@ -14,7 +14,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from mmscformer.det import CheckedCocoDataset, CheckedCocoMetric
-from mmscformer.det.coco_reader import CocoSource, read_coco
+from mmscformer.det.formats.coco_reader import CocoSource, read_coco
 from mmscformer.errors import DataError
 
 from ..helpers import config

@@ -100,7 +100,7 @@ def train_apart(cfg, ranks=1, **keywords):
         [
             __name__,
             "tests.engine.toy",
-            "mmscformer.jobs",
+            "mmscformer.apis.train",
             "mmdet.models",
             "mmseg.models",
             "torch._dynamo",

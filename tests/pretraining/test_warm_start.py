@@ -13,8 +13,8 @@ import mmscformer
 from mmscformer.cli import main
 from mmscformer.engine import TrainingStopped
 from mmscformer.errors import CheckpointError, ConfigError, UserError
+from mmscformer.loading.from_timm import load_timm_model
 from mmscformer.pretraining import FeatureDistiller, UnlabelledCrops
-from mmscformer.timm_loading import load_timm_model
 from mmscformer.weights import read_checkpoint
 
 from ..engine.faults import fault

@@ -11,7 +11,7 @@ from mmscformer.data.drawing import Box, class_colour, draw_overlay
 from mmscformer.data.findings import Faulty
 from mmscformer.data.inputs import find_inputs, output_stems
 from mmscformer.data.pictures import read_header, read_picture
-from mmscformer.data.planning import white_setting
+from mmscformer.scaffold.planning import white_setting
 
 from . import scenes
 

@@ -24,8 +24,8 @@ from ..helpers import TINY_BACKBONE, saved
 from . import scenes
 
 NAMES = ['it\'s "{{ fileDirname }}"', "{{_base_.model}}\n{{$HOME:x}} \\", "円盤 $x^$"]
-COCO_FILES = ["--train-ann", "labels.json", "--train-images", "images"]
-MASK_FOLDERS = ["--train-images", "images", "--train-masks", "masks"]
+COCO_FILES = ["--train-ann", "labels.json", "--train-images", "images", "--no-timing"]
+MASK_FOLDERS = ["--train-images", "images", "--train-masks", "masks", "--no-timing"]
 BRIEFLY = TINY_BACKBONE | {"train_cfg.max_iters": 2, "train_dataloader.batch_size": 2}
 FEW_OBJECTS = {
     "model.train_cfg.rcnn.sampler.num": 16,

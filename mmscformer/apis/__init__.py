@@ -1,0 +1,1 @@
+"""The commands as functions, one module each. ``mmscformer`` exports them."""

@@ -1,0 +1,142 @@
+"""Reads all of a config's data, and reports on it: what the ``check-data`` command calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.registry import DATASETS, DefaultScope
+
+from ..config.datasets import SPLITS, is_dataset_of, leaf_datasets
+from ..config.reading import ConfigSource, default_work_dir, load_config
+from ..data.classes import check_head_sizes
+from ..data.drawing import draw_sheet
+from ..data.survey import Checked, Survey
+from ..data.tables import format_table
+from ..errors import ConfigError, some_of
+from ..files import PathLike, output_file
+from ..tasks import task_of
+
+_TILES_PER_SPLIT, _COLUMNS, _TILE_SIDE = 8, 4, 540
+
+
+@dataclass
+class DataReport:
+    """What ``check_data`` found. ``str()`` of it is what the command prints.
+
+    Attributes:
+        errors: Faults that stop training.
+        notes: Repairs, and things worth a look.
+        surveys: Each split's pictures, classes and counts.
+        sheet: The contact sheet, if there was anything to draw.
+    """
+
+    errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    sheet: Path | None = None
+
+    def __str__(self) -> str:
+        parts = []
+        for split, survey in self.surveys.items():
+            rows = zip(survey.classes, *survey.counts.values(), strict=True)
+            table = format_table(["class", *survey.counts], rows)
+            parts.append(f"{split}: {len(survey.paths):,} usable pictures\n{table}\n")
+        parts += [f"note: {note}" for note in self.notes]
+        parts += [f"error: {error}" for error in self.errors]
+        parts += [f"The labels are drawn in {self.sheet}"] if self.sheet else []
+        return "\n".join([*parts, f"{len(self.errors)} errors, {len(self.notes)} notes."])
+
+
+def check_data(
+    config: ConfigSource,
+    *,
+    data_root: PathLike | None = None,
+    sheet: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> DataReport:
+    """Read every picture and label of every split, and list all that is wrong.
+
+    Args:
+        config: A path, a bundled config's name, or a Config.
+        data_root: Replaces the config's data folder.
+        sheet: The contact sheet's file. By default labels.jpg in the config's work directory.
+        cfg_options: Values by dotted key.
+    """
+    cfg = load_config(config, cfg_options, data_root)
+    task_of(cfg).settle_classes(cfg, None)
+    sheet = output_file(
+        sheet or default_work_dir(cfg) / "labels.jpg",
+        ".jpg",
+        ".jpeg",
+        ".png",
+        rule="The contact sheet must be a .jpg or .png file",
+    )
+    report, seen = DataReport(), []
+    scope = cfg.get("default_scope")
+    with DefaultScope.overwrite_default_scope(scope):
+        for split in SPLITS:
+            for number, dataset_cfg in enumerate(leaf_datasets(cfg.get(f"{split}_dataloader")), 1):
+                if (files := {**dataset_cfg, "pipeline": None}) not in seen:
+                    seen.append(files)
+                    report.surveys[split if number == 1 else f"{split} {number}"] = _survey(
+                        dataset_cfg, scope
+                    )
+    if not report.surveys:
+        raise ConfigError(f"{cfg.filename or 'The config'} names no data set.")
+
+    for survey in report.surveys.values():
+        report.errors += survey.findings.errors
+        report.notes += survey.findings.notes
+        try:
+            check_head_sizes(cfg.get("model"), survey.classes)
+        except ConfigError as error:
+            report.errors.append(str(error))
+    _compare_splits(report)
+    report.errors, report.notes = (
+        list(dict.fromkeys(each)) for each in (report.errors, report.notes)
+    )
+    _draw(report, sheet)
+    return report
+
+
+def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> Survey:
+    if not is_dataset_of(Checked, dataset_cfg, scope):
+        raise ConfigError(
+            f"check-data cannot vouch for how {dataset_cfg['type']} reads its files. Use "
+            "type='CheckedCocoDataset', 'CheckedSegDataset' or 'CheckedClassFolders'."
+        )
+    return DATASETS.build({**dataset_cfg, "lazy_init": True}).survey()
+
+
+def _compare_splits(report: DataReport) -> None:
+    if (training := report.surveys.get("train")) is None:
+        return
+    absent = [
+        name for name, n in zip(training.classes, training.counts["pictures"], strict=True) if not n
+    ]
+    if absent and training.paths:
+        report.notes.append(f"Classes with no training picture: {some_of(map(repr, absent), 10)}.")
+    for split, survey in report.surveys.items():
+        if list(survey.classes) != list(training.classes):
+            report.errors.append(f"{split} has other classes than train. Give both one metainfo.")
+        shared = sorted(set(survey.paths) & set(training.paths))
+        if shared and not split.startswith("train"):
+            report.notes.append(
+                f"{split} shares pictures with train, which flatters its scores: {some_of(shared)}."
+            )
+
+
+def _draw(report: DataReport, sheet: Path) -> None:
+    chosen = [
+        (split, survey, index)
+        for split, survey in report.surveys.items()
+        for index in np.linspace(
+            0, len(survey.paths) - 1, min(len(survey.paths), _TILES_PER_SPLIT), dtype=int
+        )
+    ]
+    if chosen:
+        tiles = ((f"{split}: {Path(s.paths[i]).name}", s.draw(i)) for split, s, i in chosen)
+        draw_sheet(tiles, _COLUMNS, _TILE_SIDE).save(sheet, quality=92, subsampling=0)
+        report.sheet = sheet

@@ -1,0 +1,126 @@
+"""What the ``train`` command calls."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import RUNNERS
+
+from ..config.datasets import (
+    configured_classes,
+    is_dataset_of,
+    leaf_datasets,
+)
+from ..config.reading import ConfigSource, load_config
+from ..data.classes import check_head_sizes
+from ..data.survey import Checked
+from ..engine import MMSCFormerRunner
+from ..engine.runner import check_amp_device
+from ..errors import ConfigError, some_of
+from ..files import PathLike
+from ..tasks import task_of
+from .job_setup import check_data_exists, job_config, require_parts
+
+
+def train(
+    config: ConfigSource,
+    *,
+    work_dir: PathLike | None = None,
+    data_root: PathLike | None = None,
+    pretrained: PathLike | None = None,
+    resume: bool | PathLike = False,
+    restart: bool = False,
+    accumulate: int | str | None = None,
+    amp: bool = False,
+    compile: bool = False,
+    auto_scale_lr: bool = False,
+    cfg_options: Mapping[str, Any] | None = None,
+    launcher: str | None = None,
+) -> MMSCFormerRunner:
+    """Train a config, and return its Runner.
+
+    The last validation's metrics are in ``runner.train_loop.metrics``, and the checkpoints' paths
+    in ``runner.checkpoint_hook.last_ckpt`` and ``.best``.
+
+    Args:
+        config: A path, a bundled config's name, or a Config.
+        work_dir: For logs and checkpoints. By default the config's, or work_dirs/<its name>.
+        data_root: Replaces the config's data folder in every loader and evaluator.
+        pretrained: Weights for the backbone: 'starter', a path, a URL or hf://owner/repo/file.
+        resume: True continues from the work directory's newest checkpoint; a path, from that one.
+        restart: Start afresh, moving the work directory's checkpoints into a subfolder.
+        accumulate: Batches in each update, or 'auto' for the recipe's total batch.
+        amp: Mixed precision. Needs a GPU.
+        compile: Pass the backbone's blocks through ``torch.compile``.
+        auto_scale_lr: Scale the learning rate by the total batch over the recipe's.
+        cfg_options: Values by dotted key. A new key needs a leading ``+``.
+        launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
+
+    Raises:
+        UserError: The config, data or weights are wrong, or the run diverged.
+        TrainingStopped: SIGTERM or Ctrl-C ended the run, after saving it.
+    """
+    if amp:
+        check_amp_device()
+        config = load_config(config)
+        _enable_amp(config)  # First, so that the options may set the wrapper's arguments.
+    cfg = job_config(config, cfg_options, data_root, work_dir, launcher)
+    require_parts(cfg, "train", "train_dataloader", "train_cfg", "optim_wrapper")
+    if resume:
+        cfg.resume = "auto" if resume is True else os.fspath(resume)
+    if restart:
+        cfg.restart = True
+    if compile:
+        cfg.compile_backbone = cfg.get("compile_backbone") or True
+    if accumulate is not None:
+        cfg.accumulate = accumulate
+    if pretrained is not None:
+        _set_pretrained(cfg, os.fspath(pretrained))
+    if auto_scale_lr:
+        if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
+            raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
+        cfg.auto_scale_lr.enable = True
+    check_data_exists(cfg, ("train", "val"))
+    task_of(cfg).settle_classes(cfg, None)
+    _check_classes(cfg)
+    runner = RUNNERS.build(cfg)
+    runner.train()
+    return runner
+
+
+def _set_pretrained(cfg: Config, source: str) -> None:
+    if cfg.get("load_from"):
+        raise ConfigError(
+            f"load_from={cfg.load_from} would replace the weights from --pretrained. "
+            "Leave one out; --cfg-options load_from=None removes the config's."
+        )
+    if "backbone" not in cfg.model:
+        raise ConfigError("--pretrained sets model.backbone.init_cfg, which this model lacks.")
+    cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=source)
+
+
+def _enable_amp(cfg: Config) -> None:
+    require_parts(cfg, "train", "optim_wrapper")
+    kind = cfg.optim_wrapper.get("type", "OptimWrapper")
+    if kind not in ("OptimWrapper", "AmpOptimWrapper"):
+        raise ConfigError(f"--amp would replace the config's {kind}. Set up its precision there.")
+    cfg.optim_wrapper.type = "AmpOptimWrapper"
+
+
+def _check_classes(cfg: Config) -> None:
+    """Both splits must have the same classes, and the heads one output for each."""
+    named = [
+        classes
+        for split in ("train", "val")
+        for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
+        if is_dataset_of(Checked, dataset, cfg.get("default_scope"))
+        and (classes := configured_classes(dataset, cfg.get("default_scope")))
+    ]
+    for classes in named:
+        if classes != named[0]:
+            raise ConfigError(
+                f"The data sets have different classes: {some_of(named[0], 5)} against "
+                f"{some_of(classes, 5)}. Give them all the same metainfo."
+            )
+        check_head_sizes(cfg.model, classes)

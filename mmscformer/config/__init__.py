@@ -1,0 +1,1 @@
+"""Loading configs, and checking the options that change them."""

@@ -1,0 +1,138 @@
+"""Finds and checks the pictures that a COCO file names."""
+
+import os
+import unicodedata
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from ...data import pictures
+from ...data.findings import Faulty, Findings
+from ...data.progress import with_progress
+from . import coco_faults as faults
+from .coco_categories import Key, key_of
+from .coco_shapes import Mask
+
+
+class Object(NamedTuple):
+    label: int
+    box: list[float]  # x, y, width, height
+    area: float
+    is_crowd: bool
+    mask: Mask | None
+
+    @property
+    def is_learnable(self) -> bool:
+        return self.area > 0 and self.box[2] >= 1 and self.box[3] >= 1
+
+
+@dataclass(slots=True)
+class Picture:
+    id: Key
+    name: str  # As the file has it.
+    path: str
+    width: int
+    height: int
+    objects: list[Object] = field(default_factory=list)
+    is_faulty: bool = False
+
+
+def _folded_parts(name: str) -> list[str]:
+    """A path's parts, last first, in a form that survives a move between systems."""
+    return unicodedata.normalize("NFC", name).casefold().split("/")[::-1]
+
+
+class _Finder:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    @cached_property
+    def _by_ending(self) -> dict[tuple[str, ...], list[str]]:
+        index: dict[tuple[str, ...], list[str]] = {}
+        for path in pictures.find_pictures(Path(self.folder)):
+            parts = _folded_parts(path.relative_to(self.folder).as_posix())
+            for length in range(1, len(parts) + 1):
+                index.setdefault(tuple(parts[:length]), []).append(str(path))
+        return index
+
+    def find(self, name: str) -> tuple[str, bool]:
+        """Return the file, and whether it took a search: by the longest ending that fits."""
+        path = os.path.join(self.folder, name)  # noqa: PTH118  # Path is slow for 100,000 names.
+        if os.path.isfile(path):  # noqa: PTH113
+            return path, False
+        name = name.replace("\\", "/")
+        if Path(self.folder, name).is_file():
+            return str(Path(self.folder, name)), True
+        for spelling in (name, unquote(name)):
+            parts = _folded_parts(spelling)
+            for length in range(len(parts), 0, -1):
+                if found := self._by_ending.get(tuple(parts[:length])):
+                    if len(found) > 1:
+                        raise Faulty(faults.AMBIGUOUS_PICTURE, f"{found[0]} or {found[1]}")
+                    return found[0], True
+        raise Faulty(faults.MISSING_PICTURE)
+
+
+def _stated_size(record: dict[str, Any]) -> tuple[int, int] | None:
+    try:
+        width, height = round(float(record["width"])), round(float(record["height"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return (width, height) if width > 0 and height > 0 else None
+
+
+def read_pictures(
+    records: list[Any], folder: str | None, ignore_exif: bool, decode: bool, findings: Findings
+) -> dict[Key, Picture]:
+    """Return the file's pictures by id. Without a ``folder``, the stated sizes are trusted."""
+    finder = _Finder(folder) if folder is not None else None
+    found: dict[Key, Picture] = {}
+    by_path: dict[str, Picture] = {}
+    for position, record in enumerate(with_progress(records, "Checking pictures")):
+        key = key_of(record.get("id")) if isinstance(record, dict) else None
+        if key is None or not isinstance(name := record.get("file_name"), str):
+            findings.add(faults.BAD_IMAGE, f"images[{position}]")
+        elif key in found:
+            is_same = found[key].name == name
+            fault = faults.IMAGE_REPEATED if is_same else faults.IMAGE_CLASH
+            findings.add(fault, name if is_same else f"{key} is {found[key].name} and {name}")
+        else:
+            size = _stated_size(record)
+            picture = found[key] = Picture(key, name, name, *(size or (0, 0)))
+            try:
+                if finder is not None:
+                    _check_file(picture, finder, ignore_exif, decode, findings)
+                elif size is None:
+                    raise Faulty(faults.MISSING_PICTURE, "needed for its size")
+                # Each entry would teach the other's objects as background.
+                if (first := by_path.setdefault(picture.path, picture)) is not picture:
+                    first.is_faulty = True
+                    raise Faulty(faults.SAME_FILE, f"image ids {first.id} and {key}")
+            except Faulty as error:
+                findings.file(error, name)
+                picture.is_faulty = True
+    return found
+
+
+def _check_file(
+    picture: Picture, finder: _Finder, ignore_exif: bool, decode: bool, findings: Findings
+) -> None:
+    try:
+        picture.path, was_searched = finder.find(picture.name)
+    except OSError as error:  # A name too long for this system, say.
+        raise Faulty(faults.MISSING_PICTURE, error.strerror or "") from error
+    if was_searched:
+        findings.add(faults.PATH_REPAIRED, picture.name)
+    header = pictures.read_header(picture.path, decode)
+    is_uncheckable = pictures.turn_is_uncheckable(header, ignore_exif)
+    if picture.width:
+        labelled = (picture.width, picture.height)
+        pictures.check_size(header, labelled, ignore_exif, faults.SIZE_MISMATCH)
+    else:
+        findings.add(faults.NO_SIZE, picture.name)
+        picture.width, picture.height = header.size(ignore_exif)
+        is_uncheckable = header.orientation != 1 and not ignore_exif
+    if is_uncheckable:
+        findings.add(pictures.EXIF_UNCHECKABLE, picture.name)

@@ -1,0 +1,147 @@
+"""Reads one annotation's box and mask, in whichever form a tool wrote them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, cast
+
+from pycocotools import mask as mask_utils
+
+from ...data.findings import Fault, Faulty
+from ...data.rle import Rle, run_lengths
+from . import coco_faults as faults
+
+Note = Callable[[Fault], None]
+Mask = list[list[float]] | dict[str, Any]  # Polygon rings, or run lengths.
+Corners = tuple[float, float, float, float]
+
+# pycocotools allocates by a polygon's extent, so a wild coordinate could take all the memory.
+_MAX_PICTURE_SIDES_AWAY = 10
+
+
+def _numbers(values: list[Any], note: Note) -> list[float]:
+    """The values as finite numbers. Raises ValueError or TypeError if they are none."""
+    try:
+        total = sum(values)
+    except TypeError:
+        values = [float(value) for value in values]
+        total = sum(values)
+        note(faults.TEXT_NUMBERS)
+    if not math.isfinite(total):
+        raise ValueError
+    return values
+
+
+def read_box(raw: object, note: Note) -> list[float]:
+    """Return [x, y, width, height]."""
+    try:
+        x, y, width, height = box = _numbers(raw if type(raw) is list else [], note)
+    except (TypeError, ValueError, OverflowError):
+        raise Faulty(faults.BAD_BOX, f"{raw!r:.60}") from None
+    if width < 0 or height < 0:
+        note(faults.BOX_BACKWARDS)
+        return [min(x, x + width), min(y, y + height), abs(width), abs(height)]
+    return box
+
+
+def rotation_of(record: dict[str, Any]) -> float:
+    """The degrees by which CVAT says that a box is turned about its centre; 0 if it is not."""
+    attributes = record.get("attributes")
+    degrees = attributes.get("rotation") if type(attributes) is dict else None
+    return degrees % 180 if isinstance(degrees, int | float) and abs(degrees) <= 360 else 0
+
+
+def rotated_bounds(box: list[float], degrees: float) -> list[float]:
+    x, y, width, height = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    wide, high = width * cos + height * sin, width * sin + height * cos
+    return [x + (width - wide) / 2, y + (height - high) / 2, wide, high]
+
+
+def read_mask(raw: object, width: int, height: int, note: Note) -> tuple[Mask, Corners]:
+    """Return a mask in a form that pycocotools reads rightly, and the corners that bound it."""
+    try:
+        if type(raw) is dict:
+            return _read_runs(raw, width, height)
+        if type(raw) is not list:
+            raise ValueError("neither polygons nor run lengths")
+        if type(raw[0]) is dict:
+            parts = [to_rle(_read_runs(part, width, height)[0], width, height) for part in raw]
+            merged = mask_utils.merge(parts)
+            return _read_runs({**merged, "counts": merged["counts"].decode()}, width, height)
+        return _read_polygons(raw, width, height, note)
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise Faulty(faults.BAD_MASK, f"{error!s:.80}" or "not finite") from None
+
+
+def _is_point(item: object) -> bool:
+    return type(item) is list and len(item) == 2 and type(item[0]) is not list
+
+
+def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple[Mask, Corners]:
+    if type(raw[0]) is not list or (len(raw[0]) == 2 and len(raw) > 1 and all(map(_is_point, raw))):
+        note(faults.POLYGON_RESHAPED)
+        raw = [raw]
+    rings, has_stray = [], False
+    for ring in raw:
+        if type(ring) is not list:
+            raise ValueError("a ring is not a list")
+        if ring and type(ring[0]) is list:
+            note(faults.POLYGON_RESHAPED)
+            ring = [value for x, y in ring for value in (x, y)]
+        if len(ring) < 6:
+            has_stray = True
+        elif len(ring) % 2:
+            raise ValueError("an odd number of coordinates")
+        else:
+            rings.append(_numbers(ring, note))
+    if not rings:
+        raise Faulty(faults.SHORT_POLYGON if any(raw) else faults.NO_MASK)
+    if has_stray:
+        note(faults.STRAY_RING)
+    flat = rings[0] if len(rings) == 1 else [value for ring in rings for value in ring]
+    xs, ys = sorted(flat[::2]), sorted(flat[1::2])  # Quicker than a min and a max.
+    corners = xs[0], ys[0], xs[-1], ys[-1]
+    if max(-corners[0], -corners[1], *corners[2:]) > _MAX_PICTURE_SIDES_AWAY * max(width, height):
+        raise ValueError("a point far outside the picture")
+    return rings, corners
+
+
+def _read_runs(raw: dict[str, Any], width: int, height: int) -> tuple[Mask, Corners]:
+    if "size" in raw and [int(float(side)) for side in raw["size"]] != [height, width]:
+        raise ValueError(f"size {raw['size']} is not the picture's [{height}, {width}]")
+    counts = raw["counts"]
+    if type(counts) is str:
+        runs = run_lengths(counts)
+        shortest, total = runs.min(), runs.sum()
+    else:
+        counts = [int(count) for count in counts]
+        shortest, total = min(counts), sum(counts)
+    if shortest < 0 or total != width * height:
+        raise ValueError(f"runs that cover {total} of {width * height} pixels")
+    mask = {"counts": counts, "size": [height, width]}
+    x, y, box_width, box_height = mask_utils.toBbox(to_rle(mask, width, height)).tolist()
+    return mask, (x, y, x + box_width, y + box_height)
+
+
+def to_rle(mask: Mask, width: int, height: int) -> Rle:
+    """The compressed run lengths that pycocotools' functions take."""
+    if isinstance(mask, list):
+        return mask_utils.merge(mask_utils.frPyObjects(mask, height, width))
+    if isinstance(mask["counts"], list):
+        return mask_utils.frPyObjects(mask, height, width)
+    return cast(Rle, mask)
+
+
+def box_fits(box: list[float], corners: Corners, width: int, height: int) -> bool:
+    """Whether a box holds its mask, give or take a tenth, and is at most four times its area."""
+    x, y, box_width, box_height = box
+    left, top, right, bottom = corners
+    if abs(x - left) + abs(y - top) + abs(x + box_width - right) + abs(y + box_height - bottom) < 2:
+        return True
+    left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+    slack_x, slack_y = max(2, (right - left) / 10), max(2, (bottom - top) / 10)
+    return (
+        max(x - left, right - x - box_width) <= slack_x
+        and max(y - top, bottom - y - box_height) <= slack_y
+        and box_width * box_height <= 4 * (right - left + 4) * (bottom - top + 4)
+    )

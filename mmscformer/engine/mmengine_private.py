@@ -1,0 +1,64 @@
+"""All that we use of mmengine's private names. Check these when mmengine changes."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from mmengine.optim import OptimWrapper
+from mmengine.runner import BaseLoop, Runner
+
+_RUNS_BY_TIMESTAMP: Counter[str] = Counter()
+
+
+class OpenRunner(Runner):
+    """Gives a subclass what Runner keeps to itself."""
+
+    _resume: bool | str
+    _timestamp: str
+
+    @property
+    def resume_setting(self) -> bool | str:
+        return self._resume
+
+    @resume_setting.setter
+    def resume_setting(self, value: bool | str) -> None:
+        self._resume = value  # EMAHook reads it too.
+
+    @property
+    def load_from(self) -> str | None:
+        return self._load_from
+
+    @property
+    def built_loops(self) -> list[BaseLoop]:
+        """The public properties would build the others, and so read their data."""
+        loops = self._train_loop, self._val_loop, self._test_loop
+        return [loop for loop in loops if isinstance(loop, BaseLoop)]
+
+    def make_timestamp_unique(self) -> None:
+        """mmengine shares loggers and message hubs by a name that ends in this second's time."""
+        _RUNS_BY_TIMESTAMP[self.timestamp] += 1
+        if (count := _RUNS_BY_TIMESTAMP[self.timestamp]) > 1:
+            self._timestamp += f"_{count}"
+
+    def initialise_weights(self) -> None:
+        """To be overridden."""
+        super()._init_model_weights()
+
+    def _init_model_weights(self) -> None:
+        self.initialise_weights()
+
+
+def replace_train_loader(runner: Runner, settings: Mapping[str, object]) -> None:
+    runner._train_dataloader = settings  # From which it scales the learning rate.
+
+
+def set_position(loop: BaseLoop, epoch: int, iteration: int) -> None:
+    loop._epoch, loop._iter = epoch, iteration
+
+
+def batches_per_update(wrapper: OptimWrapper) -> int:
+    return getattr(wrapper, "_accumulative_counts", 1)
+
+
+def begin_update(wrapper: OptimWrapper, batches: int) -> None:
+    """Count afresh, so that the wrapper steps after this many batches."""
+    wrapper._accumulative_counts, wrapper._inner_count, wrapper._max_counts = batches, 0, -1

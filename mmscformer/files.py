@@ -1,0 +1,72 @@
+"""Paths that users give, and writing to them safely."""
+
+import json
+import os
+import uuid
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+PARTIAL_SUFFIX = ".partial"
+
+
+def path_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """One path or several, as a list."""
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def output_file(
+    path: PathLike,
+    *suffixes: str,
+    refused: Collection[str] = (),
+    rule: str = "",
+    force: bool = True,
+) -> Path:
+    """Check a file's name and make its folder, before the work that it is to hold.
+
+    Args:
+        path: The file.
+        suffixes: Those that it may have; any, if none is given.
+        refused: Those that it may not have.
+        rule: How the refusal begins, if not with the list of ``suffixes``.
+        force: Whether it may exist.
+    """
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in refused or (suffixes and suffix not in suffixes):
+        rule = rule or f"The output must be a {' or '.join(suffixes)} file"
+        raise ConfigError(f"{rule}, not {path}.")
+    if path.exists() and not force:
+        raise ConfigError(f"{path} exists. Choose another name, or add --force to replace it.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of ``path`` once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    # Makes the new name survive a power cut. Windows and some network disks cannot.
+    with suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_json(path: Path, contents: object) -> None:
+    with atomic_write(path) as file:
+        file.write(f"{json.dumps(contents, indent=2, ensure_ascii=False)}\n".encode())

@@ -1,0 +1,1 @@
+"""A trained model, ready for new pictures."""

@@ -1,0 +1,90 @@
+"""Builds a config's model and loads a checkpoint into it, with no Runner and none of the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.model import BaseModel, revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+from torch import Tensor
+
+from ..config.datasets import configured_classes, leaf_datasets
+from ..config.models import bad_model_explained
+from ..config.reading import ConfigSource, load_config
+from ..data.classes import check_head_sizes
+from ..errors import ConfigError
+from ..tasks import task_of
+from ..weights import Checkpoint, CheckpointSource
+from ..weights.records import Meta
+from ..weights.whole_model import check_same_classes, state_for
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model on the CPU in eval mode, with its config, classes and checkpoint's ``meta``."""
+
+    cfg: Config
+    model: BaseModel
+    classes: list[str] | None
+    meta: Meta
+
+    @property
+    def outputs(self) -> int:
+        """A classifier's number of logits; 0 for other models."""
+        return getattr(getattr(self.model, "head", None), "num_classes", 0)
+
+
+def load_trained(
+    config: ConfigSource,
+    checkpoint: CheckpointSource | None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> Trained:
+    """Without a checkpoint, the weights are random."""
+    cfg = load_config(config, cfg_options)
+    if not cfg.get("model"):
+        raise ConfigError(f"{cfg.filename or 'The config'} has no model.")
+    if checkpoint is not None:
+        checkpoint = Checkpoint.read(checkpoint)
+        task_of(cfg).settle_classes(cfg, checkpoint)
+    model, scope = build_model(cfg).eval(), cfg.get("default_scope")
+    dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
+    classes = configured_classes(dataset, scope) if dataset else None
+    if checkpoint is None:
+        return Trained(cfg, model, classes, {})
+    model.load_state_dict(state_for(model, checkpoint), strict=False)
+    if classes := classes or checkpoint.classes:
+        check_same_classes(checkpoint, classes)
+        check_head_sizes(cfg.model, classes)
+    return Trained(cfg, model, classes, checkpoint.meta)
+
+
+def build_model(cfg: Config) -> BaseModel:
+    """For one process, and before ``init_weights``."""
+    settings = cfg.model
+    if cfg.get("data_preprocessor"):  # The Runner hands it over in the same way.
+        settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
+    with DefaultScope.overwrite_default_scope(cfg.get("default_scope")), bad_model_explained():
+        return revert_sync_batchnorm(MODELS.build(settings))
+
+
+def normalisation_of(model: BaseModel) -> tuple[Tensor, Tensor, bool]:
+    """The mean and deviation that a model expects of values from 0 to 1, and whether in BGR."""
+    preprocessor = model.data_preprocessor
+    # One name for each toolbox.
+    to_rgb = ("to_rgb", "_channel_conversion", "channel_conversion")
+    is_bgr = not any(getattr(preprocessor, name, False) for name in to_rgb)
+    mean = getattr(preprocessor, "mean", torch.zeros(()))
+    return mean / 255, getattr(preprocessor, "std", torch.ones(())) / 255, is_bgr
+
+
+def checked_device(name: str | None) -> torch.device:
+    """The device that ``name`` gives; by default a GPU if there is one."""
+    try:
+        device = torch.device(name or get_device())
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"Cannot use the device {name!r}: {error}. Try --device cpu.") from error
+    return device

@@ -1,0 +1,1 @@
+"""The ``init`` commands: they survey a user's data, plan a run, and write its config."""

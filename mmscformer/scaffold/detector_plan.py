@@ -1,0 +1,193 @@
+"""Chooses a detector's scale, anchors and capacity from the objects that it has to find."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..det.formats.coco_pictures import Picture
+from ..weights import Checkpoint
+from .earlier import recorded_model, width_of
+from .planning import Budget, training_length, typical_size
+
+_FINEST_STRIDE = 4
+_TOO_SMALL = 4  # Pixels across, as the model sees them.
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a device affords a detector."""
+
+    wanted_object_size: int  # Pictures are enlarged until nine objects in ten have it.
+    neck_width: int
+    box_head_width: int
+    mask_convs: int
+    proposals: int
+    sampled_rois: int
+    batch_pixels: int
+    lr: float
+    crop_side: int = 1024
+
+
+_CAPACITIES = {
+    "cpu": Capacity(6, 48, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3, crop_side=320),
+    "cuda": Capacity(16, 256, 1024, 4, 1000, 512, batch_pixels=2 * 1333 * 800, lr=3e-4),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity
+    scale: tuple[int, int]
+    anchor_scales: list[float]
+    anchor_ratios: list[float]
+    typical_objects: int
+    detections: int
+    batch: int
+    steps: int
+    too_small_share: float
+    crop: tuple[int, int] | None = None  # In training, where it varies the pictures.
+    norm_groups: int | None = 8  # From scratch, the neck and masks learn faster with GroupNorm.
+
+
+def plan_detector(
+    training: list[Picture],
+    others: list[Picture],
+    budget: Budget,
+    size: int | None = None,
+    is_fine_tuning: bool = False,
+) -> Plan:
+    capacity = _CAPACITIES[budget.device]
+    training = [picture for picture in training if picture.objects]
+    long, short = typical_size([(picture.width, picture.height) for picture in training])
+    # Each object's width and height, once its picture is fitted to the typical size.
+    sides = np.array(
+        [
+            np.multiply(
+                each.box[2:], min(long / max(p.width, p.height), short / min(p.width, p.height))
+            )
+            for p in training[:: math.ceil(len(training) / 5000)]
+            for each in p.objects
+            if each.is_learnable and not each.is_crowd
+        ]
+        or [(long / 8, long / 8)]
+    )
+    sizes = np.sqrt(sides.prod(axis=1))
+    wanted = np.clip(
+        capacity.wanted_object_size / np.percentile(sizes, 10),
+        max(1, 128 / long),
+        max(2, 128 / long),
+    )
+    zoom = size / long if size else min(float(wanted), budget.long_side / long)
+    scale = (round(long * zoom), max(1, round(short * zoom)))
+
+    smallest = float(np.clip(np.percentile(sizes * zoom, 20) / _FINEST_STRIDE, 2, 8))
+    flattest, tallest = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(0.1, 10).tolist()
+    ratios = [
+        0.5,
+        1.0,
+        2.0,
+        *([flattest] if flattest < 0.25 else []),
+        *([tallest] if tallest > 4 else []),
+    ]
+    # A crop has to hold most objects whole.
+    side = max(capacity.crop_side, 1.25 * zoom * np.percentile(sides.max(axis=1), 90))
+    side = 32 * math.ceil(min(side, scale[0]) / 32)
+    crop = (side, side) if is_fine_tuning else None
+    batch = int(np.clip(capacity.batch_pixels // math.prod(crop or scale), 2, 8))
+    most_objects = max(len(picture.objects) for picture in training + others)
+    return Plan(
+        capacity,
+        scale,
+        anchor_scales=[round(smallest, 1), round(smallest * math.sqrt(2), 1)],
+        anchor_ratios=sorted(round(ratio, 2) for ratio in ratios),
+        typical_objects=int(np.mean([len(picture.objects) for picture in training])),
+        detections=max(100, 50 * math.ceil(1.5 * most_objects / 50)),
+        batch=batch,
+        steps=training_length(len(training), batch, budget),
+        too_small_share=float(np.mean(sizes * zoom < _TOO_SMALL)),
+        crop=crop,
+    )
+
+
+def like_earlier(plan: Plan, earlier: Checkpoint) -> Plan:
+    """Take an earlier R-CNN's widths and anchors, without which its weights would not fit."""
+    state, capacity = earlier.state, plan.capacity
+    neck_width = width_of(earlier, "neck.fpn_convs.0.conv")
+    if not (neck_width and (box_width := width_of(earlier, "roi_head.bbox_head.shared_fcs.0"))):
+        return plan
+    mask_convs = sum(f"roi_head.mask_head.convs.{i}.conv.weight" in state for i in range(16))
+    wide = _CAPACITIES["cuda"]
+    capacity = replace(
+        capacity,
+        neck_width=neck_width,
+        box_head_width=box_width,
+        mask_convs=mask_convs or capacity.mask_convs,
+        lr=wide.lr if neck_width >= wide.neck_width else capacity.lr,
+    )
+    groups = recorded_model(earlier, "neck.norm_cfg.num_groups") or math.gcd(32, neck_width)
+    has_norms = "neck.fpn_convs.0.gn.weight" in state
+    plan = replace(plan, capacity=capacity, norm_groups=groups if has_norms else None)
+    anchors = recorded_model(earlier, "rpn_head.anchor_generator") or {}
+    if not anchors and width_of(earlier, "rpn_head.rpn_cls") == 3:
+        anchors = dict(scales=[8], ratios=[0.5, 1.0, 2.0])  # mmdet's.
+    if not (anchors.get("scales") and anchors.get("ratios")):
+        return plan
+    return replace(plan, anchor_scales=anchors["scales"], anchor_ratios=anchors["ratios"])
+
+
+def model_settings(
+    plan: Plan,
+    arch: str | Mapping[str, object],
+    widths: list[int],
+    num_classes: int | str,
+    masks: bool,
+) -> dict[str, Any]:
+    """The changes to mmdet's Mask R-CNN or Faster R-CNN."""
+    capacity, width = plan.capacity, plan.capacity.neck_width
+    extractor = dict(type="Float32RoIExtractor", out_channels=width)
+    norm = plan.norm_groups and dict(type="GN", num_groups=plan.norm_groups)
+    by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
+    roi_head = dict(
+        bbox_roi_extractor=extractor,
+        bbox_head=dict(
+            num_classes=num_classes, in_channels=width, fc_out_channels=capacity.box_head_width
+        ),
+    )
+    if masks:
+        roi_head["mask_roi_extractor"] = extractor
+        roi_head["mask_head"] = dict(
+            num_classes=num_classes,
+            in_channels=width,
+            conv_out_channels=width,
+            num_convs=capacity.mask_convs,
+            norm_cfg=norm,
+        )
+    proposals = max(capacity.proposals, 3 * plan.detections // 2)
+    sampler: dict[str, float] = dict(num=capacity.sampled_rois)
+    if plan.typical_objects > capacity.sampled_rois / 8:  # Or most objects would go unsampled.
+        sampler["pos_fraction"] = 0.5
+    return dict(
+        backbone=dict(_delete_=True, type="SCFormer", arch=arch),
+        neck=dict(in_channels=widths, out_channels=width, norm_cfg=norm),
+        rpn_head=dict(
+            in_channels=width,
+            feat_channels=width,
+            anchor_generator=dict(scales=plan.anchor_scales, ratios=plan.anchor_ratios),
+        ),
+        roi_head=roi_head,
+        train_cfg=dict(
+            rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=by_level),
+            rcnn=dict(sampler=sampler),
+        ),
+        test_cfg=dict(
+            rpn=dict(
+                nms_pre=max(1000, 5 * plan.detections),
+                max_per_img=max(proposals, 3 * plan.detections),
+                nms=by_level,
+            ),
+            rcnn=dict(max_per_img=plan.detections),
+        ),
+    )

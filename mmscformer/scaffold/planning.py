@@ -1,0 +1,192 @@
+"""What ``init`` decides the same way for every task: budget, scale, schedule, paths."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.device import get_device
+
+from ..data.findings import faults_as_errors
+from ..data.holdout import Holdout
+from ..data.pictures import WHITE_16_BIT, read_header, read_samples
+from ..errors import ConfigError, some_of
+from ..files import PathLike
+
+DEVICE_NAMES = {"cpu": "CPU", "cuda": "GPU"}
+OPENING_COMMENT = "Written by `mmscformer init`. Edit it freely."
+SCHEDULE_COMMENT = "The learning rate is for training from scratch; lower it with --pretrained."
+FINE_TUNING_COMMENT = "The backbone has learnt already, so it changes more slowly than the rest."
+
+_BACKBONE_RATE = 0.2  # Of the heads' learning rate, where it starts from weights.
+_FINE_TUNING_PASSES = 12  # At least.
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
+_SENSOR_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
+_PICTURES_SAMPLED = 50
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one device can afford."""
+
+    device: str
+    long_side: int  # Of a picture given to the model, at most.
+    passes: int  # Over the training set,
+    min_steps: int  # within these bounds.
+    max_steps: int
+    workers: int
+
+
+_BUDGETS = {
+    "cpu": Budget("cpu", long_side=640, passes=4, min_steps=500, max_steps=6000, workers=0),
+    "cuda": Budget("cuda", long_side=1333, passes=50, min_steps=2000, max_steps=90_000, workers=4),
+}
+
+
+@dataclass(frozen=True)
+class NewConfig:
+    """The file that ``init`` wrote, what it chose, and what it noticed in the data."""
+
+    path: Path
+    choices: list[str]
+    notes: list[str]
+    starts_at_random: bool = True
+    minutes: float | None = None  # That training should take on this machine, if it was timed.
+
+
+def budget_for(device: str | None) -> Budget:
+    device = device or ("cpu" if get_device() in ("cpu", "mps") else "cuda")
+    if device not in _BUDGETS:
+        raise ConfigError(f"The device must be cpu or cuda, not {device!r}.")
+    return _BUDGETS[device]
+
+
+def for_fine_tuning(budget: Budget) -> Budget:
+    return replace(budget, passes=max(budget.passes, _FINE_TUNING_PASSES))
+
+
+def absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def holdouts(pictures: int, seed: int) -> list[Holdout]:
+    """The ``holdout`` of the training and of the validation set."""
+    if pictures < 2:
+        raise ConfigError("One labelled picture cannot be split for validation. Label more.")
+    share = float(f"{min(_HELD_OUT_SHARE, _MOST_HELD_OUT / pictures):.2g}")
+    return [Holdout(part=part, share=share, seed=seed) for part in ("train", "val")]
+
+
+def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:
+    """The median long side and the median short side."""
+    short, long = np.median(np.sort(sizes, axis=1), axis=0).tolist()
+    return long, short
+
+
+def white_setting(paths: Sequence[str]) -> dict[str, int]:
+    """A data set's ``white``, if its 16-bit pictures use only part of their range."""
+    sample = paths[:: max(1, len(paths) // _PICTURES_SAMPLED)]
+    tops = []
+    for path in sample:
+        with faults_as_errors(path):
+            # Pillow reports 16-bit colour as plain RGB, so every PNG and TIFF has to be read.
+            if (
+                read_header(path).format != "JPEG"
+                and (pixels := read_samples(path)[0]).itemsize > 1
+            ):
+                tops.append(int(pixels.max()))
+    white = next(white for white in _SENSOR_WHITES if white >= max(tops, default=WHITE_16_BIT))
+    return {} if white == WHITE_16_BIT else {"white": white}
+
+
+def training_length(pictures: int, batch: int, budget: Budget) -> int:
+    steps = np.clip(pictures * budget.passes / batch, budget.min_steps, budget.max_steps)
+    return int(round(steps, -2))
+
+
+def opening_settings(toolbox: str, model: str, package: str, seed: int) -> dict[str, Any]:
+    """Inherits from the toolbox alone, so that the config outlives this installation."""
+    if not 0 <= seed < 2**31:
+        raise ConfigError(f"The seed must be from 0 to 2**31 - 1, not {seed}.")
+    return dict(
+        _base_=[f"{toolbox}::_base_/models/{model}.py", f"{toolbox}::_base_/default_runtime.py"],
+        custom_imports=dict(imports=["mmscformer", f"mmscformer.{package}"]),
+        runner_type="MMSCFormerRunner",
+        randomness=dict(seed=seed),
+    )
+
+
+def validations(budget: Budget) -> int:
+    return 2 if budget.device == "cpu" else 10
+
+
+def schedule_settings(
+    steps: int, lr: float, metric: str, budget: Budget, fine_tuning: bool = False
+) -> dict[str, Any]:
+    interval = math.ceil(steps / validations(budget))
+    optimizer, decay = "AdamW", "CosineAnnealingLR"
+    by_parameter: dict[str, object] = dict(norm_decay_mult=0.0, bias_decay_mult=0.0)
+    if fine_tuning:
+        optimizer, decay = "MuonWithAdamW", "HoldThenDecayLR"
+        by_parameter["custom_keys"] = dict(backbone=dict(lr_mult=_BACKBONE_RATE, decay_mult=0.0))
+    warm_up = int(np.clip(steps // 20, 2, 500))
+    return dict(
+        optim_wrapper=dict(
+            type="OptimWrapper",
+            optimizer=dict(type=optimizer, lr=lr, weight_decay=0.05),
+            paramwise_cfg=by_parameter,
+            clip_grad=dict(max_norm=5.0),
+        ),
+        param_scheduler=[
+            dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=warm_up),
+            dict(type=decay, by_epoch=False),
+        ],
+        train_cfg=dict(type="IterBasedTrainLoop", max_iters=steps, val_interval=interval),
+        val_cfg=dict(type="ValLoop"),
+        test_cfg=dict(type="TestLoop"),
+        default_hooks=dict(
+            checkpoint=dict(
+                type="CheckpointHook",
+                by_epoch=False,
+                interval=interval,
+                max_keep_ckpts=2,
+                save_best=metric,
+            )
+        ),
+        log_processor=dict(by_epoch=False),
+    )
+
+
+def describe_data(classes: Sequence[str], train: int, val: int, is_held_out: bool) -> list[str]:
+    return [
+        f"classes ({len(classes)}): {some_of(map(repr, classes), 10)}",
+        f"{train:,} training and {val:,} validation pictures{' (held out)' if is_held_out else ''}",
+    ]
+
+
+def under_one_root(*paths: str) -> tuple[str, list[str]]:
+    """The folder that holds all the paths, and each one from there."""
+    root = os.path.commonpath([Path(path).parent for path in paths])
+    return root, [Path(path).relative_to(root).as_posix() for path in paths]
+
+
+def loaders(
+    train: dict[str, Any], val: dict[str, Any], batch: int, budget: Budget
+) -> dict[str, Any]:
+    return dict(
+        train_dataloader=dict(
+            batch_size=batch,
+            num_workers=budget.workers,
+            sampler=dict(type="InfiniteSampler"),
+            dataset=train,
+        ),
+        val_dataloader=dict(
+            batch_size=1,
+            num_workers=budget.workers // 2,
+            sampler=dict(type="DefaultSampler", shuffle=False),
+            dataset={**val, "test_mode": True},
+        ),
+    )

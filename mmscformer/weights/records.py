@@ -1,0 +1,50 @@
+"""What our checkpoints say about themselves. docs/formats.md explains each key."""
+
+from typing import Any, TypedDict
+
+ArchRecord = dict[str, Any]  # ``type``, the variant's ``name``, and that family's fields.
+
+
+class InitialWeights(TypedDict):
+    source: str
+    run: "RunRecord | None"
+
+
+class RunRecord(TypedDict, total=False):
+    arch: ArchRecord | None
+    recipe: dict[str, Any]
+    samples: dict[str, int]
+    total_batch: int
+    accumulate: int
+    iterations: int
+    changed_on_resume: bool
+    initial_weights: InitialWeights | None
+    finished: bool
+    metrics: dict[str, float | None]
+
+
+class Best(TypedDict):
+    metric: str
+    score: float
+
+
+class Meta(TypedDict, total=False):
+    """Other programs' files have few of these, or none."""
+
+    format_version: int
+    mmscformer_version: str
+    arch: ArchRecord | None
+    classes: list[str] | None
+    CLASSES: list[str]  # As OpenMMLab wrote them before mmengine.
+    dataset_meta: dict[str, Any]
+    epoch: int
+    iter: int
+    epoch_start_iter: int | None
+    iters_per_epoch: int
+    total_batch: int
+    seed: int
+    schedule: dict[str, Any] | None
+    validation_pending: bool
+    best: Best
+    run: RunRecord | None
+    warm_start: dict[str, object]

@@ -1,0 +1,36 @@
+"""The starter weights that come with the package. docs/starter-weights.md is their card."""
+
+from pathlib import Path
+
+from ..errors import CheckpointError
+from .records import ArchRecord
+
+STARTER = "starter"
+FOLDER = Path(__file__).with_name("starters")
+
+
+def starter_names() -> list[str]:
+    """The variants that have them, such as scformer_s."""
+    return sorted(path.stem for path in FOLDER.glob("*.pth"))
+
+
+def asks_for_starter(source: object) -> bool:
+    """A user's own file of that name comes first."""
+    return source == STARTER and not Path(STARTER).is_file()
+
+
+def starter_file(arch: ArchRecord) -> Path:
+    """Raises CheckpointError, saying how to make some, for a variant without them."""
+    name = f"{arch['type']}_{arch['name']}".lower()
+    if name in starter_names():
+        return FOLDER / f"{name}.pth"
+    which, how = name, f"mmscformer warm-start --arch {name.removeprefix('scformer_')}"
+    how += " --images PICTURES -o start.pth"
+    if arch["name"] is None:
+        which, how = "a custom arch", "mmscformer.warm_start(arch, PICTURES, 'start.pth')"
+    raise CheckpointError(
+        f"There are no starter weights for {which}. These have some: "
+        f"{', '.join(starter_names()) or 'none'}. To make some from unlabelled pictures, run:\n"
+        f"  {how}\nThen give that file with --pretrained, in init_cfg, or to timm as "
+        "pretrained_cfg_overlay=dict(file=FILE)."
+    )
