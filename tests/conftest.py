@@ -5,11 +5,16 @@ from pathlib import Path
 import pytest
 import torch
 
-import mmscformer  # noqa: F401  # Before any toolbox, which needs its fallback ops.
+import mmscformer  # Before any toolbox, which needs its fallback ops.
 from mmscformer.errors import CheckpointError
 from mmscformer.loading.from_timm import load_timm_model
 
-from .helpers import REPO
+from . import shortcuts
+from .helpers import REPO, randomise, saved
+
+
+def pytest_collection_finish():
+    shortcuts.forget_imports()
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +66,27 @@ def resnet18():
     except CheckpointError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return "resnet18.a1_in1k"
+
+
+@pytest.fixture
+def files_read(monkeypatch):
+    """The names of the files that ``torch.load`` is given during the test."""
+    names, load = [], torch.load
+
+    def noting(file, *arguments, **options):
+        names.append(Path(getattr(file, "name", file)).name)
+        return load(file, *arguments, **options)
+
+    monkeypatch.setattr(torch, "load", noting)
+    return names
+
+
+@pytest.fixture
+def made_up_starter(monkeypatch, tmp_path):
+    """Starter weights for XXS alone, whichever the package has. Gives their state dict."""
+    from mmscformer.weights import starter, writing
+
+    monkeypatch.setattr(starter, "FOLDER", tmp_path / "starters")
+    path = starter.FOLDER / "scformer_xxs.pth"
+    writing.save_backbone(randomise(mmscformer.SCFormer("xxs")), path, float16=True)
+    return {key: t.float() if t.ndim else t for key, t in saved(path)["state_dict"].items()}

@@ -122,4 +122,4 @@ def tiny_backbone(family, **options):
 
 def relative_error(actual, expected):
     pairs = zip(actual, expected, strict=True)
-    return max(float((torch.as_tensor(a) - b).norm() / b.norm()) for a, b in pairs)
+    return max(((torch.as_tensor(a) - b).norm() / b.norm()).item() for a, b in pairs)

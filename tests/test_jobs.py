@@ -99,6 +99,8 @@ def test_segmentor_tta(shapes):
 def test_the_recipes_run_on_real_photos(shared_data, log, name, folder, length, metric, recipe):
     small = {
         "train_dataloader.batch_size": 2,
+        "train_dataloader.num_workers": 0,
+        "val_dataloader.num_workers": 0,
         "train_dataloader.dataset.indices": 2,
         "val_dataloader.dataset.indices": 2,
         "train_dataloader.dataset.pipeline.2.scale": (160, 96),

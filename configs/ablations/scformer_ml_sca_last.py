@@ -1,4 +1,4 @@
-# Nearest to Table 6, row 2: SCA in each stage's last block. See docs/backbone.md.
+# Nearest to Table 6, row 2: SCA in each stage's last block. See docs/paper.md.
 _base_ = ["../scformer_ml_300e_in1k.py"]
 
 depths = (3, 3, 9, 3)

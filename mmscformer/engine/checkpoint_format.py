@@ -1,4 +1,4 @@
-"""Gathers a run's state as plain data. docs/formats.md defines the format."""
+"""Gathers a run's state as plain data. docs/internals.md defines the format."""
 
 import logging
 import os

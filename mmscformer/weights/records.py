@@ -1,4 +1,4 @@
-"""What our checkpoints say about themselves. docs/formats.md explains each key."""
+"""What our checkpoints say about themselves. docs/internals.md explains each key."""
 
 from typing import Any, TypedDict
 

@@ -53,6 +53,7 @@ def test_the_real_compiler_gives_the_same_gradients_without_recompiling():
     two_heads = {**TINY_ARCH, "num_heads": (2,) * 4}
     plain = tiny_backbone("SCFormer", arch=two_heads, out_indices=0, with_cp=True)
     compile_backbones(compiled := copy.deepcopy(plain), fullgraph=True)
+    torch._dynamo.utils.counters.clear()
     for number, size in enumerate([(224, 320), (288, 256), (333, 250)]):
         x = torch.randn(2, 3, *size)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
@@ -63,14 +64,18 @@ def test_the_real_compiler_gives_the_same_gradients_without_recompiling():
             [torch.cat([p.grad.flatten() for p in m.parameters()])] for m in (compiled, plain)
         ]
         assert relative_error(*gradients) < 1e-3
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # One for each block.
     torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
 
 
-def test_the_flag_compiles_the_backbone_only_and_keeps_the_keys(shapes):
-    options = {"train_cfg.max_iters": 1, "compile_backbone": dict(backend="eager")}
-    options = {f"+{key}": value for key, value in options.items()}
-    cfg = tiny_config("seg", shapes, {**options, "model.backbone.arch.depths": (1, 1, 1, 1)})
-    model = mmscformer.train(cfg, compile=True, work_dir="run").model
+def test_the_flag_compiles_the_backbone_only_and_keeps_the_keys(shapes, monkeypatch):
+    counter, compile_for_real = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_for_real(f, backend=counter))
+    options = {"train_cfg": dict(max_iters=1, val_begin=9), "model.backbone.arch.depths": (1,) * 4}
+    model = mmscformer.train(
+        tiny_config("seg", shapes, options), compile=True, work_dir="run"
+    ).model
+    assert counter.frame_count > 1  # More than the trial of the compiler: the step ran compiled.
     compiled = [name for name, module in model.named_modules() if module._compiled_call_impl]
     assert compiled == [f"backbone.stages.{stage}.blocks.0" for stage in range(4)]
     backbone = mmscformer.SCFormer({**TINY_ARCH, "depths": (1, 1, 1, 1)})

@@ -7,6 +7,7 @@ from mmscformer import extras
 from mmscformer.cli import main
 from mmscformer.errors import MissingDependencyError
 
+from ..engine.toy import toy_config
 from ..helpers import tiny_config
 
 
@@ -41,6 +42,15 @@ def test_a_mistake_gives_one_message(shapes, capsys, arguments, message):
     assert error.startswith("error: ") and message in error
 
 
+def test_train_ends_by_naming_the_best_checkpoint(capsys):
+    best = {"default_hooks.checkpoint.save_best": "acc", "val_evaluator.scores": [(6, 0.75)]}
+    toy_config("iter", best).dump("toy.py")
+    assert main(["train", "toy.py"]) == 0
+    named, _, command = capsys.readouterr().out.splitlines()[-3:]
+    path = Path("run/best_acc_iter_6.pth").absolute()
+    assert named == f"The best checkpoint by acc (0.75) is {path}" and str(path) in command
+
+
 def test_env(capsys):
     assert main(["env"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
@@ -56,8 +66,31 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
         extras.require("not_one_of_ours")
 
 
-def test_opencv_without_libgl_gets_the_remedy(monkeypatch, tmp_path):
-    Path("desktop_cv.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
+def test_opencv_whose_library_cannot_load_gets_the_remedy(monkeypatch, tmp_path):
+    Path("cv2.abi3.so").write_text("The loader fails on this, as it does for want of libGL.")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cv2")
     with pytest.raises(MissingDependencyError, match="opencv-python-headless"):
-        extras.require("desktop_cv")
+        extras.require("cv2")
+
+
+def test_a_command_that_lacks_a_package_names_the_extra(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "mmscformer.scaffold.segmentor", raising=False)
+    for name in [name for name in sys.modules if name.startswith("mmscformer.seg")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "mmseg.structures", None)
+    assert main("init semantic --train-images a --train-masks b -o c.py".split()) == 1  # noqa: SIM905
+    assert 'pip install ".[seg]"' in capsys.readouterr().err
+
+
+def test_a_base_from_an_absent_toolbox_names_the_extra(monkeypatch, capsys):
+    def absent(package):
+        raise ImportError("In whatever words.")
+
+    monkeypatch.setattr("mmengine.config.config.is_installed", absent)
+    monkeypatch.setattr("mmengine.config.config.get_installed_path", absent)
+    monkeypatch.setitem(sys.modules, "mmdet", None)
+    Path("base.py").write_text("_base_ = ['mmdet::_base_/default_runtime.py']")
+    Path("mine.py").write_text('_base_ = "./base.py"')
+    assert main(["train", "mine.py"]) == 1
+    assert 'pip install ".[det]"' in capsys.readouterr().err

@@ -11,6 +11,8 @@ import pytest
 
 import mmscformer
 
+from ..engine.faults import command_apart, torchrun_variables
+from ..engine.toy import toy_config
 from ..helpers import REPO, assert_same_tensors, finish, free_port, run, saved, start, tiny_config
 
 pytestmark = pytest.mark.process
@@ -18,13 +20,11 @@ TOOLS = REPO / "tools"
 LOOPBACK = dict(PYTHON=sys.executable, MASTER_ADDR="127.0.0.1")
 
 
-def write_config(task, shapes, options=None):
+def write_config(cfg):
     """A config whose ranks each leave their final weights behind."""
-    cfg = tiny_config(task, shapes, options)
     cfg.custom_imports.imports.append("tests.engine.faults")
     cfg.custom_hooks = [dict(type="SaveEachRank")]
     cfg.dump("tiny.py")
-    return dict(PYTHONPATH=str(REPO), **LOOPBACK)
 
 
 def assert_ranks_agree(output, metric):
@@ -33,34 +33,37 @@ def assert_ranks_agree(output, metric):
 
 
 def test_detector_trains_and_tests_in_two_processes(shapes):
-    env = write_config("det", shapes)
-    command = ("tiny.py", 2, "--work-dir", "run")
-    assert_ranks_agree(run(TOOLS / "dist_train.sh", *command, PORT=free_port(), **env), "segm_mAP")
-    command = ("tiny.py", "run/epoch_2.pth", 2, "--out", "two ranks.json")
-    run(TOOLS / "dist_test.sh", *command, PORT=free_port(), **env)
+    write_config(tiny_config("det", shapes))
+    command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "pytorch"]
+    assert_ranks_agree(command_apart(command, torchrun_variables(2)), "segm_mAP")
+    command = ["test", "tiny.py", "run/epoch_2.pth", "--out", "two.json", "--launcher", "pytorch"]
+    command_apart(command, torchrun_variables(2))
     # Three pictures over two ranks: the one that pads the second must not count.
-    alone = mmscformer.test("tiny.py", "run/epoch_2.pth")
-    assert json.loads(Path("two ranks.json").read_text()) == alone
+    assert json.loads(Path("two.json").read_text()) == mmscformer.test("tiny.py", "run/epoch_2.pth")
 
 
-def test_segmentor_trains_on_two_nodes(shapes):
-    env = dict(write_config("seg", shapes), NNODES="2", PORT=free_port())
-    command = (TOOLS / "dist_train.sh", "tiny.py", 1, "--work-dir", "run")
-    nodes = [start(*command, NODE_RANK=rank, **env) for rank in "01"]
-    assert_ranks_agree("".join(map(finish, nodes)), "mIoU")
+def test_the_scripts_train_on_two_nodes_and_test_in_two_processes():
+    write_config(toy_config("iter", {"train_dataloader.batch_size": 2}))
+    env = dict(LOOPBACK, PYTHONPATH=str(REPO), PORT=free_port())
+    command = (TOOLS / "dist_train.sh", "tiny.py", 1)
+    nodes = [start(*command, NNODES="2", NODE_RANK=rank, **env) for rank in "01"]
+    assert_ranks_agree("".join(map(finish, nodes)), "logit")
+    command = (TOOLS / "dist_test.sh", "tiny.py", "run/iter_12.pth", 2, "--out", "two ranks.json")
+    assert "[2/2]" in run(*command, **env | dict(PORT=free_port()))  # Alone it has three batches.
+    alone = mmscformer.test("tiny.py", "run/iter_12.pth")
+    assert json.loads(Path("two ranks.json").read_text()) == pytest.approx(alone)
 
 
-def test_slurm_launcher(shapes, tmp_path):
+def test_a_segmentor_trains_under_slurm(shapes, tmp_path):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text('#!/bin/sh\n[ "$3" = "node[1-2]" ] && printf "127.0.0.1\\n127.0.0.2\\n"\n')
     scontrol.chmod(0o755)
-    env = write_config("seg", shapes)
-    del env["MASTER_ADDR"]
-    env.update(SLURM_NTASKS="2", SLURM_NODELIST="node[1-2]", MASTER_PORT=free_port())
-    env["PATH"] = f"{tmp_path}:/usr/bin:/bin"
-    command = (TOOLS / "train.py", "tiny.py", "--work-dir", "run", "--launcher", "slurm")
-    tasks = [start(sys.executable, *command, SLURM_PROCID=rank, **env) for rank in "01"]
-    assert_ranks_agree("".join(map(finish, tasks)), "mIoU")
+    write_config(tiny_config("seg", shapes))
+    env = dict(SLURM_NTASKS="2", SLURM_NODELIST="node[1-2]", MASTER_PORT=free_port())
+    env.update(PATH=f"{tmp_path}:/usr/bin:/bin", GLOO_SOCKET_IFNAME="lo")
+    command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "slurm"]
+    output = command_apart(command, [dict(env, SLURM_PROCID=rank) for rank in "01"])
+    assert_ranks_agree(output, "mIoU")
 
 
 def test_configs_train_under_the_toolboxes_own_tools(shapes):
@@ -84,16 +87,20 @@ def test_spawned_data_workers_have_the_ops(shapes):
     assert "segm_mAP" in run(sys.executable, TOOLS / "train.py", "tiny.py")
 
 
-def test_the_wheel_holds_the_configs_and_finds_them(tmp_path):
-    junk = shutil.ignore_patterns(".*", "*.egg-info", "build", "data", "work_dirs", "tests")
-    shutil.copytree(REPO, "source", ignore=junk)
+def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
+    for folder in ("mmscformer", "configs", "tools", "benchmarks"):
+        shutil.copytree(REPO / folder, f"source/{folder}", ignore=shutil.ignore_patterns("__pyc*"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(REPO / name, "source")
+    files = [path.relative_to("source") for path in Path("source").rglob("*") if path.is_file()]
+    expected = {str(path) for path in files if path.parts[0] == "mmscformer"}
+    expected |= {f"mmscformer/{path}" for path in files if path.parts[0] == "configs"}
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./source")
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
         names = set(archive.namelist())
-    configs = {f"mmscformer/{path.relative_to(REPO)}" for path in REPO.glob("configs/**/*.py")}
-    assert configs <= names
+    assert "mmscformer/data/pictures.py" in expected and expected <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmscformer"}
     script = "import mmscformer as m; print(m.load_config('fpn_scformer_s_40k_ade20k').filename)"
     output = run(sys.executable, "-c", script, PYTHONPATH=str(tmp_path / "site"))

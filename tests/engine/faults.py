@@ -15,6 +15,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 import mmscformer
+from mmscformer.cli import main
 from mmscformer.errors import UserError
 
 from ..helpers import REPO, free_port
@@ -81,52 +82,65 @@ class SaveEachRank(Hook):
         torch.save(parameters, f"{runner.work_dir}/rank{runner.rank}.pt")
 
 
-def _job(folder, cfg, env, keywords):
+def _in_child(folder, env, job, *arguments):
     os.setsid()
     os.chdir(folder)
     os.environ.update(env)
     torch.set_num_threads(1)
+    sys.exit(job(*arguments))
+
+
+def _train(cfg, keywords):
     try:
         mmscformer.train(Config(cfg, format_python_code=False), **keywords)
     except UserError as error:
-        Path(f"error{env.get('RANK', '')}.txt").write_text(str(error))
-        sys.exit(1)
+        Path(f"error{os.environ.get('RANK', '')}.txt").write_text(str(error))
+        return 1
+
+
+def _command(words):
+    with Path("output.txt").open("ab") as output:
+        os.dup2(output.fileno(), 1)
+    return main(words)
+
+
+def _run_apart(envs, *job):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preloaded"])
+    jobs = [context.Process(target=_in_child, args=(Path.cwd(), env, *job)) for env in envs]
+    # The server must find this `tests`, and not the one that mmsegmentation installs.
+    with mock.patch.dict(os.environ, PYTHONPATH=str(REPO)):
+        for each in jobs:
+            each.start()
+    for each in jobs:
+        each.join(180)
+    statuses = [each.exitcode for each in jobs]
+    for each in jobs:
+        each.kill()
+    return statuses
+
+
+def torchrun_variables(ranks):
+    group = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo")
+    return [
+        dict(group, WORLD_SIZE=str(ranks), RANK=str(i), LOCAL_RANK=str(i)) for i in range(ranks)
+    ]
 
 
 def train_apart(cfg, ranks=1, **keywords):
     """Train in new processes, and return the exit status: one, or a list for several ranks."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            __name__,
-            "tests.engine.toy",
-            "mmscformer.apis.train",
-            "mmdet.models",
-            "mmseg.models",
-            "torch._dynamo",
-        ]
-    )
-    envs = [{}]
-    if ranks > 1:
-        keywords["launcher"] = "pytorch"
-        group = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo")
-        envs = [
-            dict(group, WORLD_SIZE=str(ranks), RANK=str(i), LOCAL_RANK=str(i)) for i in range(ranks)
-        ]
-    jobs = [
-        context.Process(target=_job, args=(Path.cwd(), cfg.to_dict(), env, keywords))
-        for env in envs
-    ]
-    # The server must find this `tests`, and not the one that mmsegmentation installs.
-    with mock.patch.dict(os.environ, PYTHONPATH=str(REPO)):
-        for job in jobs:
-            job.start()
-    for job in jobs:
-        job.join(180)
-    statuses = [job.exitcode for job in jobs]
-    for job in jobs:
-        job.kill()
-    return statuses if ranks > 1 else statuses[0]
+    if ranks == 1:
+        return _run_apart([{}], _train, cfg.to_dict(), keywords)[0]
+    keywords["launcher"] = "pytorch"
+    return _run_apart(torchrun_variables(ranks), _train, cfg.to_dict(), keywords)
+
+
+def command_apart(words, envs):
+    """Run a command once in each environment, all at once, and return what they printed."""
+    statuses = _run_apart(envs, _command, words)
+    output = Path("output.txt").read_text()
+    assert statuses == [0] * len(envs), output
+    return output
 
 
 def fault(action, iteration, **options):

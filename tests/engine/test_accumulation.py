@@ -55,6 +55,7 @@ def test_a_run_moves_from_two_processes_to_one():
     assert_same_run(("run", "whole"), "iter_12.pth")
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `scheduler.step")  # It steps every batch.
 def test_mmengines_own_accumulation_is_flagged_and_saves_between_updates(log):
     options = {"optim_wrapper.accumulative_counts": 2}
     mmscformer.train(toy_config("iter", options), work_dir="whole")

@@ -1,6 +1,7 @@
 """A task that trains in a blink and uses every source of randomness."""
 
 import random
+import uuid
 
 import numpy as np
 import torch
@@ -98,6 +99,7 @@ def toy_config(loop="iter", options=None, faults=()):
         custom_imports=dict(imports=["tests.engine.toy", "tests.engine.faults"]),
         default_scope="mmengine",
         work_dir="run",
+        experiment_name=uuid.uuid4().hex,  # Or stock Runners of one second share a message hub.
         model=dict(type="ToyModel"),
         train_dataloader=loader(
             dict(type="InfiniteSampler" if loop == "iter" else "DefaultSampler")

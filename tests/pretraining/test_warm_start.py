@@ -113,6 +113,48 @@ def test_crops_are_rgb_for_any_picture_and_bad_files_are_passed_over(log):
     assert UnlabelledCrops(["p/thin.png"]).crop_size == 64
 
 
+def test_crops_grow_and_each_source_gives_its_share():
+    for name, count, red in (("few", 1, 255), ("many", 9, 0)):
+        Path(name).mkdir()
+        for number in range(count):
+            Image.new("RGB", (80, 70), (red, 0, 0)).save(f"{name}/{number}.png")
+    batches = []
+
+    def note(module, inputs, keywords, _):
+        if isinstance(module, FeatureDistiller):
+            batches.append(keywords["inputs"])
+
+    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+        settings = dict(teacher=TEACHER, steps=13, batch_size=8, crop_size=128, shares=[3, 1])
+        mmscformer.warm_start(TINY_ARCH, ["few", "many"], "w.pth", float16=True, **settings)
+    # The sides' steps are as 1/64 to 1/96 to 1/128.
+    assert [batch.shape[-1] for batch in batches] == [64] * 6 + [96] * 4 + [128] * 3
+    is_red = torch.cat([batch[:, 0, 0, 0] for batch in batches]) == 255
+    assert 0.6 < is_red.float().mean() < 0.9
+    assert saved("w.pth")["state_dict"]["stem.0.conv.weight"].dtype == torch.float16
+
+
+def test_teacher_and_student_see_the_same_blend():
+    model = FeatureDistiller(dict(type="SCFormer", arch=TINY_ARCH), TEACHER, mixup=1)
+    seen = []
+    for module in (model.normalise, model.teacher.network):
+        module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(torch.tensor([0, 255]).view(2, 1, 1, 1).expand(2, 3, 64, 64))
+    assert torch.equal(*seen) and 0 < seen[0][0].mean() < 0.5 < seen[0][1].mean() < 1
+
+
+def test_a_run_begun_with_adamw_is_resumed_with_it(shapes, log):
+    adamw = dict(_delete_=True, type="OptimWrapper", optimizer=dict(type="AdamW", lr=3e-3))
+    hooks = [dict(type="SameWarmStartHook"), fault("sigterm", 1)]
+    with pytest.raises(TrainingStopped):
+        warm_start(
+            shapes, work_dir="run", cfg_options=dict(optim_wrapper=adamw, custom_hooks=hooks)
+        )
+    warm_start(shapes, work_dir="run", resume=True)
+    assert "after 0 epochs, 2 iterations" in log()
+    assert saved("run/iter_4.pth")["meta"]["schedule"]["optimizers"] == ["AdamW"]
+
+
 def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
     from safetensors.torch import save_file
 
@@ -136,6 +178,7 @@ def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
         (dict(teacher="resnet34=shallow.pth"), "holds timm's resnet34"),
         (dict(teacher="test_resnet.typo=teacher.pth"), "Invalid pretrained tag"),
         (dict(crop_size=50), "multiple of 32"),
+        (dict(shares=[1, 2]), "for each of the 1 --images"),
         (dict(batch_size=1), "2 or more"),
         (dict(output="start.py"), "must be a .pth or .safetensors"),
     ],

@@ -45,7 +45,9 @@ def trained(request, tmp_path_factory):
         else:
             scenes.write_instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])))
             files = COCO_FILES
-        assert main(["init", kind, *files, "--device", "cpu", "-o", "mine.py"]) == 0
+        assert (
+            main(["init", kind, *files, "--device", "cpu", "--no-pretrained", "-o", "mine.py"]) == 0
+        )
         patch.chdir(tmp_path_factory.mktemp("elsewhere"))
         options = BRIEFLY | ({} if kind == "semantic" else FEW_OBJECTS)
         runner = mmscformer.train(folder / "mine.py", cfg_options=options)
@@ -60,6 +62,13 @@ def test_names_stay_text_from_the_export_to_the_checkpoint(trained):
     )
     text = Path(cfg.data_root, "mine.py").read_text()
     assert "site-packages" not in text and len(text.splitlines()) < 130
+
+
+def test_predict_and_test_read_the_checkpoint_once(trained, files_read):
+    _, cfg, checkpoint = trained
+    mmscformer.Predictor(cfg, checkpoint)
+    mmscformer.test(cfg, checkpoint)
+    assert files_read == [Path(checkpoint).name] * 2
 
 
 def test_predictions_equal_the_toolboxs_own(trained):
@@ -143,7 +152,7 @@ def test_predict_never_writes_over_a_data_folders_labels():
 
 def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
     scenes.write_instances(quirks.SAME_AS_CLEAN["no_area"])
-    command = ["init", "instance", *COCO_FILES, "-o", "it's mine.py"]
+    command = ["init", "instance", *COCO_FILES, "-o", "it's mine.py", "--no-pretrained"]
     assert main(command) == 0
     output = capsys.readouterr().out
     assert shlex.split(output.splitlines()[-1]) == ["mmscformer", "train", "it's mine.py"]

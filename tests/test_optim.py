@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+from mmengine.optim import LinearLR
+from torch import nn
+
+from mmscformer.optim import HoldThenDecayLR, MuonWithAdamW
+from mmscformer.optim.muon import orthogonalised
+
+
+def by_singular_values(matrix):
+    """The same five rounds, on each singular value alone and in double precision."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return (left * values @ right).float()
+
+
+@pytest.mark.parametrize("shape", [(24, 96), (96, 24), (40, 40)])
+@pytest.mark.parametrize("steepness", [0, 5])
+def test_orthogonalising_against_an_svd(shape, steepness):
+    matrices = torch.randn(3, *shape) * torch.logspace(0, -steepness, shape[1]) * 1e-6
+    for actual, matrix in zip(orthogonalised(matrices), matrices, strict=True):
+        expected = by_singular_values(matrix)
+        assert (actual - expected).norm() < 0.01 * expected.norm()
+    assert not orthogonalised(torch.zeros(1, *shape)).any()
+
+
+def network():
+    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 16, 2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16, 2))
+
+
+def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest():
+    theirs = copy.deepcopy(ours := network())
+    optimisers = MuonWithAdamW(ours.parameters(), 0.1), torch.optim.AdamW(theirs.parameters(), 0.1)
+    expected, momentum = ours[2].weight.detach().flatten(1).clone(), 0
+    for _ in range(2):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            mine.grad = other.grad = torch.randn_like(mine)
+        gradient = ours[2].weight.grad.flatten(1)
+        momentum = 0.9 * momentum + gradient
+        update = by_singular_values(gradient + 0.9 * momentum)
+        expected = expected * (1 - 0.1 * 0.01) - 0.1 * 0.2 * 32**0.5 * update
+        for optimiser in optimisers:
+            optimiser.step()
+    torch.testing.assert_close(ours[2].weight.flatten(1), expected, atol=1e-4, rtol=0)
+    differing = [k for k, v in ours.state_dict().items() if not v.equal(theirs.state_dict()[k])]
+    assert differing == ["2.weight"]
+
+
+def test_its_state_is_plain_data_from_which_it_continues_exactly():
+    def step(model, optimiser):
+        optimiser.zero_grad()
+        model(torch.arange(108.0).sin().view(1, 3, 6, 6)).square().sum().backward()
+        optimiser.step()
+
+    step(first := network(), optimiser := MuonWithAdamW(first.parameters()))
+    torch.save(optimiser.state_dict(), "state.pth")
+    resumed = MuonWithAdamW((second := copy.deepcopy(first)).parameters())
+    resumed.load_state_dict(torch.load("state.pth", weights_only=True))
+    step(first, optimiser), step(second, resumed)
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+def test_the_rate_warms_up_holds_and_falls():
+    optimiser = torch.optim.SGD(network().parameters(), lr=6)
+    schedulers = [
+        LinearLR(optimiser, start_factor=0.5, by_epoch=False, end=2),
+        HoldThenDecayLR(optimiser, by_epoch=False, end=10),
+    ]
+    rates = []
+    for _ in range(10):
+        rates.append(optimiser.param_groups[0]["lr"])
+        for each in (optimiser, *schedulers):
+            each.step()
+    assert rates == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])

@@ -1,0 +1,166 @@
+"""How init chooses the weights, the size and the length."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.config import Config
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.errors import CheckpointError, ConfigError
+from mmscformer.loading.from_config import build_model
+from mmscformer.scaffold import rehearsal
+
+from ..det import quirks
+from ..helpers import TINY_ARCH, TINY_BACKBONE, assert_same_tensors, randomise, saved
+from . import scenes
+
+STANDING_STILL = {"optim_wrapper.optimizer.lr": 0.0, "train_cfg.max_iters": 1}
+FEW_OBJECTS = {"model.train_cfg.rcnn.sampler.num": 8, "model.test_cfg.rpn.max_per_img": 8}
+
+
+def instances(*changes):
+    scenes.write_instances(*changes)
+    return mmscformer.DetectionData(train_ann="labels.json", train_images="images")
+
+
+def regions(classes="abcd"):
+    scenes.write_semantic()
+    folders = dict(train_images="images", train_masks="masks")
+    return mmscformer.SegmentationData(**folders, classes=list(classes))
+
+
+def init(data, **options):
+    settings = dict(device="cpu", timing=False, force=True) | options
+    written = mmscformer.init_config("mine.py", data, **settings)
+    return mmscformer.load_config(written.path), "\n".join(written.choices)
+
+
+def save_model(cfg, path, options=None):
+    """A checkpoint as the stock tools write it, with every weight its own."""
+    state = randomise(build_model(mmscformer.load_config(cfg, options))).state_dict()
+    torch.save({"state_dict": state, "meta": {"dataset_meta": {"classes": cfg.classes}}}, path)
+    return state
+
+
+@pytest.mark.parametrize("data", [instances, regions])
+def test_the_starter_weights_come_with_their_recipe(made_up_starter, data, log):
+    cfg, said = init(data(), arch="xxs", size=64)
+    options = STANDING_STILL | (FEW_OBJECTS if data is instances else {})
+    runner = mmscformer.train(cfg, cfg_options=options | {"optim_wrapper.optimizer.lr": 1e-12})
+    loaded = dict(runner.model.backbone.named_parameters())
+    torch.testing.assert_close(loaded, {key: made_up_starter[key] for key in loaded})
+    assert "starter weights" in said and "from scratch" not in log()
+    groups = runner.optim_wrapper.optimizer.param_groups
+    rates = {id(group["params"][0]): group["initial_lr"] for group in groups}
+    assert 0 < rates[id(loaded["stem.0.conv.weight"])] <= rates[id(groups[-1]["params"][0])]
+    assert cfg.optim_wrapper.optimizer.type == "MuonWithAdamW" and max(cfg.scale) == 64
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--arch xxs --no-pretrained", "starts from random weights\n"),
+        ("--arch m", "M has no starter weights (--arch xxs would have them)"),
+    ],
+)
+def test_a_random_start_is_said(made_up_starter, capsys, flags, words):
+    scenes.write_semantic()
+    command = f"init semantic --train-images images --train-masks masks -o a.py --no-timing {flags}"
+    assert main(command.split()) == 0
+    output, cfg = capsys.readouterr().out, Config.fromfile("a.py")
+    assert words in output and "mmscformer warm-start" in output
+    assert "init_cfg" not in cfg.model.backbone and cfg.optim_wrapper.optimizer.type == "AdamW"
+
+
+def test_minutes_and_epochs_set_the_length(monkeypatch):
+    """With a clock on which a step, and a validation picture, each take two seconds."""
+    ticks = itertools.count(step=2)
+    monkeypatch.setattr(rehearsal, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
+    monkeypatch.setattr(rehearsal, "_STEPS", 1)
+    options = dict(arch="xxs", size=64, timing=True, device=None)
+    cfg, said = init(regions(), minutes=10, **options)
+    scoring = 2 * cfg.train_cfg.max_iters / cfg.train_cfg.val_interval
+    assert cfg.train_cfg.max_iters == (600 - scoring) // 2 // 10 * 10 == 290
+    assert "about 10 min on this machine" in said
+    with pytest.raises(ConfigError, match=r"takes 2\.0 s here.*must be \d or more"):
+        init(regions(), minutes=0.5, **options)
+    cfg, said = init(regions(), epochs=30)
+    assert (cfg.train_cfg.max_iters, "min on" in said) == (30 * 2 // 4, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(size=20), "--size must be from 64"),
+        (dict(epochs=0), "positive number"),
+        (dict(minutes=float("nan"), timing=True), "positive number"),
+        (dict(epochs=1, minutes=1), "Choose one"),
+        (dict(minutes=5), "has to time a few steps"),
+        (dict(from_checkpoint="xxs.pth", arch="s"), "holds SCFormer-XXS"),
+        (dict(from_checkpoint="resnet.pth"), "give it with --heads-from"),
+        (dict(heads_from="resnet.pth", arch="xxs"), "No layer of the neck or heads"),
+    ],
+)
+def test_mistakes_leave_no_config(options, message):
+    torch.save(mmscformer.SCFormer("xxs").state_dict(), "xxs.pth")
+    torch.save({"backbone.conv1.weight": torch.ones(1)}, "resnet.pth")
+    with pytest.raises((ConfigError, CheckpointError), match=message):
+        init(regions(), **options)
+    assert not Path("mine.py").exists()
+
+
+def test_from_a_backbone_alone():
+    torch.save(mmscformer.SCFormer("xxs").state_dict(), "start.pth")
+    cfg, _ = init(regions(), from_checkpoint="start.pth")
+    weights = dict(type="Pretrained", checkpoint=str(Path("start.pth").resolve()))
+    assert cfg.model.backbone == dict(type="SCFormer", arch="xxs", init_cfg=weights)
+
+
+def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
+    def named(*names):
+        return instances(quirks.each("categories", lambda _, i: dict(name=names[i])))
+
+    first, _ = init(named("cat", "dog", "bird"), size=64, pretrained=False)
+    other_anchors = {"model.rpn_head.anchor_generator.scales": [3.0]}
+    options = TINY_BACKBONE | FEW_OBJECTS | other_anchors | {"train_cfg.max_iters": 1}
+    earlier = mmscformer.train(first, work_dir="first", cfg_options=options).checkpoint_hook
+    before = saved(earlier.last_ckpt)["state_dict"]
+
+    cfg, said = init(named("bird", "fox", "cat"), size=64, from_checkpoint=earlier.last_ckpt)
+    assert "keep their outputs: 'bird', 'cat'. New: 'fox'" in said and "start new: none" in said
+    assert cfg.model.backbone.arch.channels == list(TINY_ARCH["channels"])
+    model = mmscformer.train(cfg, cfg_options=STANDING_STILL | FEW_OBJECTS).model
+    after = dict(model.named_parameters())
+    for key, here, there, new in [
+        ("bbox_head.fc_cls.weight", [0, 2, 3], [2, 0, 3], 1),
+        ("bbox_head.fc_reg.bias", [0, 3, 8, 11], [8, 11, 0, 3], 4),
+        ("mask_head.conv_logits.weight", [0, 2], [2, 0], 1),
+    ]:
+        now, then = after[f"roi_head.{key}"], before[f"roi_head.{key}"]
+        assert torch.equal(now[here], then[there]) and not torch.equal(now[new], then[new])
+    others = [key for key in after if not key.startswith(tuple(cfg.class_layers))]
+    assert_same_tensors({k: after[k] for k in others}, {k: before[k] for k in others})
+
+
+def test_a_model_with_another_backbone_lends_its_heads(made_up_starter, log):
+    theirs, _ = init(regions(), pretrained=False)
+    theirs.classes = ["d", "x", "a"]
+    theirs.model.backbone = dict(type="ResNet", depth=18, base_channels=8, stem_channels=8)
+    widths = dict(neck=dict(in_channels=[8, 16, 32, 64], out_channels=24))
+    widths["decode_head"] = dict(in_channels=[24] * 4, channels=12, num_classes=3)
+    lent = save_model(theirs, "resnet.pth", {"model": widths})
+
+    cfg, said = init(regions("abcd"), arch="xxs", size=64, heads_from="resnet.pth")
+    assert "neck.fpn_convs.0.conv" in said and "lateral" not in said
+    after = dict(mmscformer.train(cfg, cfg_options=STANDING_STILL).model.named_parameters())
+    assert "Taken from" in log() and "neck.fpn_convs.3.conv" in log()
+    key = "decode_head.conv_seg.weight"
+    assert torch.equal(after[key][[0, 3]], lent[key][[2, 0]])
+    taken = [key for key in after if "scale_heads" in key or "fpn_convs" in key]
+    assert_same_tensors({k: after[k] for k in taken}, {k: lent[k] for k in taken})
+    key = "neck.lateral_convs.0.conv.bias"  # It would fit, though its weights do not.
+    assert not torch.equal(after[key], lent[key])
+    assert torch.equal(after["backbone.stem.0.conv.weight"], made_up_starter["stem.0.conv.weight"])

@@ -1,0 +1,63 @@
+import socket
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+
+import mmscformer
+import mmscformer.timm_models
+from mmscformer.errors import CheckpointError
+from mmscformer.weights.writing import save_backbone
+
+from ..helpers import TINY_ARCH, assert_same_tensors, config
+
+STARTER = dict(type="Pretrained", checkpoint="starter")
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It went online."))
+
+
+def test_an_init_cfg_and_timm_load_them_and_nothing_else_does(made_up_starter):
+    (backbone := mmscformer.SCFormer("xxs", init_cfg=STARTER)).init_weights()
+    assert_same_tensors(backbone.state_dict(), made_up_starter)
+    features = timm.create_model("scformer_xxs", pretrained=True, features_only=True)
+    loaded = features.model.backbone.state_dict()
+    assert_same_tensors(loaded, {key: made_up_starter[key] for key in loaded})
+    (plain := mmscformer.SCFormer("xxs")).init_weights()
+    assert not plain.has_loaded_weights
+
+
+def test_the_flag_loads_them_and_the_record_says_so(made_up_starter, shapes):
+    options = {"train_cfg.max_iters": 1, "model.backbone.frozen_stages": 4}
+    cfg = config("examples/fpn_shapes", options | {"train_dataloader.batch_size": 1}, shapes)
+    runner = mmscformer.train(cfg, pretrained="starter")
+    assert_same_tensors(runner.model.backbone.state_dict(), made_up_starter)
+    assert runner.run_record["initial_weights"] == {"source": "starter", "run": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "arch", "remedy"),
+    [
+        ("SCFormer", "m", "warm-start --arch m "),
+        ("IFormer", "s", "warm-start --arch iformer_s "),
+        ("SCFormer", dict(base="xxs", num_heads=(1, 1, 1, 1)), r"mmscformer\.warm_start"),
+    ],
+)
+def test_a_variant_without_them_is_told_how_to_make_some(made_up_starter, family, arch, remedy):
+    with pytest.raises(CheckpointError, match=f"(?s)These have some: scformer_xxs.*{remedy}"):
+        getattr(mmscformer, family)(arch, out_indices=0, init_cfg=STARTER).init_weights()
+
+
+def test_a_users_own_file_of_that_name_comes_first():
+    torch.save((own := mmscformer.SCFormer(TINY_ARCH)).state_dict(), "starter")
+    (backbone := mmscformer.SCFormer(TINY_ARCH, init_cfg=STARTER)).init_weights()
+    assert_same_tensors(backbone.state_dict(), own.state_dict())
+
+
+def test_weights_beyond_float16_are_not_stored_in_it():
+    (backbone := mmscformer.SCFormer(TINY_ARCH)).out_norms["3"].running_var.fill_(1e5)
+    with pytest.raises(CheckpointError, match=r"cannot hold out_norms\.3\.running_var"):
+        save_backbone(backbone, Path("w.pth"), float16=True)
