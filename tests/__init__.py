@@ -1,0 +1,3 @@
+import gc
+
+gc.set_threshold(100_000)  # By default, a third of importing the toolboxes is collecting garbage.

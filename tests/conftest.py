@@ -13,8 +13,8 @@ from . import shortcuts
 from .helpers import REPO, randomise, saved
 
 
-def pytest_collection_finish():
-    shortcuts.forget_imports()
+def pytest_runtest_logstart():
+    shortcuts.freeze_survivors()
 
 
 @pytest.fixture(scope="session")

@@ -35,9 +35,7 @@ def config(name, options=None, data_root=None):
     """A bundled config, parsed once a session, with options applied to a copy."""
     from mmscformer import load_config
 
-    cfg = load_config(_parsed(name), options, data_root)
-    object.__setattr__(cfg, "_format_python_code", False)  # yapf takes seconds for each Runner.
-    return cfg
+    return load_config(_parsed(name), options, data_root)
 
 
 def tiny_config(task, shapes, options=None):
@@ -89,6 +87,8 @@ def free_port():
 
 
 def start(*command, **env):
+    paths = [str(REPO / "tests/startup"), env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return subprocess.Popen(
         [str(word) for word in command],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **env},

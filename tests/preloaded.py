@@ -8,4 +8,4 @@ for name in ("apis.train", "apis.test", "cli", "det", "seg"):
     importlib.import_module(f"mmscformer.{name}")
 for name in ("tests.engine.faults", "tests.engine.toy", "mmdet.engine", "mmseg.engine"):
     importlib.import_module(name)
-shortcuts.forget_imports()
+shortcuts.freeze_survivors()

@@ -1,4 +1,4 @@
-"""Spares the tests what the stack repeats for every config, Runner and data set.
+"""Spares the tests what mmengine repeats for every config, Runner and data set.
 
 Importing this applies it. None of it changes a result.
 """
@@ -6,15 +6,22 @@ Importing this applies it. None of it changes a result.
 import functools
 import gc
 
-import mmengine.config.config as config_module
-import mmengine.runner.runner as runner_module
+from mmengine.config import config, utils
+from mmengine.runner import runner
 
-for name in ("is_installed", "get_installed_path"):  # Each scans the installed packages.
-    setattr(config_module, name, functools.cache(getattr(config_module, name)))
-runner_module.collect_env = functools.cache(runner_module.collect_env)  # It starts the compilers.
+for module, name in [
+    (config, "is_installed"),  # These two scan the installed packages.
+    (config, "get_installed_path"),
+    (utils, "load"),  # A toolbox's whole model index, for each base config.
+    (runner, "collect_env"),  # It starts the compilers.
+]:
+    setattr(module, name, functools.cache(getattr(module, name)))
+
+# yapf takes seconds to lay out a config. One fixture, of odd class names, puts it back.
+format_with_yapf, config.FormatCode = config.FormatCode, lambda text, **_: (text, False)
 
 
-def forget_imports():
-    """mmengine collects garbage for each data set, and would walk the toolboxes every time."""
+def freeze_survivors():
+    """mmengine collects garbage for each data set, and would walk all of these every time."""
     gc.collect()
     gc.freeze()

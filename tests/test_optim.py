@@ -25,7 +25,8 @@ def test_orthogonalising_against_an_svd(shape, steepness):
     for actual, matrix in zip(orthogonalised(matrices), matrices, strict=True):
         expected = by_singular_values(matrix)
         assert (actual - expected).norm() < 0.01 * expected.norm()
-    assert not orthogonalised(torch.zeros(1, *shape)).any()
+    for size in (0.0, 2e-23):  # The momentum of a layer that has long had no gradient.
+        assert orthogonalised(torch.full((1, *shape), size)).abs().max() < 1e-9
 
 
 def network():

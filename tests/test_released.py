@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import sys
 from functools import reduce
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from mmscformer.cli import build_parser
 from mmscformer.errors import CheckpointError, ConfigError
 
 from .engine.toy import ToyModel, toy_config
-from .helpers import REPO, TEST_DATA, TINY_ARCH, assert_same_tensors, run, saved
+from .helpers import REPO, TEST_DATA, TINY_ARCH, assert_same_tensors, saved
 from .user_data import scenes
 
 Kind = inspect.Parameter
@@ -70,18 +69,6 @@ def test_an_unknown_name_is_still_unknown():
     assert not hasattr(mmscformer, "job") and not hasattr(mmscformer.jobs, "tests")
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("mmscformer.engine.configs")
-
-
-@pytest.mark.process
-def test_old_paths_work_as_a_programs_first_import():
-    script = """
-from mmscformer.engine.config import load_config
-from mmengine.registry import RUNNERS
-from mmscformer.jobs import test, train
-from mmscformer.weights.state import some_of
-print(RUNNERS.get("MMSCFormerRunner").__name__, test.__name__, some_of("ab"))
-"""
-    assert "MMSCFormerRunner test a, b" in run(sys.executable, "-c", script)
 
 
 def test_every_released_flag_and_config_is_there():

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import timm
 import torch
@@ -9,7 +7,7 @@ import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
 from mmscformer.loading.from_config import load_trained
 
-from .helpers import assert_same_tensors, config, randomise, run
+from .helpers import assert_same_tensors, config, randomise
 
 both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_small"])
 
@@ -82,15 +80,3 @@ def test_a_dense_models_backbone_loads_and_no_weights_are_made_up(log):
         timm.create_model("scformer_xs", **overlay)
     with pytest.raises(CheckpointError, match="no starter weights for scformer_xs"):
         timm.create_model("scformer_xs", pretrained=True)
-
-
-@pytest.mark.process
-def test_it_needs_no_mmcv_toolbox_or_opencv():
-    script = """
-import sys
-sys.modules.update(dict.fromkeys(["mmcv", "mmdet", "mmseg", "mmpretrain", "cv2"]))
-import mmscformer.timm_models, timm, torch
-model = mmscformer.fuse(timm.create_model("scformer_xxs", num_classes=10))
-print(model(torch.zeros(1, 3, 32, 32)).shape)
-"""
-    assert "[1, 10]" in run(sys.executable, "-c", script)

@@ -1,6 +1,7 @@
 """Object detection and instance segmentation, on mmdet."""
 
 from ..tasks.interface import Task
+from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
 from .inference import draw_sample, predict_picture
 from .metric import CheckedCocoMetric
@@ -8,7 +9,13 @@ from .roi_extractor import Float32RoIExtractor
 from .synthetic import synthetic_sample
 from .tta import enable_flip_tta
 
-__all__ = ["TASK", "CheckedCocoDataset", "CheckedCocoMetric", "Float32RoIExtractor"]
+__all__ = [
+    "TASK",
+    "CheckedCocoDataset",
+    "CheckedCocoMetric",
+    "CropWithObject",
+    "Float32RoIExtractor",
+]
 
 _COCO_LAYOUT = """\
 COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:

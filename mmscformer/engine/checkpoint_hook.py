@@ -69,7 +69,7 @@ class SafeCheckpointHook(CheckpointHook):
             folder.mkdir(parents=True, exist_ok=True)
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink(missing_ok=True)
-        if self.save_best:
+        if self.save_best and runner.iter:  # A new run must not take over another's files.
             self._best = on_main_rank(lambda: _best_on_disk(folder))
 
     def after_train_iter(

@@ -83,6 +83,8 @@ class SafeLoop:
     def run(self) -> nn.Module:
         if self.iter and self.loaded_meta and not self.is_restored:  # mmengine's Runner resumed.
             restore_position(self.runner, self.loaded_meta, "The checkpoint")
+            if hasattr(self.dataloader.sampler, "seed"):  # It was built before the seed was read.
+                self.dataloader.sampler.seed = self.loaded_meta.get("seed", self.runner.seed)
         with StopRequest() as self._stop_request:
             self.runner.call_hook("before_train")
             if self.validation_pending:

@@ -22,7 +22,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     """(count, rows, columns) with the same singular vectors, and singular values near 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
-    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     # Iterating on the small square product takes about half the work of iterating on a wide matrix.
     gram, factor = matrices @ matrices.mT, None
     for rounds_left in reversed(range(_ROUNDS)):

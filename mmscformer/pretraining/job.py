@@ -93,7 +93,7 @@ def warm_start(
     model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
     cfg = warm_start_config(model, dataset, steps, batch_size, seed)
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}")).expanduser()
-    if _resumes_adamw_run(job.get("resume"), folder):
+    if _resumes_adamw_recipe(job.get("resume"), folder):
         follow_adamw_recipe(cfg)
     runner = train(cfg, work_dir=folder, **job)
     record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
@@ -103,9 +103,10 @@ def warm_start(
     return path
 
 
-def _resumes_adamw_run(resume: bool | PathLike | None, work_dir: Path) -> bool:
+def _resumes_adamw_recipe(resume: bool | PathLike | None, work_dir: Path) -> bool:
+    """It is known by its crops, which do not grow."""
     if not resume:
         return False
-    runs = outline_folder(work_dir).values() if resume is True else [Checkpoint.outline(resume)]
-    schedules = (run.meta.get("schedule") or {} for run in runs)
-    return any(schedule.get("optimizers") == ["AdamW"] for schedule in schedules)
+    is_newest = resume in (True, "auto")
+    files = outline_folder(work_dir).values() if is_newest else [Checkpoint.outline(str(resume))]
+    return any(not run["recipe"]["data"]["batch_sampler"] for each in files if (run := each.run))

@@ -93,6 +93,7 @@ class DetectionData:
             class_layers=layers | ({"roi_head.mask_head.conv_logits": 1} if self.masks else {}),
             datasets=(training, validation),
             pictures=(len(train.pictures), len(val.pictures)),
+            trained_pictures=sum(bool(picture.objects) for picture in train.pictures),
             is_held_out=self.val_ann is None,
             data_comment="filter_empty_gt leaves pictures without objects out of training.",
             evaluator=dict(type="CheckedCocoMetric", metric=kinds, classwise=True),
@@ -104,7 +105,7 @@ class DetectionData:
                 f"anchors from {4 * plan.anchor_scales[0]:.0f} pixels; up to {plan.detections} "
                 "detections a picture",
             ],
-            notes=_notes(train, val, plan.too_small_share),
+            notes=[*_notes(train, val, plan.too_small_share), *plan.guesses],
         )
 
     def _read(
@@ -138,7 +139,7 @@ def _pipelines(masks: bool, is_varied: bool) -> list[list[object]]:
     resize = dict(type="Resize", scale=Variable("scale"), keep_ratio=True)
     variation = [
         dict(resize, type="RandomResize", ratio_range=(0.7, 1.3)),
-        dict(type="RandomCrop", crop_size=Variable("crop"), recompute_bbox=masks),
+        dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
         dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
         dict(type="YOLOXHSVRandomAug", hue_delta=3),
     ]

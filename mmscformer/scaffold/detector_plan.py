@@ -14,6 +14,7 @@ from .planning import Budget, training_length, typical_size
 
 _FINEST_STRIDE = 4
 _TOO_SMALL = 4  # Pixels across, as the model sees them.
+_STOCK_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Plan:
     too_small_share: float
     crop: tuple[int, int] | None = None  # In training, where it varies the pictures.
     norm_groups: int | None = 8  # From scratch, the neck and masks learn faster with GroupNorm.
+    guesses: tuple[str, ...] = ()  # For the user to check.
 
 
 def plan_detector(
@@ -127,15 +129,31 @@ def like_earlier(plan: Plan, earlier: Checkpoint) -> Plan:
         mask_convs=mask_convs or capacity.mask_convs,
         lr=wide.lr if neck_width >= wide.neck_width else capacity.lr,
     )
-    groups = recorded_model(earlier, "neck.norm_cfg.num_groups") or math.gcd(32, neck_width)
-    has_norms = "neck.fpn_convs.0.gn.weight" in state
-    plan = replace(plan, capacity=capacity, norm_groups=groups if has_norms else None)
+    groups = recorded_model(earlier, "neck.norm_cfg.num_groups")
     anchors = recorded_model(earlier, "rpn_head.anchor_generator") or {}
-    if not anchors and width_of(earlier, "rpn_head.rpn_cls") == 3:
-        anchors = dict(scales=[8], ratios=[0.5, 1.0, 2.0])  # mmdet's.
+    guessed = []
+    if "neck.fpn_convs.0.gn.weight" not in state:
+        groups = None
+    elif groups is None:
+        groups = math.gcd(8, neck_width)
+        guessed.append(f"GroupNorm has init's {groups} groups")
     if not (anchors.get("scales") and anchors.get("ratios")):
-        return plan
-    return replace(plan, anchor_scales=anchors["scales"], anchor_ratios=anchors["ratios"])
+        is_stock = width_of(earlier, "rpn_head.rpn_cls") == len(_STOCK_ANCHORS["ratios"])
+        anchors = dict(scales=plan.anchor_scales, ratios=plan.anchor_ratios)
+        anchors = _STOCK_ANCHORS if is_stock else anchors
+        guessed.append("the anchors are " + ("mmdet's usual ones" if is_stock else "planned anew"))
+    note = (
+        f"{earlier.name} does not record its config, so {' and '.join(guessed)}. If it was "
+        "trained with others, write those into the new config."
+    )
+    return replace(
+        plan,
+        capacity=capacity,
+        norm_groups=groups,
+        anchor_scales=anchors["scales"],
+        anchor_ratios=anchors["ratios"],
+        guesses=(note,) if guessed else (),
+    )
 
 
 def model_settings(

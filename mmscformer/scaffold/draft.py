@@ -45,6 +45,7 @@ class Draft:
         class_layers: Each output layer's rows for one class.
         datasets: For training and for validation.
         pictures: In each of those.
+        trained_pictures: Those of the first that training does not leave out.
         is_held_out: Whether the second was split from the first.
         data_comment: Stands above the loaders.
         evaluator: The metric's config.
@@ -64,6 +65,7 @@ class Draft:
     class_layers: dict[str, int]
     datasets: tuple[dict[str, Any], dict[str, Any]]
     pictures: tuple[int, int]
+    trained_pictures: int
     is_held_out: bool
     data_comment: str
     evaluator: dict[str, object]

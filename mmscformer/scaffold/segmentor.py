@@ -109,6 +109,7 @@ class SegmentationData:
             class_layers={"decode_head.conv_seg": 1},
             datasets=(training, validation),
             pictures=(len(train.pairs), len(val.pairs)),
+            trained_pictures=len(train.pairs),
             is_held_out=self.val_images is None,
             data_comment="In the masks, 255 means 'ignore' unless `values` lists it.",
             evaluator=dict(type="IoUMetric", iou_metrics=["mIoU"]),

@@ -10,6 +10,7 @@ from ..backbones.archs import resolve_arch
 from ..config.reading import load_config
 from ..errors import ConfigError
 from ..files import PathLike, output_file
+from ..weights.starter import STARTER
 from . import planning, rehearsal
 from .config_text import Variable, write_config
 from .draft import Draft, LabelledData, Request
@@ -66,7 +67,7 @@ def init_config(
     widths = list(resolve_arch(origin.arch, SCFORMER_VARIANTS, "SCFormer").channels)
     request = Request(budget, origin.arch, widths, seed, size, not origin.is_random, origin.earlier)
     draft = data.draft(request)
-    pictures = draft.pictures[0]
+    pictures = draft.trained_pictures
     steps = planning.training_length(pictures, draft.batch, budget)
     if epochs is not None:
         steps = math.ceil(epochs * pictures / draft.batch)
@@ -124,7 +125,7 @@ def _rehearse(
     sections: Mapping[str, Mapping[str, object]], origin: Origin, is_timed: bool
 ) -> tuple[list[str], Pace | None]:
     """Before the file is written, so that none is left which cannot train."""
-    if not (is_timed or origin.earlier):
+    if not (is_timed or origin.earlier or origin.backbone_weights not in (None, STARTER)):
         return [], None
     with tempfile.TemporaryDirectory() as folder:
         write_config(path := Path(folder, "draft.py"), sections)

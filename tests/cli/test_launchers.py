@@ -81,10 +81,11 @@ def test_spawned_data_workers_have_the_ops(shapes):
     options = {
         "env_cfg.mp_cfg.mp_start_method": "spawn",
         "train_dataloader.num_workers": 1,
+        "val_dataloader.num_workers": 0,
         "train_cfg.max_epochs": 1,
     }
     tiny_config("det", shapes, options).dump("tiny.py")
-    assert "segm_mAP" in run(sys.executable, TOOLS / "train.py", "tiny.py")
+    assert "segm_mAP" in command_apart(["tiny.py"], [{}], script=TOOLS / "train.py")
 
 
 def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
@@ -102,6 +103,9 @@ def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
         names = set(archive.namelist())
     assert "mmscformer/data/pictures.py" in expected and expected <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmscformer"}
-    script = "import mmscformer as m; print(m.load_config('fpn_scformer_s_40k_ade20k').filename)"
+    script = """
+from mmscformer.config.reading import find_config
+print(find_config("fpn_scformer_s_40k_ade20k"))
+"""
     output = run(sys.executable, "-c", script, PYTHONPATH=str(tmp_path / "site"))
     assert "site/mmscformer/configs/fpn_scformer_s_40k_ade20k.py" in output

@@ -9,7 +9,7 @@ import mmscformer
 from mmscformer.cli import main
 from mmscformer.errors import DataError
 
-from ..helpers import saved, tiny_config
+from ..helpers import config, saved, tiny_config
 from .folders import CLASSES, draw_folders, small_run, tiny_classifier
 
 
@@ -95,6 +95,14 @@ def test_check_data_counts_the_classes_and_skip_bad_leaves_a_picture_out():
     assert len(report.errors) == 1 and "red/1.png" in report.errors[0]
     runner = mmscformer.train(tiny_classifier(options={"train_dataloader.dataset.skip_bad": True}))
     assert len(runner.train_dataloader.dataset) == 11
+
+
+def test_the_example_for_ones_own_folders_learns(made_up_starter):
+    options = small_run(epochs=5) | {"train_dataloader.batch_size": 6}
+    options |= {"model.backbone.arch": "xxs", "model.neck.in_channels": 192}
+    cfg = config("examples/classify_folders", options | {"model.head.in_channels": 192})
+    runner = mmscformer.train(cfg, data_root=draw_folders(), pretrained="starter")
+    assert runner.checkpoint_hook.best["accuracy/top1"][0] > 100 / 3
 
 
 def test_classes_named_for_one_split_hold_for_all():

@@ -7,24 +7,40 @@ from ..helpers import run
 pytestmark = pytest.mark.process
 
 
-def test_backbone_and_help_need_no_toolbox_mmcv_or_opencv():
-    script = """
-import sys
+# One interpreter, which is allowed more packages as it goes.
+SCRIPT = """
+import contextlib, sys
 sys.modules.update(dict.fromkeys(["mmcv", "mmdet", "mmseg", "mmpretrain", "cv2", "torchvision"]))
 import mmscformer.cli, torch
 print(len(mmscformer.SCFormer("xxs").eval()(torch.zeros(1, 3, 8, 8))), "maps")
-mmscformer.cli.main(["train", "--help"])
+with contextlib.suppress(SystemExit):
+    mmscformer.cli.main(["train", "--help"])
+
+del sys.modules["torchvision"]
+import mmscformer.timm_models, timm
+model = mmscformer.fuse(timm.create_model("scformer_xxs", num_classes=10))
+print(model(torch.zeros(1, 3, 32, 32)).shape)
+
+del sys.modules["mmcv"]
+import mmcv._ext
+print(mmcv._ext.nms, hasattr(mmcv._ext, "roi_pool"), mmscformer.describe_environment()["ops"])
+
+del sys.modules["cv2"]
+from mmscformer.engine.config import load_config
+from mmengine.registry import RUNNERS
+print(RUNNERS.get("MMSCFormerRunner").__name__, end=" ")
+from mmscformer.jobs import test, train
+from mmscformer.weights.state import some_of
+print(test.__name__, some_of("ab"))
 """
-    output = run(sys.executable, "-c", script)
-    assert "4 maps" in output and "--data-root" in output
 
 
-def test_an_mmcv_with_its_own_ops_is_left_alone(tmp_path):
+def test_what_needs_no_toolbox(tmp_path):
     (tmp_path / "mmcv").mkdir()
     (tmp_path / "mmcv/__init__.py").touch()
     (tmp_path / "mmcv/_ext.py").write_text("nms = 'its own'")
-    script = """
-import mmscformer, mmcv._ext
-print(mmcv._ext.nms, hasattr(mmcv._ext, "roi_pool"), mmscformer.describe_environment()["ops"])
-"""
-    assert "its own False compiled mmcv" in run(sys.executable, "-c", script)
+    output = run(sys.executable, "-c", SCRIPT)
+    assert "4 maps" in output and "--data-root" in output  # The backbone, and --help.
+    assert "[1, 10]" in output  # The timm adapter.
+    assert "its own False compiled mmcv" in output  # An mmcv with its own ops is left alone.
+    assert "MMSCFormerRunner test a, b" in output  # Released paths, before the new ones.

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import resource
+import runpy
 import signal
 import stat
 import sys
@@ -98,10 +99,13 @@ def _train(cfg, keywords):
         return 1
 
 
-def _command(words):
+def _command(words, script):
     with Path("output.txt").open("ab") as output:
         os.dup2(output.fileno(), 1)
-    return main(words)
+    if script is None:
+        return main(words)
+    sys.argv = [str(script), *words]
+    runpy.run_path(str(script), run_name="__main__")
 
 
 def _run_apart(envs, *job):
@@ -135,9 +139,9 @@ def train_apart(cfg, ranks=1, **keywords):
     return _run_apart(torchrun_variables(ranks), _train, cfg.to_dict(), keywords)
 
 
-def command_apart(words, envs):
-    """Run a command once in each environment, all at once, and return what they printed."""
-    statuses = _run_apart(envs, _command, words)
+def command_apart(words, envs, script=None):
+    """Run a command or script in all these environments at once, and return what they print."""
+    statuses = _run_apart(envs, _command, words, script)
     output = Path("output.txt").read_text()
     assert statuses == [0] * len(envs), output
     return output

@@ -33,10 +33,21 @@ def test_the_stock_runner_stops_and_resumes_as_ours_does(loop):
     with pytest.raises(TrainingStopped):
         Runner.from_cfg(naming_our_parts(loop, best, [fault("sigterm", 4)])).train()
     assert saved("run/stopped_iter_5.pth")["meta"]["format_version"] == 1
-    Runner.from_cfg(naming_our_parts(loop, best | {"resume": True})).train()
+    Runner.from_cfg(
+        naming_our_parts(loop, best | {"resume": True, "randomness.seed": None})
+    ).train()
     assert_same_end(LAST[loop])
     names = [sorted(path.name for path in Path(run).glob("*.pth")) for run in ("run", "whole")]
     assert names[0] == names[1] and names[0][0].startswith("best_acc")
+
+
+def test_a_new_stock_run_leaves_anothers_best_alone():
+    for step, score in ((3, 0.9), (6, 0.5), (9, 0.95)):
+        best = {"default_hooks.checkpoint.save_best": "acc", "train_cfg.val_begin": step}
+        Runner.from_cfg(
+            naming_our_parts("iter", best | {"val_evaluator.scores": [(step, score)]})
+        ).train()
+    assert len(list(Path("run").glob("best_*"))) == 3
 
 
 @both_loops

@@ -143,16 +143,19 @@ def test_teacher_and_student_see_the_same_blend():
     assert torch.equal(*seen) and 0 < seen[0][0].mean() < 0.5 < seen[0][1].mean() < 1
 
 
-def test_a_run_begun_with_adamw_is_resumed_with_it(shapes, log):
-    adamw = dict(_delete_=True, type="OptimWrapper", optimizer=dict(type="AdamW", lr=3e-3))
-    hooks = [dict(type="SameWarmStartHook"), fault("sigterm", 1)]
+@pytest.mark.parametrize("crops", [None, dict(type="GrowingCrops")])
+def test_a_run_is_resumed_with_the_recipe_that_it_began_with(shapes, log, crops):
+    adamw = {"optim_wrapper.optimizer.type": "AdamW"}
+    begun = adamw | {"custom_hooks": [dict(type="SameWarmStartHook"), fault("sigterm", 1)]}
+    if crops is None:
+        begun |= {"optim_wrapper.paramwise_cfg": None, "train_dataloader.batch_sampler": None}
     with pytest.raises(TrainingStopped):
-        warm_start(
-            shapes, work_dir="run", cfg_options=dict(optim_wrapper=adamw, custom_hooks=hooks)
-        )
-    warm_start(shapes, work_dir="run", resume=True)
+        warm_start(shapes, work_dir="run", cfg_options=begun)
+    warm_start(shapes, work_dir="run", resume="auto", cfg_options=crops and adamw)
     assert "after 0 epochs, 2 iterations" in log()
-    assert saved("run/iter_4.pth")["meta"]["schedule"]["optimizers"] == ["AdamW"]
+    recipe = saved("run/iter_4.pth")["meta"]["run"]["recipe"]
+    assert recipe["data"]["batch_sampler"] == crops
+    assert recipe["schedule"]["optim_wrapper"]["optimizer"]["lr"] == (0.012 if crops else 3e-3)
 
 
 def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):

@@ -1,11 +1,14 @@
 """How init chooses the weights, the size and the length."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.registry import DATASETS, DefaultScope
+from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
@@ -101,15 +104,47 @@ def test_minutes_and_epochs_set_the_length(monkeypatch):
         (dict(minutes=5), "has to time a few steps"),
         (dict(from_checkpoint="xxs.pth", arch="s"), "holds SCFormer-XXS"),
         (dict(from_checkpoint="resnet.pth"), "give it with --heads-from"),
+        (dict(from_checkpoint="gn.pth"), "missing from the file"),
         (dict(heads_from="resnet.pth", arch="xxs"), "No layer of the neck or heads"),
     ],
 )
 def test_mistakes_leave_no_config(options, message):
     torch.save(mmscformer.SCFormer("xxs").state_dict(), "xxs.pth")
+    torch.save(mmscformer.SCFormer("xxs", norm_cfg=dict(type="GN")).state_dict(), "gn.pth")
     torch.save({"backbone.conv1.weight": torch.ones(1)}, "resnet.pth")
     with pytest.raises((ConfigError, CheckpointError), match=message):
         init(regions(), **options)
     assert not Path("mine.py").exists()
+
+
+def sparse_pictures():
+    """Two large pictures with one small object each, and eight with none."""
+    Path("images").mkdir()
+    images = [dict(id=i, file_name=f"{i}.png") for i in range(10)]
+    for image in images:
+        Image.new("1", (2000, 1000)).save(f"images/{image['file_name']}")
+    boxes = [dict(image_id=i, category_id=1, bbox=[1900, 30, 16, 16]) for i in range(2)]
+    coco = dict(images=images, annotations=boxes, categories=[dict(id=1, name="a")])
+    Path("labels.json").write_text(json.dumps(coco))
+    return mmscformer.DetectionData(train_ann="labels.json", train_images="images", masks=False)
+
+
+def test_sparse_pictures_count_and_crop_by_their_objects(made_up_starter):
+    cfg, _ = init(sparse_pictures(), arch="xxs", size=2000, epochs=10)
+    assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 10  # One picture trains.
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        dataset = DATASETS.build(cfg.train_dataloader.dataset)
+        samples = [dataset.prepare_data(0) for _ in range(8)]
+    assert [len(each["data_samples"].gt_instances) for each in samples] == [1] * 8
+    assert {each["inputs"].shape[1:] for each in samples} == {cfg.crop}
+
+
+def test_what_a_checkpoint_does_not_record_is_said_to_be_guessed():
+    first, _ = init(data := instances(), arch="xxs", pretrained=False)
+    save_model(first, "stock.pth")
+    written = mmscformer.init_config("next.py", data, from_checkpoint="stock.pth", timing=False)
+    assert "8 groups and the anchors are planned anew" in written.notes[-1]
+    assert Config.fromfile("next.py").model.neck == first.model.neck
 
 
 def test_from_a_backbone_alone():

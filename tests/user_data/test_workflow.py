@@ -21,6 +21,7 @@ from mmscformer.errors import ConfigError, DataError
 
 from ..det import quirks
 from ..helpers import TINY_BACKBONE, saved
+from ..shortcuts import format_with_yapf
 from . import scenes
 
 NAMES = ['it\'s "{{ fileDirname }}"', "{{_base_.model}}\n{{$HOME:x}} \\", "円盤 $x^$"]
@@ -40,6 +41,7 @@ def trained(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("my data"))
         if kind == "semantic":
+            patch.setattr("mmengine.config.config.FormatCode", format_with_yapf)
             scenes.write_semantic()
             files = [*MASK_FOLDERS, "--classes", "background", *NAMES]
         else:
