@@ -1,7 +1,7 @@
 """Reads features from inside a model, ours or timm's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Taps:
         """Each module's input and output. Copied, as later layers may work in place."""
         seen = {}
 
-        def recorder(key: Any) -> Any:
+        def recorder(key: object) -> Callable[..., None]:
             return lambda _, inputs, output: seen.update({key: (inputs[0], output.clone())})
 
         handles = [module.register_forward_hook(recorder(key)) for key, module in modules.items()]
@@ -81,7 +81,7 @@ class Taps:
 
     def inside_sca(self, stage: int, pictures: Tensor) -> dict[str, Tensor]:
         """Empty unless the block's mixer is an SCA."""
-        sca: Any = getattr(self._block(stage), "mixer", None)
+        sca = getattr(self._block(stage), "mixer", None)
         if not isinstance(sca, SpatialCoordinationAttention):
             return {}
         pools = zip(sca.descriptors.pool_sizes, sca.descriptors.projs, strict=True)

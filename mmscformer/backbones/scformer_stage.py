@@ -16,7 +16,12 @@ class Block(nn.Module):
     """A mixer, then a feed-forward, each after a norm and inside a shortcut."""
 
     def __init__(
-        self, width: int, mixer: nn.Module, ffn: nn.Module, norm: NormFactory, drop_path_rate: float
+        self,
+        width: int,
+        mixer: nn.Module,
+        ffn: SwitchableFeedForward,
+        norm: NormFactory,
+        drop_path_rate: float,
     ) -> None:
         super().__init__()
         self.norm1 = norm(width)

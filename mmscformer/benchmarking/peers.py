@@ -61,7 +61,7 @@ def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
     return folded if all((a - b).norm() <= 1e-3 * b.norm() for a, b in pairs) else model
 
 
-def _is_pointwise(layer: Any) -> bool:
+def _is_pointwise(layer: nn.Module) -> bool:
     return type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.groups == 1
 
 

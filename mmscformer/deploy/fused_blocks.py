@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backbones.iformer import InceptionBlock
 from ..backbones.ilr import InceptionLocalRepresentation
 from ..backbones.sca import SpatialCoordinationAttention
+from ..backbones.scformer_stage import Block
 from .folding import Kernel, conv_then_norm, norm_then_convs
 from .fused_conv import is_plain_cpu_inference
 
@@ -99,7 +101,7 @@ class GlobalMixer(nn.Module):
         return sca.proj(gate, x)
 
 
-def fuse_scformer_block(block: Any) -> nn.Module:
+def fuse_scformer_block(block: Block) -> nn.Module:
     is_global = isinstance(block.mixer, SpatialCoordinationAttention)
     ffn = block.ffn
     return nn.Sequential(
@@ -121,7 +123,7 @@ class InceptionHalf(nn.Module):
         return self.mixer.proj(self.mixer.conv_fuse(self.mixer.branches(self.norm(x))), x)
 
 
-def fuse_iformer_block(block: Any) -> nn.Module:
+def fuse_iformer_block(block: InceptionBlock) -> nn.Module:
     def scaled(layer: nn.Module, scale: Tensor | None) -> Kernel:
         return Kernel.of(layer) if scale is None else Kernel.of(layer).then(scale)
 

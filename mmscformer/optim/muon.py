@@ -5,7 +5,7 @@ bfloat16, which most CPUs only emulate.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class MuonWithAdamW(torch.optim.AdamW):
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -62,6 +62,8 @@ class MuonWithAdamW(torch.optim.AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # AdamW's own expects its step count in every parameter's state.
         torch.optim.Optimizer.__setstate__(self, state)
+        for group in self.param_groups:  # Another PyTorch may have had fewer settings.
+            group.update({**self.defaults, **group})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -88,9 +90,10 @@ class MuonWithAdamW(torch.optim.AdamW):
                 each.sub_(update.reshape(each.shape).to(each.dtype), alpha=size)
         return loss
 
-    def _direction(self, parameter: Any, momentum: float) -> Tensor:
-        state = self.state[parameter]
+    def _direction(self, parameter: Tensor, momentum: float) -> Tensor:
+        state, gradient = self.state[parameter], parameter.grad
+        assert gradient is not None
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
-        state["momentum"].lerp_(parameter.grad, 1 - momentum)
-        return parameter.grad.lerp(state["momentum"], momentum).flatten(1).float()
+        state["momentum"].lerp_(gradient, 1 - momentum)
+        return gradient.lerp(state["momentum"], momentum).flatten(1).float()

@@ -100,7 +100,7 @@ class OutlineUnpickler(Unpickler):
             return lambda *args: None
         return super().find_class(module, name)
 
-    def persistent_load(self, pid: Any) -> None:
+    def persistent_load(self, pid: object) -> None:
         return None
 
 
