@@ -98,11 +98,11 @@ def test_check_data_counts_the_classes_and_skip_bad_leaves_a_picture_out():
 
 
 def test_the_example_for_ones_own_folders_learns(made_up_starter):
-    options = small_run(epochs=5) | {"train_dataloader.batch_size": 6}
+    options = small_run(epochs=10) | {"train_dataloader.batch_size": 4}
     options |= {"model.backbone.arch": "xxs", "model.neck.in_channels": 192}
     cfg = config("examples/classify_folders", options | {"model.head.in_channels": 192})
     runner = mmscformer.train(cfg, data_root=draw_folders(), pretrained="starter")
-    assert runner.checkpoint_hook.best["accuracy/top1"][0] > 100 / 3
+    assert runner.checkpoint_hook.best["accuracy/top1"][0] == 100
 
 
 def test_classes_named_for_one_split_hold_for_all():

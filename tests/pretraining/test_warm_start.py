@@ -113,20 +113,20 @@ def test_crops_are_rgb_for_any_picture_and_bad_files_are_passed_over(log):
     assert UnlabelledCrops(["p/thin.png"]).crop_size == 64
 
 
-def test_crops_grow_and_each_source_gives_its_share():
+def test_crops_grow_and_each_source_gives_its_share(monkeypatch):
     for name, count, red in (("few", 1, 255), ("many", 9, 0)):
         Path(name).mkdir()
         for number in range(count):
             Image.new("RGB", (80, 70), (red, 0, 0)).save(f"{name}/{number}.png")
-    batches = []
+    batches, forward = [], FeatureDistiller.forward
 
-    def note(module, inputs, keywords, _):
-        if isinstance(module, FeatureDistiller):
-            batches.append(keywords["inputs"])
+    def noting(self, inputs, **options):
+        batches.append(inputs)
+        return forward(self, inputs, **options)
 
-    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
-        settings = dict(teacher=TEACHER, steps=13, batch_size=8, crop_size=128, shares=[3, 1])
-        mmscformer.warm_start(TINY_ARCH, ["few", "many"], "w.pth", float16=True, **settings)
+    monkeypatch.setattr(FeatureDistiller, "forward", noting)
+    settings = dict(teacher=TEACHER, steps=13, batch_size=8, crop_size=128, shares=[3, 1])
+    mmscformer.warm_start(TINY_ARCH, ["few", "many"], "w.pth", float16=True, **settings)
     # The sides' steps are as 1/64 to 1/96 to 1/128.
     assert [batch.shape[-1] for batch in batches] == [64] * 6 + [96] * 4 + [128] * 3
     is_red = torch.cat([batch[:, 0, 0, 0] for batch in batches]) == 255
