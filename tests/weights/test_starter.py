@@ -1,16 +1,21 @@
 import socket
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
 import mmscformer
 import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
+from mmscformer.loading.from_timm import Normalised
+from mmscformer.weights import starter
 from mmscformer.weights.writing import save_backbone
 
-from ..helpers import TINY_ARCH, assert_same_tensors, config
+from ..helpers import TINY_ARCH, assert_same_tensors, config, saved
 
 STARTER = dict(type="Pretrained", checkpoint="starter")
 
@@ -61,3 +66,32 @@ def test_weights_beyond_float16_are_not_stored_in_it():
     (backbone := mmscformer.SCFormer(TINY_ARCH)).out_norms["3"].running_var.fill_(1e5)
     with pytest.raises(CheckpointError, match=r"cannot hold out_norms\.3\.running_var"):
         save_backbone(backbone, Path("w.pth"), float16=True)
+
+
+def test_the_shipped_files_are_small_and_in_half_precision():
+    files = sorted(starter.FOLDER.iterdir())
+    assert [path.name for path in files] == ["scformer_s.pth"]
+    assert sum(path.stat().st_size for path in files) <= 25e6
+    for path in files:
+        contents = saved(path)
+        assert {t.dtype for t in contents["state_dict"].values()} == {torch.float16, torch.int64}
+        assert "/" not in str(contents["meta"])  # No path of the machine that made it.
+
+
+def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data):
+    """By the nearest class mean, from 20 pictures a class. Chance is 10%."""
+    by_class = {}
+    with tarfile.open(shared_data / "cifar10.tar.gz") as archive:
+        for member in archive:
+            if (
+                member.isfile()
+                and len(same := by_class.setdefault(Path(member.name).parent.name, [])) < 40
+            ):
+                same.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
+    pixels = torch.from_numpy(np.array(list(by_class.values()))).flatten(0, 1).movedim(3, 1) / 255
+    model = timm.create_model("scformer_s", pretrained=True, num_classes=0).eval()
+    with torch.no_grad():
+        features = Normalised.from_timm(model)(pixels)
+    features = ((features - features.mean(0)) / features.std(0)).view(10, 40, -1)
+    guesses = (features[:, 20:] @ features[:, :20].mean(1).T).argmax(2)
+    assert (guesses == torch.arange(10)[:, None]).float().mean() > 0.4
