@@ -35,7 +35,7 @@ class TimmClassifier(nn.Module):
         in_chans: Channels of the input.
         global_pool: 'avg', or '' to keep the map.
         drop_rate: Dropout before the linear layer.
-        options: For the backbone, such as ``drop_path_rate``.
+        options: For the backbone, such as ``drop_path_rate`` or ``output_stride``.
     """
 
     def __init__(
@@ -59,7 +59,11 @@ class TimmClassifier(nn.Module):
         self.reset_classifier(num_classes, global_pool)
         names = {module: key for key, module in self.named_modules()}
         self.feature_info = [
-            dict(num_chs=width, reduction=4 << i, module=names[self.backbone.blocks_of(i)[-1]])
+            dict(
+                num_chs=width,
+                reduction=self.backbone.strides[i],
+                module=names[self.backbone.blocks_of(i)[-1]],
+            )
             for i, width in enumerate(self.backbone.arch.channels)
         ]
 
@@ -73,12 +77,22 @@ class TimmClassifier(nn.Module):
             self.global_pool = global_pool
         self.num_classes, self.head.fc = num_classes, nn.Identity()
         if num_classes:
-            self.head.fc = nn.Linear(self.num_features, num_classes).to(self.neck.norm.weight)
+            like = next(self.backbone.parameters())
+            self.head.fc = nn.Linear(self.num_features, num_classes).to(like.device, like.dtype)
             nn.init.normal_(self.head.fc.weight, std=0.01)
             nn.init.zeros_(self.head.fc.bias)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.backbone.with_cp = self._settings["with_cp"] = enable
+
+    def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
+        """For timm's ``layer_decay``: a parameter's layer, or if ``coarse`` its stage."""
+
+        def stage(key: str) -> int:
+            found = self.backbone.stage_of(key.removeprefix("backbone."))
+            return 1 + (self.backbone.num_stages if found is None else found)
+
+        return stage if coarse else lambda key: self.backbone.get_layer_depth(key, "backbone.")[0]
 
     def no_weight_decay(self) -> set[str]:
         exempt = ("temperature", "pos_embed")
@@ -123,6 +137,7 @@ class TimmClassifier(nn.Module):
             shorter.load_state_dict(self.backbone.state_dict(), strict=False)
             self.backbone = shorter.to(next(self.backbone.parameters())).train(self.training)
         if prune_head:
+            self.num_features = self.head_hidden_size = self.backbone.out_channels[0]
             self.reset_classifier(0, "")
             self.neck.norm = nn.Identity()  # type: ignore[assignment]
         return taken

@@ -1,5 +1,6 @@
 import pytest
 import timm
+import timm.optim
 import torch
 
 import mmscformer
@@ -80,3 +81,21 @@ def test_a_dense_models_backbone_loads_and_no_weights_are_made_up(log):
         timm.create_model("scformer_xs", **overlay)
     with pytest.raises(CheckpointError, match="no starter weights for scformer_xs"):
         timm.create_model("scformer_xs", pretrained=True)
+
+
+@both_families
+@pytest.mark.parametrize("last", [1, 3])
+def test_a_pruned_model_takes_a_new_classifier(name, last):
+    model = timm.create_model(name).double()
+    model.prune_intermediate_layers([last])
+    model.reset_classifier(5, "avg")
+    assert model(torch.randn(2, 3, 64, 64).double()).shape == (2, 5)
+
+
+def test_timms_layer_decay_follows_the_blocks():
+    model = timm.create_model("scformer_xxs")
+    groups = timm.optim.param_groups_layer_decay(model, layer_decay=0.5)
+    scale = {each: group["lr_scale"] for group in groups for each in group["params"]}
+    assert scale[model.head.fc.weight] == 1
+    assert scale[model.backbone.stages[3].blocks[1].ffn.reduce.weight] == 0.5
+    assert scale[model.backbone.stem[0].conv.weight] == 0.5**11  # XXS has ten blocks.

@@ -8,7 +8,7 @@ ALIASES = {
     "atomic": "files",
     "checking": "apis.check_data",
     "cls.predicting": "cls.inference",
-    "data.config_text": "scaffold.config_text",
+    "data.config_text": "config.writing",
     "data.planning": "scaffold.planning",
     "data.prediction": "tasks.interface",
     "det.coco_categories": "det.formats.coco_categories",

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..backbones import StagedBackbone
+from ..backbones.contract import STRIDES
 from ..config.reading import ConfigSource
 from ..deploy.fusion import fuse
 from ..deploy.onnx_graph import onnxruntime_session, to_onnx
@@ -88,7 +89,7 @@ def export(
         raise ConfigError(f"A graph of this model would lack {task.backbone_lacks}.")
     module: nn.Module
     if backbone:
-        module, outputs = trunk, [f"stride{stride}" for stride in trunk.out_strides]
+        module, outputs = trunk, _map_names(trunk)
     elif exportable := task.exportable:
         module, outputs = exportable(trained.model)
     else:
@@ -111,6 +112,14 @@ def export(
     with atomic_write(path) as file:
         file.write(graph)
     return Exported(path, outputs, smallest, errors)
+
+
+def _map_names(trunk: StagedBackbone) -> list[str]:
+    """A dilated stage shares its stride with the one before, so its name has its number too."""
+    return [
+        f"stride{stride}" + (f"_stage{stage}" if stride < STRIDES[stage] else "")
+        for stage, stride in zip(trunk.out_indices, trunk.out_strides, strict=True)
+    ]
 
 
 def _shapes(channels: int, smallest: int, fixed: Sequence[int] | None) -> list[tuple[int, ...]]:

@@ -41,6 +41,14 @@ def check_arguments(in_channels: int, drop_path_rate: float, frozen_stages: int)
         )
 
 
+def stage_strides(output_stride: int, offered: Sequence[int], family: str) -> tuple[int, ...]:
+    """Each stage's stride, when none may be over ``output_stride``."""
+    if not _is_integer(output_stride) or output_stride not in offered:
+        choices = " or ".join(map(str, offered))
+        raise ConfigError(f"{family}'s output_stride must be {choices}, not {output_stride!r}.")
+    return tuple(min(stride, int(output_stride)) for stride in STRIDES)
+
+
 def check_switches(**switches: object) -> None:
     """Refuse values such as the string 'false', which would count as true."""
     for name, value in switches.items():

@@ -14,6 +14,8 @@ from .norms import NormFactory
 class PooledDescriptors(nn.Module):
     """Summarises a (B, C, H, W) map as (B, tokens, C/2), by pooling it in several shapes."""
 
+    dilation = 1  # A dilated stage pools only the pixels that it would have had otherwise.
+
     def __init__(self, width: int, pool_sizes: Sequence[tuple[int, int]]) -> None:
         super().__init__()
         self.pool_sizes = tuple(pool_sizes)
@@ -21,6 +23,8 @@ class PooledDescriptors(nn.Module):
         self.norm = nn.LayerNorm(width // 2)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.dilation > 1:
+            x = x[:, :, :: self.dilation, :: self.dilation]
         tokens = []
         for size, proj in zip(self.pool_sizes, self.projs, strict=True):
             # Not min(): a tracer must see a constant window wherever the map is large enough.

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from .archs import name_variant, shape_in
+from .contract import STRIDES
 from .layers import Downsample
 from .norms import NormFactory
 from .scformer_arch import SCFORMER_VARIANTS
@@ -28,6 +29,7 @@ class SCFormer(StagedBackbone):
     family = "SCFormer"
     variants = SCFORMER_VARIANTS
     first_conv_key = "stem.0.conv.weight"
+    output_strides = (8, 16, 32)
 
     @property
     def smallest_export(self) -> int:  # type: ignore[override]
@@ -43,6 +45,10 @@ class SCFormer(StagedBackbone):
         self.stages: Any = nn.ModuleList(
             Stage(self.arch, i, norm, rates) for i, rates in enumerate(drop_path_rates)
         )
+        dilations = [full // kept for full, kept in zip(STRIDES, self.strides, strict=True)]
+        for i in range(self.num_stages):
+            if dilations[i] > 1:
+                cast(Stage, self.stages[i]).dilate(dilations[i])
 
     @staticmethod
     def _initialise(module: nn.Module) -> None:

@@ -1,13 +1,14 @@
 """SCFormer's blocks, and the stages that hold them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from .ilr import InceptionLocalRepresentation
 from .layers import Downsample, DropPath, depthwise_conv
 from .norms import NormFactory
-from .sca import SpatialCoordinationAttention
+from .sca import PooledDescriptors, SpatialCoordinationAttention
 from .scformer_arch import SCFormerArch
 from .sffn import SwitchableFeedForward
 
@@ -58,3 +59,17 @@ class Stage(nn.Module):
             mixer, depthwise = mixers[kind](), index < arch.depthwise_ffn_stages
             ffn = SwitchableFeedForward(width, arch.expansions[index], depthwise)
             self.blocks.append(Block(width, mixer, ffn, norm, rate))
+
+    def dilate(self, dilation: int) -> None:
+        """Keep the map's size. Every ``dilation``-th pixel then holds what it did before."""
+        _dilate(self.downsample.get_submodule("conv"), dilation // 2)
+        for part in self.blocks.modules():
+            if isinstance(part, PooledDescriptors):
+                part.dilation = dilation
+            elif isinstance(part, nn.Conv2d) and part.kernel_size != (1, 1):
+                _dilate(part, dilation)
+
+
+def _dilate(conv: Any, dilation: int) -> None:
+    conv.stride, conv.dilation = (1, 1), (dilation, dilation)
+    conv.padding = tuple(dilation * (side // 2) for side in conv.kernel_size)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, TypeVar
@@ -43,11 +44,13 @@ class StagedBackbone(BaseModule):
         init_cfg: ``dict(type='Pretrained', checkpoint=...)``, which ``init_weights()`` loads. The
             checkpoint 'starter' is the variant's starter weights.
         pretrained: Must be None. It is here to explain the error when mmseg passes it on.
+        output_stride: The largest stride. Stages past it are dilated, with the same tensors.
     """
 
     family: ClassVar[str]
     variants: ClassVar[Mapping[str, Any]]
     first_conv_key: ClassVar[str]
+    output_strides: ClassVar[tuple[int, ...]] = (32,)  # What ``output_stride`` may be.
     smallest_export: ClassVar[int]  # The side from which one traced graph serves every size.
     # Of the maps inside; see docs/speed.md. On torch 2.1 channels-last trains far slower.
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
@@ -69,6 +72,7 @@ class StagedBackbone(BaseModule):
         init_cfg: contract.InitCfg = None,
         *,
         pretrained: None = None,
+        output_stride: int = 32,
     ) -> None:
         if pretrained is not None:
             raise ConfigError(
@@ -84,7 +88,8 @@ class StagedBackbone(BaseModule):
         self.in_channels = in_channels
         self.out_indices = contract.resolve_out_indices(out_indices)
         self.out_channels = tuple(self.arch.channels[i] for i in self.out_indices)
-        self.out_strides = tuple(contract.STRIDES[i] for i in self.out_indices)
+        self.strides = contract.stage_strides(output_stride, self.output_strides, self.family)
+        self.out_strides = tuple(self.strides[i] for i in self.out_indices)
         self.num_stages = max(self.out_indices) + 1
         self.frozen_stages = frozen_stages
         self.norm_eval = norm_eval
@@ -152,7 +157,17 @@ class StagedBackbone(BaseModule):
                 "on. Use a batch of 2 or more, a larger picture, or norm_cfg=dict(type='GN')."
             ) from error
         # Compiled mmcv's RoIAlign misreads channels-last maps, and necks keep their input's layout.
-        return tuple(maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices)
+        outputs = [maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices]
+        if self.training and len(maps) > 1 and torch.is_grad_enabled():
+            zero = self._zero_from_every_parameter(maps[self.num_stages - 1])
+            outputs = [each.add_(zero) for each in outputs]
+        return tuple(outputs)
+
+    def _zero_from_every_parameter(self, deepest: Tensor) -> Tensor:
+        """Gives a gradient to what only an unread map depends on: DDP waits for every one."""
+        # A sum of no values. Multiplying by 0 would turn an overflow into NaN.
+        parts = [deepest, *self.out_norms.parameters()]
+        return torch.stack([part[:0].sum(dtype=deepest.dtype) for part in parts]).sum()
 
     def stage_maps(self, x: Tensor, stem: Stem | None = None) -> Iterator[Tensor]:
         """Each stage's map in turn, before any output norm."""
@@ -191,6 +206,22 @@ class StagedBackbone(BaseModule):
         part, index, *_ = [*key.split("."), ""]
         stage = int(index) if part == "out_norms" and index else self.stage_of(key)
         return stage is not None and stage < self.frozen_stages
+
+    # Layer-wise learning rates
+
+    def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
+        """A parameter's layer, and the number of layers, as mmpretrain's layer decay asks.
+
+        The stem is 0, each block is one layer, and all that is outside the trunk is the last.
+        """
+        depths = [len(self.blocks_of(stage)) for stage in range(self.num_stages)]
+        key, count = param_name.removeprefix(prefix), sum(depths) + 2
+        if not param_name.startswith(prefix) or (stage := self.stage_of(key)) is None:
+            return count - 1, count
+        if stage < 0:
+            return 0, count
+        block = re.search(r"blocks\d?\.(\d+)\.", key)  # What enters a stage goes with its first.
+        return 1 + sum(depths[:stage]) + (int(block[1]) if block else 0), count
 
     # Loading
 

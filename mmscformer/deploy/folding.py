@@ -32,6 +32,7 @@ class Kernel:
     dtype: torch.dtype
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
 
     @classmethod
     def of(cls, layer: Any) -> "Kernel":
@@ -40,7 +41,9 @@ class Kernel:
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().double()
         if isinstance(layer, nn.Linear):
             return cls(weight[:, :, None, None], bias, layer.weight.dtype)
-        return cls(weight, bias, layer.weight.dtype, layer.stride[0], layer.groups)
+        return cls(
+            weight, bias, layer.weight.dtype, layer.stride[0], layer.groups, layer.dilation[0]
+        )
 
     def then(self, scale: Tensor, shift: Tensor | float = 0) -> "Kernel":
         """This conv, followed by an affine map of each channel."""
@@ -64,7 +67,7 @@ class Kernel:
 
     def build(self, gelu: bool = False) -> FusedConv:
         weight, bias = self.weight.to(self.dtype), self.bias.to(self.dtype)
-        return FusedConv(weight, bias, self.stride, self.groups, gelu)
+        return FusedConv(weight, bias, self.stride, self.groups, gelu, self.dilation)
 
 
 def conv_then_norm(kernel: Kernel, norm: nn.Module, gelu: bool = False) -> nn.Module:

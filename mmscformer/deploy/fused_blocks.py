@@ -25,7 +25,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.norm, (widening,) = norm_then_convs(norm, expand)
         self.expand = widening.build(gelu=True)
-        self.depthwise = depthwise and Kernel.of(depthwise).build(gelu=True)
+        self.depthwise = Kernel.of(depthwise).build(gelu=True) if depthwise else None
         self.reduce = reduce.build()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class FeedForward(nn.Module):
         rows = max(8, STRIP_BYTES // (4 * width * len(self.expand.weight)))
         if rows >= batch * height:
             return self.reduce(self._hidden(normed), x)
-        out, halo = torch.empty_like(x), int(self.depthwise is not None)
+        out, halo = torch.empty_like(x), self.depthwise.padding[0] if self.depthwise else 0
         for pictures, top, bottom in _strips(batch, height, rows):
             first = max(top - halo, 0)
             hidden = self._hidden(normed[pictures, :, first : bottom + halo])

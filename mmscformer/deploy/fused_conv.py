@@ -38,13 +38,20 @@ class FusedConv(nn.Module):
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, stride: int = 1, groups: int = 1, gelu: bool = False
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        stride: int = 1,
+        groups: int = 1,
+        gelu: bool = False,
+        dilation: int = 1,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight.clone(memory_format=torch.channels_last), False)
         self.bias = nn.Parameter(bias.clone(), False)
         self.stride, self.groups, self.gelu = [stride, stride], groups, gelu
-        self.padding = [side // 2 for side in weight.shape[2:]]
+        self.dilation = [dilation, dilation]
+        self.padding = [dilation * (side // 2) for side in weight.shape[2:]]
         self._is_pointwise = (stride, groups, self.padding) == (1, 1, [0, 0])
         self._activation: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
         self._packed: Tensor | None = None
@@ -55,7 +62,9 @@ class FusedConv(nn.Module):
         return self._step_by_step(x, shortcut)
 
     def _step_by_step(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
-        x = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, 1, self.groups)
+        x = F.conv2d(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        )
         if shortcut is not None:
             return x + shortcut
         return F.gelu(x) if self.gelu else x
@@ -79,7 +88,7 @@ class FusedConv(nn.Module):
         ops = torch.ops.mkldnn
         conv, geometry = (
             ops._convolution_pointwise,
-            (self.padding, self.stride, [1, 1], self.groups),
+            (self.padding, self.stride, self.dilation, self.groups),
         )
         if self._packed is None:
             self._packed = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config.writing import Variable
 from ..data.classes import checked_classes
 from ..data.findings import raise_errors
 from ..det.formats.coco_reader import Coco, CocoSource, held_out_part, read_coco, require_objects
 from ..errors import ConfigError, DataError
 from ..files import PathLike
 from . import planning
-from .config_text import Variable
 from .detector_plan import like_earlier, model_settings, plan_detector
 from .draft import Draft, Request
 

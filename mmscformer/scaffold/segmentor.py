@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..config.writing import Variable
 from ..data.classes import checked_classes
 from ..data.findings import raise_errors
 from ..errors import ConfigError, DataError
@@ -13,7 +14,6 @@ from ..files import PathLike
 from ..seg import reader
 from ..seg.label_maps import IGNORE, Encoding
 from . import planning
-from .config_text import Variable
 from .draft import Draft, Request
 from .earlier import width_of
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from ..backbones import SCFORMER_VARIANTS
 from ..backbones.archs import resolve_arch
 from ..config.reading import load_config
+from ..config.writing import Variable, write_config
 from ..errors import ConfigError
 from ..files import PathLike, output_file
 from ..weights.starter import STARTER
 from . import planning, rehearsal
-from .config_text import Variable, write_config
 from .draft import Draft, LabelledData, Request
 from .origin import Origin, choose_origin
 from .planning import NewConfig

@@ -84,6 +84,30 @@ def test_any_out_indices_build_only_what_is_used(family, seed):
     check_shapes(model.eval(), rng.randint(1, 200), rng.randint(1, 200))
 
 
+@both_families
+@pytest.mark.parametrize("read", range(4))
+@pytest.mark.parametrize("options", [{}, dict(out_norm=False), dict(frozen_stages=2)])
+def test_unread_maps_leave_no_parameter_without_a_gradient(family, read, options):
+    model, x = randomise(family(TINY[family], norm_eval=True, **options)), torch.randn(2, 3, 40, 40)
+    learning = {key: each for key, each in model.named_parameters() if each.requires_grad}
+    model(x)[read].pow(2).sum().backward()
+    assert [key for key, each in learning.items() if each.grad is None] == []
+
+    alone = family(TINY[family], out_indices=read, norm_eval=True, **options)
+    alone.load_state_dict(model.state_dict(), strict=False)
+    if (loss := alone(x)[0].pow(2).sum()).requires_grad:
+        loss.backward()
+    expected = {key: each.grad for key, each in alone.named_parameters()}
+    for key, each in learning.items():
+        torch.testing.assert_close(each.grad, expected.get(key, torch.zeros_like(each)))
+
+
+def test_an_overflow_in_an_unread_map_stays_there():
+    model = SCFormer(TINY_ARCH)
+    model.out_norms["3"].bias.data.fill_(float("inf"))
+    assert model(torch.randn(2, 3, 40, 40))[0].isfinite().all()
+
+
 def test_negative_and_single_indices():
     assert SCFormer("xxs", out_indices=-1).out_channels == (192,)
     assert SCFormer("xxs", out_indices=[1, -2]).out_strides == (8, 16)

@@ -105,3 +105,12 @@ def test_a_graph_that_is_right_only_at_the_traced_size_is_not_written(monkeypatc
     with pytest.raises(ExportError, match="is off by"):
         mmscformer.export(cfg, "w.pth", "m.onnx")
     assert not Path("m.onnx").exists()
+
+
+def test_a_dilated_backbone_has_a_name_for_each_map(shapes):
+    cfg = tiny_config("seg", shapes, {"model.backbone.output_stride": 8})
+    with_weights(cfg)
+    written = mmscformer.export(cfg, "w.pth", "m.onnx", backbone=True)  # It checks two other sizes.
+    names = ["stride4", "stride8", "stride8_stage2", "stride8_stage3"]
+    assert [each.name for each in onnx.load("m.onnx").graph.output] == names
+    assert len(written.errors) == 2

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..config.reading import escape_templates
 from ..files import atomic_write
+from .reading import escape_templates
 
 _WIDTH = 100
 
