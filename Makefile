@@ -15,6 +15,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 	$(BIN)/python -m pip install -r requirements.txt -e .
 	$(BIN)/python -m pip uninstall -y opencv-python
 	$(BIN)/python -m pip install --force-reinstall --no-deps -c requirements.txt opencv-python-headless
+	$(BIN)/mmscformer env --enable-ops
 	touch $@
 
 demo: install

@@ -9,6 +9,7 @@ import torch
 
 from ..compat.mmcv_ext import has_compiled_ops
 from ..compat.refusal import FALLBACK_OPS
+from ..compat.start_up import hook_file
 from ..version import __version__
 
 _PACKAGES = {
@@ -55,4 +56,7 @@ def _device() -> str:
 def _ops() -> str:
     if find_spec("mmcv") is None:
         return "none: mmcv is not installed"
-    return "compiled mmcv" if has_compiled_ops() else f"fallback ({', '.join(FALLBACK_OPS)})"
+    if has_compiled_ops():
+        return "compiled mmcv"
+    reach = "in every program" if hook_file().is_file() else "after `import mmscformer`"
+    return f"fallback ({', '.join(FALLBACK_OPS)}), {reach}"

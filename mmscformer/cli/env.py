@@ -3,12 +3,24 @@
 import argparse
 
 from ..apis.env import describe_environment
+from ..compat.start_up import enable_ops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    change = parser.add_mutually_exclusive_group()
+    change.add_argument(
+        "--enable-ops",
+        action="store_true",
+        help="give the fallback ops to every program in this environment, such as mmdet's tools",
+    )
+    change.add_argument("--disable-ops", action="store_true", help="undo --enable-ops")
 
 
 def run(args: argparse.Namespace) -> None:
-    for name, value in describe_environment().items():
-        print(f"{name:<16}{value}")
+    if args.enable_ops:
+        print(f"Wrote {enable_ops()}. Every program here now finds the fallback ops.")
+    elif args.disable_ops:
+        print(f"{enable_ops(False)} is gone. Import mmscformer before any toolbox.")
+    else:
+        for name, value in describe_environment().items():
+            print(f"{name:<16}{value}")

@@ -1,7 +1,7 @@
 """mmcv's compiled kernels, from torchvision and PyTorch, on any device that those support.
 
 The signatures are the ones that ``mmcv.ops`` calls: most write into a tensor that they are given.
-Half precision is computed in float32. Delete together with ``mmcv_ext.py``.
+The other ``*_ops.py`` files hold the rarer ones.
 """
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
+from .op_tools import precise, write_gradients
 from .refusal import unsupported
 
 __all__ = [
@@ -25,12 +26,8 @@ __all__ = [
 _AVERAGE_POOLING = 1
 
 
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    boxes = _precise(boxes)
+    boxes = precise(boxes)
     if offset:
         boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
     # mmcv compares in float32, which decides an IoU of exactly the threshold.
@@ -54,7 +51,7 @@ def roi_align_forward(
         raise unsupported("roi_align with pool_mode='max'")
     if not rois.is_cuda:  # As in mmcv, whose CUDA kernel does not check: it would stall the GPU.
         _check_rois(rois, len(features), aligned)
-    features = _precise(features)
+    features = precise(features)
     size = (aligned_height, aligned_width)
     rois = rois.to(features.dtype)
     output.copy_(
@@ -84,7 +81,7 @@ def roi_align_backward(
 ) -> None:
     if pool_mode != _AVERAGE_POOLING:
         raise unsupported("roi_align with pool_mode='max'")
-    grad_output = _precise(grad_output)
+    grad_output = precise(grad_output)
     # The kernel behind torchvision's own autograd; going through that would repeat the forward.
     gradient = torch.ops.torchvision._roi_align_backward(
         grad_output,
@@ -122,14 +119,14 @@ def _focal_loss(
 def sigmoid_focal_loss_forward(
     logits: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    output.copy_(_focal_loss(_precise(logits), target, weight, gamma, alpha))
+    output.copy_(_focal_loss(precise(logits), target, weight, gamma, alpha))
 
 
 def sigmoid_focal_loss_backward(
     logits: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
 ) -> None:
     with torch.enable_grad():
-        logits = _precise(logits.detach()).requires_grad_()
+        logits = precise(logits.detach()).requires_grad_()
         total = _focal_loss(logits, target, weight, gamma, alpha).sum()
     grad_input.copy_(torch.autograd.grad(total, logits)[0])
 
@@ -156,7 +153,7 @@ def ms_deform_attn_forward(
     im2col_step: int,
 ) -> Tensor:
     return _deformable_attention(
-        _precise(value), level_shapes, level_starts, _precise(locations), _precise(weights)
+        precise(value), level_shapes, level_starts, precise(locations), precise(weights)
     ).to(value.dtype)
 
 
@@ -172,9 +169,9 @@ def ms_deform_attn_backward(
     grad_weights: Tensor,
     im2col_step: int,
 ) -> None:
-    with torch.enable_grad():
-        inputs = [_precise(x.detach()).requires_grad_() for x in (value, locations, weights)]
-        output = _deformable_attention(inputs[0], level_shapes, level_starts, *inputs[1:])
-    gradients = torch.autograd.grad(output, inputs, _precise(grad_output))
-    for target, gradient in zip((grad_value, grad_locations, grad_weights), gradients, strict=True):
-        target.copy_(gradient)
+    write_gradients(
+        lambda value, *rest: _deformable_attention(value, level_shapes, level_starts, *rest),
+        (value, locations, weights),
+        grad_output,
+        (grad_value, grad_locations, grad_weights),
+    )

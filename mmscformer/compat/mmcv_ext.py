@@ -1,7 +1,7 @@
 """Supplies ``mmcv._ext``, the module of compiled ops, where mmcv has none.
 
-mmdet and mmseg cannot be imported without it. Delete this file and ``fallback_ops.py`` when mmcv
-ships wheels with its ops for current PyTorch.
+mmdet and mmseg cannot be imported without it. Delete this file, ``start_up.py`` and the ops when
+mmcv ships wheels with its ops for current PyTorch.
 """
 
 import sys
@@ -35,9 +35,11 @@ class _FallbackImporter(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self) if fullname == _MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
-        from . import fallback_ops as ops  # Not before it is needed: it imports torchvision.
+        # Not before they are needed: they import torchvision.
+        from . import deformable_ops, fallback_ops, gathering_ops, suppression_ops
 
-        vars(module).update({name: getattr(ops, name) for name in ops.__all__})
+        for ops in (fallback_ops, deformable_ops, gathering_ops, suppression_ops):
+            vars(module).update({name: getattr(ops, name) for name in ops.__all__})
         vars(module)["__getattr__"] = _refusing_op
 
 

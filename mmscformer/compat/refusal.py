@@ -2,7 +2,19 @@
 
 from ..errors import UnsupportedOpError
 
-FALLBACK_OPS = ("nms", "roi_align", "sigmoid_focal_loss", "ms_deform_attn")
+FALLBACK_OPS = (
+    "nms",
+    "roi_align",
+    "sigmoid_focal_loss",
+    "ms_deform_attn",
+    "deform_conv",
+    "modulated_deform_conv",
+    "soft_nms",
+    "nms_match",
+    "carafe",
+    "psa_mask",
+    "masked_conv",
+)
 
 
 def unsupported(what: str) -> UnsupportedOpError:

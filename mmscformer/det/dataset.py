@@ -1,6 +1,6 @@
 """mmdet's COCO data set, on our reader."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,6 +22,13 @@ from .formats.coco_shapes import to_rle
 from .objects import DrawnObject, draw_objects
 
 SOURCE_KEY = "coco_source"
+
+
+class _Names(list[str]):
+    """A config's list of classes, to which mmdet's confusion_matrix.py can add its tuple."""
+
+    def __add__(self, other: Iterable[str]) -> list[str]:  # type: ignore[override]
+        return [*self, *other]
 
 
 @DATASETS.register_module()
@@ -68,6 +75,8 @@ class CheckedCocoDataset(CocoDataset):
         )
         if self.test_mode:  # The loop hands metainfo to the metric, which so reads as we do.
             self._metainfo[SOURCE_KEY] = asdict(self.source)
+            if isinstance(self._metainfo["classes"], list):
+                self._metainfo["classes"] = _Names(self._metainfo["classes"])
         if not lazy_init:
             self.full_init()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import mmscformer
+from mmscformer.compat.start_up import hook_file
 
 from ..engine.faults import command_apart, torchrun_variables
 from ..engine.toy import toy_config
@@ -75,6 +76,25 @@ def test_configs_train_under_the_toolboxes_own_tools(shapes):
     assert "segm_mAP" in finish(jobs["det"]) and "mIoU" in finish(jobs["seg"])
     assert saved("det/epoch_2.pth")["meta"]["format_version"] == 1
     assert saved("seg/iter_6.pth")["meta"]["format_version"] == 1
+
+
+@pytest.mark.skipif(not hook_file().is_file(), reason="needs `mmscformer env --enable-ops`")
+def test_mmdets_tools_that_import_the_ops_before_the_config(shapes):
+    (cfg := tiny_config("det", shapes, {"train_cfg.max_epochs": 1})).dump("det.py")
+    mmscformer.train(cfg, work_dir="run")
+    tools = Path(importlib.import_module("mmdet").__file__).parent / ".mim/tools"
+    scored = run(sys.executable, tools / "test.py", "det.py", "run/epoch_1.pth", "--out", "r.pkl")
+    assert "segm_mAP" in scored
+    matrix = tools / "analysis_tools/confusion_matrix.py"
+    run(sys.executable, matrix, "det.py", "r.pkl", ".", MPLBACKEND="Agg")
+    assert Path("confusion_matrix.png").stat().st_size > 1000
+
+
+def test_a_detector_that_leaves_a_map_unread_trains_in_two_processes(shapes):
+    cfg = tiny_config("det", shapes, {"model.neck.start_level": 1, "train_cfg.max_epochs": 1})
+    write_config(cfg)
+    command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "pytorch"]
+    assert_ranks_agree(command_apart(command, torchrun_variables(2)), "Saving")
 
 
 def test_spawned_data_workers_have_the_ops(shapes):

@@ -102,7 +102,79 @@ def deformable_attention(device, reference=False):
     return output, value.grad, locations.grad, weights.grad
 
 
+def soft_nms(device, count=150, **options):
+    from mmcv import ops
+
+    boxes, scores = boxes_and_scores(count)
+    return ops.soft_nms(boxes.to(device) / 2, scores.to(device), 0.2, min_score=0.05, **options)
+
+
+def batched_soft_nms(device):
+    from mmcv import ops
+
+    boxes, scores = boxes_and_scores(150)
+    inputs = (boxes.to(device), scores.to(device), torch.arange(150, device=device) % 3)
+    return ops.batched_nms(*inputs, dict(type="soft_nms", iou_threshold=0.1))
+
+
+def nms_match(device):
+    from mmcv import ops
+
+    boxes, scores = boxes_and_scores(150)
+    groups = ops.nms_match(torch.cat([boxes, scores[:, None]], 1).to(device), 0.2)
+    return torch.cat(groups), torch.tensor([len(group) for group in groups])
+
+
+def with_gradients(device, function, *inputs):
+    inputs = [each.to(device).requires_grad_() for each in inputs]
+    output = function(*inputs)
+    output.backward(uniform(11, *output.shape).to(device))
+    return output, *(each.grad for each in inputs)
+
+
+# Stride, padding, dilation, groups and offset groups; then the output's size, from a 7x6 input.
+CONV_SHAPES = {"plain": ((1, 1, 1, 1, 1), (7, 6)), "odd": (((2, 1), (1, 2), (1, 2), 2, 2), (4, 6))}
+
+
+def deformable_conv(device, shape, modulated=False, offset_size=None, bias=True):
+    from mmcv import ops
+
+    settings, size = CONV_SHAPES[shape]
+    size, (*_, groups, offset_groups) = offset_size or size, settings
+    x, weight = uniform(12, 2, 4, 7, 6), uniform(13, 2, 4 // groups, 3, 3) - 0.5
+    offset = uniform(14, 2, 18 * offset_groups, *size) * 5 - 2.5
+    if not modulated:
+        return with_gradients(
+            device, lambda *t: ops.deform_conv2d(*t, *settings), x, offset, weight
+        )
+    inputs = [x, offset, uniform(15, 2, 9 * offset_groups, *size), weight]
+    inputs, rest = ([*inputs, uniform(16, 2)], settings) if bias else (inputs, (None, *settings))
+    return with_gradients(device, lambda *t: ops.modulated_deform_conv2d(*t, *rest), *inputs)
+
+
+def psa_mask(device, kind, size):
+    from mmcv import ops
+
+    return with_gradients(device, ops.PSAMask(kind, size), uniform(17, 2, size[0] * size[1], 3, 4))
+
+
 COMPILED_CASES = {
+    **{f"soft_nms_{m}": partial(soft_nms, method=m) for m in ("naive", "linear", "gaussian")},
+    "soft_nms_offset_1": partial(soft_nms, offset=1),
+    "soft_nms_empty": partial(soft_nms, count=0),
+    "batched_soft_nms": batched_soft_nms,
+    "nms_match": nms_match,
+    "deform_conv": partial(deformable_conv, shape="plain"),
+    "deform_conv_odd": partial(deformable_conv, shape="odd"),
+    "modulated_conv": partial(deformable_conv, shape="plain", modulated=True),
+    "modulated_conv_odd": partial(deformable_conv, shape="odd", modulated=True, bias=False),
+    "modulated_conv_as_in_dyhead": partial(
+        deformable_conv, shape="plain", modulated=True, offset_size=(9, 11)
+    ),
+    **{
+        f"psa_{kind}_{size[0]}": partial(psa_mask, kind=kind, size=size)
+        for kind, size in itertools.product(("collect", "distribute"), ((5, 7), (2, 3)))
+    },
     "nms": nms,
     "nms_offset_1": partial(nms, offset=1),
     "nms_limits": partial(nms, score_threshold=0.3, max_num=50),
