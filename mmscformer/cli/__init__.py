@@ -22,6 +22,7 @@ from . import (
     init,
     predict,
     robustness,
+    swap,
     table,
     test,
     train,
@@ -31,6 +32,7 @@ from .process import command_process
 
 _COMMANDS = {
     "init": init,
+    "swap": swap,
     "check-data": check_data,
     "warm-start": warm_start,
     "train": train,

@@ -19,6 +19,8 @@ _STACK_NOISE = (
     "torch.meshgrid: in an upcoming release",
     "Failed to add <class 'mmengine.visualization",
     "Converting a tensor with requires_grad=True to a scalar",
+    "DeprecationWarning: .* is deprecated",
+    "In MMCV v1.4.4",
     "Setting (OMP|MKL)_NUM_THREADS",
 )
 

@@ -60,7 +60,7 @@ _KEYS_BY_PLACE = {
     "clip_grad": _words("type max_norm norm_type clip_value error_if_nonfinite"),
     "paramwise_cfg": _words(
         "custom_keys bias_lr_mult bias_decay_mult norm_decay_mult dwconv_decay_mult "
-        "flat_decay_mult dcn_offset_lr_mult bypass_duplicate"
+        "flat_decay_mult dcn_offset_lr_mult bypass_duplicate decay_rate decay_type num_layers"
     ),
     "norm_cfg": _words("type requires_grad eps momentum affine num_groups track_running_stats"),
     "arch": {"base"} | _arguments(SCFormerArch) | _arguments(IFormerArch),

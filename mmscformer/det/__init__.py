@@ -5,12 +5,14 @@ from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
 from .inference import draw_sample, predict_picture
 from .metric import CheckedCocoMetric
+from .resizing import CentredResize
 from .roi_extractor import Float32RoIExtractor
-from .synthetic import synthetic_sample
+from .synthetic import made_up_batches, synthetic_sample
 from .tta import enable_flip_tta
 
 __all__ = [
     "TASK",
+    "CentredResize",
     "CheckedCocoDataset",
     "CheckedCocoMetric",
     "CropWithObject",
@@ -34,4 +36,5 @@ TASK = Task(
     predict_picture=predict_picture,
     draw_sample=draw_sample,
     synthetic_sample=synthetic_sample,
+    made_up_batches=made_up_batches,
 )

@@ -18,11 +18,13 @@ from mmengine.visualization import Visualizer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..backbones import backbones_in
 from ..backbones.compiling import compile_backbones
 from ..config.models import bad_model_explained
 from ..config.reading import escape_templates
 from ..errors import ConfigError
 from ..files import atomic_write
+from ..optim.layer_decay import StagedLayerDecay, is_stock_layer_decay
 from ..weights import Checkpoint, CheckpointSource, transfer
 from ..weights.pretrained_init import checked_pretrained_init
 from ..weights.reading import MapLocation
@@ -179,6 +181,9 @@ class MMSCFormerRunner(OpenRunner):
     def build_optim_wrapper(self, optim_wrapper: OptimWrapper | dict[str, Any]) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
             check_amp_device()
+        is_for_others = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
+        if is_for_others and backbones_in(self.model):
+            optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
         return super().build_optim_wrapper(optim_wrapper)
 
     def dump_config(self) -> None:
@@ -261,8 +266,11 @@ class MMSCFormerRunner(OpenRunner):
         classes = class_names(self.train_dataloader.dataset) or []
         layers = self.cfg.get("class_layers") or {}
         earlier = self._read(source)
-        if layers or heads_from:
-            earlier = transfer.adapted(earlier, self.bare_model, classes, layers, bool(heads_from))
+        earlier, told = transfer.adapted(
+            earlier, self.bare_model, classes, layers, bool(heads_from)
+        )
+        for line in told:
+            self.logger.info(line)
         if heads_from:
             self._take(earlier, earlier.state)
         else:

@@ -1,12 +1,15 @@
 """Builds a config's model and loads a checkpoint into it, with no Runner and none of the data."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
+from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor
@@ -68,6 +71,17 @@ def build_model(cfg: Config) -> BaseModel:
         settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
     with DefaultScope.overwrite_default_scope(cfg.get("default_scope")), bad_model_explained():
         return revert_sync_batchnorm(MODELS.build(settings))
+
+
+@contextmanager
+def quiet_log() -> Iterator[None]:
+    """For a trial whose command gives its own account."""
+    logger = MMLogger.get_current_instance()
+    logger.addFilter(quiet := lambda record: record.levelno >= logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.removeFilter(quiet)
 
 
 def normalisation_of(model: BaseModel) -> tuple[Tensor, Tensor, bool]:

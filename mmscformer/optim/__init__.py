@@ -1,6 +1,7 @@
-"""The optimiser and schedule of the configs that we write. Importing this registers them."""
+"""The optimiser and schedules of the configs that we write. Importing this registers them."""
 
+from .layer_decay import StagedLayerDecay
 from .muon import MuonWithAdamW
 from .schedule import HoldThenDecayLR
 
-__all__ = ["HoldThenDecayLR", "MuonWithAdamW"]
+__all__ = ["HoldThenDecayLR", "MuonWithAdamW", "StagedLayerDecay"]

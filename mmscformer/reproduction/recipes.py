@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.reading import BUNDLED_DIR, load_config
 from ..engine.run_record import recipe_of
-from ..weights.records import InitialWeights, RunRecord
+from ..weights.records import InitialWeights, RunRecord, value_at
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,14 @@ LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, N
 RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
 
 
-def _at(node: object, dotted: str) -> object:
-    for key in dotted.split("."):
-        node = node.get(key) if isinstance(node, Mapping) else None
-    return node
-
-
 def backbone_of(run: RunRecord) -> str:
-    return f"{_at(run, 'arch.type')}_{_at(run, 'arch.name')}".lower()
+    return f"{value_at(run, 'arch.type')}_{value_at(run, 'arch.name')}".lower()
 
 
 def recipe_followed(run: RunRecord) -> Recipe | None:
     """Goes by the model, not by file names, so that a user's copy of a config counts too."""
     for recipe in RECIPES:
-        if all(_at(run["recipe"], key) == value for key, value in recipe.marks.items()):
+        if all(value_at(run["recipe"], key) == value for key, value in recipe.marks.items()):
             is_bundled = (BUNDLED_DIR / f"{recipe.name.format(backbone_of(run))}.py").exists()
             return recipe if is_bundled else None
     return None

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..weights import Checkpoint
+from ..weights.records import value_at
 
 
 def width_of(checkpoint: Checkpoint, layer: str) -> int | None:
@@ -13,7 +14,4 @@ def width_of(checkpoint: Checkpoint, layer: str) -> int | None:
 
 def recorded_model(checkpoint: Checkpoint, dotted_key: str) -> Any:
     """A setting of its model's config; None unless our Runner recorded it."""
-    node: Any = (checkpoint.run or {}).get("recipe")
-    for key in ("model", *dotted_key.split(".")):
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
+    return value_at(checkpoint.run, f"recipe.model.{dotted_key}")

@@ -51,6 +51,8 @@ def choose_origin(
         arch = arch.lower()
     if from_checkpoint is None:
         origin = _starter_or_random(arch or _DEFAULT_ARCH, pretrained)
+    elif not pretrained:
+        raise ConfigError("--no-pretrained starts at random, and --from from a file. Choose one.")
     else:
         origin = _continued(_read(from_checkpoint), arch)
     if heads_from is None:

@@ -1,6 +1,5 @@
 """Tries a new config on this machine: what it takes from an earlier model, and how long it runs."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,13 +11,12 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 from mmengine.device import get_device
-from mmengine.logging import MMLogger
 from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
 
 from ..engine.datasets import build_dataset
-from ..loading.from_config import build_model
+from ..loading.from_config import build_model, quiet_log
 from ..weights import Checkpoint, transfer
 from ..weights.whole_model import state_for
 
@@ -35,30 +33,23 @@ class Pace:
 
 @contextmanager
 def rehearsed_model(cfg: Config) -> Iterator[BaseModel]:
-    """The config's model, in its scope. The log is quiet: ``init`` has its own account."""
-    logger = MMLogger.get_current_instance()
-    logger.addFilter(quiet := lambda record: record.levelno >= logging.ERROR)
-    try:
-        with DefaultScope.overwrite_default_scope(cfg.default_scope):
-            model = build_model(cfg)
-            model.init_weights()
-            yield model
-    finally:
-        logger.removeFilter(quiet)
+    """The config's model, in its scope, with the log quiet."""
+    with quiet_log(), DefaultScope.overwrite_default_scope(cfg.default_scope):
+        model = build_model(cfg)
+        model.init_weights()
+        yield model
 
 
 def take_from(earlier: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
     """Load it as training will, and say what was taken."""
-    state, kept = transfer.with_classes_matched(earlier, model, cfg.classes, cfg.class_layers)
-    if cfg.get("heads_from"):
-        state = transfer.borrowed_heads(earlier.with_state(state), model)
-        account = f"taken from {earlier.name}: {', '.join(transfer.layers_of(state))}"
-    else:
-        state = state_for(model, earlier.with_state(state), allow_new_heads=True)
+    heads_only = bool(cfg.get("heads_from"))
+    earlier, account = transfer.adapted(earlier, model, cfg.classes, cfg.class_layers, heads_only)
+    state = earlier.state if heads_only else state_for(model, earlier, allow_new_heads=True)
+    if not heads_only:
         new = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
-        account = f"layers that start new: {', '.join(transfer.layers_of(new)) or 'none'}"
+        account.append(f"Layers that start new: {', '.join(transfer.layers_of(new)) or 'none'}.")
     model.load_state_dict(state, strict=False)
-    return [account, transfer.describe_match(kept, cfg.classes)]
+    return account
 
 
 def time_training(model: BaseModel, cfg: Config) -> Pace:

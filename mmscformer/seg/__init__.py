@@ -1,15 +1,13 @@
 """Semantic segmentation, on mmseg."""
 
-import torch
-from mmengine.structures import PixelData
-from mmseg.structures import SegDataSample
-
 from ..tasks.interface import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
 from .exporting import exportable
 from .inference import draw_sample, predict_picture
+from .resizing import CentredResize
+from .synthetic import made_up_batches, synthetic_sample
 
-__all__ = ["TASK", "CheckedADE20KDataset", "CheckedSegDataset"]
+__all__ = ["TASK", "CentredResize", "CheckedADE20KDataset", "CheckedSegDataset"]
 
 _ADE20K_LAYOUT = """\
 ADE20K's scene parsing set (ADEChallengeData2016.zip) is published at
@@ -25,7 +23,6 @@ TASK = Task(
     predict_picture=predict_picture,
     draw_sample=draw_sample,
     exportable=exportable,
-    synthetic_sample=lambda height, width: SegDataSample(
-        gt_sem_seg=PixelData(data=torch.zeros(1, height, width, dtype=torch.long))
-    ),
+    synthetic_sample=synthetic_sample,
+    made_up_batches=made_up_batches,
 )

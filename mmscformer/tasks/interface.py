@@ -17,6 +17,7 @@ from ..data.rle import Rle
 from ..errors import ConfigError
 from ..weights import CheckpointSource
 
+Batch = dict[str, object]
 DrawSample = Callable[[BaseDataElement, np.ndarray, Sequence[str]], dict[str, Image.Image]]
 
 
@@ -78,6 +79,8 @@ class Task:
         draw_from_metric: In its place, makes a config's metric draw into a folder.
         exportable: From a model to a module that returns a tuple of tensors, and their names.
         synthetic_sample: From (height, width) to a data sample with made-up labels.
+        made_up_batches: From a model and (channels, height, width) to a training batch and a test
+            batch, with every kind of label that it may want.
         backbone_lacks: What of the model's trunk lies outside ``model.backbone``, if anything.
         backbone_remark: What a title should then say of that backbone.
     """
@@ -90,5 +93,6 @@ class Task:
     draw_from_metric: Callable[[Config, Path], None] | None = None
     exportable: Callable[[BaseModel], tuple[nn.Module, list[str]]] | None = None
     synthetic_sample: Callable[[int, int], BaseDataElement] | None = None
+    made_up_batches: Callable[[BaseModel, tuple[int, int, int]], tuple[Batch, Batch]] | None = None
     backbone_lacks: str = ""
     backbone_remark: str = ""

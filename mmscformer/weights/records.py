@@ -1,5 +1,6 @@
 """What our checkpoints say about themselves. docs/internals.md explains each key."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 ArchRecord = dict[str, Any]  # ``type``, the variant's ``name``, and that family's fields.
@@ -48,3 +49,10 @@ class Meta(TypedDict, total=False):
     best: Best
     run: RunRecord | None
     warm_start: dict[str, object]
+
+
+def value_at(record: object, dotted_key: str) -> Any:
+    """A value in nested dicts; None if it was not recorded."""
+    for key in dotted_key.split("."):
+        record = record.get(key) if isinstance(record, Mapping) else None
+    return record

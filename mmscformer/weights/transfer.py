@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from mmengine.logging import print_log
 from torch import nn
 
 from ..errors import CheckpointError, ConfigError, some_of
@@ -17,8 +16,8 @@ def adapted(
     classes: Sequence[str],
     class_layers: Mapping[str, int],
     heads_only: bool,
-) -> Checkpoint:
-    """The checkpoint's weights as ``model`` can use them. The log says what is taken.
+) -> tuple[Checkpoint, list[str]]:
+    """The checkpoint's weights as ``model`` can use them, and what was taken, in words.
 
     Args:
         checkpoint: The earlier model.
@@ -28,14 +27,14 @@ def adapted(
             have the same name keep theirs; so does the background, whose rows come last.
         heads_only: Take only the layers after the backbone that fit.
     """
-    state = checkpoint.state
+    state, account = checkpoint.state, []
     if class_layers:
         state, kept = with_classes_matched(checkpoint, model, classes, class_layers)
-        print_log(describe_match(kept, classes), "current")
+        account.append(describe_match(kept, classes))
     if heads_only:
         state = borrowed_heads(checkpoint.with_state(state), model)
-        print_log(f"Taken from {checkpoint.name}: {', '.join(layers_of(state))}.", "current")
-    return checkpoint.with_state(state)
+        account.append(f"Taken from {checkpoint.name}: {', '.join(layers_of(state))}.")
+    return checkpoint.with_state(state), account
 
 
 def with_classes_matched(

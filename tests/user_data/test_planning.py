@@ -103,6 +103,7 @@ def test_minutes_and_epochs_set_the_length(monkeypatch):
         (dict(epochs=1, minutes=1), "Choose one"),
         (dict(minutes=5), "has to time a few steps"),
         (dict(from_checkpoint="xxs.pth", arch="s"), "holds SCFormer-XXS"),
+        (dict(from_checkpoint="xxs.pth", pretrained=False), "Choose one"),
         (dict(from_checkpoint="resnet.pth"), "give it with --heads-from"),
         (dict(from_checkpoint="gn.pth"), "missing from the file"),
         (dict(heads_from="resnet.pth", arch="xxs"), "No layer of the neck or heads"),

@@ -1,0 +1,102 @@
+"""Runs ``swap`` on one stock config of each mmdet and mmseg family, and prints a table.
+
+    python benchmarks/swap_sweep.py OUT_DIR [FAMILY...]
+
+Each family gets a process of its own, with its memory capped. Results are kept in OUT_DIR, so a
+stopped sweep goes on where it was; families that are named are run again. Needs Linux.
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import multiprocessing
+import re
+import resource
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import mmscformer
+from mmscformer.errors import UserError
+from mmscformer.swapping.source import TOOLBOXES, stock_folder
+
+RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
+# Not whole configs, or not ones that train.
+PASSED_OVER = re.compile(r"_tta|_base\.py|zeroshot|eval|^faster-rcnn.*mot\d|^yolox.*crowdhuman")
+# Where the rule's choice is broken as shipped, lacks what the family is about, or hides a ResNet.
+CHOSEN = {
+    "mmdet/cascade_rpn": "cascade-rpn_faster-rcnn_r50-caffe_fpn_1x_coco.py",
+    "mmdet/dcn": "faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py",
+    "mmdet/dcnv2": "faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
+    "mmdet/nas_fpn": "retinanet_r50_nasfpn_crop640-50e_coco.py",
+    "mmdet/dsdl": "coco.py",
+    "mmseg/dsdl": "voc.py",
+}
+
+
+def families() -> dict[str, str]:
+    """Each family's config: a ResNet-50 one, else any ResNet one; the shortest name."""
+    chosen = {}
+    for toolbox in TOOLBOXES:
+        for folder in sorted(stock_folder(toolbox).glob("[a-z]*/")):
+            paths = sorted(folder.glob("*.py"))
+            names = [each.name for each in paths if not PASSED_OVER.search(each.name)]
+            names = names or [each.name for each in paths]
+            if names and folder.name != "common":
+                family = f"{toolbox}/{folder.name}"
+                name = min(names, key=lambda n: ("r50" not in n, not RESNET.search(n), len(n)))
+                chosen[family] = f"{toolbox}::{folder.name}/{CHOSEN.get(family, name)}"
+    return chosen
+
+
+def try_one(config: str, result: Path, arch: str, gigabytes: float) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (int(gigabytes * 2**30),) * 2)
+    try:
+        swapped = mmscformer.swap(config, result.with_suffix(".py"), arch=arch, force=True)
+        outcome = {"changes": swapped.changes}
+    except UserError as error:
+        outcome = {"refused": str(error).partition(".py: ")[2] or str(error)}
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    cost = {"seconds": usage.ru_utime + usage.ru_stime, "gigabytes": usage.ru_maxrss / 2**20}
+    result.write_text(json.dumps({"config": config, **outcome, **cost}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out_dir", type=Path)
+    parser.add_argument("only", nargs="*", metavar="FAMILY", help="such as mmdet/dino")
+    parser.add_argument("--arch", default="s")
+    parser.add_argument("--gigabytes", type=float, default=8, help="the cap for one family")
+    args = parser.parse_args()
+    args.out_dir.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("ignore")
+    for module in ("mmscformer.det", "mmscformer.seg", "mmdet.models", "mmseg.models"):
+        importlib.import_module(module)  # Once, before the forks.
+    importlib.import_module("torch._dynamo")  # The first optimiser does.
+    gc.freeze()
+
+    outcomes = defaultdict(list)
+    for family, config in families().items():
+        if args.only and family not in args.only:
+            continue
+        result = args.out_dir / f"{re.sub(r'[^a-z0-9]', '_', family)}.json"
+        if args.only:
+            result.unlink(missing_ok=True)
+        if not result.exists():
+            job = (config, result, args.arch, args.gigabytes)
+            process = multiprocessing.get_context("fork").Process(target=try_one, args=job)
+            process.start()
+            process.join()
+        outcome = json.loads(result.read_bytes()) if result.exists() else {"refused": "CRASHED"}
+        is_resnet = RESNET.search(config.rpartition("/")[2]) or family in CHOSEN
+        outcomes["ResNet" if is_resnet else "other"].append((family, outcome.get("refused")))
+        print(family, outcome.get("refused", "swapped"), flush=True)
+    for kind, results in outcomes.items():
+        refused = [(family, reason) for family, reason in results if reason]
+        print(f"\n{kind} backbones: {len(results) - len(refused)} of {len(results)} swapped.\n")
+        print("\n".join(f"| {family} | {' '.join(reason.split())} |" for family, reason in refused))
+
+
+if __name__ == "__main__":
+    main()
