@@ -137,7 +137,8 @@ def test_missing_data_gives_the_layout_and_the_source(name, expected):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
-def test_amp_is_refused_without_a_gpu(shapes):
+def test_amp_is_refused_without_a_gpu_or_bfloat16(shapes, monkeypatch):
+    monkeypatch.setattr("mmscformer.apis.train.cpu_has_bfloat16", lambda: False)
     with pytest.raises(ConfigError, match="needs a CUDA GPU"):
         mmscformer.train("maskrcnn_scformer_l_1x_coco", amp=True)
     with pytest.raises(ConfigError, match="needs a CUDA GPU"):
@@ -167,6 +168,7 @@ def test_demo_trains_scores_and_draws(monkeypatch):
 def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
     """Up to the Runner, which needs the GPU."""
     monkeypatch.setattr("mmscformer.apis.train.check_amp_device", lambda: None)
+    monkeypatch.setattr("mmscformer.apis.train.get_device", lambda: "cuda")
     monkeypatch.setattr(
         "mmscformer.apis.train.RUNNERS", mock.Mock(build=lambda cfg: mock.Mock(cfg=cfg))
     )
@@ -178,3 +180,21 @@ def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
         "AmpOptimWrapper",
         "bfloat16",
     )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+@pytest.mark.parametrize("task", ["det", "seg"])
+def test_amp_on_a_cpu_trains_in_bfloat16_and_validates_in_float32(shapes, monkeypatch, task):
+    for module in ("apis.train", "optim.bfloat16"):
+        monkeypatch.setattr(f"mmscformer.{module}.cpu_has_bfloat16", lambda: True)
+    seen = set()
+
+    def note(module, _, output):
+        if isinstance(module, torch.nn.Conv2d):
+            seen.add((module.training, module.weight.dtype, output.dtype))
+
+    cfg = tiny_config(task, shapes)
+    cfg.optim_wrapper.update(type="AmpOptimWrapper", loss_scale="dynamic")
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        mmscformer.train(cfg, amp=True)
+    assert seen == {(True, torch.float32, torch.bfloat16), (False, torch.float32, torch.float32)}

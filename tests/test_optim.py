@@ -1,11 +1,13 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from mmengine.optim import LinearLR
 from torch import nn
 
-from mmscformer.optim import HoldThenDecayLR, MuonWithAdamW
+from mmscformer.optim import BFloat16OptimWrapper, HoldThenDecayLR, MuonWithAdamW
+from mmscformer.optim.bfloat16 import cpu_has_bfloat16
 from mmscformer.optim.muon import orthogonalised
 
 
@@ -29,12 +31,24 @@ def test_orthogonalising_against_an_svd(shape, steepness):
         assert orthogonalised(torch.full((1, *shape), size)).abs().max() < 1e-9
 
 
+@pytest.mark.parametrize("rank", [1, 5, 48])
+def test_orthogonalising_in_bfloat16_stays_near_and_bounded(rank):
+    matrices = torch.randn(3, 48, rank) @ torch.randn(3, rank, 200)
+    for actual, matrix in zip(orthogonalised(matrices, in_bfloat16=True), matrices, strict=True):
+        assert (
+            torch.cosine_similarity(actual.flatten(), by_singular_values(matrix).flatten(), 0)
+            > 0.6 + rank / 125
+        )
+        assert torch.linalg.matrix_norm(actual, 2) < 1.25
+
+
 def network():
     layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 16, 2), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(16, 2))
 
 
-def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest():
+def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
+    monkeypatch.setattr("mmscformer.optim.muon.cpu_has_bfloat16", lambda: False)
     theirs = copy.deepcopy(ours := network())
     optimisers = MuonWithAdamW(ours.parameters(), 0.1), torch.optim.AdamW(theirs.parameters(), 0.1)
     expected, momentum = ours[2].weight.detach().flatten(1).clone(), 0
@@ -78,3 +92,17 @@ def test_the_rate_warms_up_holds_and_falls():
         for each in (optimiser, *schedulers):
             each.step()
     assert rates == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])
+
+
+@pytest.mark.parametrize(("has_it", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_it, dtype):
+    monkeypatch.setattr("mmscformer.optim.bfloat16.cpu_has_bfloat16", lambda: has_it)
+    model = network()
+    with BFloat16OptimWrapper(MuonWithAdamW(model.parameters())).optim_context(model):
+        assert model(torch.ones(1, 3, 6, 6)).dtype == dtype
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="not Linux")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this PyTorch does not tell")
+def test_bfloat16_is_found_as_the_kernel_reports_it():
+    assert cpu_has_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.registry import RUNNERS
 
 from ..config.datasets import (
@@ -19,6 +20,7 @@ from ..engine import MMSCFormerRunner
 from ..engine.runner import check_amp_device
 from ..errors import ConfigError, some_of
 from ..files import PathLike
+from ..optim.bfloat16 import cpu_has_bfloat16
 from ..tasks import task_of
 from .job_setup import check_data_exists, job_config, require_parts
 
@@ -51,7 +53,7 @@ def train(
         resume: True continues from the work directory's newest checkpoint; a path, from that one.
         restart: Start afresh, moving the work directory's checkpoints into a subfolder.
         accumulate: Batches in each update, or 'auto' for the recipe's total batch.
-        amp: Mixed precision. Needs a GPU.
+        amp: Mixed precision. Needs a GPU, or a CPU with bfloat16.
         compile: Pass the backbone's blocks through ``torch.compile``.
         auto_scale_lr: Scale the learning rate by the total batch over the recipe's.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
@@ -62,9 +64,9 @@ def train(
         TrainingStopped: SIGTERM or Ctrl-C ended the run, after saving it.
     """
     if amp:
-        check_amp_device()
+        wrapper = _mixed_precision_wrapper()
         config = load_config(config)
-        _enable_amp(config)  # First, so that the options may set the wrapper's arguments.
+        _enable_amp(config, wrapper)  # First, so that the options may set the wrapper's arguments.
     cfg = job_config(config, cfg_options, data_root, work_dir, launcher)
     require_parts(cfg, "train", "train_dataloader", "train_cfg", "optim_wrapper")
     if resume:
@@ -100,12 +102,22 @@ def _set_pretrained(cfg: Config, source: str) -> None:
     cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=source)
 
 
-def _enable_amp(cfg: Config) -> None:
+def _mixed_precision_wrapper() -> str:
+    if get_device() == "cpu" and cpu_has_bfloat16():
+        return "BFloat16OptimWrapper"
+    check_amp_device()
+    return "AmpOptimWrapper"
+
+
+def _enable_amp(cfg: Config, wrapper: str) -> None:
     require_parts(cfg, "train", "optim_wrapper")
     kind = cfg.optim_wrapper.get("type", "OptimWrapper")
-    if kind not in ("OptimWrapper", "AmpOptimWrapper"):
+    if kind not in ("OptimWrapper", "AmpOptimWrapper", "BFloat16OptimWrapper"):
         raise ConfigError(f"--amp would replace the config's {kind}. Set up its precision there.")
-    cfg.optim_wrapper.type = "AmpOptimWrapper"
+    cfg.optim_wrapper.type = wrapper
+    if wrapper != "AmpOptimWrapper":
+        for setting in ("loss_scale", "dtype", "use_fsdp"):
+            cfg.optim_wrapper.pop(setting, None)
 
 
 def _check_classes(cfg: Config) -> None:

@@ -86,7 +86,9 @@ def add_start(parser: argparse.ArgumentParser) -> None:
         help="start afresh, moving the work directory's checkpoints into a subfolder",
     )
     parser.add_argument("--compile", action="store_true", help="torch.compile the backbone")
-    parser.add_argument("--amp", action="store_true", help="mixed precision; needs a GPU")
+    parser.add_argument(
+        "--amp", action="store_true", help="mixed precision; needs a GPU, or a CPU with bfloat16"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -63,8 +63,8 @@ def _with_our_type(cfg: Any) -> Any:
 def check_amp_device() -> None:
     if get_device() in ("cpu", "mps"):
         raise ConfigError(
-            "Mixed precision (--amp, AmpOptimWrapper) needs a CUDA GPU, and PyTorch finds none. "
-            "To train in float32, leave --amp out, or give --cfg-options "
+            "AmpOptimWrapper needs a CUDA GPU, and PyTorch finds none; --amp also serves a CPU "
+            "that has bfloat16. To train in float32, leave --amp out, or give --cfg-options "
             "optim_wrapper.type=OptimWrapper. `mmscformer env` shows the device."
         )
 

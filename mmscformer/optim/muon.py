@@ -1,7 +1,7 @@
 """Muon (Jordan and others, 2024) for a model's matrices, and AdamW for the rest.
 
-``torch.optim.Muon`` cannot serve: it refuses convs, is missing before torch 2.9, and computes in
-bfloat16, which most CPUs only emulate.
+``torch.optim.Muon`` cannot serve: it refuses convs, is missing before torch 2.9, and always
+computes in bfloat16, which most CPUs only emulate.
 """
 
 from collections import defaultdict
@@ -12,20 +12,29 @@ import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
+from .bfloat16 import cpu_has_bfloat16
+
 # Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.775, 2.0315, 5
 _ADAMW_UPDATE_SIZE = 0.2  # Its usual root mean square (Liu and others, 2025).
 _SMALLEST_SIDE = 8
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     """(count, rows, columns) with the same singular vectors, and singular values near 1."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+        return orthogonalised(matrices.mT, in_bfloat16).mT
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    if not in_bfloat16:
+        return _after_rounds(matrices, _ROUNDS)
+    # Rounding errors grow with each round, until the square product is taken afresh.
+    return _after_rounds(_after_rounds(matrices.bfloat16(), _ROUNDS - 2), 2).float()
+
+
+def _after_rounds(matrices: Tensor, rounds: int) -> Tensor:
     # Iterating on the small square product takes about half the work of iterating on a wide matrix.
     gram, factor = matrices @ matrices.mT, None
-    for rounds_left in reversed(range(_ROUNDS)):
+    for rounds_left in reversed(range(rounds)):
         step = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
         step.diagonal(dim1=1, dim2=2).add_(_LINEAR)
         factor = step if factor is None else step @ factor
@@ -83,7 +92,9 @@ class MuonWithAdamW(torch.optim.AdamW):
                 group["params"] = parameters
         for alike in by_shape.values():
             directions = [self._direction(each, group["betas"][0]) for each, group in alike]
-            updates = orthogonalised(torch.stack(directions))
+            updates = orthogonalised(
+                torch.stack(directions), directions[0].is_cpu and cpu_has_bfloat16()
+            )
             for (each, group), update in zip(alike, updates, strict=True):
                 size = group["lr"] * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
                 each.mul_(1 - group["lr"] * group["weight_decay"])

@@ -78,7 +78,9 @@ class DetectionData:
             )
             for i, pipeline in enumerate(pipelines)
         )
-        layers = {"roi_head.bbox_head.fc_cls": 1, "roi_head.bbox_head.fc_reg": 4}
+        layers = {"roi_head.bbox_head.fc_cls": 1}
+        if not plan.shares_boxes:
+            layers["roi_head.bbox_head.fc_reg"] = 4
         kinds = ["bbox", "segm"] if self.masks else ["bbox"]
         cropped = f", and cropped to {plan.crop[0]}x{plan.crop[1]} in training" if plan.crop else ""
         return Draft(
@@ -102,7 +104,7 @@ class DetectionData:
             lr=plan.capacity.lr,
             choices=[
                 f"pictures fitted into {plan.scale[0]}x{plan.scale[1]}{cropped}",
-                f"anchors from {4 * plan.anchor_scales[0]:.0f} pixels; up to {plan.detections} "
+                f"anchors from {plan.smallest_anchor:.0f} pixels; up to {plan.detections} "
                 "detections a picture",
             ],
             notes=[*_notes(train, val, plan.too_small_share), *plan.guesses],
@@ -137,14 +139,21 @@ def _pipelines(masks: bool, is_varied: bool) -> list[list[object]]:
     picture, pack = dict(type="LoadImageFromFile"), dict(type="PackDetInputs")
     labels = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
     resize = dict(type="Resize", scale=Variable("scale"), keep_ratio=True)
+    kind = "CentredResize" if masks else "Resize"
     variation = [
-        dict(resize, type="RandomResize", ratio_range=(0.7, 1.3)),
+        dict(resize, type="RandomResize", ratio_range=(0.7, 1.3), resize_type=kind),
         dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
         dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
         dict(type="YOLOXHSVRandomAug", hue_delta=3),
     ]
     flip = dict(type="RandomFlip", prob=0.5)
-    training = [picture, labels, *(variation if is_varied else [resize]), flip, pack]
+    training = [
+        picture,
+        labels,
+        *(variation if is_varied else [dict(resize, type=kind)]),
+        flip,
+        pack,
+    ]
     return [training, [picture, resize, labels, pack]]
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..det.formats.coco_pictures import Picture
 from ..weights import Checkpoint
-from .earlier import recorded_model, width_of
+from .earlier import rate_for, recorded_model, width_of
 from .planning import Budget, training_length, typical_size
 
-_FINEST_STRIDE = 4
+_STRIDES = (4, 8, 16, 32, 64)  # Of the neck's maps. The last is for anchors alone.
+_LARGE_ENOUGH = 16  # Where four objects in five are this many pixels across, stride 4 is left out.
 _TOO_SMALL = 4  # Pixels across, as the model sees them.
 _STOCK_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
 
@@ -30,11 +31,18 @@ class Capacity:
     batch_pixels: int
     lr: float
     crop_side: int = 1024
+    least_zoom: float = 1.0  # Below 1, pictures also shrink until objects have the wanted size.
 
 
 _CAPACITIES = {
-    "cpu": Capacity(6, 48, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3, crop_side=320),
+    "cpu": Capacity(6, 48, 256, 2, 300, 128, batch_pixels=2 * 256 * 256, lr=1.5e-3),
     "cuda": Capacity(16, 256, 1024, 4, 1000, 512, batch_pixels=2 * 1333 * 800, lr=3e-4),
+}
+# A CPU runs out of time before it runs out of things to learn, so pixels go only where needed.
+_FINE_TUNING_CAPACITIES = _CAPACITIES | {
+    "cpu": replace(
+        _CAPACITIES["cpu"], wanted_object_size=14, lr=3e-3, crop_side=288, least_zoom=0.5
+    )
 }
 
 
@@ -52,6 +60,13 @@ class Plan:
     crop: tuple[int, int] | None = None  # In training, where it varies the pictures.
     norm_groups: int | None = 8  # From scratch, the neck and masks learn faster with GroupNorm.
     guesses: tuple[str, ...] = ()  # For the user to check.
+    first_level: int = 0  # 1 leaves out the map of stride 4, the dearest.
+    shares_boxes: bool = False  # One box regressor for all classes learns from all their objects.
+    finest_roi: int | None = None  # RoIs under twice this size are pooled from the finest map.
+
+    @property
+    def smallest_anchor(self) -> float:
+        return _STRIDES[self.first_level] * self.anchor_scales[0]
 
 
 def plan_detector(
@@ -61,7 +76,8 @@ def plan_detector(
     size: int | None = None,
     is_fine_tuning: bool = False,
 ) -> Plan:
-    capacity = _CAPACITIES[budget.device]
+    capacity = (_FINE_TUNING_CAPACITIES if is_fine_tuning else _CAPACITIES)[budget.device]
+    is_thrifty = is_fine_tuning and budget.device == "cpu"
     training = [picture for picture in training if picture.objects]
     long, short = typical_size([(picture.width, picture.height) for picture in training])
     # Each object's width and height, once its picture is fitted to the typical size.
@@ -79,13 +95,15 @@ def plan_detector(
     sizes = np.sqrt(sides.prod(axis=1))
     wanted = np.clip(
         capacity.wanted_object_size / np.percentile(sizes, 10),
-        max(1, 128 / long),
+        max(capacity.least_zoom, 128 / long),
         max(2, 128 / long),
     )
     zoom = size / long if size else min(float(wanted), budget.long_side / long)
     scale = (round(long * zoom), max(1, round(short * zoom)))
 
-    smallest = float(np.clip(np.percentile(sizes * zoom, 20) / _FINEST_STRIDE, 2, 8))
+    small = np.percentile(sizes * zoom, 20)
+    first_level = int(is_thrifty and small >= _LARGE_ENOUGH)
+    smallest = float(np.clip(small / _STRIDES[first_level], 2, 8))
     flattest, tallest = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(0.1, 10).tolist()
     ratios = [
         0.5,
@@ -111,6 +129,9 @@ def plan_detector(
         steps=training_length(len(training), batch, budget),
         too_small_share=float(np.mean(sizes * zoom < _TOO_SMALL)),
         crop=crop,
+        first_level=first_level,
+        shares_boxes=is_fine_tuning,
+        finest_roi=28 if is_thrifty else None,
     )
 
 
@@ -121,13 +142,12 @@ def like_earlier(plan: Plan, earlier: Checkpoint) -> Plan:
     if not (neck_width and (box_width := width_of(earlier, "roi_head.bbox_head.shared_fcs.0"))):
         return plan
     mask_convs = sum(f"roi_head.mask_head.convs.{i}.conv.weight" in state for i in range(16))
-    wide = _CAPACITIES["cuda"]
     capacity = replace(
         capacity,
         neck_width=neck_width,
         box_head_width=box_width,
         mask_convs=mask_convs or capacity.mask_convs,
-        lr=wide.lr if neck_width >= wide.neck_width else capacity.lr,
+        lr=rate_for(neck_width, capacity, _CAPACITIES["cuda"]),
     )
     groups = recorded_model(earlier, "neck.norm_cfg.num_groups")
     anchors = recorded_model(earlier, "rpn_head.anchor_generator") or {}
@@ -153,7 +173,15 @@ def like_earlier(plan: Plan, earlier: Checkpoint) -> Plan:
         anchor_scales=anchors["scales"],
         anchor_ratios=anchors["ratios"],
         guesses=(note,) if guessed else (),
+        first_level=int("neck.fpn_convs.3.conv.weight" not in state),
+        shares_boxes=_shares_boxes(earlier),
+        finest_roi=recorded_model(earlier, "roi_head.bbox_roi_extractor.finest_scale"),
     )
+
+
+def _shares_boxes(earlier: Checkpoint) -> bool:
+    """With one class the two kinds of regressor are the same, and a shared one serves more."""
+    return width_of(earlier, "roi_head.bbox_head.fc_reg") == 4
 
 
 def model_settings(
@@ -165,15 +193,25 @@ def model_settings(
 ) -> dict[str, Any]:
     """The changes to mmdet's Mask R-CNN or Faster R-CNN."""
     capacity, width = plan.capacity, plan.capacity.neck_width
-    extractor = dict(type="Float32RoIExtractor", out_channels=width)
+    extractor: dict[str, object] = dict(type="Float32RoIExtractor", out_channels=width)
+    anchors: dict[str, object] = dict(scales=plan.anchor_scales, ratios=plan.anchor_ratios)
+    levels = {}
+    if plan.finest_roi:
+        extractor["finest_scale"] = plan.finest_roi
+    if plan.first_level:
+        strides = list(_STRIDES[plan.first_level :])
+        extractor["featmap_strides"], anchors["strides"] = strides[:-1], strides
+        levels = dict(start_level=plan.first_level, num_outs=len(strides))
     norm = plan.norm_groups and dict(type="GN", num_groups=plan.norm_groups)
     by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
-    roi_head = dict(
+    roi_head: dict[str, Any] = dict(
         bbox_roi_extractor=extractor,
         bbox_head=dict(
             num_classes=num_classes, in_channels=width, fc_out_channels=capacity.box_head_width
         ),
     )
+    if plan.shares_boxes:
+        roi_head["bbox_head"]["reg_class_agnostic"] = True
     if masks:
         roi_head["mask_roi_extractor"] = extractor
         roi_head["mask_head"] = dict(
@@ -189,11 +227,11 @@ def model_settings(
         sampler["pos_fraction"] = 0.5
     return dict(
         backbone=dict(_delete_=True, type="SCFormer", arch=arch),
-        neck=dict(in_channels=widths, out_channels=width, norm_cfg=norm),
+        neck=dict(in_channels=widths, out_channels=width, norm_cfg=norm, **levels),
         rpn_head=dict(
             in_channels=width,
             feat_channels=width,
-            anchor_generator=dict(scales=plan.anchor_scales, ratios=plan.anchor_ratios),
+            anchor_generator=anchors,
         ),
         roi_head=roi_head,
         train_cfg=dict(

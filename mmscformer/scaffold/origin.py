@@ -12,6 +12,7 @@ from ..weights.sources import is_remote
 from ..weights.starter import STARTER, starter_names
 from ..weights.state import under
 from ..weights.whole_model import BACKBONE
+from .earlier import recorded_model
 from .planning import absolute
 
 _DEFAULT_ARCH = "s"
@@ -38,6 +39,13 @@ class Origin:
     @property
     def is_random(self) -> bool:
         return self.backbone_weights is None and "load_from" not in self.settings
+
+    @property
+    def is_from_starter(self) -> bool:
+        """Or from a model that kept their statistics. Other weights may be too young for that."""
+        if "load_from" in self.settings and self.earlier:
+            return bool(recorded_model(self.earlier, "backbone.norm_eval"))
+        return self.backbone_weights == STARTER
 
 
 def choose_origin(

@@ -68,6 +68,15 @@ def for_fine_tuning(budget: Budget) -> Budget:
     return replace(budget, passes=max(budget.passes, _FINE_TUNING_PASSES))
 
 
+def held_still(budget: Budget) -> dict[str, object]:
+    """Backbone settings that keep what it has learnt.
+
+    A few crops give poor BatchNorm statistics. The first stage has the largest maps and the least
+    to learn, so a CPU spends its time on more steps instead.
+    """
+    return dict(norm_eval=True, **(dict(frozen_stages=1) if budget.device == "cpu" else {}))
+
+
 def absolute(path: PathLike) -> str:
     return str(Path(path).expanduser().resolve())
 
@@ -127,15 +136,16 @@ def schedule_settings(
     steps: int, lr: float, metric: str, budget: Budget, fine_tuning: bool = False
 ) -> dict[str, Any]:
     interval = math.ceil(steps / validations(budget))
-    optimizer, decay = "AdamW", "CosineAnnealingLR"
+    wrapper, optimizer, decay = "OptimWrapper", "AdamW", "CosineAnnealingLR"
     by_parameter: dict[str, object] = dict(norm_decay_mult=0.0, bias_decay_mult=0.0)
     if fine_tuning:
         optimizer, decay = "MuonWithAdamW", "HoldThenDecayLR"
+        wrapper = "BFloat16OptimWrapper" if budget.device == "cpu" else wrapper
         by_parameter["custom_keys"] = dict(backbone=dict(lr_mult=_BACKBONE_RATE, decay_mult=0.0))
     warm_up = int(np.clip(steps // 20, 2, 500))
     return dict(
         optim_wrapper=dict(
-            type="OptimWrapper",
+            type=wrapper,
             optimizer=dict(type=optimizer, lr=lr, weight_decay=0.05),
             paramwise_cfg=by_parameter,
             clip_grad=dict(max_norm=5.0),

@@ -15,7 +15,7 @@ from ..seg import reader
 from ..seg.label_maps import IGNORE, Encoding
 from . import planning
 from .draft import Draft, Request
-from .earlier import width_of
+from .earlier import rate_for, width_of
 
 
 class _Capacity(NamedTuple):
@@ -176,7 +176,7 @@ def _capacity(request: Request) -> _Capacity:
     head = width_of(request.earlier, "decode_head.scale_heads.0.0.conv")
     if not (neck and head):
         return capacity
-    lr = wide.lr if neck >= wide.neck_width else capacity.lr
+    lr = rate_for(neck, capacity, wide)
     return capacity._replace(neck_width=neck, head_width=head, lr=lr)
 
 
@@ -214,7 +214,13 @@ def _pipelines(varies_colour: bool) -> list[list[dict[str, Any]]]:
     )
     scale = Variable("scale")
     augmentation: list[dict[str, Any]] = [
-        dict(type="RandomResize", scale=scale, ratio_range=(0.75, 1.5), keep_ratio=True),
+        dict(
+            type="RandomResize",
+            scale=scale,
+            ratio_range=(0.75, 1.5),
+            keep_ratio=True,
+            resize_type="CentredResize",
+        ),
         dict(type="RandomCrop", crop_size=Variable("crop"), cat_max_ratio=0.99),
         dict(type="RandomFlip", prob=0.5),
     ]

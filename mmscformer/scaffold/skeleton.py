@@ -142,6 +142,8 @@ def _sections(
     if origin.backbone_weights:
         weights = dict(type="Pretrained", checkpoint=origin.backbone_weights)
         model["backbone"] = {**model["backbone"], "init_cfg": weights}
+    if origin.is_from_starter:
+        model["backbone"] = {**model["backbone"], **planning.held_still(budget)}
     cropped = ", then cropped in training" if "crop" in draft.sizes else ""
     sections: dict[str, Mapping[str, object]] = {
         planning.OPENING_COMMENT: planning.opening_settings(*draft.base, request.seed),

@@ -58,7 +58,11 @@ def test_the_starter_weights_come_with_their_recipe(made_up_starter, data, log):
     assert "starter weights" in said and "from scratch" not in log()
     groups = runner.optim_wrapper.optimizer.param_groups
     rates = {id(group["params"][0]): group["initial_lr"] for group in groups}
-    assert 0 < rates[id(loaded["stem.0.conv.weight"])] <= rates[id(groups[-1]["params"][0])]
+    assert (
+        0
+        < rates[id(loaded["stages.2.downsample.conv.weight"])]
+        <= rates[id(groups[-1]["params"][0])]
+    )
     assert cfg.optim_wrapper.optimizer.type == "MuonWithAdamW" and max(cfg.scale) == 64
 
 
@@ -118,13 +122,13 @@ def test_mistakes_leave_no_config(options, message):
     assert not Path("mine.py").exists()
 
 
-def sparse_pictures():
-    """Two large pictures with one small object each, and eight with none."""
+def sparse_pictures(picture=(2000, 1000), box=(1900, 30, 16, 16)):
+    """Two pictures with one object each, and eight with none."""
     Path("images").mkdir()
     images = [dict(id=i, file_name=f"{i}.png") for i in range(10)]
     for image in images:
-        Image.new("1", (2000, 1000)).save(f"images/{image['file_name']}")
-    boxes = [dict(image_id=i, category_id=1, bbox=[1900, 30, 16, 16]) for i in range(2)]
+        Image.new("1", picture).save(f"images/{image['file_name']}")
+    boxes = [dict(image_id=i, category_id=1, bbox=box) for i in range(2)]
     coco = dict(images=images, annotations=boxes, categories=[dict(id=1, name="a")])
     Path("labels.json").write_text(json.dumps(coco))
     return mmscformer.DetectionData(train_ann="labels.json", train_images="images", masks=False)
@@ -138,6 +142,36 @@ def test_sparse_pictures_count_and_crop_by_their_objects(made_up_starter):
         samples = [dataset.prepare_data(0) for _ in range(8)]
     assert [len(each["data_samples"].gt_instances) for each in samples] == [1] * 8
     assert {each["inputs"].shape[1:] for each in samples} == {cfg.crop}
+
+
+@pytest.mark.parametrize(
+    ("side", "scale", "strides"),
+    [
+        (10, (560, 280), [4, 8, 16, 32]),
+        (20, (280, 140), [4, 8, 16, 32]),
+        (80, (200, 100), [8, 16, 32]),
+    ],
+)
+def test_a_cpu_spends_pixels_by_the_objects_size(made_up_starter, side, scale, strides):
+    """Objects become 14 pixels, but pictures shrink by half at most."""
+    data = sparse_pictures((400, 200), (8, 8, side, side))
+    cfg, _ = init(data, arch="xxs")
+    assert cfg.scale == scale
+    assert cfg.model.roi_head.bbox_roi_extractor.featmap_strides == strides
+    assert cfg.model.rpn_head.anchor_generator.strides == [*strides, 64]
+    assert (cfg.model.backbone.frozen_stages, cfg.model.backbone.norm_eval) == (1, True)
+    on_gpu, _ = init(data, arch="xxs", device="cuda")
+    assert on_gpu.scale >= (400, 200) and "frozen_stages" not in on_gpu.model.backbone
+    assert on_gpu.model.roi_head.bbox_roi_extractor.featmap_strides[0] == 4
+
+
+def test_a_fine_tuned_detector_continues_in_its_own_shape(made_up_starter):
+    data = sparse_pictures((128, 64), (8, 8, 50, 50))
+    first, _ = init(data, arch="xxs")
+    earlier = mmscformer.train(first, cfg_options=FEW_OBJECTS | {"train_cfg.max_iters": 1})
+    cfg, said = init(data, size=64, from_checkpoint=earlier.checkpoint_hook.last_ckpt)
+    del first.model.backbone["init_cfg"]
+    assert "start new: none" in said and cfg.model == first.model
 
 
 def test_what_a_checkpoint_does_not_record_is_said_to_be_guessed():
