@@ -21,6 +21,7 @@ _MODULE_BY_NAME = {
     "analyze": "analysis",
     "benchmark": "benchmarking",
     "check_data": "apis.check_data",
+    "check_environment": "checkup",
     "describe_environment": "apis.env",
     "enable_ops": "compat.start_up",
     "export": "apis.export",

@@ -6,6 +6,12 @@ from collections.abc import Iterable
 class UserError(Exception):
     """A mistake in the input or the set-up. The message says what, where, and the remedy."""
 
+    def __init__(self, *args: object) -> None:
+        # PyTorch raises a data worker's error again, with its whole traceback for a message.
+        if args and str(args[0]).startswith(f"Caught {type(self).__name__} in DataLoader worker"):
+            args = (str(args[0]).rpartition(f"{type(self).__name__}: ")[2].strip(),)
+        super().__init__(*args)
+
 
 class ConfigError(UserError, ValueError):
     """A config, option or argument is wrong."""

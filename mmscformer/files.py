@@ -3,15 +3,19 @@
 import json
 import os
 import uuid
-from collections.abc import Collection, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import filelock
 
 from .errors import ConfigError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+LOCK_NAME = ".mmscformer.lock"
 
 
 def path_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
@@ -44,6 +48,43 @@ def output_file(
         raise ConfigError(f"{path} exists. Choose another name, or add --force to replace it.")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def refuse_foreign(path: Path, is_ours: Callable[[Path], object]) -> None:
+    """Before a command replaces ``path``. A file on which ``is_ours`` fails is not ours."""
+    if not path.exists() or (path.is_file() and path.stat().st_size == 0):
+        return
+    with suppress(Exception):
+        if path.is_file() and is_ours(path):
+            return
+    raise ConfigError(
+        f"This could overwrite {path}, which the command does not know as its own output. Choose "
+        "another name or folder, or delete that file if you do not need it."
+    )
+
+
+def json_that(holds: Callable[[Any], object]) -> Callable[[Path], object]:
+    """An ``is_ours`` for ``refuse_foreign``."""
+    return lambda path: holds(json.loads(path.read_bytes()))
+
+
+@contextmanager
+def sole_use_of(folder: Path, flag: str) -> Iterator[None]:
+    """Keep other runs out of ``folder``. The system lifts the lock when its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK_NAME)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise ConfigError(
+            f"Another run is using {folder}. Wait for it or stop it, or choose another {flag}."
+        ) from None
+    except NotImplementedError:  # Some cluster file systems have no locks.
+        warnings.warn(f"{folder} cannot be locked. Start only one run there.", stacklevel=1)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -168,10 +168,8 @@ def test_demo_trains_scores_and_draws(monkeypatch):
 def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
     """Up to the Runner, which needs the GPU."""
     monkeypatch.setattr("mmscformer.apis.train.check_amp_device", lambda: None)
-    monkeypatch.setattr("mmscformer.apis.train.get_device", lambda: "cuda")
-    monkeypatch.setattr(
-        "mmscformer.apis.train.RUNNERS", mock.Mock(build=lambda cfg: mock.Mock(cfg=cfg))
-    )
+    monkeypatch.setattr("mmscformer.apis.train.device_kind", lambda: "cuda")
+    monkeypatch.setattr("mmscformer.apis.train.build_runner", lambda cfg: mock.Mock(cfg=cfg))
     options = {"optim_wrapper.dtype": "bfloat16"}
     wrapper = mmscformer.train(
         tiny_config("det", shapes), amp=True, cfg_options=options
@@ -185,7 +183,7 @@ def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
 @pytest.mark.parametrize("task", ["det", "seg"])
 def test_amp_on_a_cpu_trains_in_bfloat16_and_validates_in_float32(shapes, monkeypatch, task):
-    for module in ("apis.train", "optim.bfloat16"):
+    for module in ("apis.train", "optim.precision"):
         monkeypatch.setattr(f"mmscformer.{module}.cpu_has_bfloat16", lambda: True)
     seen = set()
 

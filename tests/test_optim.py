@@ -7,8 +7,8 @@ from mmengine.optim import LinearLR
 from torch import nn
 
 from mmscformer.optim import BFloat16OptimWrapper, HoldThenDecayLR, MuonWithAdamW
-from mmscformer.optim.bfloat16 import cpu_has_bfloat16
 from mmscformer.optim.muon import orthogonalised
+from mmscformer.optim.precision import cpu_has_bfloat16
 
 
 def by_singular_values(matrix):
@@ -96,7 +96,7 @@ def test_the_rate_warms_up_holds_and_falls():
 
 @pytest.mark.parametrize(("has_it", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_it, dtype):
-    monkeypatch.setattr("mmscformer.optim.bfloat16.cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr("mmscformer.optim.precision.cpu_has_bfloat16", lambda: has_it)
     model = network()
     with BFloat16OptimWrapper(MuonWithAdamW(model.parameters())).optim_context(model):
         assert model(torch.ones(1, 3, 6, 6)).dtype == dtype

@@ -11,12 +11,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..config.reading import ConfigSource
+from ..data.drawing import refuse_foreign_pictures
 from ..data.findings import faults_as_errors
 from ..data.inputs import find_inputs
 from ..data.pictures import read_picture
 from ..data.progress import with_progress
 from ..errors import ConfigError, DataError
-from ..files import PathLike, path_list
+from ..files import PathLike, path_list, refuse_foreign
 from ..loading.ours_or_timm import load_subject
 from . import measures
 from .figures import VIEW_TITLES, Panel, draw_grad_cam, draw_views
@@ -81,6 +82,11 @@ def analyze(
     (out := Path(out_dir).expanduser()).mkdir(parents=True, exist_ok=True)
     wanted = figures or [name for name in FIGURES if parts or name != "inside_sca"]
     paths = [out / f"{name}.png" for name in wanted]
+    refuse_foreign_pictures(paths)
+    for path in paths:
+        refuse_foreign(
+            path.with_suffix(".npz"), lambda numbers: numbers.with_suffix(".png").exists()
+        )
     for path in with_progress(paths, "Drawing"):
         if path.stem == "grad_cam":
             numbers = _grad_cam(path, models, stages[-1], names, pictures)

@@ -11,6 +11,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..data.drawing import SIGNATURE
+
 # Users' names are text, whatever dollar signs they hold.
 _STYLE: Any = {"font.size": 9, "axes.titlesize": 10, "text.parse_math": False}
 _PANEL_INCHES = (3.3, 2.7)
@@ -69,7 +71,7 @@ def draw_views(path: Path, title: str, rows: Sequence[Sequence[Panel]]) -> None:
     for matrix in matrices:  # Their unit is absolute, so they can share a scale.
         matrix.set_clim(0, max(each.get_clim()[1] for each in matrices))
     figure.suptitle(title, fontsize=12, wrap=True)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, metadata=SIGNATURE)
 
 
 @rc_context(_STYLE)
@@ -108,7 +110,7 @@ def draw_grad_cam(
                 j + 1, i + 1, f"{value:.2f}", ha="center", va="center", color=colour, size=8
             )
     figure.suptitle(title, fontsize=12)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, metadata=SIGNATURE)
 
 
 def _short(text: str, limit: int = 22) -> str:

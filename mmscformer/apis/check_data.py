@@ -11,7 +11,7 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..config.datasets import SPLITS, is_dataset_of, leaf_datasets
 from ..config.reading import ConfigSource, default_work_dir, load_config
 from ..data.classes import check_head_sizes
-from ..data.drawing import draw_sheet
+from ..data.drawing import draw_sheet, refuse_foreign_pictures, save_drawing
 from ..data.survey import Checked, Survey
 from ..data.tables import format_table
 from ..errors import ConfigError, some_of
@@ -66,6 +66,7 @@ def check_data(
     """
     cfg = load_config(config, cfg_options, data_root)
     task_of(cfg).settle_classes(cfg, None)
+    is_named = sheet is not None
     sheet = output_file(
         sheet or default_work_dir(cfg) / "labels.jpg",
         ".jpg",
@@ -73,6 +74,7 @@ def check_data(
         ".png",
         rule="The contact sheet must be a .jpg or .png file",
     )
+    refuse_foreign_pictures([sheet] if is_named else [])
     report, seen = DataReport(), []
     scope = cfg.get("default_scope")
     with DefaultScope.overwrite_default_scope(scope):
@@ -138,5 +140,5 @@ def _draw(report: DataReport, sheet: Path) -> None:
     ]
     if chosen:
         tiles = ((f"{split}: {Path(s.paths[i]).name}", s.draw(i)) for split, s, i in chosen)
-        draw_sheet(tiles, _COLUMNS, _TILE_SIDE).save(sheet, quality=92, subsampling=0)
+        save_drawing(draw_sheet(tiles, _COLUMNS, _TILE_SIDE), sheet)
         report.sheet = sheet

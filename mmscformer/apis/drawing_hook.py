@@ -8,9 +8,10 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
 from ..config.datasets import data_paths, leaf_datasets
-from ..data.drawing import draw_sheet
+from ..data.drawing import draw_sheet, refuse_foreign_pictures, save_drawing
 from ..data.inputs import output_stems
 from ..data.pictures import WHITE_16_BIT, read_picture
+from ..engine.distributed import on_main_rank
 from ..errors import ConfigError
 from ..tasks.interface import DrawSample
 
@@ -41,6 +42,7 @@ class DrawPredictionsHook(Hook):
         paths = [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
         stems = output_stems(name_of(Path(path).absolute()) for path in paths)
         self.stems = dict(zip(paths, stems, strict=True))
+        on_main_rank(lambda: refuse_foreign_pictures(self.out_dir / f"{s}.png" for s in stems))
         self.classes = dataset.metainfo["classes"]
 
     def after_test_iter(
@@ -55,5 +57,4 @@ class DrawPredictionsHook(Hook):
                 sample, read_picture(sample.img_path, *self.reading), self.classes
             )
             target = self.out_dir / f"{self.stems[sample.img_path]}.png"
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draw_sheet(tiles.items(), len(tiles), _MAX_SIDE).save(target)
+            save_drawing(draw_sheet(tiles.items(), len(tiles), _MAX_SIDE), target)

@@ -17,12 +17,14 @@ from ..deploy.fusion import fuse
 from ..deploy.onnx_graph import onnxruntime_session, to_onnx
 from ..errors import ConfigError, ExportError
 from ..extras import require
-from ..files import PathLike, atomic_write, output_file
+from ..files import PathLike, atomic_write, output_file, refuse_foreign
 from ..loading.from_config import load_trained, normalisation_of
 from ..loading.from_timm import Normalised
 from ..tasks import task_of
+from ..weights import Checkpoint
 from ..weights.writing import save_backbone
 
+_INPUT = "RGB, 0 to 255"
 _REMEDY = "Nothing was written. Try --fixed-size, or --backbone."
 _TOLERANCE = 1e-4  # Of an output's relative error.
 _LABEL_TOLERANCE = 5e-3  # The share of pixels whose two best classes may swap.
@@ -73,6 +75,7 @@ def export(
     if path.resolve() == Path(checkpoint).expanduser().resolve():
         raise ConfigError(f"The output would replace the checkpoint {path}. Choose another name.")
     is_graph = path.suffix.lower() == ".onnx"
+    refuse_foreign(path, _is_our_graph if is_graph else _are_exported_weights)
     if fixed_size and not is_graph:
         raise ConfigError("--fixed-size is for .onnx files. Weights take any size.")
     trained = load_trained(config, checkpoint, cfg_options)
@@ -106,12 +109,22 @@ def export(
         graph = to_onnx(fused, torch.zeros(traced), outputs, dynamic=not fixed_size)
     except RuntimeError as error:
         raise ExportError(f"PyTorch cannot export it: {str(error)[:300]}\n{_REMEDY}") from error
-    notes = {"input": "RGB, 0 to 255", "smallest_side": smallest, "classes": trained.classes}
+    notes = {"input": _INPUT, "smallest_side": smallest, "classes": trained.classes}
     graph = _with_notes(graph, {**notes, "classes": None} if backbone else notes)
     errors = _check(graph, original, checked)
     with atomic_write(path) as file:
         file.write(graph)
     return Exported(path, outputs, smallest, errors)
+
+
+def _is_our_graph(path: Path) -> bool:
+    notes = require("onnx").load(path, load_external_data=False).metadata_props
+    return any((note.key, note.value) == ("input", json.dumps(_INPUT)) for note in notes)
+
+
+def _are_exported_weights(path: Path) -> bool:
+    meta = Checkpoint.read(path).meta
+    return "mmscformer_version" in meta and "warm_start" not in meta
 
 
 def _map_names(trunk: StagedBackbone) -> list[str]:

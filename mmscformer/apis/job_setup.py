@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.registry import RUNNERS
 
 from ..config.datasets import data_paths, leaf_datasets, metric_configs
 from ..config.reading import ConfigSource, default_work_dir, load_config
@@ -14,6 +15,19 @@ from ..errors import ConfigError, DataError
 from ..files import PathLike
 from ..tasks import task_of
 
+_FROM_MMCV_1 = {
+    "fp16": "For mixed precision, give --amp",
+    "optimizer_config": "Use optim_wrapper",
+    "lr_config": "Use param_scheduler",
+    "runner": "Use train_cfg",
+    "total_epochs": "Use train_cfg.max_epochs",
+    "evaluation": "Use train_cfg.val_interval and val_evaluator",
+    "checkpoint_config": "Use default_hooks.checkpoint",
+    "log_config": "Use default_hooks.logger",
+    "resume_from": "Give --resume FILE",
+    "data": "Use train_dataloader and val_dataloader",
+}
+
 
 def job_config(
     config: ConfigSource,
@@ -21,13 +35,33 @@ def job_config(
     data_root: PathLike | None,
     work_dir: PathLike | None,
     launcher: str | None,
+    device: str | None = None,
 ) -> Config:
     cfg = load_config(config, cfg_options, data_root)
     cfg.setdefault("runner_type", MMSCFormerRunner.__name__)
     cfg.work_dir = str(Path(work_dir or default_work_dir(cfg)).expanduser())
     # Left to itself under torchrun, each process would train alone, into the same files.
     cfg.launcher = launcher or ("pytorch" if "TORCHELASTIC_RUN_ID" in os.environ else "none")
+    if device is not None:
+        if ":" in device and cfg.launcher != "none":
+            raise ConfigError(
+                f"Each process takes a GPU of its own, so --device cannot be {device}. Choose "
+                "them with CUDA_VISIBLE_DEVICES."
+            )
+        cfg.run_device = device
     return cfg
+
+
+def build_runner(cfg: Config) -> MMSCFormerRunner:
+    runner = RUNNERS.build(cfg)
+    for hook in task_of(cfg).hooks:
+        runner.register_hook(hook())
+    for key, successor in _FROM_MMCV_1.items():
+        if cfg.get(key) is not None:
+            runner.logger.warning(
+                f"The config's `{key}` is mmcv 1's, and does nothing. {successor}."
+            )
+    return runner
 
 
 def require_parts(cfg: Config, job: str, *parts: str) -> None:

@@ -9,17 +9,16 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
-from mmengine.registry import RUNNERS
 
 from ..config.reading import ConfigSource
 from ..deploy.fusing_hook import FuseHook
 from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
-from ..files import PathLike, output_file, write_json
+from ..files import PathLike, json_that, output_file, refuse_foreign, write_json
 from ..tasks import task_of
 from ..weights import Checkpoint
 from .drawing_hook import DrawPredictionsHook
-from .job_setup import check_data_exists, job_config, require_parts
+from .job_setup import build_runner, check_data_exists, job_config, require_parts
 
 _NOT_FOR_METRICS = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
 
@@ -36,6 +35,7 @@ def test(
     fuse: bool = True,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
+    device: str | None = None,
 ) -> dict[str, float | None]:
     """Score a checkpoint on the config's test data, and return the metrics (None if undefined).
 
@@ -50,17 +50,19 @@ def test(
         fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
+        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
 
     Raises:
         UserError: The config or data are wrong, or the checkpoint does not fit them.
     """
-    cfg = job_config(config, cfg_options, data_root, work_dir, launcher)
+    cfg = job_config(config, cfg_options, data_root, work_dir, launcher, device)
     require_parts(cfg, "test", "test_dataloader", "test_cfg", "test_evaluator")
     check_data_exists(cfg, ("test",))
     if out is not None:
         out = output_file(
             out, refused=_NOT_FOR_METRICS, rule="--out takes a file for the metrics as JSON"
         )
+        refuse_foreign(out, json_that(_are_metrics))
     weights = Checkpoint.read(checkpoint)
     task_of(cfg).settle_classes(cfg, weights)
     cfg.load_from, cfg.resume = weights.name, False
@@ -69,7 +71,7 @@ def test(
     # The averaged weights load directly. The hook would swap parameters that fusion replaces.
     cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
     hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
-    runner = RUNNERS.build(cfg)
+    runner = build_runner(cfg)
     runner.already_read = weights
     del weights  # So that its memory is freed once the model has it.
     for hook in hooks:
@@ -88,13 +90,17 @@ def test(
 test.__test__ = False  # type: ignore[attr-defined]  # For pytest, where a user imports it.
 
 
+def _are_metrics(contents: dict[str, object]) -> bool:
+    return all(isinstance(value, float | None) for value in contents.values())
+
+
 def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
     if show_dir is None:
         return []
     task = task_of(cfg)
     if task.draw_sample:
-        return [DrawPredictionsHook(Path(show_dir), task.draw_sample)]
+        return [DrawPredictionsHook(Path(show_dir).expanduser(), task.draw_sample)]
     if task.draw_from_metric is None:
         raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")
-    task.draw_from_metric(cfg, Path(show_dir))
+    task.draw_from_metric(cfg, Path(show_dir).expanduser())
     return []

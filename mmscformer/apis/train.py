@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.device import get_device
-from mmengine.registry import RUNNERS
 
+from ..compat.device import device_kind, running_on
 from ..config.datasets import (
     configured_classes,
     is_dataset_of,
@@ -20,9 +19,9 @@ from ..engine import MMSCFormerRunner
 from ..engine.runner import check_amp_device
 from ..errors import ConfigError, some_of
 from ..files import PathLike
-from ..optim.bfloat16 import cpu_has_bfloat16
+from ..optim.precision import cpu_has_bfloat16
 from ..tasks import task_of
-from .job_setup import check_data_exists, job_config, require_parts
+from .job_setup import build_runner, check_data_exists, job_config, require_parts
 
 
 def train(
@@ -39,6 +38,7 @@ def train(
     auto_scale_lr: bool = False,
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
+    device: str | None = None,
 ) -> MMSCFormerRunner:
     """Train a config, and return its Runner.
 
@@ -58,16 +58,18 @@ def train(
         auto_scale_lr: Scale the learning rate by the total batch over the recipe's.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
+        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
 
     Raises:
         UserError: The config, data or weights are wrong, or the run diverged.
         TrainingStopped: SIGTERM or Ctrl-C ended the run, after saving it.
     """
     if amp:
-        wrapper = _mixed_precision_wrapper()
+        with running_on(device):
+            wrapper = _mixed_precision_wrapper()
         config = load_config(config)
         _enable_amp(config, wrapper)  # First, so that the options may set the wrapper's arguments.
-    cfg = job_config(config, cfg_options, data_root, work_dir, launcher)
+    cfg = job_config(config, cfg_options, data_root, work_dir, launcher, device)
     require_parts(cfg, "train", "train_dataloader", "train_cfg", "optim_wrapper")
     if resume:
         cfg.resume = "auto" if resume is True else os.fspath(resume)
@@ -86,7 +88,7 @@ def train(
     check_data_exists(cfg, ("train", "val"))
     task_of(cfg).settle_classes(cfg, None)
     _check_classes(cfg)
-    runner = RUNNERS.build(cfg)
+    runner = build_runner(cfg)
     runner.train()
     return runner
 
@@ -103,7 +105,7 @@ def _set_pretrained(cfg: Config, source: str) -> None:
 
 
 def _mixed_precision_wrapper() -> str:
-    if get_device() == "cpu" and cpu_has_bfloat16():
+    if device_kind() == "cpu" and cpu_has_bfloat16():
         return "BFloat16OptimWrapper"
     check_amp_device()
     return "AmpOptimWrapper"

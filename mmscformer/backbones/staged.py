@@ -177,7 +177,8 @@ class StagedBackbone(BaseModule):
             is_trained = stage >= self.frozen_stages
             return run_with_recompute(module, x) if recompute and is_trained else module(x)
 
-        x = x.contiguous(memory_format=self.memory_format)
+        # MPS is reported to get channels-last gradients wrong: PyTorch's bug 175190.
+        x = x.contiguous(memory_format=torch.contiguous_format if x.is_mps else self.memory_format)
         x = stem(x) if stem else run(self.stem_module(), x, -1)
         for stage in range(self.num_stages):
             x = self.enter_stage(stage, x)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from ..backbones.compiling import check_compiler
+from ..compat.device import checked_device
+from ..data.drawing import refuse_foreign_pictures
 from ..data.progress import with_progress
 from ..errors import ConfigError, MissingDependencyError
-from ..files import PathLike, output_file, write_json
-from ..loading.from_config import checked_device
+from ..files import PathLike, json_that, output_file, refuse_foreign, write_json
 from ..loading.ours_or_timm import names_config
 from . import measuring
 from .choices import CPU_RUNTIMES, CUDA_RUNTIMES, DTYPES, TRAINING_RUNTIMES
@@ -70,6 +71,9 @@ def benchmark(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )
     path = output_file(Path(out_dir, "benchmark.json"), ".json") if out_dir else None
+    if path:
+        refuse_foreign(path, json_that(lambda earlier: BenchmarkReport(**earlier)))
+        refuse_foreign_pictures([] if path.exists() else [path.with_suffix(".png")])
     # Many models in turns would push each other's kernels out of oneDNN's cache.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16384")
     if target.type == "cuda":

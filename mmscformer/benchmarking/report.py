@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..backbones import BACKBONES
+from ..data.drawing import SIGNATURE
 from ..data.tables import format_table
 from .peers import GROUPS
 
@@ -107,4 +108,4 @@ class BenchmarkReport:
             axes.set(title=setting, xlabel="Latency in ms: median and quartiles")
             axes.spines[["top", "right"]].set_visible(False)
         figure.suptitle(self.device)
-        figure.savefig(path, dpi=110)
+        figure.savefig(path, dpi=110, metadata=SIGNATURE)

@@ -14,6 +14,7 @@ from ..extras import missing_packages_explained
 from ..version import __version__
 from . import (
     analyze,
+    arguments,
     benchmark,
     check_data,
     demo,
@@ -28,6 +29,7 @@ from . import (
     train,
     warm_start,
 )
+from .mistakes import blame_options
 from .process import command_process
 
 _COMMANDS = {
@@ -64,13 +66,21 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. MMSCFORMER_DEBUG=1 keeps tracebacks."""
     args = build_parser().parse_args(argv)
+    arguments.expand_homes(args)
     try:
         with command_process(), missing_packages_explained():
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (UserError, OSError) as error:
-        if os.environ.get("MMSCFORMER_DEBUG"):
+    except Exception as error:
+        is_explained, options = (
+            isinstance(error, UserError | OSError),
+            vars(args).get("cfg_options"),
+        )
+        if os.environ.get("MMSCFORMER_DEBUG") or not (is_explained or options):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(
+            f"error: {error if is_explained else blame_options(error, args.cfg_options)}",
+            file=sys.stderr,
+        )
         return 1

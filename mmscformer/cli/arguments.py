@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..config.option_syntax import parse_options
+from ..config.option_syntax import parse_options, with_home
 
 
 def positive_integer(text: str) -> int:
@@ -59,6 +59,7 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     add_data_root(parser)
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/<config name>")
     add_launcher(parser)
+    add_device(parser)
 
 
 def add_launcher(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +93,20 @@ def add_start(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="default: a GPU if there is one, else cpu")
+    parser.add_argument(
+        "--device", help="cpu, cuda, cuda:1, mps...; default: cuda if there is a GPU, else cpu"
+    )
+
+
+def expand_homes(args: argparse.Namespace) -> None:
+    """Shells leave the ~ in ``--out=~/file`` as it is."""
+
+    def expanded(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(expanded, value))
+        return with_home(value) if isinstance(value, str) else value
+
+    vars(args).update({k: expanded(v) for k, v in vars(args).items() if k != "classes"})
 
 
 def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
@@ -110,5 +124,6 @@ def job_keywords(args: argparse.Namespace) -> dict[str, Any]:
         "work_dir": args.work_dir,
         "data_root": args.data_root,
         "launcher": args.launcher,
+        "device": args.device,
         "cfg_options": cfg_options(args),
     }

@@ -4,6 +4,7 @@ import argparse
 
 from ..apis.env import describe_environment
 from ..compat.start_up import enable_ops
+from . import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="give the fallback ops to every program in this environment, such as mmdet's tools",
     )
     change.add_argument("--disable-ops", action="store_true", help="undo --enable-ops")
+    change.add_argument(
+        "--check", action="store_true", help="try the ops, training and fusing, and print a report"
+    )
+    arguments.add_device(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    if args.check:
+        from ..checkup import check_environment
+
+        print(report := check_environment(args.device))
+        return 1 if report.failed else 0
     if args.enable_ops:
         print(f"Wrote {enable_ops()}. Every program here now finds the fallback ops.")
     elif args.disable_ops:
@@ -24,3 +34,4 @@ def run(args: argparse.Namespace) -> None:
     else:
         for name, value in describe_environment().items():
             print(f"{name:<16}{value}")
+    return 0

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..apis.train import train
+    from ..tasks import task_of
 
     runner = train(
         args.config,
@@ -53,4 +54,9 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
     # The copy in the work directory has the options applied.
     model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
-    print(f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions")
+    if task_of(runner.cfg).predict_picture and runner.cfg.get("test_dataloader"):
+        print(
+            f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions"
+        )
+    elif runner.cfg.get("test_dataloader"):
+        print(f"To score it:\n  mmscformer test {model}")

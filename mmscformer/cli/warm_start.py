@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/warm_start_<name>")
     arguments.add_start(parser)
     arguments.add_launcher(parser)
+    arguments.add_device(parser)
     arguments.add_cfg_options(parser)
 
 

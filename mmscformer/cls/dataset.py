@@ -1,5 +1,7 @@
 """Class folders, with no list files."""
 
+import hashlib
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from ..data.classes import checked_classes
 from ..data.findings import Faulty, Findings, raise_errors
 from ..data.pictures import WHITE_16_BIT, read_header, read_picture
 from ..data.progress import with_progress
+from ..data.remembered import checked_once
 from ..data.survey import Survey
 from ..data.transforms import with_our_loader
 from .inference import draw_classes
@@ -71,7 +74,10 @@ class CheckedClassFolders(BaseDataset):
         return sound, findings
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        samples, findings = self._read(decode=self.skip_bad)
+        with checked_once(self.folder):
+            samples, findings = self._read(decode=self.skip_bad)
+        listing = ascii([(path.rpartition(os.sep)[2], label) for path, label in samples])
+        self.files_digest = hashlib.sha256(listing.encode()).hexdigest()
         raise_errors(findings)
         findings.log_notes()
         return [{"img_path": path, "gt_label": label} for path, label in samples]

@@ -1,6 +1,8 @@
 """Reads the ``KEY=VALUE`` words of ``--cfg-options``. Nothing in them is evaluated."""
 
 import ast
+import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +21,19 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
                 f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before "
                 "it, and quote a value that has spaces."
             )
+        if re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
+            raise ConfigError(
+                f"--cfg-options {word}: a comma makes a list. Write a number without commas and "
+                "with a decimal point, such as 3000 or 0.001."
+            )
         options[key] = parse_value(text)
+        if isinstance(options[key], str) and "classes" not in key:
+            options[key] = with_home(options[key])
     return options
+
+
+def with_home(text: str) -> str:
+    return os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111
 
 
 def parse_value(text: str) -> Any:

@@ -55,9 +55,7 @@ def _assign(node: Any, path: list[str], value: object, key: str) -> None:
         index = int(name)
     if not rest:
         old = node[index] if isinstance(node, list) else node.get(index)
-        if isinstance(old, tuple) and isinstance(value, list):  # mmcv refuses a list for a scale.
-            value = tuple(value)
-        node[index] = ConfigDict(value=value)["value"]  # With its dicts converted.
+        node[index] = ConfigDict(value=_like(old, value))["value"]  # With its dicts converted.
         return
     child = node[index] if isinstance(node, list) else node.get(index)
     if not isinstance(child, dict | list | tuple | None) and rest != [_DELETE]:
@@ -69,6 +67,13 @@ def _assign(node: Any, path: list[str], value: object, key: str) -> None:
     changed = list(child) if is_sequence else ConfigDict(child if isinstance(child, dict) else {})
     _assign(changed, rest, value, key)
     node[index] = tuple(changed) if isinstance(child, tuple) else changed
+
+
+def _like(old: object, value: object) -> object:
+    """mmcv refuses a list for a scale, and a whole number for a probability."""
+    if isinstance(old, tuple) and isinstance(value, list):
+        return tuple(value)
+    return float(value) if type(old) is float and type(value) is int else value
 
 
 def _child(node: object, name: str) -> object:
@@ -128,7 +133,7 @@ def _unknown_key_message(path: list[str], depth: int, known: set[str], cfg: obje
         ".".join([*path[:depth], name, *path[depth + 1 :]])
         for name in difflib.get_close_matches(path[depth], names, n=1, cutoff=0.7)
     ]
-    places = [place for place, _ in _places(cfg)]
+    places = [place for place, _ in _places(cfg) if place != key]
     same_name = [place for place in places if place.endswith(f".{path[-1]}")]
     nearest = nearest or difflib.get_close_matches(key, same_name or places, n=1, cutoff=0)
     return (

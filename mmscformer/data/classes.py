@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ..errors import ConfigError
+from ..errors import ConfigError, some_of
 
 
 def checked_classes(classes: object) -> list[str]:
@@ -33,7 +33,8 @@ def check_head_sizes(model_cfg: object, classes: Sequence[str], place: str = "mo
         if is_head and size != len(classes):
             raise ConfigError(
                 f"{place}.num_classes is {size}, but the data has {len(classes)} classes. "
-                f"Set it to {len(classes)}, in every head."
+                f"If they are yours ({some_of(map(repr, classes))}), set it to {len(classes)}, in "
+                "every head. If not, give each data set metainfo=dict(classes=[...])."
             )
         for key, value in model_cfg.items():
             check_head_sizes(value, classes, f"{place}.{key}")

@@ -3,14 +3,18 @@
 import colorsys
 import math
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 
+from ..files import refuse_foreign
 from .fonts import legible, load_font
 
+SIGNATURE = {"Software": "mmscformer"}  # In the pictures that we save, to know them again.
 Colour = tuple[int, int, int]
 _MIN_SIDE = 512  # Smaller pictures are enlarged, so that text fits beside their objects.
 _MAX_TAGS = 30  # Past this, names would hide the objects, and the legend alone gives them.
@@ -62,9 +66,11 @@ def draw_overlay(
         }
     image = Image.fromarray(canvas)
     pen, text_size = ImageDraw.Draw(image), max(13, max(size) // 70)
+    # Pillow walks an outline pixel by pixel, however far it leaves the picture.
+    reach = -2 * line, max(size) + 2 * line
     for box in boxes:
         if box.is_outlined:
-            x1, y1, x2, y2 = (value * zoom for value in box.corners)
+            x1, y1, x2, y2 = np.clip(np.multiply(box.corners, float(zoom)), *reach).tolist()
             pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), None, class_colour(box.label), line)
     for box in reversed(boxes if len(boxes) <= _MAX_TAGS else []):  # The first ends on top.
         text, font_file = legible(classes[box.label], f"class {box.label}")
@@ -75,7 +81,7 @@ def draw_overlay(
         font = load_font(text_size, font_file)
         width, height = pen.textlength(text, font) + 4, text_size * 1.25
         x = max(0, min(box.corners[0] * zoom, size[0] - width))
-        y = max(0, box.corners[1] * zoom - height)
+        y = max(0, min(box.corners[1] * zoom, size[1]) - height)
         pen.rectangle((x, y, x + width, y + height), class_colour(box.label))
         pen.text((x + 2, y + height / 2), text, _INK, font, "lm")
     return _with_legend(image, classes, sorted(shown), text_size)
@@ -139,3 +145,20 @@ def draw_sheet(tiles: Iterable[tuple[str, Image.Image]], columns: int, side: int
             pen.text((left, top + caption_height / 2), text, _INK, load_font(14, font_file), "lm")
             sheet.paste(image, (left, top + caption_height))
     return sheet
+
+
+def refuse_foreign_pictures(paths: Iterable[Path]) -> None:
+    def is_signed(path: Path) -> bool:
+        with Image.open(path) as image:
+            signature = image.info.get("Software") or image.info["comment"].decode()
+        return signature == SIGNATURE["Software"]
+
+    for path in paths:
+        refuse_foreign(path, is_signed)
+
+
+def save_drawing(image: Image.Image, path: Path) -> None:
+    """As PNG or JPEG, by its suffix."""
+    (text := PngInfo()).add_text("Software", SIGNATURE["Software"])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, pnginfo=text, comment=SIGNATURE["Software"], quality=92, subsampling=0)

@@ -12,7 +12,15 @@ from mmengine.logging import MMLogger
 from ..errors import DataError
 
 _EXAMPLES_SHOWN = 5
-SKIP_REMEDY = "--skip-bad (skip_bad=True in the data set's config) leaves such pictures out."
+
+
+def switch(flag: str, setting: str | None = None) -> str:
+    """Names a reading option for whoever gets the message: only ``init`` has the flags."""
+    setting = setting or f"{flag.removeprefix('--').replace('-', '_')}=True"
+    return f"{flag} (a flag of init; in a config, give the data set {setting})"
+
+
+SKIP_REMEDY = f"{switch('--skip-bad')} leaves such pictures out."
 
 
 class Severity(Enum):

@@ -2,17 +2,19 @@
 
 import io
 import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from .findings import Fault, Faulty, Severity
+from .findings import Fault, Faulty, Severity, switch
+from .remembered import recall
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
 PICTURE_SUFFIXES = frozenset(_SUFFIXES.split())
@@ -34,12 +36,13 @@ NO_RANGE = Fault(
 EXIF_IGNORED_BY_LABELS = Fault(
     Severity.RECORD,
     "pictures with an EXIF rotation whose labels fit the stored, unrotated pixels",
-    "If the labelling tool ignored EXIF, use --ignore-exif (ignore_exif=True).",
+    f"If the labelling tool ignored EXIF, use {switch('--ignore-exif')}.",
 )
 EXIF_UNCHECKABLE = Fault(
     Severity.NOTE,
     "pictures with an EXIF rotation that their labels' size neither confirms nor rules out",
-    "They are turned upright; if the labels then miss their objects, use --ignore-exif.",
+    "They are turned upright; if the labels then miss their objects, use "
+    f"{switch('--ignore-exif')}.",
 )
 
 _ORIENTATION_TAG = 0x0112
@@ -82,12 +85,34 @@ def find_pictures(folder: Path) -> list[Path]:
     return sorted(found, key=str)
 
 
+class _PillowsLimitLifted:
+    """It is one setting for all threads, so the last reader to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers = threading.Lock(), 0
+        self._limit = Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._readers += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                Image.MAX_IMAGE_PIXELS = self._limit
+
+
+_OUR_LIMIT_ONLY = _PillowsLimitLifted()
+
+
 @contextmanager
 def open_picture(file: str | Path | io.IOBase) -> Iterator[Image.Image]:
     """Open with Pillow, under our size limit in place of its own. Any failure becomes Faulty."""
-    pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with Image.open(file) as image:  # type: ignore[arg-type]
+        with _OUR_LIMIT_ONLY, Image.open(file) as image:  # type: ignore[arg-type]
             if image.width * image.height > MAX_PIXELS:
                 raise Faulty(TOO_LARGE, f"{image.width}x{image.height}")
             yield image
@@ -95,8 +120,6 @@ def open_picture(file: str | Path | io.IOBase) -> Iterator[Image.Image]:
         raise Faulty(UNREADABLE, "not a picture in a known format, or only its start") from error
     except (OSError, SyntaxError, ValueError, EOFError, cv2.error) as error:
         raise Faulty(UNREADABLE, getattr(error, "strerror", None) or str(error)) from error
-    finally:
-        Image.MAX_IMAGE_PIXELS = pillows_limit
 
 
 def _orientation(image: Image.Image) -> int:
@@ -121,6 +144,11 @@ def _is_turned_tiff(image: Image.Image) -> bool:
 
 def read_header(path: str | Path, decode: bool = False) -> Header:
     """Check a picture quickly. It is decoded only if asked, or if it ends unexpectedly."""
+    size, *rest = recall(path, "pixels" if decode else "header", lambda: _header(path, decode))
+    return Header(tuple(size), *rest)
+
+
+def _header(path: str | Path, decode: bool) -> list[Any]:
     try:
         file = open(path, "rb")  # noqa: PTH123, SIM115  # Called once for each picture: no Path.
     except (OSError, ValueError) as error:
@@ -138,7 +166,7 @@ def read_header(path: str | Path, decode: bool = False) -> Header:
             and not 0 <= (values := np.asarray(image)).min() <= values.max() <= WHITE_16_BIT
         ):
             raise Faulty(NO_RANGE)
-        return Header(image.size, orientation, image.format or "", image.mode)
+        return [list(image.size), int(orientation), image.format or "", image.mode]
 
 
 def read_samples(path: str | Path) -> tuple[np.ndarray, int]:

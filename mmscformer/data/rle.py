@@ -35,3 +35,18 @@ def run_lengths(text: str) -> np.ndarray:
     runs = np.add.reduceat(digits << (5 * places), starts)
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     return runs
+
+
+def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
+    """The rows and columns that bound a mask, and its pixels there. No others are made."""
+    (height, _), counts = mask["size"], mask["counts"]
+    runs = run_lengths(counts.decode() if isinstance(counts, bytes) else counts)
+    runs = runs[: len(runs) // 2 * 2]  # Without any zeros at the end.
+    if not runs[1::2].any():
+        return (slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool)
+    left, runs[0] = divmod(int(runs[0]), height)
+    runs = np.append(runs, -runs.sum() % height)
+    columns = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height)
+    top, bottom = np.flatnonzero(columns.any(axis=0))[[0, -1]].tolist()
+    window = slice(top, bottom + 1), slice(left, left + len(columns))
+    return window, columns[:, window[0]].T

@@ -7,7 +7,8 @@ from ..apis.test import test
 from ..apis.train import train
 from ..config.reading import BUNDLED_DIR
 from ..extras import require
-from .shapes import draw_dataset
+from ..files import json_that, refuse_foreign
+from .shapes import draw_dataset, is_drawn
 
 _CONFIGS = {"Mask R-CNN": "maskrcnn_shapes", "Semantic FPN": "fpn_shapes"}
 
@@ -23,7 +24,14 @@ def run_demo(
     """
     for toolbox in ("mmdet.models", "mmseg.models"):
         require(toolbox)
-    data = Path(work_dir, "data")
+    work_dir = Path(work_dir).expanduser()
+    data = work_dir / "data"
+    if any(data.glob("*")):  # Then all that is here must be an earlier demo's.
+        labels = data / "train.json"
+        refuse_foreign(labels if labels.exists() else data, json_that(is_drawn))
+        for name in _CONFIGS.values():
+            for earlier in (work_dir / name / "predictions").glob("[0-9]" * 4 + ".png"):
+                earlier.unlink()
     draw_dataset(data)
     options = {"val_cfg": None, "val_dataloader": None, "val_evaluator": None}  # test() scores.
     length = {} if iterations is None else {"train_cfg.max_iters": iterations}

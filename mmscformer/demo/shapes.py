@@ -16,6 +16,9 @@ def draw_dataset(
     """Write ``images/<split>/``, ``labels/<split>/`` and ``<split>.json`` (COCO) under ``root``."""
     rng = np.random.default_rng(seed)
     categories = [{"id": i, "name": name} for i, name in enumerate(CORNERS_BY_CLASS, 1)]
+    root.mkdir(parents=True, exist_ok=True)
+    # First, so that a folder that was left half drawn is known as ours.
+    (root / "train.json").write_text(json.dumps({"images": [], "categories": categories}))
     for split, count in {"train": train, "val": val}.items():
         for kind in ("images", "labels"):
             (root / kind / split).mkdir(parents=True, exist_ok=True)
@@ -31,6 +34,15 @@ def draw_dataset(
                 annotations.append({"id": len(annotations) + 1, "image_id": image_id, **record})
         coco = {"images": images, "annotations": annotations, "categories": categories}
         (root / f"{split}.json").write_text(json.dumps(coco))
+
+
+def is_drawn(coco: dict[str, Any]) -> bool:
+    """Whether ``draw_dataset`` wrote this COCO file."""
+    names = [image["file_name"] for image in coco["images"]]
+    classes = [category["name"] for category in coco["categories"]]
+    return classes == list(CORNERS_BY_CLASS) and names == [
+        f"{i + 1:04d}.png" for i in range(len(names))
+    ]
 
 
 def _draw_scene(

@@ -4,6 +4,7 @@ from ..tasks.interface import Task
 from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
 from .inference import draw_sample, predict_picture
+from .large_pictures import LargePicturesHook
 from .metric import CheckedCocoMetric
 from .resizing import CentredResize
 from .roi_extractor import Float32RoIExtractor
@@ -37,4 +38,5 @@ TASK = Task(
     draw_sample=draw_sample,
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,
+    hooks=[LargePicturesHook],
 )

@@ -13,12 +13,14 @@ from ..data.classes import checked_classes
 from ..data.findings import raise_errors
 from ..data.holdout import Holdout
 from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.remembered import checked_once
 from ..data.survey import Survey
-from ..data.transforms import with_our_loader
+from ..data.transforms import replace_steps, with_our_loader
 from ..errors import ConfigError
 from .formats.coco_pictures import Object, Picture
 from .formats.coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
 from .formats.coco_shapes import to_rle
+from .lazy_masks import LoadLazyAnnotations
 from .objects import DrawnObject, draw_objects
 
 SOURCE_KEY = "coco_source"
@@ -52,9 +54,10 @@ class CheckedCocoDataset(CocoDataset):
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            pipeline=with_our_loader(pipeline, ignore_exif, white), lazy_init=True, **kwargs
-        )
+        steps = with_our_loader(pipeline, ignore_exif, white)
+        kept = ("with_bbox", "with_label", "with_mask", "poly2mask", "box_type")
+        steps = replace_steps(steps, "LoadAnnotations", {"type": LoadLazyAnnotations}, kept)
+        super().__init__(pipeline=steps, lazy_init=True, **kwargs)
         if self.backend_args or self.return_classes or self.data_prefix.get("seg"):
             raise ConfigError(
                 "CheckedCocoDataset reads boxes and masks from local files. For backend_args, "
@@ -91,7 +94,9 @@ class CheckedCocoDataset(CocoDataset):
         return coco
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        coco = self._read()
+        with checked_once(self.source.ann_file, self.source.images) as checks:
+            coco = self._read()
+        self.files_digest = checks.digest
         raise_errors(coco.findings)
         coco.findings.log_notes()
         self.cat_ids = coco.category_ids

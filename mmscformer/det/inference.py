@@ -1,56 +1,21 @@
 """Runs a detector on one picture, with never more than one full-size mask in memory."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from mmdet.models import BaseDetector, FCNMaskHead
+from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from PIL import Image
 from pycocotools import mask as mask_utils
-from torch import Tensor, nn
 
-from ..data import rle
 from ..tasks.interface import Found, Prediction
+from .large_pictures import encoded, masks_as_run_lengths
+from .lazy_masks import RunLengthMasks
 from .objects import DrawnObject, draw_objects, object_map
 
 _DRAWN_SCORE = 0.3
-
-
-@contextmanager
-def _masks_as_run_lengths(model: nn.Module) -> Iterator[None]:
-    """mmdet pastes all of a picture's masks into one array: 2.4 GB for 100 at 24 megapixels."""
-    heads: list[FCNMaskHead] = [module for module in model.modules() if type(module) is FCNMaskHead]
-    for head in heads:
-
-        def paste_each(
-            mask_preds: Tensor,
-            bboxes: Tensor,
-            labels: Tensor,
-            _head: FCNMaskHead = head,
-            **options: Any,
-        ) -> list[rle.Rle]:
-            paste = FCNMaskHead._predict_by_feat_single
-            # Slices, since it rescales the boxes in place.
-            rows = (slice(i, i + 1) for i in range(len(bboxes)))
-            masks = (paste(_head, mask_preds[r], bboxes[r], labels[r], **options) for r in rows)
-            return [_encoded(mask[0]) for mask in masks]
-
-        head._predict_by_feat_single = paste_each
-    try:
-        yield
-    finally:
-        for head in heads:
-            del head._predict_by_feat_single
-
-
-def _encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
-    if isinstance(mask, dict):
-        return mask
-    return rle.encode(torch.as_tensor(mask).cpu().numpy().astype(bool, copy=False))
 
 
 def _objects(instances: InstanceData, score_threshold: float) -> list[tuple[DrawnObject, float]]:
@@ -59,13 +24,15 @@ def _objects(instances: InstanceData, score_threshold: float) -> list[tuple[Draw
     scores = instances.scores.tolist() if has_scores else [1.0] * len(instances.labels)
     boxes = getattr(instances.bboxes, "tensor", instances.bboxes).tolist()
     masks = instances.get("masks")
+    if isinstance(masks, RunLengthMasks) and not masks.is_decoded:
+        masks = masks.rles
     masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks
     return [
         (
             DrawnObject(
                 int(instances.labels[i]),
                 boxes[i],
-                None if masks is None else _encoded(masks[i]),
+                None if masks is None else encoded(masks[i]),
                 f"{scores[i]:.2f}" if has_scores else "",
             ),
             scores[i],
@@ -84,7 +51,7 @@ def predict_picture(
     score_threshold: float,
     **_: object,
 ) -> Prediction:
-    with _masks_as_run_lengths(model):
+    with masks_as_run_lengths(model):
         instances = model.test_step(batch)[0].pred_instances
     found = _objects(instances, score_threshold)
     records = []

@@ -17,8 +17,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ..data.findings import raise_errors
+from ..data.remembered import checked_once
 from ..data.tables import format_table
 from ..errors import ConfigError
+from ..files import json_that, refuse_foreign
 from .dataset import SOURCE_KEY
 from .formats.coco_pictures import Picture
 from .formats.coco_reader import CocoSource, read_coco, require_objects
@@ -78,6 +80,9 @@ class CheckedCocoMetric(CocoMetric):
             prefix=prefix,
         )
         self.ann_file = ann_file
+        for kind in kinds if outfile_prefix else ():
+            is_results = json_that(lambda records: all(each["score"] >= 0 for each in records))
+            refuse_foreign(Path(f"{outfile_prefix}.{kind}.json"), is_results)
 
     @property
     def dataset_meta(self) -> dict[str, Any] | None:
@@ -98,7 +103,8 @@ class CheckedCocoMetric(CocoMetric):
             source = CocoSource(self.ann_file, None, meta["classes"], masks=False)
         else:
             raise ConfigError("CheckedCocoMetric needs an ann_file, or a CheckedCocoDataset.")
-        self.truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
+        with checked_once(source.ann_file, source.images):
+            self.truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
         if not self.format_only:
             require_objects(self.truth)
         raise_errors(self.truth.findings)

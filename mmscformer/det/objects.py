@@ -8,7 +8,7 @@ from PIL import Image
 from pycocotools import mask as mask_utils
 
 from ..data.drawing import Box, draw_overlay
-from ..data.rle import Rle
+from ..data.rle import Rle, decode_window
 
 _MAX_BOXES_OVER_MASKS = 30
 
@@ -25,9 +25,8 @@ def object_map(rles: Sequence[Rle | None], height: int, width: int) -> np.ndarra
     numbers = np.zeros((height, width), np.uint16)
     masked = [(number, rle) for number, rle in enumerate(rles, 1) if rle is not None]
     for number, rle in sorted(masked, key=lambda item: -int(mask_utils.area(item[1]))):
-        x, y, box_width, box_height = map(int, mask_utils.toBbox(rle))
-        window = slice(y, y + box_height), slice(x, x + box_width)
-        np.copyto(numbers[window], number, where=mask_utils.decode(rle)[window].view(bool))
+        window, pixels = decode_window(rle)
+        np.copyto(numbers[window], number, where=pixels)
     return numbers
 
 

@@ -4,6 +4,8 @@ The loader's batch is made ``accumulate`` times larger and is run in pieces. Len
 intervals and EMA all count iterations, so none of them needs rescaling.
 """
 
+import math
+
 import torch
 from mmengine.model import BaseModel
 from mmengine.optim import OptimWrapper
@@ -27,8 +29,14 @@ def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSourc
     if not isinstance(loader, dict) or runner.cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
         raise ConfigError(UNSUITED)
     size = loader.get("batch_size", 1)
-    pieces = resolve_accumulation(requested, size * runner.world_size, recipe_batch_of(runner))
-    replace_train_loader(runner, enlarged := {**loader, "batch_size": size * pieces})
+    recipe_batch, ranks = recipe_batch_of(runner), runner.world_size
+    if requested == "auto" and recipe_batch and recipe_batch > size * ranks:
+        share = round(recipe_batch / ranks)  # As near as the ranks divide it, in smaller pieces.
+        pieces = math.ceil(share / size)
+    else:
+        pieces = resolve_accumulation(requested, size * ranks, recipe_batch)
+        share = size * pieces
+    replace_train_loader(runner, enlarged := {**loader, "batch_size": share})
     return enlarged, pieces
 
 

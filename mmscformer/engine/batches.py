@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from mmengine.dist import get_rank, get_world_size
 from torch.utils.data import DataLoader, Dataset
@@ -17,24 +17,44 @@ Batch = Any  # Whatever the loader's collate_fn gives.
 LoaderSource = DataLoader | dict[str, Any]
 
 
-class _SeededBatches(Dataset[list[Batch]]):
-    """Maps (step, sample indices) to that step's micro-batches, the same in any process."""
+class _Piece(NamedTuple):
+    """One micro-batch of a step. A worker makes one at a time: a whole step can take gigabytes."""
 
-    def __init__(
-        self, dataset: Dataset, collate: Callable[..., Batch], seed: int, micro_batch_size: int
-    ) -> None:
+    step: int
+    number: int
+    is_last: bool
+    indices: Indices
+
+
+class _SeededBatches(Dataset[tuple[Batch, bool]]):
+    """Maps a piece to its batch, the same in any process, and whether it ends its step."""
+
+    def __init__(self, dataset: Dataset, collate: Callable[..., Batch], seed: int) -> None:
         self.dataset = dataset
         self.collate = collate
         self.seed = seed
         self.rank = get_rank()
-        self.micro_batch_size = micro_batch_size
 
-    def __getitem__(self, request: tuple[int, Indices]) -> list[Batch]:
-        step, indices = request
-        reseed(self.seed, Purpose.BATCH, self.rank, step)
-        samples = [self.dataset[index] for index in indices]
-        size = self.micro_batch_size or len(samples)
-        return [self.collate(samples[i : i + size]) for i in range(0, len(samples), size)]
+    def __getitem__(self, piece: _Piece) -> tuple[Batch, bool]:
+        reseed(self.seed, Purpose.BATCH, self.rank, piece.step, piece.number)
+        return self.collate([self.dataset[index] for index in piece.indices]), piece.is_last
+
+
+def _pieces(steps: Iterable[tuple[int, Indices]], size: int) -> Iterator[_Piece]:
+    """Dealt in turn, as among ranks, which parts the copies that RepeatAugSampler puts in a row."""
+    for step, indices in steps:
+        count = math.ceil(len(indices) / size) if size else 1
+        for number in range(count):
+            yield _Piece(step, number, number == count - 1, indices[number::count])
+
+
+def _whole_steps(loaded: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
+    batches = []
+    for batch, is_last in loaded:
+        batches.append(batch)
+        if is_last:
+            yield batches
+            batches = []
 
 
 def _unchanged(batch: Batch) -> Batch:
@@ -79,9 +99,9 @@ def load_batches(
     step_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
     micro_batch_size = math.ceil(step_size / accumulate) if accumulate > 1 else 0
     feed = DataLoader(
-        _SeededBatches(loader.dataset, loader.collate_fn, seed, micro_batch_size),
+        _SeededBatches(loader.dataset, loader.collate_fn, seed),
         batch_size=None,
-        sampler=enumerate(indices, first_step),
+        sampler=_pieces(enumerate(indices, first_step), micro_batch_size),
         collate_fn=_unchanged,
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
@@ -91,4 +111,4 @@ def load_batches(
         prefetch_factor=loader.prefetch_factor,
     )
     with stop_signals_deferred():
-        return iter(feed)
+        return _whole_steps(iter(feed))

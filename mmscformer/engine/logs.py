@@ -1,6 +1,7 @@
 """What a run tells its user."""
 
 import logging
+import math
 import time
 
 from mmengine.hooks import EMAHook, LoggerHook
@@ -44,13 +45,15 @@ class PacedLoggerHook(LoggerHook):
 def log_departures_from_recipe(runner: Runner, is_resumed: bool) -> None:
     """State the total batch against the recipe's, and whether the backbone starts from scratch."""
     logger, total, recipe = runner.logger, runner.total_batch, runner.recipe_batch
-    per_process = total // runner.world_size // runner.accumulate
+    per_process = math.ceil(total / runner.world_size / runner.accumulate)
     message = (
         f"Total batch: {total} ({runner.world_size} process(es) x {per_process} pictures x "
         f"{runner.accumulate} accumulated)."
     )
     if recipe is None or total == recipe:
         logger.info(message + (f" The recipe's is {recipe}." if recipe else ""))
+    elif runner.cfg.get("accumulate") == "auto":
+        logger.info(f"{message} No nearer to the recipe's {recipe} divides among the processes.")
     elif runner.auto_scale_lr.get("enable"):
         logger.info(f"{message} The recipe's is {recipe}; the learning rate is scaled to match.")
     else:

@@ -6,8 +6,10 @@ They work under mmengine's Runner too.
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any, NoReturn
 
+from mmengine.dist import all_gather_object
 from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..backbones.norms import is_from_one_value_norm
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError, UserError
 from ..weights.reading import meta_of
 from ..weights.records import Meta
 from . import divergence
@@ -27,7 +29,10 @@ from .mmengine_private import set_position
 from .parts import bare_model
 from .resuming import restore_position
 from .seeding import Purpose, reseed
+from .side_channel import exit_if_a_rank_fails
 from .signals import StopRequest, TrainingStopped
+
+_BAD_DATA = 255  # Among the ranks it stands in for a signal's number, and outranks any.
 
 
 class _ValidationAbandoned(Exception):
@@ -39,19 +44,21 @@ class _LoopHook(Hook):
 
     def __init__(self, loop: "SafeLoop") -> None:
         self.loop = loop
-        self.shared_batches = 0
+        self.polls_left = 0
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self.loop.loaded_meta = meta_of(checkpoint)
 
     def before_val_epoch(self, runner: Runner) -> None:
         # The ranks can agree only during the batches that all of them have.
-        self.shared_batches = -largest_over_ranks(-len(runner.val_dataloader))[0]
+        self.polls_left = -largest_over_ranks(-len(runner.val_dataloader))[0]
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Batch = None) -> None:
         """Ends a validation on a stop request: it can take longer than a scheduler waits."""
-        if batch_idx < self.shared_batches and self.loop.poll_stop_request():
-            raise _ValidationAbandoned
+        if self.polls_left:
+            self.polls_left -= 1
+            if self.loop.poll_stop_request():
+                raise _ValidationAbandoned
 
 
 class SafeLoop:
@@ -74,9 +81,12 @@ class SafeLoop:
     _stop_request = StopRequest()
     _stop_signal = 0
     _skipped_steps = 0
+    _first_iter = 0
+    _bad_data: Exception | None = None
 
     def _prepare(self, runner: Runner, dataloader: LoaderSource) -> LoaderSource:
-        runner.register_hook(_LoopHook(self))
+        self._hook = _LoopHook(self)
+        runner.register_hook(self._hook)
         dataloader, self.accumulate = with_accumulation(runner, dataloader)
         return dataloader
 
@@ -85,7 +95,8 @@ class SafeLoop:
             restore_position(self.runner, self.loaded_meta, "The checkpoint")
             if hasattr(self.dataloader.sampler, "seed"):  # It was built before the seed was read.
                 self.dataloader.sampler.seed = self.loaded_meta.get("seed", self.runner.seed)
-        with StopRequest() as self._stop_request:
+        self._first_iter = self.iter
+        with exit_if_a_rank_fails(), StopRequest() as self._stop_request:
             self.runner.call_hook("before_train")
             if self.validation_pending:
                 self._validate()
@@ -99,11 +110,22 @@ class SafeLoop:
 
     def poll_stop_request(self) -> bool:
         """Whether any rank has been asked to stop. All of them must call it."""
-        (self._stop_signal,) = largest_over_ranks(self._stop_request.signal_number)
+        reason = _BAD_DATA if self._bad_data else self._stop_request.signal_number
+        (self._stop_signal,) = largest_over_ranks(reason)
         return bool(self._stop_signal)
 
     def _load(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
-        return load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
+        steps = load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
+        while True:
+            try:
+                pieces = next(steps, None)
+            except Exception as error:  # Whatever it is, the weights are sound.
+                pieces, self._bad_data = None, error
+            if self.poll_stop_request() and self._stop_signal == _BAD_DATA:
+                self._save_and_exit()
+            if pieces is None:
+                return
+            yield pieces
 
     def _step(self, batch_idx: int, pieces: list[Batch]) -> None:
         runner = self.runner
@@ -169,7 +191,12 @@ class SafeLoop:
         divergence.check_weights(bare_model(self.runner), self.iter)
         try:
             self.metrics = self.runner.val_loop.run()
-        except _ValidationAbandoned:
+        except (_ValidationAbandoned, DataError, OSError) as error:
+            if not isinstance(error, _ValidationAbandoned):
+                if not self._hook.polls_left:  # The other ranks are past hearing of it.
+                    raise
+                self._bad_data = error
+                self.poll_stop_request()
             for hook in self.runner.hooks:
                 if isinstance(hook, EMAHook):  # It has swapped the averaged weights in.
                     hook.after_val_epoch(self.runner)
@@ -177,17 +204,34 @@ class SafeLoop:
         self.validation_pending = False
         self.poll_stop_request()  # Computing the metrics can take minutes.
 
-    def _save_and_exit(self) -> NoReturn:
+    def _save(self) -> Path:
         if hasattr(self.runner, "save_for_stop"):
-            path = self.runner.save_for_stop()
-        else:
-            path = checkpoint_hook_of(self.runner).save_for_stop(self.runner)
+            return self.runner.save_for_stop()
+        return checkpoint_hook_of(self.runner).save_for_stop(self.runner)
+
+    def _save_and_exit(self) -> NoReturn:
+        if self._stop_signal == _BAD_DATA:
+            self._save_and_report_bad_data()
+        path = self._save()
         self.runner.logger.info(
             f"Stopped after iteration {self.iter} and saved {path}. Continue with --resume."
         )
         for hook in self.runner.hooks:
             hook.after_run(self.runner)  # Lets the log back ends flush.
         raise TrainingStopped(self._stop_signal, path)
+
+    def _save_and_report_bad_data(self) -> NoReturn:
+        error, self._bad_data, saved = self._bad_data, None, ""
+        # An OSError from a data worker has that one's traceback above its message.
+        own = str(error) if isinstance(error, UserError) else str(error).strip().split("\n")[-1]
+        message = next(each for each in all_gather_object(error and own) if each is not None)
+        if self.iter > self._first_iter and not is_between_updates(self.runner.optim_wrapper):
+            saved = f"Iteration {self.iter} is saved in {self._save()}. Continue with --resume."
+        if error is None or (isinstance(error, DataError | OSError) and saved):
+            raise DataError(f"{message}\n{saved}".strip()) from error
+        if saved:
+            self.runner.logger.info(saved)
+        raise error
 
 
 @LOOPS.register_module()

@@ -1,7 +1,9 @@
 """What a run was trained on and how, as plain data: in its checkpoints, and in run.json."""
 
+import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..weights.checkpoint import run_of
 from ..weights.records import InitialWeights, Meta, RunRecord
 from ..weights.whole_model import arch_of
 from .checkpoint_format import to_plain
+from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
 # Where the files are, and what changes speed or memory but not the result.
@@ -62,6 +65,7 @@ def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
         "arch": arch_of(runner.bare_model),
         "recipe": recipe_of(runner.cfg),
         "samples": {k: len(loop.dataloader.dataset) for k, loop in loaders.items() if loop},
+        "data_digest": on_main_rank(lambda: _digest(runner.train_dataloader.dataset)),
         "total_batch": runner.total_batch,
         "accumulate": runner.accumulate,
         "iterations": runner.max_iters,
@@ -73,11 +77,30 @@ def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
         initial_weights={"source": "not recorded", "run": None}
     )
     has_changed = any(before.get(key) != record.get(key) for key in ("recipe", "samples"))
+    now = record["samples"]["train"]
+    then = before.get("samples", {}).get("train", now)
+    if then != now or before.get("data_digest") not in (None, record["data_digest"]):
+        has_changed = True
+        runner.logger.warning(
+            f"The training data has changed since the checkpoint ({then:,} samples then, {now:,} "
+            "now), so this is no longer the same run. If that is a mistake, stop and restore it."
+        )
     return {
         **record,
         "changed_on_resume": has_changed or before.get("changed_on_resume", False),
         "initial_weights": before.get("initial_weights"),
     }
+
+
+def _digest(dataset: object) -> str:
+    """Of the annotation files, and of what our readers found in the pictures, wherever they lie."""
+    inner = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
+    parts = [_digest(each) for each in inner if each is not None]
+    digest = hashlib.sha256(repr([*parts, getattr(dataset, "files_digest", "")]).encode())
+    with suppress(OSError, TypeError), Path(getattr(dataset, "ann_file", "")).open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
 
 
 def _initial_weights(runner: Runner) -> InitialWeights | None:

@@ -1,12 +1,13 @@
 """The Runner that bundled configs name in ``runner_type``."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmengine.device import get_device
 from mmengine.dist import barrier, is_distributed, is_main_process
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
@@ -20,11 +21,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..backbones import backbones_in
 from ..backbones.compiling import compile_backbones
+from ..compat.device import device_kind, running_on
 from ..config.models import bad_model_explained
 from ..config.reading import escape_templates
 from ..errors import ConfigError
-from ..files import atomic_write
+from ..files import atomic_write, json_that, refuse_foreign, sole_use_of
 from ..optim.layer_decay import StagedLayerDecay, is_stock_layer_decay
+from ..optim.precision import SafeAmpOptimWrapper
 from ..weights import Checkpoint, CheckpointSource, transfer
 from ..weights.pretrained_init import checked_pretrained_init
 from ..weights.reading import MapLocation
@@ -39,8 +42,9 @@ from .checkpoint_hook import SafeCheckpointHook, checkpoint_hook_of
 from .datasets import build_dataset
 from .loops import ResumableEpochLoop, ResumableIterLoop, SafeLoop
 from .mmengine_private import OpenRunner
-from .run_record import begin_record, write_record
+from .run_record import RECORD_NAME, begin_record, write_record
 from .seeding import Purpose, reseed
+from .side_channel import all_ranks_here
 from .signals import shielded
 from .start import Start, check_can_resume, fine_tunes, plan_start
 
@@ -50,6 +54,7 @@ REPLACEMENTS = {
     "IterBasedTrainLoop": ResumableIterLoop,
     "CheckpointHook": SafeCheckpointHook,
     "LoggerHook": logs.PacedLoggerHook,
+    "AmpOptimWrapper": SafeAmpOptimWrapper,
 }
 
 
@@ -61,7 +66,7 @@ def _with_our_type(cfg: Any) -> Any:
 
 
 def check_amp_device() -> None:
-    if get_device() in ("cpu", "mps"):
+    if device_kind() in ("cpu", "mps"):
         raise ConfigError(
             "AmpOptimWrapper needs a CUDA GPU, and PyTorch finds none; --amp also serves a CPU "
             "that has bfloat16. To train in float32, leave --amp out, or give --cfg-options "
@@ -74,8 +79,8 @@ class MMSCFormerRunner(OpenRunner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
     Beyond mmengine's config keys it reads ``accumulate``, ``restart``, ``pretraining``,
-    ``compile_backbone``, ``class_layers`` and ``heads_from``. ``resume`` may also be 'auto' or a
-    file.
+    ``compile_backbone``, ``class_layers``, ``heads_from`` and ``run_device``. ``resume`` may also
+    be 'auto' or a file.
     """
 
     accumulate = 1
@@ -93,12 +98,20 @@ class MMSCFormerRunner(OpenRunner):
     checkpoint_hook = property(checkpoint_hook_of)
     save_checkpoint = saving.save_checkpoint
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.run_device = (kwargs.get("cfg") or {}).get("run_device")
+        with running_on(self.run_device):
+            super().__init__(*args, **kwargs)
+
     @property
     def config_copy(self) -> Path:
         """Where training writes the config in full: never over the user's own file."""
         source = Path(self.cfg.filename or "config.py")
         copy = Path(self.work_dir, source.name).with_suffix(".py")
         may_be_theirs = copy.resolve() == source.resolve() or not self.cfg.filename
+        if copy.is_file():  # A copy has no bases or comments, and names its work directory.
+            starts = set(re.findall(rb"^(_base_|#|work_dir)", copy.read_bytes(), re.MULTILINE))
+            may_be_theirs |= starts != {b"work_dir"}
         return Path(self.log_dir, copy.name) if may_be_theirs else copy
 
     # Building
@@ -106,7 +119,7 @@ class MMSCFormerRunner(OpenRunner):
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed and not is_distributed():
             distributed.check_launcher(self.launcher)
-            if get_device() == "cpu":
+            if device_kind() == "cpu":
                 distributed.start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
         super().setup_env(env_cfg)
         self.make_timestamp_unique()
@@ -128,7 +141,7 @@ class MMSCFormerRunner(OpenRunner):
         return logger
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
-        if self.distributed and get_device() == "cpu" and not is_model_wrapper(model):
+        if self.distributed and device_kind() == "cpu" and not is_model_wrapper(model):
             self.logger.info("SyncBN needs GPUs: on the CPU each process keeps its own statistics.")
             model = revert_sync_batchnorm(model)
             default = {
@@ -169,7 +182,8 @@ class MMSCFormerRunner(OpenRunner):
             loop = dict(loop)
             loop["type"] = "EpochBasedTrainLoop" if loop.pop("by_epoch") else "IterBasedTrainLoop"
         reseed(self.seed, Purpose.SAMPLER, self.rank, 0)
-        built = super().build_train_loop(_with_our_type(loop))
+        with all_ranks_here():
+            built = super().build_train_loop(_with_our_type(loop))
         if isinstance(built, SafeLoop):
             self.accumulate = built.accumulate
         elif self.cfg.get("accumulate", 1) != 1:
@@ -178,20 +192,23 @@ class MMSCFormerRunner(OpenRunner):
             raise too_small_for_a_batch(loader)  # Before a scheduler divides by its length.
         return built
 
+    build_val_loop = all_ranks_here()(Runner.build_val_loop)
+    build_test_loop = all_ranks_here()(Runner.build_test_loop)
+
     def build_optim_wrapper(self, optim_wrapper: OptimWrapper | dict[str, Any]) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
             check_amp_device()
         is_for_others = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
         if is_for_others and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
-        return super().build_optim_wrapper(optim_wrapper)
+        return super().build_optim_wrapper(_with_our_type(optim_wrapper))
 
     def dump_config(self) -> None:
         """Copy the config into the work directory, once a training run is sure to start."""
         if self._start is None or not is_main_process():
             return
         portable = self.cfg.copy()
-        for key in ("resume", "restart", "launcher"):  # They describe this start, not the run.
+        for key in ("resume", "restart", "launcher", "run_device"):  # Of this start alone.
             portable.pop(key, None)
         with atomic_write(self.config_copy) as file:
             file.write(escape_templates(portable.pretty_text).encode())
@@ -199,6 +216,20 @@ class MMSCFormerRunner(OpenRunner):
     # Starting
 
     def train(self) -> nn.Module:
+        with ExitStack() as locks, running_on(self.run_device):
+            distributed.on_main_rank(lambda: self._claim_folders(locks))
+            return self._train()
+
+    def test(self) -> dict[str, Any]:
+        with running_on(self.run_device):
+            return super().test()
+
+    def _claim_folders(self, locks: ExitStack) -> None:
+        for folder in {Path(self.work_dir).resolve(), self.checkpoint_hook.folder(self).resolve()}:
+            locks.enter_context(sole_use_of(folder, "--work-dir"))
+        refuse_foreign(Path(self.work_dir, RECORD_NAME), json_that(lambda run: "recipe" in run))
+
+    def _train(self) -> nn.Module:
         self._start = distributed.on_main_rank(self._plan_start)
         self.resume_setting = self._start.resume_from is not None
         if (seed := self._start.seed) is not None:  # Before the sampler is built from it.

@@ -15,9 +15,10 @@ class Purpose(IntEnum):
     STEP = 2
 
 
-def reseed(seed: int, purpose: Purpose, rank: int, step: int) -> None:
+def reseed(seed: int, purpose: Purpose, rank: int, step: int, piece: int = 0) -> None:
     """Seed Python's, NumPy's and PyTorch's global generators."""
-    words = np.random.SeedSequence([seed, int(purpose), rank, step]).generate_state(6)
+    place = [seed, int(purpose), rank, step, *([piece] if piece else [])]
+    words = np.random.SeedSequence(place).generate_state(6)
     python_seed, _, torch_seed = words.view(np.uint64).tolist()
     random.seed(python_seed)
     np.random.seed(words[2:4])

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the training loop honours between steps."""
+"""Turns SIGTERM, Ctrl-C and a closed terminal into a request that is honoured between steps."""
 
 import os
 import signal
@@ -10,7 +10,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_HANG_UP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
 # A launcher may pass on a Ctrl-C that the terminal has already delivered.
 _ECHO_SECONDS = 1.0
 _CAN_TELL_SENDER = hasattr(signal, "sigwaitinfo")
@@ -35,7 +36,9 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _STOP_SIGNALS}
+            under_nohup = [each for each in _HANG_UP if signal.getsignal(each) is signal.SIG_IGN]
+            numbers = [each for each in _STOP_SIGNALS if each not in under_nohup]
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -75,7 +78,8 @@ class ShieldedWorkerInit:
         self.inner = inner
 
     def __call__(self, worker_id: int) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGINT, *_HANG_UP):
+            signal.signal(number, signal.SIG_IGN)
         if _CAN_TELL_SENDER:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             signal.signal(signal.SIGTERM, lambda *_: None)

@@ -1,6 +1,7 @@
 """A trained model, ready for new pictures."""
 
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DefaultScope
 
+from ..compat.device import checked_device
 from ..config.datasets import leaf_datasets
 from ..config.reading import ConfigSource, load_config
 from ..data.classes import checked_classes
@@ -18,13 +20,18 @@ from ..data.pictures import WHITE_16_BIT, read_picture
 from ..data.transforms import LoadPicture, replace_steps, step_name
 from ..deploy.fusion import fuse_in_place
 from ..errors import ConfigError, DataError
-from ..loading.from_config import checked_device, load_trained
+from ..loading.from_config import load_trained
 from ..tasks import task_of
 from ..tasks.interface import Prediction
+
+# mmengine's scope is one for the process, and a mask head is patched while it runs.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Predictor:
     """Loads a model once, to be called on pictures. It needs none of the data.
+
+    Threads may share it: they read their pictures at once, and take turns at the model.
 
     Args:
         config: A path, a bundled config's name, or a Config.
@@ -72,8 +79,9 @@ class Predictor:
             )
         self._loader = LoadPicture(steps[0].get("to_float32", False))
 
-        trained = load_trained(cfg, checkpoint)
-        with DefaultScope.overwrite_default_scope(self._scope):
+        _lower_score_floors(cfg.model.get("test_cfg"), score_threshold)
+        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope):
+            trained = load_trained(cfg, checkpoint)
             self._pipeline = Compose([s for s in steps[1:] if not step_name(s).startswith("Load")])
         # A classifier's bare weights name no classes, so its outputs go by number.
         self.classes = checked_classes(trained.classes or list(range(trained.outputs)) or None)
@@ -96,7 +104,7 @@ class Predictor:
             path = os.fspath(picture)
             with faults_as_errors(path):
                 pixels = read_picture(path, white=self._white)
-        with DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
+        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
             try:
                 sample = self._pipeline(
                     self._loader.attach(pixels, {"img_path": path, "img_id": 0})
@@ -114,3 +122,12 @@ class Predictor:
                 score_threshold=self.score_threshold,
                 top_k=self.top_k,
             )
+
+
+def _lower_score_floors(test_cfg: object, threshold: float) -> None:
+    """A detector drops what scores under its own ``score_thr`` before we see it."""
+    if isinstance(test_cfg, dict):
+        if "score_thr" in test_cfg:
+            test_cfg["score_thr"] = min(test_cfg["score_thr"], threshold)
+        for inner in test_cfg.values():
+            _lower_score_floors(inner, threshold)

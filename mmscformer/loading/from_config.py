@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
-from mmengine.device import get_device
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor
 
+from ..compat.device import checked_device as checked_device
 from ..config.datasets import configured_classes, leaf_datasets
 from ..config.models import bad_model_explained
 from ..config.reading import ConfigSource, load_config
@@ -92,13 +92,3 @@ def normalisation_of(model: BaseModel) -> tuple[Tensor, Tensor, bool]:
     is_bgr = not any(getattr(preprocessor, name, False) for name in to_rgb)
     mean = getattr(preprocessor, "mean", torch.zeros(()))
     return mean / 255, getattr(preprocessor, "std", torch.ones(())) / 255, is_bgr
-
-
-def checked_device(name: str | None) -> torch.device:
-    """The device that ``name`` gives; by default a GPU if there is one."""
-    try:
-        device = torch.device(name or get_device())
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"Cannot use the device {name!r}: {error}. Try --device cpu.") from error
-    return device

@@ -12,7 +12,7 @@ import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
-from .bfloat16 import cpu_has_bfloat16
+from .precision import cpu_has_bfloat16
 
 # Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.775, 2.0315, 5

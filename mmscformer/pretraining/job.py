@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 
 from ..apis.train import train
 from ..backbones import backbone_config
+from ..compat.device import running_on
 from ..engine.checkpoint_folder import outline_folder
 from ..engine.distributed import on_main_rank
 from ..errors import CheckpointError, ConfigError
@@ -76,8 +77,8 @@ def warm_start(
         force: Replace ``output`` if it exists.
         float16: Store the weights in half the space.
         work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
-        job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher`` and ``cfg_options``, as
-            for ``train``.
+        job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher``, ``device`` and
+            ``cfg_options``, as for ``train``.
     """
     path = output_file(output, *WEIGHT_SUFFIXES, force=force)
     for name, value, least in (("steps", steps, 1), ("batch_size", batch_size, 2)):
@@ -91,7 +92,8 @@ def warm_start(
     )
     dataset["shares"] = None if shares is None else list(shares)
     model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
-    cfg = warm_start_config(model, dataset, steps, batch_size, seed)
+    with running_on(job.get("device")):
+        cfg = warm_start_config(model, dataset, steps, batch_size, seed)
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}")).expanduser()
     if _resumes_adamw_recipe(job.get("resume"), folder):
         follow_adamw_recipe(cfg)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.device import get_device
+
+from ..compat.device import gets_gpu_plan
 
 # Steps, crops in a batch, the largest crop, and data workers.
 _CPU_PLAN, _GPU_PLAN = (1000, 16, 128, 0), (5000, 64, 224, 4)
@@ -17,7 +18,7 @@ def warm_start_config(
     seed: int,
 ) -> Config:
     default_steps, default_batch, max_crop_size, workers = (
-        _CPU_PLAN if get_device() == "cpu" else _GPU_PLAN
+        _GPU_PLAN if gets_gpu_plan() else _CPU_PLAN
     )
     steps = steps or default_steps
     warm_up = min(100, steps // 20) + 2

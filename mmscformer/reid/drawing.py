@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..data.drawing import draw_sheet
+from ..data.drawing import draw_sheet, save_drawing
 from ..data.pictures import read_picture
 from .layouts import Shot
 from .ranking import Ranking
@@ -35,8 +35,7 @@ def draw_rankings(
             word, colour = ("right", _CORRECT) if shot.identity == query.identity else ("", _WRONG)
             line.append((f"{number}: {shot.identity:04d} {word}", _tile(shot, colour)))
         tiles += line + [("", Image.new("RGB", _SIZE, "white"))] * (_TOP + 1 - len(line))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draw_sheet(tiles, _TOP + 1, max(_SIZE) + 2 * _BORDER).save(path)
+    save_drawing(draw_sheet(tiles, _TOP + 1, max(_SIZE) + 2 * _BORDER), path)
 
 
 def _tile(shot: Shot, colour: str) -> Image.Image:

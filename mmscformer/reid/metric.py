@@ -12,6 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
 from ..config.datasets import metric_configs
+from ..data.drawing import refuse_foreign_pictures
 from ..errors import ConfigError, DataError
 from .drawing import draw_rankings
 from .layouts import Shot
@@ -37,6 +38,7 @@ class CrossModalRetrieval(BaseMetric):
         if not protocols or not set(protocols) <= set(PROTOCOLS):
             raise ConfigError(f"protocols must be some of {list(PROTOCOLS)}, not {protocols!r}.")
         self.protocols, self.show_dir = protocols, show_dir
+        refuse_foreign_pictures(Path(show_dir, f"{name}.png") for name in protocols if show_dir)
 
     def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         self.results += [(each["shot"], each["feature"].cpu().numpy()) for each in data_samples]

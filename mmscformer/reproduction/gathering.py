@@ -8,10 +8,18 @@ from typing import Any
 
 from ..engine.run_record import RECORD_NAME
 from ..errors import ConfigError, DataError
-from ..files import PathLike, atomic_write, output_file, path_list, write_json
+from ..files import (
+    PathLike,
+    atomic_write,
+    json_that,
+    output_file,
+    path_list,
+    refuse_foreign,
+    write_json,
+)
 from ..weights.records import RunRecord
 from . import recipes
-from .report import TableReport
+from .report import LEGEND, TableReport
 
 
 def _retrieval(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
@@ -58,6 +66,11 @@ def gather_table(
     }
     if path and path.with_suffix(".json").name in readers:
         raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
+    if path:
+        refuse_foreign(path, lambda earlier: earlier.read_bytes().startswith(LEGEND.encode()))
+        refuse_foreign(
+            path.with_suffix(".json"), json_that(lambda old: set(old) == {"tables", "notes"})
+        )
     report = TableReport()
     folders = path_list(work_dirs)
     for file in dict.fromkeys(_result_files(folders, readers, report)):

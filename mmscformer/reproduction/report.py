@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 PAPER_RESULTS = Path(__file__).with_name("paper_results.json")
+LEGEND = "Each cell is **ours** / the paper's / the difference."
 _TITLES = {
     "classification": "ImageNet-1K",
     "robustness": "Robustness (lower mCE is better)",
@@ -74,7 +75,7 @@ class TableReport:
             self.notes.append(text)
 
     def __str__(self) -> str:
-        lines = ["Each cell is **ours** / the paper's / the difference."]
+        lines = [LEGEND]
         footnotes: list[str] = []
         for table, rows in self.tables.items():
             columns = list(dict.fromkeys(name for cells in rows.values() for name in cells))

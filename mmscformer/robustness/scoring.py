@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ..compat.device import checked_device
 from ..config.reading import ConfigSource
 from ..data.progress import with_progress
 from ..data.tables import format_table
 from ..errors import ConfigError, DataError
 from ..files import PathLike, output_file, write_json
-from ..loading.from_config import checked_device
 from ..loading.ours_or_timm import load_subject
 from ..weights.records import RunRecord
 from . import attacks, sets

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.device import get_device
 
+from ..compat.device import gets_gpu_plan
 from ..data.findings import faults_as_errors
 from ..data.holdout import Holdout
 from ..data.pictures import WHITE_16_BIT, read_header, read_samples
@@ -21,7 +21,7 @@ OPENING_COMMENT = "Written by `mmscformer init`. Edit it freely."
 SCHEDULE_COMMENT = "The learning rate is for training from scratch; lower it with --pretrained."
 FINE_TUNING_COMMENT = "The backbone has learnt already, so it changes more slowly than the rest."
 
-_BACKBONE_RATE = 0.2  # Of the heads' learning rate, where it starts from weights.
+_BACKBONE_RATE = 0.1  # Of the heads' learning rate, where it starts from weights.
 _FINE_TUNING_PASSES = 12  # At least.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 _SENSOR_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
@@ -58,7 +58,7 @@ class NewConfig:
 
 
 def budget_for(device: str | None) -> Budget:
-    device = device or ("cpu" if get_device() in ("cpu", "mps") else "cuda")
+    device = device or ("cuda" if gets_gpu_plan() else "cpu")
     if device not in _BUDGETS:
         raise ConfigError(f"The device must be cpu or cuda, not {device!r}.")
     return _BUDGETS[device]

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
-from mmengine.device import get_device
 from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DefaultScope
 
+from ..compat.device import device_kind
 from ..engine.datasets import build_dataset
 from ..loading.from_config import build_model, quiet_log
 from ..weights import Checkpoint, transfer
@@ -53,7 +53,7 @@ def take_from(earlier: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
 
 
 def time_training(model: BaseModel, cfg: Config) -> Pace:
-    model.to(get_device())
+    model.to(device_kind())
     optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
     training, validation = (build_dataset(cfg[f"{s}_dataloader"].dataset) for s in ("train", "val"))
     draw = np.random.default_rng(0).integers

@@ -27,6 +27,7 @@ class _Capacity(NamedTuple):
 
 
 _CAPACITIES = {"cpu": _Capacity(256, 64, 64, 4, 2e-3), "cuda": _Capacity(512, 256, 128, 8, 5e-4)}
+_FINE_TUNING_ON_A_CPU = _CAPACITIES["cpu"]._replace(batch=2, lr=3e-3)  # For more steps.
 # More values than this, unnamed, are more likely smoothed edges or object numbers than classes.
 _MOST_UNNAMED_CLASSES = 20
 
@@ -170,6 +171,8 @@ class SegmentationData:
 def _capacity(request: Request) -> _Capacity:
     """An earlier Semantic FPN's widths, without which its weights would not fit."""
     capacity, wide = _CAPACITIES[request.budget.device], _CAPACITIES["cuda"]
+    if request.is_fine_tuning and request.budget.device == "cpu":
+        capacity = _FINE_TUNING_ON_A_CPU
     if request.earlier is None:
         return capacity
     neck = width_of(request.earlier, "neck.fpn_convs.0.conv")

@@ -12,6 +12,7 @@ from ..data.classes import checked_classes
 from ..data.findings import faults_as_errors, raise_errors
 from ..data.holdout import Holdout
 from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.remembered import checked_once
 from ..data.survey import Survey
 from ..data.transforms import replace_steps, with_our_loader
 from ..errors import ConfigError
@@ -107,7 +108,9 @@ class CheckedSegDataset(BaseSegDataset):
         return masks
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        masks = self._read(None if self.test_mode else _MASKS_OPENED_AT_START)
+        with checked_once(self.source.images, self.source.masks) as checks:
+            masks = self._read(None if self.test_mode else _MASKS_OPENED_AT_START)
+        self.files_digest = checks.digest
         raise_errors(masks.findings)
         masks.findings.log_notes()
         shared = dict(

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.findings import Fault, Faulty, Severity
+from ..data.findings import Fault, Faulty, Severity, switch
 from ..data.pictures import open_picture
 from ..errors import ConfigError
 
+VALUES_SWITCH = switch("--values", "values=[...]")
+PALETTE_SWITCH = switch("--palette R,G,B ...", "colours=[[R, G, B], ...]")
 IGNORE = 255
 MAX_CLASSES = 255
 
@@ -21,7 +23,7 @@ LOSSY = Fault(
 COLOUR = Fault(
     Severity.RECORD,
     "colour masks",
-    "Give each class's colour with --palette R,G,B ... (colours=[[R, G, B], ...]).",
+    f"Give each class's colour with {PALETTE_SWITCH}.",
 )
 UNKNOWN_COLOUR = Fault(
     Severity.RECORD,
@@ -31,7 +33,7 @@ UNKNOWN_COLOUR = Fault(
 BEYOND_CLASSES = Fault(
     Severity.RECORD,
     "labels beyond the classes",
-    "Name a class for every label, or give each class's value with --values (values=[...]). "
+    f"Name a class for every label, or give each class's value with {VALUES_SWITCH}. "
     "255 means 'ignore'.",
 )
 FRACTIONAL = Fault(

@@ -3,36 +3,37 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data.findings import Fault, Faulty, Findings, Severity
 from ..data.holdout import Holdout, in_part
 from ..data.progress import with_progress
+from ..data.remembered import recall
 from . import label_maps
-from .label_maps import IGNORE, Encoding
+from .label_maps import IGNORE, PALETTE_SWITCH, VALUES_SWITCH, Encoding
 from .pairing import Pair, find_pairs
 
-_VALUES = "--values (values=[...])"
 BINARY = Fault(Severity.NOTE, "the masks hold only 0 and 255", "255 is read as label 1.")
 UNCLEAR_255 = Fault(
     Severity.FATAL,
     "255 may be a class or may mean 'ignore'",
-    f"Give each class's value with {_VALUES}; 255 is ignored unless it is listed. If some masks "
-    "write a class as 1 and others as 255, export them alike.",
+    f"Give each class's value with {VALUES_SWITCH}; 255 is ignored unless it is listed. If some "
+    "masks write a class as 1 and others as 255, export them alike.",
 )
 PALETTES_DIFFER = Fault(
     Severity.FATAL,
     "one value has different colours in different palette masks",
-    f"If colour gives the class, use --palette R,G,B ... (colours=[...]); if the value, {_VALUES}.",
+    f"If colour gives the class, use {PALETTE_SWITCH}; if the value, {VALUES_SWITCH}.",
 )
 ONE_LABEL = Fault(
     Severity.FATAL,
     "the masks hold fewer than two classes, so there is nothing to learn",
-    f"Check the export, and {_VALUES}.",
+    f"Check the export, and {VALUES_SWITCH}.",
 )
 NO_PAIRS = Fault(Severity.FATAL, "no usable pairs of picture and mask", "Check both folders.")
 
@@ -99,19 +100,14 @@ def scan_folders(
     faulty = set()
     for pair in with_progress(pairs[::stride], "Reading masks"):
         try:
-            if colours is None:
-                stored, palette = label_maps.read_stored(pair.mask)
-            else:
-                stored, palette = label_maps.read_labels(pair.mask, colours), None
+            counted = recall(pair.mask, f"values {colours}", partial(_count, pair.mask, colours))
         except Faulty as error:
             findings.file(error, pair.mask.name)
             faulty.add(pair.name)
             continue
-        counts = np.bincount(stored.ravel())
-        values = np.flatnonzero(counts)
-        folders.histograms[pair.name] = Histogram(values, counts[values])
-        for value in values.tolist() if palette else ():
-            colour = (palette or [])[3 * value : 3 * value + 3]
+        values, pixels, palette = counted
+        folders.histograms[pair.name] = Histogram(np.array(values), np.array(pixels))
+        for value, colour in zip(values, palette, strict=False):
             first, where = first_colours.setdefault(value, (colour, pair.mask.name))
             if first != colour:
                 folders.palette_clash = (
@@ -119,6 +115,18 @@ def scan_folders(
                 )
     folders.pairs = [pair for pair in pairs if pair.name not in faulty]
     return folders
+
+
+def _count(mask: Path, colours: Encoding | None) -> list[list[Any]]:
+    """The values in a mask, each one's pixels, and with a palette each one's colour."""
+    if colours is None:
+        stored, palette = label_maps.read_stored(mask)
+    else:
+        stored, palette = label_maps.read_labels(mask, colours), None
+    counts = np.bincount(stored.ravel())
+    values = np.flatnonzero(counts).tolist()
+    shown = [palette[3 * value : 3 * value + 3] for value in values] if palette else []
+    return [values, counts[values].tolist(), shown]
 
 
 def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:

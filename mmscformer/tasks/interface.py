@@ -7,6 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 from mmengine.config import Config
+from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from PIL import Image
@@ -83,6 +84,7 @@ class Task:
             batch, with every kind of label that it may want.
         backbone_lacks: What of the model's trunk lies outside ``model.backbone``, if anything.
         backbone_remark: What a title should then say of that backbone.
+        hooks: For every training and test job.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
@@ -96,3 +98,4 @@ class Task:
     made_up_batches: Callable[[BaseModel, tuple[int, int, int]], tuple[Batch, Batch]] | None = None
     backbone_lacks: str = ""
     backbone_remark: str = ""
+    hooks: Sequence[type[Hook]] = ()

@@ -15,6 +15,7 @@ class RunRecord(TypedDict, total=False):
     arch: ArchRecord | None
     recipe: dict[str, Any]
     samples: dict[str, int]
+    data_digest: str
     total_batch: int
     accumulate: int
     iterations: int

@@ -1,38 +1,29 @@
 import itertools
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from mmcv import ops
 
+from mmscformer.checkup import op_cases
 from mmscformer.compat.mmcv_ext import has_compiled_ops
 from mmscformer.errors import UnsupportedOpError
-
-from . import op_cases
 
 pytestmark = pytest.mark.skipif(has_compiled_ops(), reason="compiled mmcv is in use")
 CASES = op_cases.COMPILED_CASES | op_cases.CUDA_ONLY_CASES
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
-def assert_recorded(name, results):
-    recorded = np.load(op_cases.VECTORS)
-    for i, result in enumerate(results):
-        expected = torch.tensor(recorded[f"{name}.{i}"])
-        torch.testing.assert_close(result.detach().cpu(), expected, atol=1e-5, rtol=1e-5)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_what_mmcv_recorded(name, device):
-    assert_recorded(name, CASES[name](device))
+    op_cases.check_against_record(name, CASES[name](device))
 
 
 def test_roi_align_reads_channels_last():
     results = op_cases.roi_align("cpu", 0, True, layout=torch.channels_last)
-    assert_recorded("roi_align_0_True", results)
+    op_cases.check_against_record("roi_align_0_True", results)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -7,17 +7,21 @@ import runpy
 import signal
 import stat
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.errors import UserError
+from mmscformer.engine import side_channel
+from mmscformer.errors import ConfigError, UserError
 
 from ..helpers import REPO, free_port
 
@@ -42,6 +46,24 @@ class Fault(Hook):
     def sigterm_group(self, runner, **_):
         assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
         os.killpg(os.getpid(), signal.SIGTERM)
+
+    def close_terminal(self, runner, **_):
+        """What a shell does as its terminal goes: the signal to all, and output that fails."""
+        master, slave = os.openpty()
+        os.dup2(slave, 1), os.dup2(slave, 2), os.close(master)
+        assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
+        os.killpg(os.getpid(), signal.SIGHUP)
+
+    def wait_as_in_nccl(self, runner, **_):
+        time.sleep(600)
+
+    def crash(self, runner, **_):
+        raise RuntimeError("out of memory")
+
+    def start_a_second_run(self, runner, **_):
+        with pytest.raises(ConfigError, match="Another run is using"):
+            mmscformer.train(runner.cfg, resume=True)
+        Path("refused").touch()
 
     def ctrl_c(self, runner, **_):
         assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
@@ -77,6 +99,29 @@ class Fault(Hook):
 
 
 @HOOKS.register_module()
+class DeleteFile(Hook):
+    def __init__(self, path, iteration):
+        self.path, self.iteration = Path(path), iteration
+
+    def after_train_iter(self, runner, **_):
+        if runner.iter + 1 == self.iteration:
+            self.path.unlink(missing_ok=True)
+
+
+@HOOKS.register_module()
+class CountPicturesOpened(Hook):
+    """Before the first step, by each rank."""
+
+    def __init__(self):
+        self.counting = mock.patch("PIL.Image.open", wraps=Image.open)
+        self.opened = self.counting.start()
+
+    def before_train(self, runner):
+        self.counting.stop()
+        Path(f"opened{runner.rank}.txt").write_text(str(self.opened.call_count))
+
+
+@HOOKS.register_module()
 class SaveEachRank(Hook):
     def after_train(self, runner):
         parameters = {key: value.detach() for key, value in runner.bare_model.named_parameters()}
@@ -86,7 +131,10 @@ class SaveEachRank(Hook):
 def _in_child(folder, env, job, *arguments):
     os.setsid()
     os.chdir(folder)
+    os.environ["TORCH_HOME"] = str(folder / "torch_home")
     os.environ.update(env)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    side_channel._GRACE_SECONDS = 3
     torch.set_num_threads(1)
     sys.exit(job(*arguments))
 

@@ -1,8 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from mmengine.config import Config
+from mmpretrain.datasets import RepeatAugSampler
+from torch.utils.data import DataLoader
 
 import mmscformer
 from mmscformer.engine import TrainingStopped
+from mmscformer.engine.accumulation import with_accumulation
+from mmscformer.engine.batches import endless_indices, load_batches
 from mmscformer.errors import ConfigError
 
 from ..helpers import assert_same_tensors, saved
@@ -13,7 +20,7 @@ from .toy import toy_config
 # samples end each epoch on a short update.
 RECIPE = {
     "model": dict(norm=False, dropout=0.0),
-    "train_dataloader.dataset.size": 14,
+    "train_dataloader.dataset": dict(size=14, noise=0),
     "auto_scale_lr": dict(base_batch_size=4),
     "optim_wrapper.optimizer.type": "SGD",
 }
@@ -46,7 +53,7 @@ def test_accumulation_gives_the_recipes_weights_schedule_and_ema(loop, last, bat
 
 @pytest.mark.process
 def test_a_run_moves_from_two_processes_to_one():
-    options = RECIPE | {"train_dataloader.dataset.noise": 0}
+    options = dict(RECIPE)
     mmscformer.train(toy_config("iter", options), work_dir="whole")
     options["train_dataloader.batch_size"] = 1
     cfg = toy_config("iter", options, [fault("sigterm", 4)])
@@ -72,7 +79,7 @@ def test_mmengines_own_accumulation_is_flagged_and_saves_between_updates(log):
     ("options", "accumulate", "message"),
     [
         ({}, "auto", "base_batch_size"),
-        ({"auto_scale_lr.base_batch_size": 6}, "auto", "6, is not a multiple of this run's 4"),
+        ({"auto_scale_lr.base_batch_size": 3}, "auto", "3, is not a multiple of this run's 4"),
         ({}, 0, "positive integer"),
         ({"optim_wrapper.accumulative_counts": 2}, 2, "one or the other"),
     ],
@@ -80,3 +87,21 @@ def test_mmengines_own_accumulation_is_flagged_and_saves_between_updates(log):
 def test_impossible_accumulation_is_refused(options, accumulate, message):
     with pytest.raises(ConfigError, match=message):
         mmscformer.train(toy_config("iter", options), accumulate=accumulate)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "share", "pieces"), [(1, 2048, 16), (3, 683, 6), (5, 410, 4), (6, 341, 3), (7, 293, 3)]
+)
+def test_auto_comes_as_near_to_imagenets_batch_as_the_gpus_divide_it(gpus, share, pieces):
+    cfg = Config(dict(accumulate="auto", optim_wrapper={}))
+    runner = SimpleNamespace(cfg=cfg, world_size=gpus, auto_scale_lr=dict(base_batch_size=2048))
+    assert with_accumulation(runner, dict(batch_size=128)) == (dict(batch_size=share), pieces)
+
+
+def test_a_piece_has_no_picture_twice_and_is_all_that_a_worker_makes_at_once(monkeypatch):
+    pictures, sent = range(5000), []
+    loader = DataLoader(pictures, 2048, sampler=RepeatAugSampler(pictures, seed=0), collate_fn=list)
+    monkeypatch.setattr("mmscformer.engine.batches._unchanged", lambda b: sent.append(b) or b)
+    step = next(load_batches(loader, endless_indices(loader), 0, seed=0, accumulate=16))
+    assert [len(set(piece)) for piece in step] == [128] * 16
+    assert len(sent) == 16 and len({index for piece in step for index in piece}) == 683

@@ -95,7 +95,7 @@ def test_minutes_and_epochs_set_the_length(monkeypatch):
     with pytest.raises(ConfigError, match=r"takes 2\.0 s here.*must be \d or more"):
         init(regions(), minutes=0.5, **options)
     cfg, said = init(regions(), epochs=30)
-    assert (cfg.train_cfg.max_iters, "min on" in said) == (30 * 2 // 4, False)
+    assert (cfg.train_cfg.max_iters, "min on" in said) == (30 * 2 // 2, False)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,9 @@
 import json
 import os
 import shlex
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,7 @@ from pycocotools.coco import COCO
 
 import mmscformer
 from mmscformer.cli import main
+from mmscformer.data.pictures import open_picture
 from mmscformer.errors import ConfigError, DataError
 
 from ..det import quirks
@@ -121,7 +125,11 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
     stems = ["a.PNG", "a.jpg", "deep/b"]
     expected = {"predictions.json", *(f"overlays/{stem}.jpg" for stem in stems)}
     expected |= set() if kind == "boxes" else {f"labels/{stem}.png" for stem in stems}
-    assert {os.path.relpath(path, "new/out") for path in Path("new/out").rglob("*.*")} == expected
+    (earlier,) = Path("new/out").glob("before_*")
+    expected |= {f"{earlier.name}/{name}" for name in expected}
+    assert {
+        os.path.relpath(path, "new/out") for path in Path("new/out").rglob("[!.]*.*")
+    } == expected
 
     coco = COCO("new/out/predictions.json")
     assert [(i["file_name"], i["width"]) for i in coco.imgs.values()] == [
@@ -140,6 +148,61 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
             np.array_equal(coco.annToMask(each), labels == each["category_id"])
             for each in coco.imgToAnns[1]
         )
+
+
+def test_a_stopped_predict_keeps_its_results_and_says_that_they_are_unfinished(
+    trained, monkeypatch
+):
+    _, cfg, checkpoint = trained
+    call, on_disk = mmscformer.Predictor.__call__, []
+
+    def stopped_at_the_second(self, path):
+        if path.stem == "scene_2":  # What a kill -9 would leave now.
+            on_disk.extend(
+                path.read_text().splitlines() for path in Path("out").glob("predictions*")
+            )
+            signal.raise_signal(signal.SIGTERM)
+        return call(self, path)
+
+    monkeypatch.setattr(mmscformer.Predictor, "__call__", stopped_at_the_second)
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    with pytest.raises(SystemExit, match="terminated"):
+        mmscformer.predict(cfg, checkpoint, Path(cfg.data_root, "images"), "out")
+    signal.signal(signal.SIGTERM, previous)
+    ((_, line),) = on_disk
+    coco = json.loads(Path("out/predictions.json").read_text())
+    assert json.loads(line)["image"] == coco["images"][0] and len(coco["images"]) == 2
+    assert coco["info"]["unfinished"] and coco["info"]["pictures_left"] == 1
+
+
+def test_threads_share_a_predictor(trained):
+    _, cfg, checkpoint = trained
+    predictor, limit = (
+        mmscformer.Predictor(cfg, checkpoint, score_threshold=0),
+        Image.MAX_IMAGE_PIXELS,
+    )
+    paths = sorted(Path(cfg.data_root, "images").iterdir())
+    with ThreadPoolExecutor(4) as pool:
+        together = [each.objects for each in pool.map(predictor, paths * 4)]
+    assert together == [predictor(path).objects for path in paths] * 4
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_pillows_limit_comes_back_when_readers_leave_out_of_order():
+    scenes.scene(0).save("a.png")
+    limit, readers = Image.MAX_IMAGE_PIXELS, [open_picture("a.png") for _ in range(2)]
+    for reader in readers:
+        reader.__enter__()
+    for reader in readers:
+        reader.__exit__(None, None, None)
+    assert limit and limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_the_threshold_can_go_below_the_configs_own(trained):
+    kind, cfg, checkpoint = trained
+    options = {} if kind == "semantic" else {"model.test_cfg.rcnn.score_thr": 0.99}
+    predictor = mmscformer.Predictor(cfg, checkpoint, score_threshold=0.01, cfg_options=options)
+    assert predictor(np.asarray(scenes.scene(0))).objects
 
 
 def test_predict_never_writes_over_a_data_folders_labels():

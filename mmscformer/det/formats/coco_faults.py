@@ -1,6 +1,6 @@
 """Everything that can be wrong with a COCO file, and what settles it."""
 
-from ...data.findings import Fault, Severity
+from ...data.findings import Fault, Severity, switch
 
 NOTE, RECORD, FATAL = Severity.NOTE, Severity.RECORD, Severity.FATAL
 
@@ -22,7 +22,7 @@ OTHER_CLASS = Fault(
     FATAL,
     "objects of categories that are not among the classes",
     "Names must match exactly. Add them to the classes, or treat them as background with "
-    "--skip-other-classes (skip_other_classes=True).",
+    f"{switch('--skip-other-classes')}.",
 )
 OTHER_CLASS_SKIPPED = Fault(NOTE, "categories that are not among the classes", "They are ignored.")
 
@@ -53,7 +53,7 @@ TEXT_NUMBERS = Fault(NOTE, "numbers written as text", "They are read as numbers.
 NO_AREA = Fault(NOTE, "annotations without an area", "It is computed from the shape.")
 NO_CROWD_FLAG = Fault(NOTE, "annotations without iscrowd", "They are ordinary objects.")
 BAD_CROWD_FLAG = Fault(RECORD, "iscrowd is neither 0 nor 1", "Correct it.")
-_CROWD_REMEDY = "If they are ordinary objects, use --crowd-as-objects (crowd_as_objects=True)."
+_CROWD_REMEDY = f"If they are ordinary objects, use {switch('--crowd-as-objects')}."
 ALL_CROWD = Fault(FATAL, "iscrowd=1 on every annotation, so nothing would be learnt", _CROWD_REMEDY)
 MUCH_CROWD = Fault(
     NOTE, "over a quarter of the annotations are ignored, as iscrowd=1", _CROWD_REMEDY
@@ -65,7 +65,7 @@ BOX_OUTSIDE = Fault(RECORD, "objects outside their picture", "Correct or remove 
 BOX_MISFITS = Fault(
     RECORD,
     "boxes that do not fit their masks",
-    "If the masks are right, use --boxes-from-masks (boxes_from_masks=True).",
+    f"If the masks are right, use {switch('--boxes-from-masks')}.",
 )
 CORNER_BOXES = Fault(
     FATAL, "the boxes look like [x1, y1, x2, y2]", "Convert them to [x, y, width, height]."
@@ -89,3 +89,8 @@ SHORT_POLYGON = Fault(
 CROWD_CLASS = Fault(NOTE, "classes with only iscrowd=1 regions, which are ignored", _CROWD_REMEDY)
 BOX_DOUBTFUL = Fault(NOTE, BOX_MISFITS.summary, f"The boxes are used. {BOX_MISFITS.remedy}")
 BOX_ROTATED = Fault(NOTE, "boxes with a rotation attribute", "Their upright bounds are used.")
+BOX_LEFT_OUT = Fault(NOTE, BOX_OUTSIDE.summary, "As they are so few, they are left out.")
+BOX_OVERHANGS = Fault(
+    NOTE, "boxes that lie mostly outside their picture", "They are used as they are; check them."
+)
+BOX_WILD = Fault(RECORD, "boxes that reach over ten pictures away", "Correct or remove them.")

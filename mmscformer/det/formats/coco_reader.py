@@ -22,6 +22,7 @@ from .coco_categories import Categories, Key, key_of, read_categories
 from .coco_patterns import check_as_a_whole
 from .coco_pictures import Object, Picture, read_pictures
 
+_RARE = 0.01  # Published sets have a few bad boxes. More than this share is a faulty export.
 _FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
 
 
@@ -132,6 +133,7 @@ class _AnnotationReader:
         self.position = 0
         self.record: dict[str, Any] = {}
         self.masks_seen = False
+        self.bad_boxes: list[tuple[Fault, Fault, Picture, str]] = []
 
     def read_all(self, records: list[Any]) -> None:
         """Empties ``records`` as it goes, so that the file is not in memory twice."""
@@ -154,6 +156,10 @@ class _AnnotationReader:
                 self.findings.file(error, self._name() + (f" on {picture.name}" if picture else ""))
                 if picture and error.fault.severity is not Severity.NOTE:
                     picture.is_faulty = True
+        are_rare = len(self.bad_boxes) <= _RARE * len(records)
+        for fault, milder, picture, example in self.bad_boxes:
+            self.findings.add(milder if are_rare else fault, example)
+            picture.is_faulty |= not are_rare
         if self.findings.count(faults.NO_MASK) and not self.masks_seen:
             self.findings.forget(faults.NO_MASK)
             self.findings.add(faults.NO_MASKS_AT_ALL)
@@ -164,6 +170,10 @@ class _AnnotationReader:
 
     def _note(self, fault: Fault) -> None:
         self.findings.add(fault, self._name())
+
+    def _doubt(self, fault: Fault, if_rare: Fault, picture: Picture, detail: str) -> None:
+        example = f"{self._name()} on {picture.name} ({detail})"
+        self.bad_boxes.append((fault, if_rare, picture, example))
 
     def _read(self, picture: Picture) -> Object | None:
         category = key_of(self.record.get("category_id"))
@@ -177,8 +187,13 @@ class _AnnotationReader:
         found = Object(label, box, self._area(picture, box, mask), is_crowd, mask)
         if not found.is_learnable:
             self._note(faults.UNDER_A_PIXEL)
-        elif not (-box[2] < box[0] < picture.width and -box[3] < box[1] < picture.height):
-            raise Faulty(faults.BOX_OUTSIDE, f"box {box}")
+        elif (inside := shapes.share_inside(box, picture.width, picture.height)) < 0.5:
+            if not inside:
+                self._doubt(faults.BOX_OUTSIDE, faults.BOX_LEFT_OUT, picture, f"box {box}")
+                return None
+            if shapes.is_wild(box, picture.width, picture.height):
+                raise Faulty(faults.BOX_WILD, f"box {box}")
+            self._note(faults.BOX_OVERHANGS)
         return found
 
     def _is_crowd(self) -> bool:
@@ -214,16 +229,20 @@ class _AnnotationReader:
         if not corners and (degrees := shapes.rotation_of(self.record)):
             self._note(faults.BOX_ROTATED)
             return shapes.rotated_bounds(box, degrees)
-        if (
-            corners
-            and not is_crowd
-            and not shapes.box_fits(box, corners, picture.width, picture.height)
-        ):
+        if corners and not is_crowd and not self._fits(box, corners, picture):
             spans = f"x {corners[0]:g} to {corners[2]:g}, y {corners[1]:g} to {corners[3]:g}"
             if self.source.masks:
-                raise Faulty(faults.BOX_MISFITS, f"box {box}, mask from {spans}")
-            self._note(faults.BOX_DOUBTFUL)  # They may rightly cover hidden parts.
+                detail = f"box {box}, mask from {spans}"
+                self._doubt(faults.BOX_MISFITS, faults.BOX_DOUBTFUL, picture, detail)
+            else:
+                self._note(faults.BOX_DOUBTFUL)  # They may rightly cover hidden parts.
         return box
+
+    def _fits(self, box: list[float], corners: shapes.Corners, picture: Picture) -> bool:
+        size = picture.width, picture.height
+        return shapes.box_fits(box, corners, *size) or shapes.box_fits(
+            box, shapes.with_stray_rings(self.record["segmentation"], corners), *size
+        )
 
     def _area(self, picture: Picture, box: list[float], mask: shapes.Mask | None) -> float:
         try:

@@ -106,6 +106,27 @@ def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple
     return rings, corners
 
 
+def with_stray_rings(raw: object, corners: Corners) -> Corners:
+    """A mask's corners, widened to the rings that were too short to keep."""
+    rings = [ring for ring in raw if type(ring) is list] if type(raw) is list else []
+    flat = [value for ring in rings if len(ring) in (2, 4) for value in ring]
+    if not all(isinstance(value, int | float) for value in flat):
+        return corners
+    xs, ys = [*corners[::2], *flat[::2]], [*corners[1::2], *flat[1::2]]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def share_inside(box: list[float], width: int, height: int) -> float:
+    x, y, box_width, box_height = box
+    across, down = min(x + box_width, width) - max(x, 0), min(y + box_height, height) - max(y, 0)
+    return max(across, 0) / box_width * max(down, 0) / box_height
+
+
+def is_wild(box: list[float], width: int, height: int) -> bool:
+    reach = max(-box[0], -box[1], box[0] + box[2], box[1] + box[3])
+    return reach > _MAX_PICTURE_SIDES_AWAY * max(width, height)
+
+
 def _read_runs(raw: dict[str, Any], width: int, height: int) -> tuple[Mask, Corners]:
     if "size" in raw and [int(float(side)) for side in raw["size"]] != [height, width]:
         raise ValueError(f"size {raw['size']} is not the picture's [{height}, {width}]")

@@ -1,23 +1,27 @@
 """Calls to mmcv's ops, on inputs that are the same everywhere.
 
-Run this file where mmcv is compiled to record tests/data/mmcv_ops.npz again.
+Run this module where mmcv is compiled to record mmcv_ops.npz again.
 """
 
 import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-VECTORS = Path(__file__).parents[1] / "data/mmcv_ops.npz"
+VECTORS = Path(__file__).with_name("mmcv_ops.npz")
+Results = Sequence[Any]  # Tensors: the outputs, then any gradients.
 
 
-def uniform(seed, *shape):
+def uniform(seed: int, *shape: int) -> Tensor:
     return torch.tensor(np.random.RandomState(seed).rand(*shape), dtype=torch.float32)
 
 
-def boxes_and_scores(count):
+def boxes_and_scores(count: int) -> Results:
     corners = uniform(0, count, 2) * 60
     scores = np.random.RandomState(2).permutation(count) / count  # mmcv's order of ties is open.
     return torch.cat([corners, corners + uniform(1, count, 2) * 20], 1), torch.tensor(
@@ -25,21 +29,21 @@ def boxes_and_scores(count):
     ).float()
 
 
-def nms(device, count=400, **options):
+def nms(device: str, count: int = 400, **options: Any) -> Results:
     from mmcv import ops
 
     boxes, scores = boxes_and_scores(count)
     return ops.nms(boxes.to(device), scores.to(device), 0.4, **options)
 
 
-def nms_at_the_threshold(device, tenths):
+def nms_at_the_threshold(device: str, tenths: int) -> Results:
     from mmcv import ops
 
     boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, tenths, 10], [5, 5, 5, 5]], device=device)
     return ops.nms(boxes, boxes.new_tensor([0.9, 0.8, 0.7]), tenths / 10)
 
 
-def batched_nms(device, **options):
+def batched_nms(device: str, **options: Any) -> Results:
     from mmcv import ops
 
     boxes, scores = boxes_and_scores(400)
@@ -47,11 +51,17 @@ def batched_nms(device, **options):
     return ops.batched_nms(*inputs, dict(type="nms", iou_threshold=0.3, **options))
 
 
-def roi_align(device, sampling_ratio, aligned, count=6, layout=torch.contiguous_format):
+def roi_align(
+    device: str,
+    sampling_ratio: int,
+    aligned: bool,
+    count: int = 6,
+    layout: torch.memory_format = torch.contiguous_format,
+) -> Results:
     from mmcv import ops
 
     features = uniform(3, 2, 3, 9, 11).to(device, memory_format=layout).requires_grad_()
-    rois = [
+    rows = [
         [0, 1.3, 2.1, 14.7, 11.2],
         [1, 0, 0, 22, 18],
         [1, 5, 5, 5, 5],
@@ -59,13 +69,13 @@ def roi_align(device, sampling_ratio, aligned, count=6, layout=torch.contiguous_
         [1, 40, 40, 60, 60],
         [0, 3.2, 4.4, 3.9, 4.8],
     ]
-    rois = features.new_tensor(rois)[:count]
+    rois = features.new_tensor(rows)[:count]
     output = ops.roi_align(features, rois, (3, 4), 0.5, sampling_ratio, "avg", aligned)
     output.backward(uniform(4, *output.shape).to(device))
     return output, features.grad
 
 
-def focal_loss(device, gamma, alpha, reference=False):
+def focal_loss(device: str, gamma: float, alpha: float, reference: bool = False) -> Results:
     """Compiled mmcv has this kernel for CUDA only; the reference is mmdet's CPU formula."""
     from mmcv import ops
     from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
@@ -81,7 +91,7 @@ def focal_loss(device, gamma, alpha, reference=False):
     return loss, logits.grad
 
 
-def deformable_attention(device, reference=False):
+def deformable_attention(device: str, reference: bool = False) -> Results:
     """Compiled mmcv has this kernel for CUDA only; the reference is its own CPU formula."""
     from mmcv.ops import multi_scale_deform_attn as ops
 
@@ -102,14 +112,14 @@ def deformable_attention(device, reference=False):
     return output, value.grad, locations.grad, weights.grad
 
 
-def soft_nms(device, count=150, **options):
+def soft_nms(device: str, count: int = 150, **options: Any) -> Results:
     from mmcv import ops
 
     boxes, scores = boxes_and_scores(count)
     return ops.soft_nms(boxes.to(device) / 2, scores.to(device), 0.2, min_score=0.05, **options)
 
 
-def batched_soft_nms(device):
+def batched_soft_nms(device: str) -> Results:
     from mmcv import ops
 
     boxes, scores = boxes_and_scores(150)
@@ -117,7 +127,7 @@ def batched_soft_nms(device):
     return ops.batched_nms(*inputs, dict(type="soft_nms", iou_threshold=0.1))
 
 
-def nms_match(device):
+def nms_match(device: str) -> Results:
     from mmcv import ops
 
     boxes, scores = boxes_and_scores(150)
@@ -125,18 +135,24 @@ def nms_match(device):
     return torch.cat(groups), torch.tensor([len(group) for group in groups])
 
 
-def with_gradients(device, function, *inputs):
-    inputs = [each.to(device).requires_grad_() for each in inputs]
-    output = function(*inputs)
+def with_gradients(device: str, function: Callable[..., Tensor], *inputs: Tensor) -> Results:
+    leaves: list[Any] = [each.to(device).requires_grad_() for each in inputs]
+    output = function(*leaves)
     output.backward(uniform(11, *output.shape).to(device))
-    return output, *(each.grad for each in inputs)
+    return output, *(each.grad for each in leaves)
 
 
 # Stride, padding, dilation, groups and offset groups; then the output's size, from a 7x6 input.
 CONV_SHAPES = {"plain": ((1, 1, 1, 1, 1), (7, 6)), "odd": (((2, 1), (1, 2), (1, 2), 2, 2), (4, 6))}
 
 
-def deformable_conv(device, shape, modulated=False, offset_size=None, bias=True):
+def deformable_conv(
+    device: str,
+    shape: str,
+    modulated: bool = False,
+    offset_size: tuple[int, int] | None = None,
+    bias: bool = True,
+) -> Results:
     from mmcv import ops
 
     settings, size = CONV_SHAPES[shape]
@@ -152,13 +168,13 @@ def deformable_conv(device, shape, modulated=False, offset_size=None, bias=True)
     return with_gradients(device, lambda *t: ops.modulated_deform_conv2d(*t, *rest), *inputs)
 
 
-def psa_mask(device, kind, size):
+def psa_mask(device: str, kind: str, size: tuple[int, int]) -> Results:
     from mmcv import ops
 
     return with_gradients(device, ops.PSAMask(kind, size), uniform(17, 2, size[0] * size[1], 3, 4))
 
 
-COMPILED_CASES = {
+COMPILED_CASES: dict[str, Callable[..., Results]] = {
     **{f"soft_nms_{m}": partial(soft_nms, method=m) for m in ("naive", "linear", "gaussian")},
     "soft_nms_offset_1": partial(soft_nms, offset=1),
     "soft_nms_empty": partial(soft_nms, count=0),
@@ -189,11 +205,21 @@ COMPILED_CASES = {
     },
     "roi_align_empty": partial(roi_align, sampling_ratio=0, aligned=True, count=0),
 }
-CUDA_ONLY_CASES = {
+CUDA_ONLY_CASES: dict[str, Callable[..., Results]] = {
     "focal_loss": partial(focal_loss, gamma=2.0, alpha=0.25),
     "focal_loss_low_gamma": partial(focal_loss, gamma=0.5, alpha=0.6),
     "deformable_attention": deformable_attention,
 }
+
+
+def check_against_record(name: str, results: Results, tolerance: float = 1e-5) -> None:
+    with np.load(VECTORS) as recorded:
+        for i, result in enumerate(results):
+            expected = torch.tensor(recorded[f"{name}.{i}"])
+            torch.testing.assert_close(
+                result.detach().cpu(), expected, atol=tolerance, rtol=tolerance
+            )
+
 
 if __name__ == "__main__":
     import mmcv._ext

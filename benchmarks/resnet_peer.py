@@ -1,0 +1,61 @@
+"""Trains one of ``init``'s configs with ImageNet's ResNet-18 in place of our backbone.
+
+    python benchmarks/resnet_peer.py CONFIG STEPS WORK_DIR
+
+All else stays: data, heads, optimiser, precision, and what is frozen. Choose STEPS so that it takes
+as long as the config itself did. A stopped run goes on where it was.
+"""
+
+import argparse
+import math
+
+import timm
+import torch
+from mmengine.registry import MODELS
+from torch import Tensor, nn
+
+import mmscformer
+
+
+@MODELS.register_module()
+class PeerResNet18(nn.Module):
+    def __init__(self, frozen_stages: int = -1, norm_eval: bool = False) -> None:
+        super().__init__()
+        self.net = timm.create_model(
+            "resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=(1, 2, 3, 4)
+        ).to(memory_format=torch.channels_last)
+        stem = nn.Sequential(self.net.conv1, self.net.bn1)
+        parts = [stem, *(getattr(self.net, f"layer{stage}") for stage in range(1, 5))]
+        frozen = [part.requires_grad_(False) for part in parts[: frozen_stages + 1]]
+        self.with_fixed_norms = parts if norm_eval else frozen
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.net(x.contiguous(memory_format=torch.channels_last)))
+
+    def train(self, mode: bool = True) -> "PeerResNet18":
+        super().train(mode)
+        for part in self.with_fixed_norms:
+            part.eval()
+        return self
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("steps", type=int)
+    parser.add_argument("work_dir")
+    args = parser.parse_args()
+    cfg = mmscformer.load_config(args.config)
+    kept = {k: v for k, v in cfg.model.backbone.items() if k in ("frozen_stages", "norm_eval")}
+    cfg.model.backbone = dict(type="PeerResNet18", **kept)
+    cfg.model.neck.in_channels = [64, 128, 256, 512]
+    stretch = args.steps / cfg.train_cfg.max_iters
+    interval = math.ceil(stretch * cfg.train_cfg.val_interval)
+    cfg.train_cfg.update(max_iters=args.steps, val_interval=interval)
+    cfg.default_hooks.checkpoint.interval = interval
+    cfg.param_scheduler[0].end = max(2, round(stretch * cfg.param_scheduler[0].end))
+    mmscformer.train(cfg, work_dir=args.work_dir, resume=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Each trial takes a device, and says what it saw or raises."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..apis.train import train
+from ..backbones import SCFormer
+from ..compat.mmcv_ext import has_compiled_ops
+from ..config.reading import BUNDLED_DIR, load_config
+from ..demo.shapes import draw_dataset
+from ..deploy.fusion import fuse
+from ..optim.precision import cpu_has_bfloat16
+from ..weights import Checkpoint
+from . import op_cases
+
+_TOLERANCE = 0.02  # Convs on a GPU use TF32, with ten bits. A wrong kernel is off by far more.
+_CONFIGS = {"det": "maskrcnn_shapes.py", "seg": "fpn_shapes.py"}
+
+
+def _distance(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    ours, theirs = (
+        torch.cat([t.detach().cpu().flatten() for t in each]) for each in (actual, expected)
+    )
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def _within_tolerance(distance: float, of_what: str) -> str:
+    if not distance < _TOLERANCE:
+        raise AssertionError(f"off by {distance:.1e} of {of_what}")
+    return f"within {distance:.0e} of {of_what}"
+
+
+def ops(device: str) -> str:
+    has_all = device.startswith("cuda") or not has_compiled_ops()
+    cases = op_cases.COMPILED_CASES | (op_cases.CUDA_ONLY_CASES if has_all else {})
+    wrong = []
+    for name, case in cases.items():
+        try:
+            op_cases.check_against_record(name, case(device), 1e-5 if device == "cpu" else 1e-3)
+        except (AssertionError, RuntimeError) as error:
+            wrong.append(f"{name} ({' '.join(str(error).split())[:120]})")
+    if wrong:
+        raise AssertionError("; ".join(wrong))
+    return f"{len(cases)} cases match the recorded vectors"
+
+
+def _backbone_and_pictures() -> tuple[SCFormer, Tensor]:
+    backbone = SCFormer("s", init_cfg=dict(type="Pretrained", checkpoint="starter"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        backbone.init_weights()
+    return backbone, torch.randn(4, 3, 96, 128, generator=torch.Generator().manual_seed(0))
+
+
+def gradients(device: str) -> str:
+    backbone, pictures = _backbone_and_pictures()
+    reference = copy.deepcopy(backbone).double()
+    found = []
+    for model, batch in (
+        (backbone.to(device), pictures.to(device)),
+        (reference, pictures.double()),
+    ):
+        loss = torch.stack([each.sin().mean() for each in model.train()(batch)]).sum()
+        found.append(torch.autograd.grad(loss, list(model.parameters())))
+    return _within_tolerance(_distance(*found), "those in double precision on the CPU")
+
+
+@torch.no_grad()
+def fusion(device: str) -> str:
+    backbone, pictures = _backbone_and_pictures()
+    expected = backbone.eval()(pictures)
+    actual = fuse(backbone).to(device)(pictures.to(device))
+    return _within_tolerance(_distance(actual, expected), "the plain backbone on the CPU")
+
+
+def training(folder: Path, task: str, device: str) -> str:
+    """Four steps and a validation; then the last two again, from the checkpoint before them."""
+    draw_dataset(folder, train=8, val=2)
+    options: dict[str, object] = {
+        "train_cfg": dict(max_iters=4, val_interval=4),
+        "default_hooks.checkpoint": dict(by_epoch=False, interval=2, max_keep_ckpts=2),
+        "optim_wrapper.optimizer": dict(_delete_=True, type="MuonWithAdamW", lr=1e-3),
+        "log_level": "ERROR",
+    }
+    if task == "det":
+        options["model.train_cfg.rpn_proposal.nms.split_thr"] = 500  # As init writes it.
+    cfg = load_config(BUNDLED_DIR / "examples" / _CONFIGS[task], options, folder)
+    amp = device.startswith("cuda") or (device == "cpu" and cpu_has_bfloat16())
+    with contextlib.redirect_stdout(io.StringIO()):
+        for name, resume in (("whole", False), ("resumed", folder / "whole/iter_2.pth")):
+            train(
+                cfg, work_dir=folder / name, resume=resume, amp=amp, device=device, launcher="none"
+            )
+    whole, resumed, halfway = (
+        [t for t in Checkpoint.read(folder / name).state.values() if t.is_floating_point()]
+        for name in ("whole/iter_4.pth", "resumed/iter_4.pth", "whole/iter_2.pth")
+    )
+    gap, progress = _distance(resumed, whole), _distance(halfway, whole)
+    # A GPU's kernels add up in no fixed order.
+    if not progress or gap > (0 if device == "cpu" else progress / 2):
+        raise AssertionError(f"resuming is off by {gap:.1e}, where two steps move {progress:.1e}")
+    precision = "with --amp" if amp else "in float32, as --amp does not serve this device"
+    return (
+        f"trains {precision}, validates, saves, and resumes {f'to {gap:.0e}' if gap else 'exactly'}"
+    )

@@ -1,0 +1,102 @@
+"""Bounds a detector's memory on large or crowded pictures, with the same results."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.evaluation import CocoMetric
+from mmdet.models import FCNMaskHead
+from mmdet.models.task_modules import BboxOverlaps2D
+from mmengine.evaluator import Evaluator
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from torch import Tensor, nn
+
+from ..data import rle
+from . import lazy_masks
+
+_PAIRS_AT_ONCE = 2**23
+
+
+def encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
+    if isinstance(mask, dict):
+        return mask
+    return rle.encode(torch.as_tensor(mask).cpu().numpy().astype(bool, copy=False))
+
+
+def _paste_each(
+    head: FCNMaskHead,
+    from_bytes: int,
+    mask_preds: Tensor,
+    bboxes: Tensor,
+    labels: Tensor,
+    **rest: Any,
+) -> list[rle.Rle] | Tensor:
+    paste = partial(FCNMaskHead._predict_by_feat_single, head, **rest)
+    if len(bboxes) * math.prod(rest["img_meta"]["ori_shape"][:2]) < from_bytes:
+        return paste(mask_preds, bboxes, labels)
+    rows = (slice(i, i + 1) for i in range(len(bboxes)))  # Slices: it rescales the boxes in place.
+    return [encoded(paste(mask_preds[r], bboxes[r], labels[r])[0]) for r in rows]
+
+
+@contextmanager
+def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None]:
+    """mmdet pastes all of a picture's masks into one array: 2.4 GB for 100 at 24 megapixels."""
+    heads: list[FCNMaskHead] = [module for module in model.modules() if type(module) is FCNMaskHead]
+    for head in heads:
+        head._predict_by_feat_single = partial(_paste_each, head, from_bytes)
+    try:
+        yield
+    finally:
+        for head in heads:
+            del head._predict_by_feat_single
+
+
+class _OverlapsByRows(BboxOverlaps2D):
+    """The parent holds about nine numbers for each pair of an object and an anchor."""
+
+    def __call__(
+        self, ours: Any, theirs: Any, mode: str = "iou", is_aligned: bool = False
+    ) -> Tensor:
+        overlaps = super().__call__
+        if is_aligned or len(ours) * len(theirs) <= _PAIRS_AT_ONCE or ours.dim() != 2:
+            return overlaps(ours, theirs, mode, is_aligned)
+        step = max(1, _PAIRS_AT_ONCE // len(theirs))
+        result = overlaps(ours[:1], theirs, mode).new_empty(len(ours), len(theirs))
+        for start in range(0, len(ours), step):
+            result[start : start + step] = overlaps(ours[start : start + step], theirs, mode)
+        return result
+
+
+class LargePicturesHook(Hook):
+    def __init__(self) -> None:
+        self._patches = ExitStack()
+
+    def before_train(self, runner: Runner) -> None:
+        for module in runner.model.modules():
+            assigner: Any = getattr(module, "assigner", None)
+            stock: Any = getattr(assigner, "iou_calculator", None)
+            if type(stock) is BboxOverlaps2D:
+                assigner.iou_calculator = _OverlapsByRows(stock.scale, stock.dtype)
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        self._patch(runner, runner.val_evaluator)
+
+    def before_test_epoch(self, runner: Runner) -> None:
+        self._patch(runner, runner.test_evaluator)
+
+    def _patch(self, runner: Runner, evaluator: Evaluator) -> None:
+        """Unless something would read the masks that cannot take run lengths."""
+        self._patches.close()
+        is_drawn = any(getattr(hook, "draw", False) is True for hook in runner.hooks)
+        if not is_drawn and all(isinstance(each, CocoMetric) for each in evaluator.metrics):
+            self._patches.enter_context(masks_as_run_lengths(runner.model, lazy_masks.LARGE_BYTES))
+
+    def after_val_epoch(self, runner: Runner, metrics: object = None) -> None:
+        self._patches.close()
+
+    after_test_epoch = after_val_epoch

@@ -1,0 +1,123 @@
+"""Slips on the command line cost one message, and never a file."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import mmscformer
+from mmscformer.cli import main
+
+from ..helpers import tiny_config
+
+
+@pytest.fixture(scope="module")
+def model(shapes, tmp_path_factory):
+    """A segmentor's config and checkpoint."""
+    folder = tmp_path_factory.mktemp("model")
+    cfg = tiny_config("seg", shapes, {"train_cfg.max_iters": 1})
+    runner = mmscformer.train(cfg, work_dir=folder)
+    cfg.dump(folder / "tiny.py")
+    return [str(folder / "tiny.py"), runner.checkpoint_hook.last_ckpt]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "train_cfg.max_iters=3,000",
+        "train_cfg.max_iters=3,500",
+        "optim_wrapper.optimizer.lr=0,001",
+        "optim_wrapper.optimizer.type=adamw",
+        "train_dataloader.batch_size=0",
+        "train_cfg.val_interval=0",
+        "train_dataloader.dataset.pipeline.2.prob=2",
+        "model.backbone.arch=xxs",
+        "train_dataloader.num_workers=many",
+    ],
+)
+def test_a_wrong_value_is_named_in_a_short_message(model, capsys, monkeypatch, option):
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    assert main(["train", model[0], "--cfg-options", "randomness.seed=1", option]) == 1
+    message = capsys.readouterr().err
+    assert option in message and len(message.splitlines()) <= 2
+    for path in re.findall(r"traceback is in (.*)\.$", message):
+        assert Path(path).read_text().startswith("Traceback")
+
+
+def test_a_whole_number_serves_for_a_probability(model):
+    options = ["train_dataloader.dataset.pipeline.2.prob=0"]
+    assert main(["train", model[0], "--cfg-options", *options]) == 0
+
+
+def test_a_tilde_after_an_equals_sign_is_the_home(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    flags = ["--out=~/m.json", "--show-dir=~/shown", "--cfg-options", "work_dir=~/w"]
+    assert main(["test", *model, *flags]) == 0
+    assert {"m.json", "shown", "w"} <= {path.name for path in Path("home").iterdir()}
+    assert not Path("~").exists()
+
+
+def test_keys_from_mmcv_1_are_said_to_do_nothing(model, log):
+    mmscformer.test(*model, cfg_options={"+fp16": dict(loss_scale=512.0)})
+    assert "WARNING The config's `fp16` is mmcv 1's, and does nothing. For mixed" in log()
+
+
+def test_a_data_set_without_metainfo_is_told_to_name_its_classes(model):
+    cfg = mmscformer.load_config(model[0])
+    cfg.test_dataloader.dataset.update(type="ADE20KDataset", metainfo=None)
+    with pytest.raises(mmscformer.errors.UserError, match=r"'wall'.*metainfo=dict"):
+        mmscformer.Predictor(cfg, model[1])
+
+
+@pytest.mark.parametrize(
+    ("command", "files"),
+    [
+        ("test {model} --out scores.json", ["scores.json"]),
+        ("test {model} --show-dir shown", ["shown/0002.png"]),
+        ("check-data {config} --sheet sheet.jpg", ["sheet.jpg"]),
+        ("table {folder} --out t.md", ["t.md", "t.json"]),
+        ("export {model} -o w.safetensors", ["w.safetensors"]),
+        ("export {model} -o m.onnx --backbone --fixed-size 64", ["m.onnx"]),
+        ("train {config} --work-dir run --restart", ["run/run.json"]),
+        ("predict {model} {pictures} --out-dir out", ["out/predictions.json"]),
+        (
+            "analyze {config} --images {pictures} --size 64 --figures spectrum --out-dir a",
+            ["a/spectrum.png"],
+        ),
+    ],
+)
+def test_a_command_replaces_its_own_output_and_no_other(model, shapes, capsys, command, files):
+    names = dict(config=model[0], folder=Path(model[0]).parent, pictures=shapes / "images/val")
+    words = command.format(model=" ".join(model), **names).split()
+    for path in map(Path, files):
+        path.parent.mkdir(exist_ok=True)
+        if path.suffix in (".png", ".jpg"):
+            Image.new("RGB", (9, 9)).save(path)
+        else:
+            shutil.copy(shapes / "val.json", path)
+        theirs = path.read_bytes()
+        assert main(words) == 1 and path.name in capsys.readouterr().err
+        assert path.read_bytes() == theirs
+        path.unlink()
+    assert main(words) == main(words) == 0 and all(Path(path).exists() for path in files)
+
+
+def test_a_map_of_class_numbers_is_not_taken_for_scores(model):
+    Path("ids.json").write_text(json.dumps(dict(cat=0, dog=1)))
+    assert main(["test", *model, "--out", "ids.json"]) == 1
+
+
+def test_training_spares_another_config_of_the_same_name(model):
+    Path("run").mkdir()
+    (theirs := Path("run/tiny.py")).write_text("_base_ = 'other.py'\nwork_dir = 'run'\n")
+    copy = mmscformer.train(model[0], work_dir="run").config_copy
+    assert theirs.read_text().startswith("_base_") and "SCFormer" in copy.read_text()
+
+
+def test_the_demo_spares_a_data_folder(shapes):
+    Path("data").mkdir()
+    Path("data/val.json").write_text("[]")
+    assert main(["demo", "--work-dir", "."]) == 1 and Path("data/val.json").read_text() == "[]"
