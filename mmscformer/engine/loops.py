@@ -204,7 +204,7 @@ class SafeLoop:
         self.validation_pending = False
         self.poll_stop_request()  # Computing the metrics can take minutes.
 
-    def _save(self) -> Path:
+    def _saved_state(self) -> Path:
         if hasattr(self.runner, "save_for_stop"):
             return self.runner.save_for_stop()
         return checkpoint_hook_of(self.runner).save_for_stop(self.runner)
@@ -212,7 +212,7 @@ class SafeLoop:
     def _save_and_exit(self) -> NoReturn:
         if self._stop_signal == _BAD_DATA:
             self._save_and_report_bad_data()
-        path = self._save()
+        path = self._saved_state()
         self.runner.logger.info(
             f"Stopped after iteration {self.iter} and saved {path}. Continue with --resume."
         )
@@ -226,7 +226,7 @@ class SafeLoop:
         own = str(error) if isinstance(error, UserError) else str(error).strip().split("\n")[-1]
         message = next(each for each in all_gather_object(error and own) if each is not None)
         if self.iter > self._first_iter and not is_between_updates(self.runner.optim_wrapper):
-            saved = f"Iteration {self.iter} is saved in {self._save()}. Continue with --resume."
+            saved = f"Iteration {self.iter} is saved in {self._saved_state()}. Continue with --resume."
         if error is None or (isinstance(error, DataError | OSError) and saved):
             raise DataError(f"{message}\n{saved}".strip()) from error
         if saved:

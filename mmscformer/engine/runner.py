@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..backbones import backbones_in
 from ..backbones.compiling import compile_backbones
 from ..compat.device import device_kind, running_on
-from ..config.models import bad_model_explained
+from ..config.models import bad_model_explained, check_neck_fits
 from ..config.reading import escape_templates
 from ..errors import ConfigError
 from ..files import atomic_write, json_that, refuse_foreign, sole_use_of
@@ -153,7 +153,9 @@ class MMSCFormerRunner(OpenRunner):
 
     def build_model(self, model: nn.Module | dict[str, Any]) -> BaseModel:
         with bad_model_explained():
-            return super().build_model(model)
+            built = super().build_model(model)
+        check_neck_fits(built)
+        return built
 
     def register_hook(
         self, hook: Hook | dict[str, Any], priority: Priority | str | int | None = None

@@ -10,6 +10,7 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
+from mmscformer.errors import ConfigError
 
 from ..helpers import tiny_config
 
@@ -34,7 +35,6 @@ def model(shapes, tmp_path_factory):
         "train_dataloader.batch_size=0",
         "train_cfg.val_interval=0",
         "train_dataloader.dataset.pipeline.2.prob=2",
-        "model.backbone.arch=xxs",
         "train_dataloader.num_workers=many",
     ],
 )
@@ -65,11 +65,15 @@ def test_keys_from_mmcv_1_are_said_to_do_nothing(model, log):
     assert "WARNING The config's `fp16` is mmcv 1's, and does nothing. For mixed" in log()
 
 
-def test_a_data_set_without_metainfo_is_told_to_name_its_classes(model):
-    cfg = mmscformer.load_config(model[0])
-    cfg.test_dataloader.dataset.update(type="ADE20KDataset", metainfo=None)
-    with pytest.raises(mmscformer.errors.UserError, match=r"'wall'.*metainfo=dict"):
-        mmscformer.Predictor(cfg, model[1])
+def test_a_data_set_without_metainfo_is_told_to_name_its_classes(shapes):
+    options = {f"{split}_dataloader.dataset.metainfo": None for split in ("train", "val")}
+    with pytest.raises(ConfigError, match=r"80 classes.*'person'.*If not.*metainfo=dict"):
+        mmscformer.train(tiny_config("det", shapes, options))
+
+
+def test_another_variant_is_told_the_necks_new_widths(model):
+    with pytest.raises(ConfigError, match=r"model\.neck\.in_channels=24,48,120,192"):
+        mmscformer.train(model[0], cfg_options={"model.backbone.arch": "xxs"})
 
 
 @pytest.mark.parametrize(
