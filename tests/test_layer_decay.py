@@ -72,6 +72,18 @@ def test_stages_get_the_rates_that_mmdet_gives_a_convnexts():
     assert [ours[key]["lr"] for key in keys] == pytest.approx([theirs[key]["lr"] for key in keys])
 
 
+def test_mmpretrains_constructor_gives_the_same_rates():
+    from mmpretrain.engine import LearningRateDecayOptimWrapperConstructor as Stock
+    from mmpretrain.models import ImageClassifier
+
+    head = dict(type="LinearClsHead", num_classes=2, in_channels=16)
+    model = ImageClassifier(tiny_backbone("SCFormer", out_indices=-1), head=head)
+    ours, theirs = (
+        groups_of(model, each, layer_decay_rate=0.5) for each in ("StagedLayerDecay", Stock)
+    )
+    assert [each["lr"] for each in ours.values()] == [each["lr"] for each in theirs.values()]
+
+
 def test_our_runner_serves_the_toolboxes_constructor(shapes):
     cfg = tiny_config("seg", shapes, {"train_cfg.max_iters": 3})
     cfg.optim_wrapper.constructor = "LearningRateDecayOptimizerConstructor"

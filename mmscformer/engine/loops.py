@@ -226,7 +226,9 @@ class SafeLoop:
         own = str(error) if isinstance(error, UserError) else str(error).strip().split("\n")[-1]
         message = next(each for each in all_gather_object(error and own) if each is not None)
         if self.iter > self._first_iter and not is_between_updates(self.runner.optim_wrapper):
-            saved = f"Iteration {self.iter} is saved in {self._saved_state()}. Continue with --resume."
+            saved = (
+                f"Iteration {self.iter} is saved in {self._saved_state()}. Continue with --resume."
+            )
         if error is None or (isinstance(error, DataError | OSError) and saved):
             raise DataError(f"{message}\n{saved}".strip()) from error
         if saved:

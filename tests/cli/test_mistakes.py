@@ -88,7 +88,7 @@ def test_another_variant_is_told_the_necks_new_widths(model):
         ("train {config} --work-dir run --restart", ["run/run.json"]),
         ("predict {model} {pictures} --out-dir out", ["out/predictions.json"]),
         (
-            "analyze {config} --images {pictures} --size 64 --figures spectrum --out-dir a",
+            "analyze {model} {pictures} --size 64 --figures spectrum --out-dir a",
             ["a/spectrum.png"],
         ),
     ],
