@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ..data import rle
 from . import lazy_masks
 
-_PAIRS_AT_ONCE = 2**23
+_PAIRS_AT_ONCE = 2**21
 
 
 def encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:

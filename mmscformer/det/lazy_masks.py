@@ -1,18 +1,27 @@
-"""Labelled masks that become pixels one at a time, until they have been made small."""
+"""Labelled masks that become pixels one at a time, for as long as they are large."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from mmdet.datasets.transforms import LoadAnnotations
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.mask import BitmapMasks
 
-from ..data.rle import Rle, decode_window
+from ..data.rle import Rle, decode_window, encode
 from .formats.coco_shapes import to_rle
 
 LARGE_BYTES = 2**26  # Of all a picture's masks. Below it, mmdet's own code runs.
+
+
+def _mask_by_mask(method: Callable[..., BitmapMasks]) -> Callable[..., BitmapMasks]:
+    def lazily(masks: "RunLengthMasks", *args: Any, **kwargs: Any) -> BitmapMasks:
+        return masks.mask_by_mask(lambda one: method(one, *args, **kwargs))
+
+    return lazily
 
 
 class RunLengthMasks(BitmapMasks):
@@ -45,14 +54,29 @@ class RunLengthMasks(BitmapMasks):
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[i].masks[0] for i in range(len(self)))
 
-    def rescale(self, *args: Any, **kwargs: Any) -> BitmapMasks:
-        return self.cat([BitmapMasks.rescale(each, *args, **kwargs) for each in self._singles()])
+    def mask_by_mask(self, change: Callable[[BitmapMasks], BitmapMasks]) -> BitmapMasks:
+        """The changed masks: as pixels if they are now small, and else as run lengths again."""
+        changed = (change(self[i : i + 1]) for i in range(max(1, len(self))))
+        first = next(changed)
+        if len(self) * first.height * first.width <= LARGE_BYTES:
+            return self.cat([first, *changed])
+        rles = [encode(each.masks[0]) for each in chain([first], changed)]
+        return RunLengthMasks(rles, first.height, first.width)
 
-    def resize(self, *args: Any, **kwargs: Any) -> BitmapMasks:
-        return self.cat([BitmapMasks.resize(each, *args, **kwargs) for each in self._singles()])
+    rescale = _mask_by_mask(BitmapMasks.rescale)
+    resize = _mask_by_mask(BitmapMasks.resize)
+    flip = _mask_by_mask(BitmapMasks.flip)
+    pad = _mask_by_mask(BitmapMasks.pad)
+    crop = _mask_by_mask(BitmapMasks.crop)
 
-    def _singles(self) -> Iterator[BitmapMasks]:
-        return (self[i : i + 1] for i in range(max(1, len(self))))
+    def crop_and_resize(
+        self, bboxes: Any, out_shape: tuple[int, int], inds: Any, *args: Any, **kwargs: Any
+    ) -> BitmapMasks:
+        """The mask head's targets, for which only the sampled objects are decoded."""
+        sampled, places = np.unique(torch.as_tensor(inds).cpu().numpy(), return_inverse=True)
+        return BitmapMasks.crop_and_resize(
+            self[sampled], bboxes, out_shape, places, *args, **kwargs
+        )
 
     @classmethod
     def cat(cls, masks: Sequence[BitmapMasks]) -> BitmapMasks:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.mask import BitmapMasks
 
 from ..data.label_resizing import resized_labels
+from .lazy_masks import RunLengthMasks
 
 
 @TRANSFORMS.register_module()
@@ -16,8 +16,13 @@ class CentredResize(Resize):
 
     def _resize_masks(self, results: dict[str, Any]) -> None:
         masks, shape = results.get("gt_masks"), results["img_shape"][:2]
-        if isinstance(masks, BitmapMasks) and len(masks):
-            resized = np.stack([resized_labels(mask, shape) for mask in masks])
-            results["gt_masks"] = BitmapMasks(resized, *shape)
+
+        def resized(masks: BitmapMasks) -> BitmapMasks:
+            return BitmapMasks([resized_labels(mask, shape) for mask in masks.masks], *shape)
+
+        if isinstance(masks, RunLengthMasks):
+            results["gt_masks"] = masks.mask_by_mask(resized)
+        elif isinstance(masks, BitmapMasks):
+            results["gt_masks"] = resized(masks)
         else:
             super()._resize_masks(results)
