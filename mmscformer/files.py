@@ -59,7 +59,7 @@ def refuse_foreign(path: Path, is_ours: Callable[[Path], object]) -> None:
             return
     raise ConfigError(
         f"This could overwrite {path}, which the command does not know as its own output. Choose "
-        "another name or folder, or delete that file if you do not need it."
+        "another name or folder, or delete the file or folder if you do not need it."
     )
 
 

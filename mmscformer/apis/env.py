@@ -17,11 +17,11 @@ _PACKAGES = {
     "torchvision": ["torchvision"],
     "numpy": ["numpy"],
     "opencv": ["opencv-python-headless", "opencv-python", "opencv-contrib-python"],
-    "mmengine": ["mmengine", "mmengine-lite"],
-    "mmcv": ["mmcv", "mmcv-lite"],
-    "mmdet": ["mmdet"],
-    "mmsegmentation": ["mmsegmentation"],
-    "mmpretrain": ["mmpretrain"],
+    "mmengine": ["mmengine", "mmengine-lite", "onedl-mmengine"],
+    "mmcv": ["mmcv", "mmcv-lite", "onedl-mmcv"],
+    "mmdet": ["mmdet", "onedl-mmdetection"],
+    "mmsegmentation": ["mmsegmentation", "onedl-mmsegmentation"],
+    "mmpretrain": ["mmpretrain", "onedl-mmpretrain"],
     "pycocotools": ["pycocotools"],
 }
 

@@ -82,7 +82,13 @@ def test(
         for name, value in runner.test().items()
         if isinstance(value, Real)
     }
+
+    def is_score(name: str) -> bool:
+        """Numbers by name may be the user's own too. Metrics have a prefix, but for mmseg's."""
+        return name in metrics or "/" in name or name == "aAcc"
+
     if out is not None and is_main_process():
+        refuse_foreign(Path(out), json_that(lambda old: not old or any(map(is_score, old))))
         write_json(Path(out), metrics)
     return metrics
 

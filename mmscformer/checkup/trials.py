@@ -5,6 +5,7 @@ import copy
 import io
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,13 +92,14 @@ def training(folder: Path, task: str, device: str) -> str:
         options["model.train_cfg.rpn_proposal.nms.split_thr"] = 500  # As init writes it.
     cfg = load_config(BUNDLED_DIR / "examples" / _CONFIGS[task], options, folder)
     amp = device.startswith("cuda") or (device == "cpu" and cpu_has_bfloat16())
+    # From its usual start, the loss scaler might skip all four steps.
+    scaling = {"optim_wrapper.loss_scale": 128.0} if device.startswith("cuda") else {}
+    job: dict[str, Any] = dict(amp=amp, device=device, launcher="none", cfg_options=scaling)
     with contextlib.redirect_stdout(io.StringIO()):
         for name, resume in (("whole", False), ("resumed", folder / "whole/iter_2.pth")):
-            train(
-                cfg, work_dir=folder / name, resume=resume, amp=amp, device=device, launcher="none"
-            )
+            train(cfg, work_dir=folder / name, resume=resume, **job)
     whole, resumed, halfway = (
-        [t for t in Checkpoint.read(folder / name).state.values() if t.is_floating_point()]
+        [t for key, t in Checkpoint.read(folder / name).state.items() if key.endswith(".weight")]
         for name in ("whole/iter_4.pth", "resumed/iter_4.pth", "whole/iter_2.pth")
     )
     gap, progress = _distance(resumed, whole), _distance(halfway, whole)

@@ -73,14 +73,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
+        if os.environ.get("MMSCFORMER_DEBUG"):
+            raise
         is_explained, options = (
             isinstance(error, UserError | OSError),
             vars(args).get("cfg_options"),
         )
-        if os.environ.get("MMSCFORMER_DEBUG") or not (is_explained or options):
+        if (message := error if is_explained else blame_options(error, options or [])) is None:
             raise
-        print(
-            f"error: {error if is_explained else blame_options(error, args.cfg_options)}",
-            file=sys.stderr,
-        )
+        print(f"error: {message}", file=sys.stderr)
         return 1

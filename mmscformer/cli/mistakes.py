@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def blame_options(error: Exception, options: Sequence[str]) -> str:
-    """mmengine and the toolboxes check few values, and fail only where they use one."""
+def blame_options(error: Exception, options: Sequence[str]) -> str | None:
+    """mmengine and the toolboxes check few values, and fail only where they use one.
+
+    Gives None if the options are unlikely to be the cause.
+    """
     lines = traceback.format_exception(error)
-    with tempfile.NamedTemporaryFile(prefix="mmscformer_", suffix=".txt", delete=False) as file:
-        file.write("".join(lines).encode(errors="replace"))
     words = set(re.findall(r"\w+", "".join(lines[-3:])))
 
     def is_mentioned(option: str) -> bool:
@@ -19,12 +20,17 @@ def blame_options(error: Exception, options: Sequence[str]) -> str:
         name = key.rpartition(".")[2]
         return (name != "type" and name in words) or (value.isidentifier() and value in words)
 
-    suspects = list(filter(is_mentioned, options)) or options
+    suspects = list(filter(is_mentioned, options))
+    # A lack of memory, a dead worker and a timeout are all RuntimeErrors.
+    if not (suspects or (options and not isinstance(error, RuntimeError | MemoryError))):
+        return None
+    with tempfile.NamedTemporaryFile(prefix="mmscformer_", suffix=".txt", delete=False) as file:
+        file.write("".join(lines).encode(errors="replace"))
     place = traceback.extract_tb(error.__traceback__)[-1]
     # A data worker's error has that one's traceback above its message.
     text = str(error).strip().split("\n")[-1 if "DataLoader worker" in str(error) else 0]
     return (
         f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: "
-        f"{text or place.line}\nThe likely cause is --cfg-options {' or '.join(suspects)}. Check "
-        f"that value, and those that must fit it. The traceback is in {file.name}."
+        f"{text or place.line}\nThe likely cause is --cfg-options {' or '.join(suspects or options)}. "
+        f"Check that value, and those that must fit it. The traceback is in {file.name}."
     )

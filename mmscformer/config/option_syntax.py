@@ -21,13 +21,14 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
                 f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before "
                 "it, and quote a value that has spaces."
             )
-        if re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
+        is_names = "classes" in key
+        if not is_names and re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
             raise ConfigError(
                 f"--cfg-options {word}: a comma makes a list. Write a number without commas and "
                 "with a decimal point, such as 3000 or 0.001."
             )
         options[key] = parse_value(text)
-        if isinstance(options[key], str) and "classes" not in key:
+        if isinstance(options[key], str) and not is_names:
             options[key] = with_home(options[key])
     return options
 

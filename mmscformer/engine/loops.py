@@ -191,7 +191,7 @@ class SafeLoop:
         divergence.check_weights(bare_model(self.runner), self.iter)
         try:
             self.metrics = self.runner.val_loop.run()
-        except (_ValidationAbandoned, DataError, OSError) as error:
+        except Exception as error:
             if not isinstance(error, _ValidationAbandoned):
                 if not self._hook.polls_left:  # The other ranks are past hearing of it.
                     raise

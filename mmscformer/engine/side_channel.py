@@ -1,6 +1,7 @@
 """Talk between the ranks over gloo, which can wait for days and notices a dead process."""
 
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ import torch
 import torch.distributed as dist
 from mmengine.dist import get_world_size
 
+from ..errors import ConfigError
+from .signals import TrainingStopped
+
 _PATIENCE = timedelta(days=7)
 _BEAT_SECONDS, _GRACE_SECONDS = 0.5, 10
 _ALL_RANKS_ARE_HERE = ContextVar("all_ranks_are_here", default=False)
@@ -22,6 +26,20 @@ class _Health(IntEnum):
     RUNNING = 0
     FINISHED = 1
     FAILED = 2
+
+
+def _new_group() -> Any:
+    if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) and interface in (
+        name for _, name in socket.if_nameindex()
+    ):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    try:
+        return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The processes cannot reach each other over gloo: {str(error)[:200]}\nSet "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+        ) from error
 
 
 @contextmanager
@@ -40,7 +58,7 @@ def patient_group() -> Iterator["dist.ProcessGroup | None"]:
     if not _ALL_RANKS_ARE_HERE.get():
         yield None
         return
-    group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    group = _new_group()
     try:
         yield group
     finally:
@@ -53,7 +71,7 @@ def exit_if_a_rank_fails() -> Iterator[None]:
     if get_world_size() == 1:
         yield
         return
-    group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    group = _new_group()
     has_left, own = threading.Event(), _Health.RUNNING
 
     def watch() -> None:
@@ -74,6 +92,9 @@ def exit_if_a_rank_fails() -> Iterator[None]:
     try:
         yield
         own = _Health.FINISHED
+    except TrainingStopped:
+        own = _Health.FINISHED
+        raise
     finally:
         own = own or _Health.FAILED
         has_left.set()

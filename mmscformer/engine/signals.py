@@ -86,6 +86,7 @@ class ShieldedWorkerInit:
             threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
         elif hasattr(os, "setpgrp"):
             os.setpgrp()
+        threading.Thread(target=_exit_if_orphaned, args=[os.getppid()], daemon=True).start()
         if self.inner is not None:
             self.inner(worker_id)
 
@@ -100,4 +101,11 @@ def _exit_when_parent_asks() -> None:
     # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
+    os._exit(0)
+
+
+def _exit_if_orphaned(parent: int) -> None:
+    # Stuck on a full pipe, it would keep a killed parent's sockets and lock open for ever.
+    while os.getppid() == parent:
+        time.sleep(0.2)
     os._exit(0)

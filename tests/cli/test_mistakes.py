@@ -10,8 +10,10 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
+from mmscformer.config.option_syntax import parse_options
 from mmscformer.errors import ConfigError
 
+from ..engine.faults import fault
 from ..helpers import tiny_config
 
 
@@ -109,9 +111,22 @@ def test_a_command_replaces_its_own_output_and_no_other(model, shapes, capsys, c
     assert main(words) == main(words) == 0 and all(Path(path).exists() for path in files)
 
 
-def test_a_map_of_class_numbers_is_not_taken_for_scores(model):
-    Path("ids.json").write_text(json.dumps(dict(cat=0, dog=1)))
-    assert main(["test", *model, "--out", "ids.json"]) == 1
+@pytest.mark.parametrize("theirs", [dict(cat=0, dog=1), dict(cat=0.3, dog=0.7)])
+def test_numbers_by_class_are_not_taken_for_scores(model, theirs):
+    Path("mine.json").write_text(json.dumps(theirs))
+    assert main(["test", *model, "--out", "mine.json"]) == 1
+    assert json.loads(Path("mine.json").read_text()) == theirs
+
+
+def test_class_names_may_start_with_a_zero():
+    assert parse_options(["metainfo.classes=01,02"]) == {"metainfo.classes": ["01", "02"]}
+
+
+def test_a_lack_of_memory_is_not_blamed_on_an_option(model):
+    cfg = mmscformer.load_config(model[0], {"custom_hooks": [fault("crash", 0)]})
+    cfg.dump("crashing.py")
+    with pytest.raises(RuntimeError, match="out of memory"):
+        main(["train", "crashing.py", "--cfg-options", "randomness.seed=1"])
 
 
 def test_training_spares_another_config_of_the_same_name(model):

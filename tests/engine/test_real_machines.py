@@ -58,7 +58,8 @@ def test_a_closed_terminal_saves_the_run():
 @pytest.mark.parametrize(("action", "status"), [("crash", 1), ("sigkill", -9)])
 def test_a_failed_rank_takes_the_others_with_it(action, status):
     faults = [fault(action, 2, rank=1), fault("wait_as_in_nccl", 2)]
-    assert train_apart(toy_config(faults=faults), ranks=2) == [1, status]
+    options = {"train_dataloader.num_workers": 1, "train_dataloader.dataset.ballast": 2**20}
+    assert train_apart(toy_config("iter", options, faults), ranks=2) == [1, status]
 
 
 @pytest.mark.parametrize(("split", "workers"), [("train", 0), ("train", 1), ("val", 1)])

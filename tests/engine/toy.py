@@ -20,8 +20,9 @@ from mmscformer import load_config
 class ToyData:
     loaded = 0
 
-    def __init__(self, size=12, noise=0.1, classes=("low", "high")):
+    def __init__(self, size=12, noise=0.1, classes=("low", "high"), ballast=0):
         self.size, self.noise = size, noise
+        self.ballast = dict(ballast="x" * ballast) if ballast else {}  # Fills a worker's pipe.
         self.metainfo = dict(classes=classes, palette=np.array([[0, 0, 0], [9, 9, 9]]))
 
     def __len__(self):
@@ -31,7 +32,9 @@ class ToyData:
         ToyData.loaded += 1
         jitter = random.random() + np.random.rand() + torch.rand(()).item()
         return dict(
-            inputs=torch.arange(4.0).add(index).sin() + self.noise * jitter, target=index % 2
+            inputs=torch.arange(4.0).add(index).sin() + self.noise * jitter,
+            target=index % 2,
+            **self.ballast,
         )
 
 
@@ -43,7 +46,7 @@ class ToyModel(BaseModel):
         self.backbone = nn.Sequential(nn.Linear(4, 6), norm, nn.Tanh(), nn.Dropout(dropout))
         self.head = nn.Linear(6, outputs)
 
-    def forward(self, inputs, target, mode):
+    def forward(self, inputs, target, mode, ballast=None):
         logits = self.head(self.backbone(inputs))
         if mode == "loss":
             return dict(loss_cls=nn.functional.cross_entropy(logits, target))

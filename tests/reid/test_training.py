@@ -11,6 +11,7 @@ from mmengine.registry import MODELS, DefaultScope
 from mmpretrain.structures import DataSample
 
 import mmscformer
+from mmscformer.cli import main
 from mmscformer.engine import TrainingStopped
 from mmscformer.errors import ConfigError, DataError
 from mmscformer.reid import LLCM, SYSUMM01, IdentityBatchSampler
@@ -109,11 +110,14 @@ def test_training_resumes_bit_for_bit_and_testing_agrees_and_draws(sysu):
     ]
 
 
-def test_llcm_trains_over_iformer_and_reaches_the_table():
+def test_llcm_trains_over_iformer_and_reaches_the_table(capsys):
     cfg = small_agw(draw_llcm("llcm"), "llcm", {"train_cfg.max_epochs": 1})
     cfg.model.backbone = dict(type="IFormer", arch=TINY_IFORMER, out_indices=3)
-    metrics = mmscformer.train(cfg, work_dir="run").train_loop.metrics
+    cfg.dump("agw.py")
+    assert main(["train", "agw.py", "--work-dir", "run"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith("  mmscformer test agw.py")
     record = json.loads(Path("run/run.json").read_text())
+    metrics = record["metrics"]
     assert record["samples"] == {"train": 36, "val": 3 * 17}
     Path("run/run.json").write_text(json.dumps({**record, "arch": dict(type="SCFormer", name="l")}))
     cell = mmscformer.gather_table("run").tables["retrieval"]["scformer_l"]["LLCM IR to VIS mAP"]
