@@ -29,8 +29,9 @@ def blame_options(error: Exception, options: Sequence[str]) -> str | None:
     place = traceback.extract_tb(error.__traceback__)[-1]
     # A data worker's error has that one's traceback above its message.
     text = str(error).strip().split("\n")[-1 if "DataLoader worker" in str(error) else 0]
+    named = " or ".join(suspects or options)
     return (
         f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: "
-        f"{text or place.line}\nThe likely cause is --cfg-options {' or '.join(suspects or options)}. "
+        f"{text or place.line}\nThe likely cause is --cfg-options {named}. "
         f"Check that value, and those that must fit it. The traceback is in {file.name}."
     )
