@@ -1,5 +1,6 @@
 import pytest
 from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
 from torch import nn
 
 import mmscformer
@@ -77,7 +78,8 @@ def test_mmpretrains_constructor_gives_the_same_rates():
     from mmpretrain.models import ImageClassifier
 
     head = dict(type="LinearClsHead", num_classes=2, in_channels=16)
-    model = ImageClassifier(tiny_backbone("SCFormer", out_indices=-1), head=head)
+    with DefaultScope.overwrite_default_scope("mmpretrain"):
+        model = ImageClassifier(tiny_backbone("SCFormer", out_indices=-1), head=head)
     ours, theirs = (
         groups_of(model, each, layer_decay_rate=0.5) for each in ("StagedLayerDecay", Stock)
     )

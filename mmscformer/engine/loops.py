@@ -85,8 +85,8 @@ class SafeLoop:
     _bad_data: Exception | None = None
 
     def _prepare(self, runner: Runner, dataloader: LoaderSource) -> LoaderSource:
-        self._hook = _LoopHook(self)
-        runner.register_hook(self._hook)
+        self._loop_hook = _LoopHook(self)
+        runner.register_hook(self._loop_hook)
         dataloader, self.accumulate = with_accumulation(runner, dataloader)
         return dataloader
 
@@ -114,7 +114,7 @@ class SafeLoop:
         (self._stop_signal,) = largest_over_ranks(reason)
         return bool(self._stop_signal)
 
-    def _load(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
+    def _loaded(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
         steps = load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
         while True:
             try:
@@ -193,7 +193,7 @@ class SafeLoop:
             self.metrics = self.runner.val_loop.run()
         except Exception as error:
             if not isinstance(error, _ValidationAbandoned):
-                if not self._hook.polls_left:  # The other ranks are past hearing of it.
+                if not self._loop_hook.polls_left:  # The other ranks are past hearing of it.
                     raise
                 self._bad_data = error
                 self.poll_stop_request()
@@ -253,7 +253,7 @@ class ResumableEpochLoop(SafeLoop, EpochBasedTrainLoop):
         self.runner.model.train()
         done = self.iter - self.epoch_start_iter
         indices = islice(epoch_indices(self.dataloader, self.epoch), done, None)
-        for batch_idx, pieces in enumerate(self._load(indices), done):
+        for batch_idx, pieces in enumerate(self._loaded(indices), done):
             self._step(batch_idx, pieces)
             if self._must_stop and batch_idx + 1 < len(self.dataloader):
                 self._save_and_exit()
@@ -276,7 +276,7 @@ class ResumableIterLoop(SafeLoop, IterBasedTrainLoop):
     def _run_steps(self) -> None:
         self.runner.call_hook("before_train_epoch")
         end = max(self.iter, self.max_iters)
-        for pieces in self._load(islice(endless_indices(self.dataloader), self.iter, end)):
+        for pieces in self._loaded(islice(endless_indices(self.dataloader), self.iter, end)):
             self.runner.model.train()
             self._step(self.iter, pieces)
             self._validate_or_stop(self.iter, self.max_iters)

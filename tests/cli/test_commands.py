@@ -78,7 +78,7 @@ def test_a_command_that_lacks_a_package_names_the_extra(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "mmscformer.scaffold.segmentor", raising=False)
     for name in [name for name in sys.modules if name.startswith("mmscformer.seg")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "mmseg.structures", None)
+    monkeypatch.setitem(sys.modules, "mmseg.datasets", None)
     assert main("init semantic --train-images a --train-masks b -o c.py".split()) == 1  # noqa: SIM905
     assert 'pip install ".[seg]"' in capsys.readouterr().err
 

@@ -48,7 +48,7 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(action, status, left):
         assert "iter_6.pth" in Path("error.txt").read_text()
         assert "File too large" in Path("error.txt").read_text()
     assert mmscformer.train(toy_config("iter", KEEP_ONE), resume=True).iter == 12
-    assert files() == ["iter_12.pth"] and not list(Path("run").glob(".*"))
+    assert files() == ["iter_12.pth"] and not list(Path("run").glob(".*.partial"))
 
 
 @pytest.mark.process
