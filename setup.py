@@ -31,6 +31,7 @@ setup(
     package_data={
         "mmscformer": ["py.typed"],
         "mmscformer.checkup": ["*.npz"],
+        "mmscformer.reporting": ["*.html"],
         "mmscformer.reproduction": ["*.json"],
         "mmscformer.weights": ["starters/*.pth"],
     },

@@ -15,6 +15,7 @@ compat.apply()
 
 # The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
 _MODULE_BY_NAME = {
+    "ClassificationData": "scaffold.classifier",
     "DetectionData": "scaffold.detector",
     "Predictor": "inference.predictor",
     "SegmentationData": "scaffold.segmentor",
@@ -31,6 +32,7 @@ _MODULE_BY_NAME = {
     "load_config": "engine",  # Which also registers the Runner that a config may name.
     "plan_table": "reproduction",
     "predict": "apis.predict",
+    "report": "reporting",
     "run_demo": "demo",
     "score_robustness": "robustness",
     "swap": "swapping",

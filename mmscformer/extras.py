@@ -28,6 +28,9 @@ _REQUIREMENT_BY_MODULE = {
     "pycocotools": "pycocotools",
     "torchvision": "torchvision",
     "openvino": "openvino",
+    "simplejpeg": "simplejpeg",
+    "tensorboard": "tensorboard",
+    "tifffile": "tifffile",
 }
 
 

@@ -11,6 +11,7 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..config.datasets import SPLITS, is_dataset_of, leaf_datasets
 from ..config.reading import ConfigSource, default_work_dir, load_config
 from ..data.classes import check_head_sizes
+from ..data.copies import overlap_note
 from ..data.drawing import draw_sheet, refuse_foreign_pictures, save_drawing
 from ..data.survey import Checked, Survey
 from ..data.tables import format_table
@@ -123,11 +124,8 @@ def _compare_splits(report: DataReport) -> None:
     for split, survey in report.surveys.items():
         if list(survey.classes) != list(training.classes):
             report.errors.append(f"{split} has other classes than train. Give both one metainfo.")
-        shared = sorted(set(survey.paths) & set(training.paths))
-        if shared and not split.startswith("train"):
-            report.notes.append(
-                f"{split} shares pictures with train, which flatters its scores: {some_of(shared)}."
-            )
+        if not split.startswith("train"):
+            report.notes += filter(None, [overlap_note(training.paths, survey.paths, split)])
 
 
 def _draw(report: DataReport, sheet: Path) -> None:

@@ -11,6 +11,7 @@ from ..config.datasets import data_paths, leaf_datasets
 from ..data.drawing import draw_sheet, refuse_foreign_pictures, save_drawing
 from ..data.inputs import output_stems
 from ..data.pictures import WHITE_16_BIT, read_picture
+from ..engine.checkpoint_format import class_names
 from ..engine.distributed import on_main_rank
 from ..errors import ConfigError
 from ..tasks.interface import DrawSample
@@ -29,7 +30,8 @@ class DrawPredictionsHook(Hook):
         configs = list(leaf_datasets(runner.cfg.test_dataloader))
         self.reading = configs[0].get("ignore_exif", False), configs[0].get("white", WHITE_16_BIT)
         folders = [path.absolute() for each in configs for path in data_paths(each)]
-        if any(map(self.out_dir.absolute().is_relative_to, folders)):
+        is_apart = "work_dirs" in self.out_dir.parts  # No export is read from there.
+        if not is_apart and any(map(self.out_dir.absolute().is_relative_to, folders)):
             raise ConfigError(
                 f"--show-dir {self.out_dir} is among the data. Choose another folder."
             )
@@ -43,7 +45,7 @@ class DrawPredictionsHook(Hook):
         stems = output_stems(name_of(Path(path).absolute()) for path in paths)
         self.stems = dict(zip(paths, stems, strict=True))
         on_main_rank(lambda: refuse_foreign_pictures(self.out_dir / f"{s}.png" for s in stems))
-        self.classes = dataset.metainfo["classes"]
+        self.classes = class_names(dataset) or []
 
     def after_test_iter(
         self,

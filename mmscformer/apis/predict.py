@@ -32,7 +32,7 @@ def predict(
     out_dir: PathLike,
     *,
     device: str | None = None,
-    score_threshold: float = 0.3,
+    score_threshold: float | str = 0.3,
     top_k: int = 5,
     fuse: bool = True,
     cfg_options: Mapping[str, Any] | None = None,

@@ -17,9 +17,11 @@ from ..data.classes import check_head_sizes
 from ..data.survey import Checked
 from ..engine import MMSCFormerRunner
 from ..engine.runner import check_amp_device
-from ..errors import ConfigError, some_of
+from ..errors import ConfigError, UserError, some_of
+from ..extras import require
 from ..files import PathLike
 from ..optim.precision import cpu_has_bfloat16
+from ..reporting import report
 from ..tasks import task_of
 from .job_setup import build_runner, check_data_exists, job_config, require_parts
 
@@ -39,6 +41,7 @@ def train(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
     device: str | None = None,
+    tensorboard: bool = False,
 ) -> MMSCFormerRunner:
     """Train a config, and return its Runner.
 
@@ -59,6 +62,7 @@ def train(
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
         device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
+        tensorboard: Also log for TensorBoard.
 
     Raises:
         UserError: The config, data or weights are wrong, or the run diverged.
@@ -85,12 +89,40 @@ def train(
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
+    if tensorboard:
+        _add_tensorboard(cfg)
+    task_of(cfg).check_training(cfg)
     check_data_exists(cfg, ("train", "val"))
     task_of(cfg).settle_classes(cfg, None)
     _check_classes(cfg)
     runner = build_runner(cfg)
     runner.train()
+    if cfg.get("report") and cfg.get("val_dataloader") and runner.rank == 0:
+        _write_report(runner, device)
     return runner
+
+
+def _write_report(runner: MMSCFormerRunner, device: str | None) -> None:
+    """The model is trained and saved, whatever goes wrong here."""
+    hook = runner.checkpoint_hook
+    checkpoint = next((path for _, path in hook.best.values()), hook.last_ckpt)
+    try:
+        written = report(
+            runner.work_dir, config=runner.config_copy, checkpoint=checkpoint, device=device
+        )
+    except (UserError, OSError) as error:
+        runner.logger.warning(f"No report was written: {error}")
+    else:
+        runner.logger.info(f"The report is {written.path}")
+
+
+def _add_tensorboard(cfg: Config) -> None:
+    require("tensorboard")
+    visualizer = cfg.get("visualizer") or dict(type="Visualizer")
+    backends = list(visualizer.get("vis_backends") or [dict(type="LocalVisBackend")])
+    if "Tensorboard" not in str(backends):
+        backends.append(dict(type="TensorboardVisBackend"))
+    cfg.visualizer = {**visualizer, "vis_backends": backends}
 
 
 def _set_pretrained(cfg: Config, source: str) -> None:

@@ -3,6 +3,8 @@
 import argparse
 import shlex
 from dataclasses import fields
+from functools import partial
+from typing import Any
 
 from ..backbones import SCFORMER_VARIANTS
 from . import arguments
@@ -26,36 +28,84 @@ def _colour(text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
+def _ignored(text: str) -> int | list[int]:
+    return int(text) if text.isdecimal() else _colour(text)
+
+
+class _Once(argparse.Action):
+    """argparse keeps the last of a repeated flag, and the other data would be lost in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(
+                f"{flag} is given twice, and takes one. To train on several sets, merge them, or "
+                "put their data sets into a ConcatDataset in the config."
+            )
+        setattr(namespace, self.dest, value)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
-    for name, about in (
-        ("instance", "Mask R-CNN, from a COCO file"),
-        ("boxes", "Faster R-CNN, from a COCO file"),
-    ):
+    for name, model in (("instance", "Mask R-CNN"), ("boxes", "Faster R-CNN")):
+        about = f"{model}, from YOLO, Pascal VOC, LabelMe or COCO labels"
         kind = kinds.add_parser(name, help=about, description=about)
-        kind.add_argument("--train-ann", required=True, metavar="FILE")
-        kind.add_argument("--train-images", required=True, metavar="DIR")
-        kind.add_argument("--val-ann", metavar="FILE", help="default: hold out a share")
+        add_path = partial(kind.add_argument, action=_Once)
+        add_path("--data", metavar="PATH", help="an export's folder, or its data.yaml")
         kind.add_argument(
-            "--val-images", metavar="DIR", help="default: the training pictures' folder"
+            "--format",
+            dest="label_format",
+            choices=["coco", "yolo", "voc", "labelme"],
+            help="where the export holds several",
         )
+        add_path("--train-ann", metavar="FILE", help="a COCO file, in place of --data")
+        add_path("--train-images", metavar="DIR")
+        add_path("--val-ann", metavar="FILE", help="default: hold out a share")
+        add_path("--val-images", metavar="DIR", help="default: the training pictures' folder")
         _add_common(kind, _SWITCHES | _COCO_SWITCHES)
         kind.set_defaults(masks=name == "instance")
 
+    about = "A classifier, from a folder for each class"
+    kind = kinds.add_parser("classes", help=about, description=about)
+    kind.add_argument(
+        "--data",
+        action=_Once,
+        required=True,
+        metavar="DIR",
+        help="holds the class folders, or train/ and val/ that do",
+    )
+    _add_common(kind, _SWITCHES)
+
     about = "Semantic FPN, from folders of pictures and masks"
     kind = kinds.add_parser("semantic", help=about, description=about)
-    kind.add_argument("--train-images", required=True, metavar="DIR")
-    kind.add_argument("--train-masks", required=True, metavar="DIR")
-    kind.add_argument("--val-images", metavar="DIR", help="default: hold out a share")
-    kind.add_argument("--val-masks", metavar="DIR")
+    add_path = partial(kind.add_argument, action=_Once)
+    add_path("--data", metavar="DIR", help="holds images and masks folders, alone or by split")
+    add_path("--train-images", metavar="DIR", help="in place of --data")
+    add_path("--train-masks", metavar="DIR")
+    add_path("--val-images", metavar="DIR", help="default: hold out a share")
+    add_path("--val-masks", metavar="DIR")
     _add_common(kind, _SWITCHES | {"--reduce-zero-label": "0 means 'ignore'; classes count from 1"})
     kind.add_argument(
-        "--values", nargs="+", type=int, metavar="N", help="each class's value in the masks"
+        "--ignore",
+        dest="ignored",
+        nargs="+",
+        action="extend",
+        type=_ignored,
+        metavar="V",
+        help="mask values, or R,G,B colours, that are neither learnt nor scored",
+    )
+    kind.add_argument(
+        "--values",
+        nargs="+",
+        action="extend",
+        type=int,
+        metavar="N",
+        help="each class's value in the masks",
     )
     kind.add_argument(
         "--palette",
         dest="colours",
         nargs="+",
+        action="extend",
         type=_colour,
         metavar="R,G,B",
         help="each class's colour",
@@ -69,7 +119,9 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
     parser.add_argument(
         "--arch", type=str.lower, choices=SCFORMER_VARIANTS, help="default: s, or that of --from"
     )
-    parser.add_argument("--classes", nargs="+", metavar="NAME", help="the names, in label order")
+    parser.add_argument(
+        "--classes", nargs="+", action="extend", metavar="NAME", help="the names, in label order"
+    )
     parser.add_argument(
         "--size",
         type=arguments.positive_integer,
@@ -80,6 +132,11 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
     length.add_argument("--epochs", type=float, metavar="N", help="passes over the pictures")
     length.add_argument(
         "--minutes", type=float, metavar="M", help="how long training may take on this machine"
+    )
+    parser.add_argument(
+        "--flip",
+        action=argparse.BooleanOptionalAction,
+        help="mirror pictures in training; default: yes, unless the class names suggest sides",
     )
     parser.add_argument(
         "--no-pretrained",
@@ -119,6 +176,10 @@ def _data_class(kind: str) -> type:
         from ..scaffold.segmentor import SegmentationData
 
         return SegmentationData
+    if kind == "classes":
+        from ..scaffold.classifier import ClassificationData
+
+        return ClassificationData
     from ..scaffold.detector import DetectionData
 
     return DetectionData

@@ -8,6 +8,13 @@ from . import arguments
 _MAX_PRINTED = 20
 
 
+def _threshold(text: str) -> float | str:
+    try:
+        return text if text == "best" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or best, not {text!r}") from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_config(parser)
     arguments.add_checkpoint(parser)
@@ -21,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--score-threshold",
-        type=float,
+        type=_threshold,
         default=0.3,
-        metavar="S",
-        help="for detections; default: 0.3",
+        metavar="S|best",
+        help="for detections; best is the one that `report` found; default: 0.3",
     )
     parser.add_argument(
         "--top-k",

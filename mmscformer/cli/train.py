@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="scale the learning rate by the total batch over the recipe's",
     )
+    parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         amp=args.amp,
         compile=args.compile,
         auto_scale_lr=args.auto_scale_lr,
+        tensorboard=args.tensorboard,
         **arguments.job_keywords(args),
     )
     hook = runner.checkpoint_hook

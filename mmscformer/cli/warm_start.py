@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--images",
         required=True,
         nargs="+",
+        action="extend",
         metavar="DIR",
         help="folders, files or globs; a config (.py) stands for its training pictures",
     )

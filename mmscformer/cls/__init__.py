@@ -8,6 +8,7 @@ from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
 from .exporting import exportable
 from .inference import draw_sample, predict_picture
+from .judge import ClassifierJudge
 
 __all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier"]
 
@@ -21,6 +22,7 @@ validation pictures have to be sorted into folders too:
 TASK = Task(
     published_layouts={"CheckedClassFolders": _LAYOUT},
     settle_classes=settle_classes,
+    judge=ClassifierJudge,
     predict_picture=predict_picture,
     draw_sample=draw_sample,
     exportable=exportable,

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from PIL import Image
 from ..data.class_folders import folder_names, labelled_pictures
 from ..data.classes import checked_classes
 from ..data.findings import Faulty, Findings, raise_errors
-from ..data.pictures import WHITE_16_BIT, read_header, read_picture
+from ..data.holdout import Holdout, in_part
+from ..data.pictures import WHITE_16_BIT, checked_header, read_picture
 from ..data.progress import with_progress
 from ..data.remembered import checked_once
 from ..data.survey import Survey
@@ -32,6 +34,7 @@ class CheckedClassFolders(BaseDataset):
             faulty picture stops the run when its turn comes; ``check-data`` finds them all.
         ignore_exif: Leave the pixels as they are stored.
         white: The value in a 16-bit picture that becomes 255.
+        holdout: As for the other data sets; each class is split apart.
         kwargs: As for mmpretrain's ``BaseDataset``.
     """
 
@@ -44,10 +47,12 @@ class CheckedClassFolders(BaseDataset):
         skip_bad: bool = False,
         ignore_exif: bool = False,
         white: int = WHITE_16_BIT,
+        holdout: Holdout | None = None,
         **kwargs: Any,
     ) -> None:
         self.folder = Path(data_root, data_prefix)
         self.skip_bad, self.reading = skip_bad, (ignore_exif, white)
+        self.holdout = holdout
         given = dict(metainfo or {})
         classes = checked_classes(given["classes"]) if "classes" in given else None
         super().__init__(
@@ -62,16 +67,25 @@ class CheckedClassFolders(BaseDataset):
     def _read(self, decode: bool) -> tuple[list[tuple[str, int]], Findings]:
         findings = Findings(self.folder, self.skip_bad)
         samples = labelled_pictures(self.folder, self.CLASSES, findings)
-        if not decode:
-            return samples, findings
-        sound = []
-        for path, label in with_progress(samples, f"Checking {self.folder}"):
-            try:
-                read_header(path, decode=True)
-                sound.append((path, label))
-            except Faulty as error:
-                findings.file(error, path)
-        return sound, findings
+        if decode:
+            samples = [
+                sample
+                for sample in with_progress(samples, f"Checking {self.folder}")
+                if self._is_sound(sample[0], findings)
+            ]
+        if self.holdout:
+            paths, labels = [path for path, _ in samples], [label for _, label in samples]
+            names = [Path(path).relative_to(self.folder).as_posix() for path in paths]
+            samples = list(compress(samples, in_part(names, self.holdout, paths, labels)))
+        return samples, findings
+
+    def _is_sound(self, path: str, findings: Findings) -> bool:
+        try:
+            checked_header(path, path, True, self.reading[1], findings)
+        except Faulty as error:
+            findings.file(error, path)
+            return False
+        return True
 
     def load_data_list(self) -> list[dict[str, Any]]:
         with checked_once(self.folder):

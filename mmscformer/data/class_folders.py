@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..weights.class_names import normal_name
 from .findings import Fault, Findings, Severity
+from .layout import split_of
 from .pictures import PICTURE_SUFFIXES, find_pictures
 
 NO_FOLDER = Fault(Severity.FATAL, "there is no such folder", "Check the path.")
@@ -31,6 +33,15 @@ def folder_names(root: Path) -> list[str]:
     return sorted(path.name for path in root.iterdir() if path.is_dir() and _is_visible(path))
 
 
+def split_folders(root: Path) -> dict[str, Path]:
+    """Each split's folder of class folders. Without a training split, ``root`` is that."""
+    names = folder_names(root)
+    if len(names) == 1 and folder_names(root / names[0]) and not split_of(names[0]):
+        return split_folders(root / names[0])  # As an archive unpacks.
+    splits = {split: root / n for n in names if (split := split_of(n)) and folder_names(root / n)}
+    return splits if "train" in splits else {"train": root}
+
+
 def labelled_pictures(
     root: Path, classes: Sequence[str], findings: Findings
 ) -> list[tuple[str, int]]:
@@ -38,12 +49,12 @@ def labelled_pictures(
     if not root.is_dir():
         findings.add(NO_FOLDER)
         return []
-    label_of = {name: label for label, name in enumerate(classes)}
+    label_of = {normal_name(name): label for label, name in enumerate(classes)}
     samples = []
     for name in folder_names(root):
         paths = find_pictures(root / name)
-        if name in label_of:
-            samples += [(str(path), label_of[name]) for path in paths]
+        if (label := label_of.get(normal_name(name))) is not None:
+            samples += [(str(path), label) for path in paths]
         elif paths:
             findings.add(UNKNOWN_CLASS, repr(name))
     if not samples and not findings.count(UNKNOWN_CLASS):

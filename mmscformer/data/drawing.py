@@ -1,6 +1,5 @@
 """Draws labels and predictions over pictures."""
 
-import colorsys
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,10 +11,11 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
 from ..files import refuse_foreign
+from .colours import Colour as Colour
+from .colours import class_colour
 from .fonts import legible, load_font
 
 SIGNATURE = {"Software": "mmscformer"}  # In the pictures that we save, to know them again.
-Colour = tuple[int, int, int]
 _MIN_SIDE = 512  # Smaller pictures are enlarged, so that text fits beside their objects.
 _MAX_TAGS = 30  # Past this, names would hide the objects, and the legend alone gives them.
 _STRIP_ROWS = 256
@@ -27,13 +27,6 @@ class Box(NamedTuple):
     label: int
     remark: str = ""
     is_outlined: bool = True
-
-
-def class_colour(label: int) -> Colour:
-    """Steps of the golden angle keep neighbouring labels far apart in hue."""
-    rgb = colorsys.hsv_to_rgb((0.3 + label * 0.618034) % 1, (0.85, 0.6)[label // 5 % 2], 1.0)
-    red, green, blue = (round(255 * value) for value in rgb)
-    return red, green, blue
 
 
 def draw_overlay(

@@ -73,10 +73,16 @@ class Findings:
     def __init__(self, source: object, skip_bad: bool = False) -> None:
         self.source = str(source)
         self.skip_bad = skip_bad
-        self._cases: dict[Fault, _Cases] = {}
+        self._cases: dict[tuple[Fault, str], _Cases] = {}
+
+    def about(self, source: object) -> "Findings":
+        """A view that files into this list, under another file or folder."""
+        view = Findings(source, self.skip_bad)
+        view._cases = self._cases
+        return view
 
     def add(self, fault: Fault, example: str = "") -> None:
-        cases = self._cases.setdefault(fault, _Cases())
+        cases = self._cases.setdefault((fault, self.source), _Cases())
         cases.count += 1
         if example and len(cases.examples) < _EXAMPLES_SHOWN:
             cases.examples.append(example)
@@ -85,27 +91,27 @@ class Findings:
         self.add(error.fault, f"{record} ({error.detail})" if error.detail else record)
 
     def count(self, fault: Fault) -> int:
-        return self._cases[fault].count if fault in self._cases else 0
+        return self._cases.get((fault, self.source), _Cases()).count
 
     def forget(self, fault: Fault) -> None:
-        self._cases.pop(fault, None)
+        self._cases.pop((fault, self.source), None)
 
     @property
     def errors(self) -> list[str]:
-        return [self._describe(fault) for fault in self._cases if self._is_error(fault)]
+        return [self._describe(*key) for key in self._cases if self._is_error(key[0])]
 
     @property
     def notes(self) -> list[str]:
-        return [self._describe(fault) for fault in self._cases if not self._is_error(fault)]
+        return [self._describe(*key) for key in self._cases if not self._is_error(key[0])]
 
     def _is_error(self, fault: Fault) -> bool:
         return fault.severity is Severity.FATAL or (
             fault.severity is Severity.RECORD and not self.skip_bad
         )
 
-    def _describe(self, fault: Fault) -> str:
-        cases = self._cases[fault]
-        text = f"{self.source}: {fault.summary}"
+    def _describe(self, fault: Fault, source: str) -> str:
+        cases = self._cases[fault, source]
+        text = f"{source}: {fault.summary}"
         if cases.examples:
             more = cases.count - len(cases.examples)
             text += f": {'; '.join(cases.examples)}{f'; and {more} more' if more else ''}"

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,8 +14,11 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from .findings import Fault, Faulty, Severity, switch
+from . import bit_depth, jpegs, tiffs
+from .bit_depth import WHITE_16_BIT, Levels
+from .findings import Fault, Faulty, Findings, Severity, switch
 from .remembered import recall
+from .transparency import FLATTENED, flattened_ink
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
 PICTURE_SUFFIXES = frozenset(_SUFFIXES.split())
@@ -22,7 +26,6 @@ PICTURE_SUFFIXES = frozenset(_SUFFIXES.split())
 _FOREIGN_SUFFIXES = ".heic .heif .jxl .dng .dcm"
 PICTURE_SUFFIXES |= set(_FOREIGN_SUFFIXES.split())
 MAX_PIXELS = 2**28  # 268 megapixels
-WHITE_16_BIT = 65535
 
 UNREADABLE = Fault(Severity.RECORD, "unreadable or truncated pictures", "Replace them.")
 TOO_LARGE = Fault(
@@ -44,6 +47,8 @@ EXIF_UNCHECKABLE = Fault(
     "They are turned upright; if the labels then miss their objects, use "
     f"{switch('--ignore-exif')}.",
 )
+ANIMATED = Fault(Severity.NOTE, "animations", "Their first frame is read.")
+_REMARKS = {"animated": ANIMATED, "band": tiffs.EXTRA_BAND, "ink": FLATTENED}
 
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to transpose, then the steps down the rows and the columns.
@@ -64,6 +69,8 @@ class Header(NamedTuple):
     orientation: int
     format: str
     mode: str
+    remarks: tuple[str, ...] = ()
+    levels: Levels | None = None  # Of a 16-bit picture that was decoded.
 
     def size(self, ignore_exif: bool = False) -> tuple[int, int]:
         """The width and height that ``read_picture`` gives."""
@@ -144,58 +151,124 @@ def _is_turned_tiff(image: Image.Image) -> bool:
 
 def read_header(path: str | Path, decode: bool = False) -> Header:
     """Check a picture quickly. It is decoded only if asked, or if it ends unexpectedly."""
-    size, *rest = recall(path, "pixels" if decode else "header", lambda: _header(path, decode))
-    return Header(tuple(size), *rest)
+    question = "pixels" if decode else "header"
+    size, turn, kind, mode, remarks, levels = recall(path, question, lambda: _header(path, decode))
+    return Header(tuple(size), turn, kind, mode, tuple(remarks), levels and Levels(*levels))
+
+
+def checked_header(
+    path: str | Path, name: str, decode: bool, white: int | None, findings: Findings
+) -> Header:
+    """``read_header`` for a data set's picture, with its notes filed and its ``white`` checked."""
+    header = read_header(path, decode or (white or WHITE_16_BIT) < WHITE_16_BIT)
+    for remark in header.remarks:
+        findings.add(_REMARKS[remark], name)
+    if white:
+        bit_depth.refuse_too_bright(header.levels, white)
+        if bit_depth.is_nearly_black(header.levels, white):
+            findings.add(bit_depth.NEARLY_BLACK, name)
+    return header
+
+
+class _BeyondPillow(Exception):
+    """A TIFF for ``_tiff_samples``."""
+
+
+@contextmanager
+def _open_whole(path: str | Path) -> Iterator[Image.Image]:
+    """``open_picture``, for a file of which Pillow sees all that matters."""
+    try:
+        with open_picture(path) as image:
+            if tiffs.is_misread(image):
+                raise _BeyondPillow
+            tiffs.refuse_pages(image)
+            yield image
+    except Faulty as error:
+        if isinstance(error.__cause__, Image.UnidentifiedImageError) and tiffs.is_tiff(path):
+            raise _BeyondPillow from error
+        raise
+
+
+def _tiff_samples(path: str | Path) -> np.ndarray:
+    try:
+        return _unsigned_bgr(tiffs.read_bands(path, MAX_PIXELS))
+    except (OSError, ValueError, struct.error) as error:
+        raise Faulty(UNREADABLE, str(error)) from error
+
+
+def _unsigned_bgr(bands: np.ndarray) -> np.ndarray:
+    if bands.dtype.kind == "f" or bands.min() < 0 or bands.max() > WHITE_16_BIT:
+        raise Faulty(NO_RANGE)
+    bands = bands if bands.dtype == np.uint8 else bands.astype(np.uint16)
+    return bands.repeat(3 // bands.shape[2], axis=2)[..., ::-1]
 
 
 def _header(path: str | Path, decode: bool) -> list[Any]:
     try:
-        file = open(path, "rb")  # noqa: PTH123, SIM115  # Called once for each picture: no Path.
-    except (OSError, ValueError) as error:
-        raise Faulty(UNREADABLE, getattr(error, "strerror", None) or str(error)) from error
-    with file, open_picture(file) as image:
-        if image.mode == "F":
-            raise Faulty(NO_RANGE)
-        orientation, ending = _orientation(image), _ENDINGS.get(image.format or "")
-        if ending and not decode:
-            file.seek(-len(ending), os.SEEK_END)
-        if decode or not ending or file.read() != ending:
-            image.load()
-        if (
-            image.mode == "I"
-            and not 0 <= (values := np.asarray(image)).min() <= values.max() <= WHITE_16_BIT
-        ):
-            raise Faulty(NO_RANGE)
-        return [list(image.size), int(orientation), image.format or "", image.mode]
+        with _open_whole(path) as image:
+            if image.mode == "F":
+                raise Faulty(NO_RANGE)
+            kind, levels = image.format or "", None
+            stored = [list(image.size), int(_orientation(image)), kind, image.mode]
+            remarks = ["band"] * tiffs.has_extra_band(image)
+            if kind in ("JPEG", "MPO"):  # A phone's second frame is a depth map or a preview.
+                is_proved = decode and jpegs.is_proved_whole(path)
+                if not is_proved and (decode or not _ends_rightly(path, kind)):
+                    image.load()
+                return [*stored, remarks, None]
+            remarks += ["animated"] * (kind != "TIFF" and getattr(image, "is_animated", False))
+            if decode or image.mode == "I" or not _ends_rightly(path, kind):
+                image.load()
+                pixels, is_ink = _samples(image, path)
+                remarks, levels = remarks + ["ink"] * is_ink, bit_depth.levels_of(pixels)
+            return [*stored, remarks, levels]
+    except _BeyondPillow:
+        pixels = _tiff_samples(path)
+        return [list(pixels.shape[1::-1]), 1, "TIFF", "RGB", [], bit_depth.levels_of(pixels)]
+
+
+def _ends_rightly(path: str | Path, kind: str) -> bool:
+    if not (ending := _ENDINGS.get(kind)):
+        return False
+    with open(path, "rb") as file:  # noqa: PTH123  # Called once for each picture: no Path.
+        file.seek(-len(ending), os.SEEK_END)
+        return file.read() == ending
 
 
 def read_samples(path: str | Path) -> tuple[np.ndarray, int]:
     """Return the stored pixels as (H, W, 3) BGR of 8 or 16 bits, and the EXIF orientation."""
-    with open_picture(path) as image:
-        orientation, ending = _orientation(image), _ENDINGS.get(image.format or "")
-        is_plain_tiff = (
-            image.format == "TIFF" and image.mode == "RGB" and not _is_turned_tiff(image)
-        )
-        if (ending and image.mode != "CMYK") or is_plain_tiff:
-            # OpenCV, as in the toolboxes' loader, so that ordinary pictures come out identical.
-            encoded = np.fromfile(path, np.uint8)
-            if ending and encoded[-len(ending) :].tobytes() != ending:
-                image.load()  # OpenCV would fill in what is missing.
-            flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-            if (pixels := cv2.imdecode(encoded, flags)) is not None:
-                return pixels, orientation
-        if not image.mode.startswith(("I", "F")):
-            return np.asarray(image.convert("RGB"))[..., ::-1], orientation
-        grey = np.asarray(image)
-        if image.mode == "F" or grey.min() < 0 or grey.max() > WHITE_16_BIT:
-            raise Faulty(NO_RANGE)
-        return np.repeat(grey.astype(np.uint16)[..., None], 3, axis=2), orientation
+    try:
+        with _open_whole(path) as image:
+            orientation = _orientation(image)
+            return _samples(image, path)[0], orientation
+    except _BeyondPillow:
+        return _tiff_samples(path), 1
+
+
+def _samples(image: Image.Image, path: str | Path) -> tuple[np.ndarray, bool]:
+    """And whether they had to be put on a ground."""
+    ending = _ENDINGS.get(image.format or "")
+    is_colour = image.mode == "RGB" or (image.mode == "RGBA" and tiffs.is_deep(image))
+    is_plain_tiff = image.format == "TIFF" and is_colour and not _is_turned_tiff(image)
+    if (ink := flattened_ink(image)) is not None:
+        return ink[..., ::-1], True
+    if (ending and image.mode != "CMYK") or is_plain_tiff:
+        # OpenCV, as in the toolboxes' loader, so that ordinary pictures come out identical.
+        encoded = np.fromfile(path, np.uint8)
+        if ending and encoded[-len(ending) :].tobytes() != ending:
+            image.load()  # OpenCV would fill in what is missing.
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
+        if (pixels := cv2.imdecode(encoded, flags)) is not None:
+            return pixels, False
+    if image.mode.startswith(("I", "F")):
+        return _unsigned_bgr(np.asarray(image)[..., None]), False
+    return np.asarray(image.convert("RGB"))[..., ::-1], False
 
 
 def read_picture(
     path: str | Path, ignore_exif: bool = False, white: int = WHITE_16_BIT
 ) -> np.ndarray:
-    """Return a picture upright, as (H, W, 3) 8-bit BGR. Transparency is dropped.
+    """Return a picture upright, as (H, W, 3) 8-bit BGR.
 
     Args:
         path: The file.
@@ -203,8 +276,7 @@ def read_picture(
         white: The value in a 16-bit picture that becomes 255, such as 4095 for a 12-bit sensor.
     """
     pixels, orientation = read_samples(path)
-    if pixels.dtype != np.uint8:
-        pixels = cv2.convertScaleAbs(pixels, alpha=255 / white)
+    pixels = bit_depth.to_8_bits(pixels, white)
     if orientation in _TURNS and not ignore_exif:
         transpose, row_step, column_step = _TURNS[orientation]
         pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::row_step, ::column_step]

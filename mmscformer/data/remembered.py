@@ -17,7 +17,7 @@ from ..engine.side_channel import patient_group
 from ..files import atomic_write
 from ..version import __version__
 
-_RULES = 1  # Raise it when a check changes, so that what passed the old one is read again.
+_RULES = 2  # Raise it when a check changes, so that what passed the old one is read again.
 _SETTLED_SECONDS = 2  # Some file systems give one time to all the changes within this.
 Known = dict[str, list[Any]]  # By path: the file's size and times, and the answers by question.
 

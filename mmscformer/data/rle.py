@@ -21,6 +21,15 @@ def encode(mask: np.ndarray) -> Rle:
     return {"size": list(mask.shape), "counts": counts.decode()}
 
 
+def with_text_counts(mask: Rle) -> Rle:
+    """pycocotools gives bytes."""
+    counts = mask["counts"]
+    return {
+        "size": mask["size"],
+        "counts": counts.decode() if isinstance(counts, bytes) else counts,
+    }
+
+
 def run_lengths(text: str) -> np.ndarray:
     """The runs that compressed counts stand for. Raises ValueError if they are malformed."""
     codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
@@ -39,8 +48,7 @@ def run_lengths(text: str) -> np.ndarray:
 
 def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
     """The rows and columns that bound a mask, and its pixels there. No others are made."""
-    (height, _), counts = mask["size"], mask["counts"]
-    runs = run_lengths(counts.decode() if isinstance(counts, bytes) else counts)
+    height, runs = mask["size"][0], run_lengths(with_text_counts(mask)["counts"])
     runs = runs[: len(runs) // 2 * 2]  # Without any zeros at the end.
     if not runs[1::2].any():
         return (slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool)

@@ -4,8 +4,10 @@ from ..tasks.interface import Task
 from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
 from .inference import draw_sample, predict_picture
+from .judge import DetectorJudge
 from .large_pictures import LargePicturesHook
 from .metric import CheckedCocoMetric
+from .mixing import check_mixing
 from .resizing import CentredResize
 from .roi_extractor import Float32RoIExtractor
 from .synthetic import made_up_batches, synthetic_sample
@@ -33,6 +35,8 @@ TASK = Task(
         "instances_train2017.json": _COCO_LAYOUT,
         "instances_val2017.json": _COCO_LAYOUT,
     },
+    check_training=check_mixing,
+    judge=DetectorJudge,
     enable_tta=enable_flip_tta,
     predict_picture=predict_picture,
     draw_sample=draw_sample,

@@ -11,11 +11,14 @@ from mmdet.registry import TRANSFORMS
 class CropWithObject(RandomCrop):
     """RandomCrop that moves to an object if it would hold none. That one loads another picture."""
 
-    def _crop_data(self, results: dict[str, Any], crop_size: tuple[int, int], *rest: Any) -> Any:
+    def _crop_data(
+        self, results: dict[str, Any], crop_size: tuple[int, int], allow_negative_crop: bool
+    ) -> Any:
         is_wanted = ~results["gt_ignore_flags"]
         self._centres = results["gt_bboxes"].centers.numpy()[is_wanted, ::-1]
         self._size = np.array(crop_size)
-        return super()._crop_data(results, crop_size, *rest)
+        is_background = not is_wanted.any()
+        return super()._crop_data(results, crop_size, allow_negative_crop or is_background)
 
     def _rand_offset(self, margin: tuple[int, int]) -> tuple[int, int]:
         offset = np.random.randint(np.add(margin, 1))

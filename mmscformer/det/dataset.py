@@ -1,5 +1,6 @@
 """mmdet's COCO data set, on our reader."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -19,9 +20,8 @@ from ..data.transforms import replace_steps, with_our_loader
 from ..errors import ConfigError
 from .formats.coco_pictures import Object, Picture
 from .formats.coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
-from .formats.coco_shapes import to_rle
 from .lazy_masks import LoadLazyAnnotations
-from .objects import DrawnObject, draw_objects
+from .objects import draw_labelled
 
 SOURCE_KEY = "coco_source"
 
@@ -51,6 +51,8 @@ class CheckedCocoDataset(CocoDataset):
         skip_bad: bool = False,
         holdout: Holdout | None = None,
         white: int = WHITE_16_BIT,
+        label_format: str = "coco",
+        split: str = "train",
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -66,7 +68,7 @@ class CheckedCocoDataset(CocoDataset):
         self.white = white
         self.source = CocoSource(
             self.ann_file,
-            self.data_prefix.get("img", ""),
+            self.data_prefix.get("img", "") if label_format == "coco" else None,
             checked_classes(self._metainfo.get("classes")),
             masks=any(isinstance(step, Mapping) and step.get("with_mask") for step in pipeline),
             boxes_from_masks=boxes_from_masks,
@@ -75,6 +77,9 @@ class CheckedCocoDataset(CocoDataset):
             skip_other_classes=skip_other_classes,
             skip_bad=skip_bad,
             holdout=holdout and Holdout(**holdout),
+            label_format=label_format,
+            split=split,
+            white=white,
         )
         if self.test_mode:  # The loop hands metainfo to the metric, which so reads as we do.
             self._metainfo[SOURCE_KEY] = asdict(self.source)
@@ -94,14 +99,18 @@ class CheckedCocoDataset(CocoDataset):
         return coco
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with checked_once(self.source.ann_file, self.source.images) as checks:
+        with checked_once(*self.source.place) as checks:
             coco = self._read()
         self.files_digest = checks.digest
+        if self.source.label_format != "coco":  # There is no one file that would show a change.
+            self.files_digest += _digest_of_labels(coco.pictures)
         raise_errors(coco.findings)
         coco.findings.log_notes()
         self.cat_ids = coco.category_ids
         self._labelled_ids = {picture.id for picture in coco.pictures if picture.objects}
-        return [_data_info(picture) for picture in coco.pictures]
+        return [
+            _data_info(picture) for picture in coco.pictures if self.test_mode or picture.can_train
+        ]
 
     def filter_data(self) -> list[dict[str, Any]]:
         rules = {} if self.test_mode else self.filter_cfg or {}
@@ -118,48 +127,45 @@ class CheckedCocoDataset(CocoDataset):
         require_objects(coco)
         counts = np.zeros((3, len(coco.classes)), int)
         for picture in coco.pictures:
-            counts[0, list({each.label for each in picture.objects if not each.is_crowd})] += 1
+            counts[0, list({each.label for each in picture.trained_objects})] += 1
             for each in picture.objects:
-                counts[1 + each.is_crowd, each.label] += 1
+                counts[1 + each.is_crowd, each.label] += each.is_crowd or each.is_learnable
+        pictures = [each for each in coco.pictures if self.test_mode or self._trains(each)]
         return Survey(
             coco.findings,
-            [picture.path for picture in coco.pictures],
+            [picture.path for picture in pictures],
             coco.classes,
             dict(zip(("pictures", "objects", "crowd regions"), counts.tolist(), strict=True)),
-            lambda index: self._draw(coco.pictures[index], coco.classes),
+            lambda index: self._draw(pictures[index], coco.classes),
         )
+
+    def _trains(self, picture: Picture) -> bool:
+        skips_empty = (self.filter_cfg or {}).get("filter_empty_gt")
+        return bool(picture.objects) if skips_empty else picture.can_train
 
     def _draw(self, picture: Picture, classes: Sequence[str]) -> Image.Image:
         pixels = read_picture(picture.path, self.source.ignore_exif, self.white)
-        objects = [
-            DrawnObject(
-                each.label,
-                _corners(each.box),
-                to_rle(each.mask, picture.width, picture.height)
-                if each.mask and self.source.masks
-                else None,
-                "(crowd)" if each.is_crowd else "",
-            )
-            for each in picture.objects
-        ]
-        return draw_objects(pixels, classes, objects, always_boxes=True)
+        return draw_labelled(pixels, picture, classes, self.source.masks)
 
 
-def _corners(box: list[float]) -> list[float]:
-    return [box[0], box[1], box[0] + box[2], box[1] + box[3]]
+def _digest_of_labels(pictures: list[Picture]) -> str:
+    digest = hashlib.sha256()
+    for picture in pictures:
+        digest.update(ascii(picture.objects).encode())
+    return digest.hexdigest()
 
 
 def _instance(found: Object) -> dict[str, Any]:
     instance = {
         "ignore_flag": int(found.is_crowd),
-        "bbox": _corners(found.box),
+        "bbox": found.corners,
         "bbox_label": found.label,
     }
     return instance if found.mask is None else {**instance, "mask": found.mask}
 
 
 def _data_info(picture: Picture) -> dict[str, Any]:
-    objects, picture.objects = picture.objects, []  # Freed picture by picture.
+    objects, picture.objects = picture.objects + picture.ignored, []  # Freed picture by picture.
     return {
         "img_path": picture.path,
         "img_id": picture.id,

@@ -1,7 +1,5 @@
 """COCO's AP, against the ground truth as our reader gives it."""
 
-import contextlib
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +11,6 @@ from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.logging import print_log
 from pycocotools import mask as mask_utils
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from ..data.findings import raise_errors
 from ..data.remembered import checked_once
@@ -23,19 +19,13 @@ from ..errors import ConfigError
 from ..files import json_that, refuse_foreign
 from .dataset import SOURCE_KEY
 from .formats.coco_pictures import Picture
-from .formats.coco_reader import CocoSource, read_coco, require_objects
+from .formats.coco_reader import Coco, CocoSource, read_coco, require_objects
+from .scoring import FIGURES, evaluated, summary
 
-# COCO's AP counts a picture's 100 best detections of each class. mmdet's other figures count 1,000.
-_COCO_LIMITS = [100, 1000]
-# Each figure's IoU thresholds, size range and detection limit, as indices into COCOeval's.
-_FIGURES: dict[str, tuple[int | slice, int, int]] = {
-    "mAP": (slice(None), 0, 0),
-    "mAP_50": (0, 0, -1),
-    "mAP_75": (5, 0, -1),
-    "mAP_s": (slice(None), 1, -1),
-    "mAP_m": (slice(None), 2, -1),
-    "mAP_l": (slice(None), 3, -1),
-}
+_UNKNOWN_PICTURES = (
+    "Its labels come from one file, and {} is not of that file. If the data set is a "
+    "ConcatDataset, use mmdet's, without ignore_keys=['coco_source']."
+)
 
 
 @METRICS.register_module()
@@ -47,7 +37,7 @@ class CheckedCocoMetric(CocoMetric):
     Args:
         ann_file: Needed only when the data set is no CheckedCocoDataset, which names its own.
         metric: 'bbox', 'segm', or both in a list.
-        classwise: Also give each class's AP.
+        classwise: Also give each class's AP, as ``<class>_<metric>_AP``.
         format_only: Write the result files and score nothing.
         outfile_prefix: Write the detections to ``<prefix>.<metric>.json``, with the file's ids.
     """
@@ -89,9 +79,23 @@ class CheckedCocoMetric(CocoMetric):
         return self._dataset_meta
 
     @dataset_meta.setter
-    def dataset_meta(self, meta: dict[str, Any]) -> None:
+    def dataset_meta(self, meta: dict[str, Any] | list[dict[str, Any]]) -> None:
         """Reads the ground truth now, before training, and not at the first validation."""
-        self._dataset_meta = meta
+        metas = meta if isinstance(meta, list) else [meta]  # A list is a ConcatDataset's.
+        self._dataset_meta = metas[0]
+        if len(metas) > 1 and (self.outfile_prefix or any(SOURCE_KEY not in m for m in metas)):
+            raise ConfigError(
+                "A ConcatDataset is scored only if all its parts are CheckedCocoDatasets, and "
+                "without outfile_prefix, as their ids may clash. Test each part alone."
+            )
+        self.truth, *others = map(self._read_truth, metas)
+        if others:
+            by_path = {p.path: p for part in (self.truth, *others) for p in part.pictures}
+            pictures = [replace(each, id=number) for number, each in enumerate(by_path.values())]
+            self.truth = self.truth._replace(pictures=pictures)
+        self._goes_by_path = SOURCE_KEY in metas[0]
+
+    def _read_truth(self, meta: dict[str, Any]) -> Coco:
         if SOURCE_KEY in meta:
             source = CocoSource(**meta[SOURCE_KEY])
             if self.ann_file and Path(self.ann_file).resolve() != Path(source.ann_file).resolve():
@@ -103,19 +107,32 @@ class CheckedCocoMetric(CocoMetric):
             source = CocoSource(self.ann_file, None, meta["classes"], masks=False)
         else:
             raise ConfigError("CheckedCocoMetric needs an ann_file, or a CheckedCocoDataset.")
-        with checked_once(source.ann_file, source.images):
-            self.truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
+        with checked_once(*source.place):
+            truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
         if not self.format_only:
-            require_objects(self.truth)
-        raise_errors(self.truth.findings)
-        self.truth.findings.log_notes()
+            require_objects(truth)
+        raise_errors(truth.findings)
+        truth.findings.log_notes()
+        return truth
 
     def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         # The parent wants ground truth with each sample, which we have from the reader.
         super().process(data_batch, [{**sample, "instances": None} for sample in data_samples])
+        for (_, found), sample in zip(self.results[::-1], data_samples[::-1], strict=False):
+            found["img_path"] = sample.get("img_path") if self._goes_by_path else None
+
+    def _by_id(self, results: list[Any]) -> dict[str, dict[str, Any]]:
+        """Several files give their pictures the same ids, so paths decide where there are any."""
+        ids = {picture.path: picture.id for picture in self.truth.pictures}
+        predictions = {}
+        for _, found in results:
+            if (path := found.get("img_path")) and path not in ids:
+                raise ConfigError(f"CheckedCocoMetric: {_UNKNOWN_PICTURES.format(path)}")
+            predictions[str(ids[path] if path else found["img_id"])] = found
+        return predictions
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        predictions = {str(found["img_id"]): found for _, found in results}
+        predictions = self._by_id(results)
         # Sorted as pycocotools would, since the order breaks ties between equal scores.
         pictures = sorted(
             (picture for picture in self.truth.pictures if str(picture.id) in predictions),
@@ -127,20 +144,20 @@ class CheckedCocoMetric(CocoMetric):
             if self.outfile_prefix:
                 self._write_results(kind, pictures, found)
             if not self.format_only:
-                figures |= self._figures(
-                    kind, _precision(kind, pictures, found, len(self.truth.classes))
-                )
+                evaluation = evaluated(kind, pictures, found, len(self.truth.classes))
+                figures |= self._figures(kind, evaluation.eval["precision"])
         return figures
 
     def _figures(self, kind: str, precision: np.ndarray) -> dict[str, float]:
-        figures = {f"{kind}_{name}": value for name, value in _summary(precision).items()}
+        figures = {f"{kind}_{name}": value for name, value in summary(precision).items()}
         if self.classwise:
             rows = []
             for label, name in enumerate(self.truth.classes):
-                of_class = _summary(precision[:, :, label : label + 1], np.nan)
-                figures[f"{name}_precision"] = of_class["mAP"]  # CocoMetric's key.
+                of_class = summary(precision[:, :, label : label + 1], np.nan)
+                figures[f"{name}_{kind}_AP"] = of_class["mAP"]
+                figures[f"{name}_precision"] = of_class["mAP"]  # CocoMetric's name for it.
                 rows.append([name, *of_class.values()])
-            print_log(f"{kind}\n{format_table(['class', *_FIGURES], rows)}", "current")
+            print_log(f"{kind}\n{format_table(['class', *FIGURES], rows)}", "current")
         return figures
 
     def _write_results(self, kind: str, pictures: list[Picture], found: list[list[Any]]) -> None:
@@ -179,52 +196,3 @@ def _detections(found: dict[str, Any], kind: str) -> list[dict[str, Any]]:
             )
         records.append(record)
     return records
-
-
-def _index(pictures: list[Picture], records: list[list[Any]], num_classes: int) -> COCO:
-    """Everything is numbered afresh, as pycocotools takes an annotation id of 0 for no match."""
-    flat = ({**each, "image_id": i} for i, of_picture in enumerate(records) for each in of_picture)
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": i, "width": p.width, "height": p.height} for i, p in enumerate(pictures)],
-        "categories": [{"id": label} for label in range(num_classes)],
-        "annotations": [{**each, "id": number} for number, each in enumerate(flat, 1)],
-    }
-    index.createIndex()
-    return index
-
-
-def _precision(
-    kind: str, pictures: list[Picture], found: list[list[Any]], num_classes: int
-) -> np.ndarray:
-    """COCOeval's precision by (IoU threshold, recall, class, size range, detection limit)."""
-    truth = [
-        [
-            dict(
-                category_id=o.label,
-                bbox=o.box,
-                area=o.area,
-                iscrowd=int(o.is_crowd),
-                segmentation=o.mask,
-            )
-            for o in picture.objects
-        ]
-        for picture in pictures
-    ]
-    is_dense = max(map(len, truth), default=0) > _COCO_LIMITS[0]
-    with contextlib.redirect_stdout(io.StringIO()):
-        indices = (_index(pictures, records, num_classes) for records in (truth, found))
-        evaluation = COCOeval(*indices, kind)
-        evaluation.params.maxDets = [max(1, *map(len, found))] if is_dense else _COCO_LIMITS
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation.eval["precision"]
-
-
-def _summary(precision: np.ndarray, undefined: float = -1.0) -> dict[str, float]:
-    summary = {}
-    for name, (thresholds, size_range, limit) in _FIGURES.items():
-        values = precision[thresholds, :, :, size_range, limit]
-        values = values[values > -1]
-        summary[name] = float(round(values.mean(), 3)) if values.size else undefined
-    return summary

@@ -9,6 +9,8 @@ from pycocotools import mask as mask_utils
 
 from ..data.drawing import Box, draw_overlay
 from ..data.rle import Rle, decode_window
+from .formats.coco_pictures import Picture
+from .formats.coco_shapes import to_rle
 
 _MAX_BOXES_OVER_MASKS = 30
 
@@ -43,3 +45,20 @@ def draw_objects(
     has_room = always_boxes or len(objects) <= _MAX_BOXES_OVER_MASKS
     boxes = [Box(o.corners, o.label, o.remark, has_room or o.rle is None) for o in objects]
     return draw_overlay(picture, classes, numbers, [each.label for each in objects], boxes)
+
+
+def draw_labelled(
+    pixels: np.ndarray, picture: Picture, classes: Sequence[str], masks: bool
+) -> Image.Image:
+    regions = [each._replace(label=len(classes), is_crowd=False) for each in picture.ignored]
+    objects = [
+        DrawnObject(
+            each.label,
+            each.corners,
+            to_rle(each.mask, picture.width, picture.height) if each.mask and masks else None,
+            "(ignored)" if each.is_crowd else "",
+        )
+        for each in picture.objects + regions
+    ]
+    names = [*classes, "(ignored)"] if regions else classes
+    return draw_objects(pixels, names, objects, always_boxes=True)

@@ -63,7 +63,8 @@ def to_plain(value: object, where: str = "checkpoint") -> Any:
 
 
 def class_names(dataset: object) -> list[str] | None:
-    classes = getattr(dataset, "metainfo", {}).get("classes")
+    meta: Any = getattr(dataset, "metainfo", {})  # mmdet's ConcatDataset may have a list.
+    classes = (meta[0] if isinstance(meta, list) else meta).get("classes")
     if isinstance(classes, str):  # ('cat') without its comma
         return [classes]
     return None if classes is None else [str(name) for name in classes]

@@ -1,5 +1,6 @@
 """A trained model, ready for new pictures."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -9,20 +10,23 @@ import cv2
 import numpy as np
 import torch
 from mmengine.dataset import Compose, pseudo_collate
+from mmengine.logging import print_log
 from mmengine.registry import DefaultScope
 
 from ..compat.device import checked_device
 from ..config.datasets import leaf_datasets
 from ..config.reading import ConfigSource, load_config
+from ..data.bit_depth import NEARLY_BLACK
 from ..data.classes import checked_classes
-from ..data.findings import faults_as_errors
-from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.findings import Findings, faults_as_errors
+from ..data.pictures import WHITE_16_BIT, checked_header, read_picture
 from ..data.transforms import LoadPicture, replace_steps, step_name
 from ..deploy.fusion import fuse_in_place
 from ..errors import ConfigError, DataError
 from ..loading.from_config import load_trained
 from ..tasks import task_of
 from ..tasks.interface import Prediction
+from .best_threshold import best_threshold
 
 # mmengine's scope is one for the process, and a mask head is patched while it runs.
 _ONE_AT_A_TIME = threading.RLock()
@@ -37,7 +41,8 @@ class Predictor:
         config: A path, a bundled config's name, or a Config.
         checkpoint: A path, a URL or hf://owner/repo/file.
         device: By default a GPU if there is one, else the CPU.
-        score_threshold: Detections that score less are left out.
+        score_threshold: Detections that score less are left out. 'best' takes the threshold with
+            the best F1, which ``report`` found for this checkpoint.
         top_k: How many classes a classifier gives.
         fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key.
@@ -49,12 +54,14 @@ class Predictor:
         checkpoint: str | os.PathLike[str],
         *,
         device: str | None = None,
-        score_threshold: float = 0.3,
+        score_threshold: float | str = 0.3,
         top_k: int = 5,
         fuse: bool = True,
         cfg_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not 0 <= score_threshold <= 1:
+        if score_threshold == "best":
+            score_threshold = best_threshold(checkpoint)
+        if isinstance(score_threshold, str) or not 0 <= score_threshold <= 1:
             raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
         if top_k < 1:
             raise ConfigError(f"top_k must be 1 or more, not {top_k}.")
@@ -102,8 +109,7 @@ class Predictor:
             pixels, path = np.ascontiguousarray(picture[..., ::-1]), None
         else:
             path = os.fspath(picture)
-            with faults_as_errors(path):
-                pixels = read_picture(path, white=self._white)
+            pixels = self._read(path)
         with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
             try:
                 sample = self._pipeline(
@@ -122,6 +128,20 @@ class Predictor:
                 score_threshold=self.score_threshold,
                 top_k=self.top_k,
             )
+
+    def _read(self, path: str) -> np.ndarray:
+        with faults_as_errors(path):
+            findings = Findings(path)
+            checked_header(path, "", True, self._white, findings)
+            if findings.count(NEARLY_BLACK):
+                print_log(
+                    f"{path} uses a sixteenth of the 16-bit range or less, so it is nearly black "
+                    "to this model. If it has fewer bits than the training pictures, say 12, give "
+                    "--cfg-options +test_dataloader.dataset.white=4095.",
+                    "current",
+                    logging.WARNING,
+                )
+            return read_picture(path, white=self._white)
 
 
 def _lower_score_floors(test_cfg: object, threshold: float) -> None:

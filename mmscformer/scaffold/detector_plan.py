@@ -1,7 +1,7 @@
 """Chooses a detector's scale, anchors and capacity from the objects that it has to find."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from ..det.formats.coco_pictures import Picture
 from ..weights import Checkpoint
 from .earlier import rate_for, recorded_model, width_of
+from .object_sizes import TOO_SMALL, Measures
 from .planning import Budget, training_length, typical_size
 
 _STRIDES = (4, 8, 16, 32, 64)  # Of the neck's maps. The last is for anchors alone.
 _LARGE_ENOUGH = 16  # Where four objects in five are this many pixels across, stride 4 is left out.
-_TOO_SMALL = 4  # Pixels across, as the model sees them.
 _STOCK_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
 
 
@@ -63,6 +63,8 @@ class Plan:
     first_level: int = 0  # 1 leaves out the map of stride 4, the dearest.
     shares_boxes: bool = False  # One box regressor for all classes learns from all their objects.
     finest_roi: int | None = None  # RoIs under twice this size are pooled from the finest map.
+    detail_notes: tuple[str, ...] = ()
+    has_ignored: bool = False
 
     @property
     def smallest_anchor(self) -> float:
@@ -75,30 +77,22 @@ def plan_detector(
     budget: Budget,
     size: int | None = None,
     is_fine_tuning: bool = False,
+    classes: Sequence[str] | None = None,
 ) -> Plan:
     capacity = (_FINE_TUNING_CAPACITIES if is_fine_tuning else _CAPACITIES)[budget.device]
     is_thrifty = is_fine_tuning and budget.device == "cpu"
     training = [picture for picture in training if picture.objects]
     long, short = typical_size([(picture.width, picture.height) for picture in training])
-    # Each object's width and height, once its picture is fitted to the typical size.
-    sides = np.array(
-        [
-            np.multiply(
-                each.box[2:], min(long / max(p.width, p.height), short / min(p.width, p.height))
-            )
-            for p in training[:: math.ceil(len(training) / 5000)]
-            for each in p.objects
-            if each.is_learnable and not each.is_crowd
-        ]
-        or [(long / 8, long / 8)]
-    )
-    sizes = np.sqrt(sides.prod(axis=1))
+    objects = Measures.of(training, long, short)
+    sides, sizes = objects.sides, objects.sizes
     wanted = np.clip(
         capacity.wanted_object_size / np.percentile(sizes, 10),
         max(capacity.least_zoom, 128 / long),
         max(2, 128 / long),
     )
     zoom = size / long if size else min(float(wanted), budget.long_side / long)
+    names = classes or [str(label) for label in range(objects.labels.max() + 1)]
+    fitted, (zoom, detail_notes) = zoom, objects.keeping_detail(zoom, long, names, size, budget)
     scale = (round(long * zoom), max(1, round(short * zoom)))
 
     small = np.percentile(sizes * zoom, 20)
@@ -113,9 +107,9 @@ def plan_detector(
         *([tallest] if tallest > 4 else []),
     ]
     # A crop has to hold most objects whole.
-    side = max(capacity.crop_side, 1.25 * zoom * np.percentile(sides.max(axis=1), 90))
+    side = max(min(capacity.crop_side, budget.long_side), objects.room * zoom)
     side = 32 * math.ceil(min(side, scale[0]) / 32)
-    crop = (side, side) if is_fine_tuning else None
+    crop = (side, side) if is_fine_tuning or zoom > fitted else None
     batch = int(np.clip(capacity.batch_pixels // math.prod(crop or scale), 2, 8))
     most_objects = max(len(picture.objects) for picture in training + others)
     return Plan(
@@ -127,11 +121,13 @@ def plan_detector(
         detections=max(100, 50 * math.ceil(1.5 * most_objects / 50)),
         batch=batch,
         steps=training_length(len(training), batch, budget),
-        too_small_share=float(np.mean(sizes * zoom < _TOO_SMALL)),
+        too_small_share=float(np.mean(sizes * zoom < TOO_SMALL)),
         crop=crop,
         first_level=first_level,
         shares_boxes=is_fine_tuning,
         finest_roi=28 if is_thrifty else None,
+        detail_notes=detail_notes,
+        has_ignored=any(p.ignored or any(each.is_crowd for each in p.objects) for p in training),
     )
 
 
@@ -225,6 +221,12 @@ def model_settings(
     sampler: dict[str, float] = dict(num=capacity.sampled_rois)
     if plan.typical_objects > capacity.sampled_rois / 8:  # Or most objects would go unsampled.
         sampler["pos_fraction"] = 0.5
+    training: dict[str, Any] = dict(
+        rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=by_level),
+        rcnn=dict(sampler=sampler),
+    )
+    for stage in ("rpn", "rcnn") if plan.has_ignored else ():  # Or they would be background.
+        training.setdefault(stage, {})["assigner"] = dict(ignore_iof_thr=0.5)
     return dict(
         backbone=dict(_delete_=True, type="SCFormer", arch=arch),
         neck=dict(in_channels=widths, out_channels=width, norm_cfg=norm, **levels),
@@ -234,10 +236,7 @@ def model_settings(
             anchor_generator=anchors,
         ),
         roi_head=roi_head,
-        train_cfg=dict(
-            rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=by_level),
-            rcnn=dict(sampler=sampler),
-        ),
+        train_cfg=training,
         test_cfg=dict(
             rpn=dict(
                 nms_pre=max(1000, 5 * plan.detections),

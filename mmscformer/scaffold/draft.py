@@ -20,6 +20,7 @@ class Request:
         size: The long side of the pictures that the model sees, if the user chose it.
         is_fine_tuning: Whether the backbone starts from weights.
         earlier: A model whose neck and heads will be loaded, and so decide their widths.
+        flip: Whether to mirror pictures in training, if the user chose.
     """
 
     budget: Budget
@@ -29,6 +30,7 @@ class Request:
     size: int | None
     is_fine_tuning: bool
     earlier: Checkpoint | None
+    flip: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Draft:
         lr: The learning rate.
         choices: What was chosen, in words.
         notes: What was noticed in the data.
+        size_comment: Stands above ``sizes``.
     """
 
     title: str
@@ -74,6 +77,7 @@ class Draft:
     lr: float
     choices: list[str]
     notes: list[str]
+    size_comment: str = "Pictures are fitted into `scale`: (long side, short side)."
 
 
 class LabelledData(Protocol):

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..compat.device import gets_gpu_plan
+from ..data.bit_depth import WHITE_16_BIT, white_for
 from ..data.findings import faults_as_errors
 from ..data.holdout import Holdout
-from ..data.pictures import WHITE_16_BIT, read_header, read_samples
+from ..data.pictures import read_header
 from ..errors import ConfigError, some_of
 from ..files import PathLike
 
@@ -24,8 +25,6 @@ FINE_TUNING_COMMENT = "The backbone has learnt already, so it changes more slowl
 _BACKBONE_RATE = 0.1  # Of the heads' learning rate, where it starts from weights.
 _FINE_TUNING_PASSES = 12  # At least.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
-_SENSOR_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
-_PICTURES_SAMPLED = 50
 
 
 @dataclass(frozen=True)
@@ -97,17 +96,11 @@ def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:
 
 def white_setting(paths: Sequence[str]) -> dict[str, int]:
     """A data set's ``white``, if its 16-bit pictures use only part of their range."""
-    sample = paths[:: max(1, len(paths) // _PICTURES_SAMPLED)]
-    tops = []
-    for path in sample:
+    levels = []
+    for path in paths:
         with faults_as_errors(path):
-            # Pillow reports 16-bit colour as plain RGB, so every PNG and TIFF has to be read.
-            if (
-                read_header(path).format != "JPEG"
-                and (pixels := read_samples(path)[0]).itemsize > 1
-            ):
-                tops.append(int(pixels.max()))
-    white = next(white for white in _SENSOR_WHITES if white >= max(tops, default=WHITE_16_BIT))
+            levels.append(read_header(path, decode=True).levels)
+    white = white_for(levels) or WHITE_16_BIT
     return {} if white == WHITE_16_BIT else {"white": white}
 
 
@@ -158,15 +151,17 @@ def schedule_settings(
         val_cfg=dict(type="ValLoop"),
         test_cfg=dict(type="TestLoop"),
         default_hooks=dict(
+            logger=dict(interval=int(np.clip(steps // 20, 1, 50)), log_metric_by_epoch=False),
             checkpoint=dict(
                 type="CheckpointHook",
                 by_epoch=False,
                 interval=interval,
                 max_keep_ckpts=2,
                 save_best=metric,
-            )
+            ),
         ),
         log_processor=dict(by_epoch=False),
+        report=True,
     )
 
 

@@ -2,20 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..config.writing import Variable
-from ..data.classes import checked_classes
+from ..data.classes import typed_classes
 from ..data.findings import raise_errors
+from ..data.layout import validation_split
+from ..data.remembered import checked_once
 from ..errors import ConfigError, DataError
 from ..files import PathLike
 from ..seg import reader
-from ..seg.label_maps import IGNORE, Encoding
-from . import planning
+from ..seg.label_maps import IGNORE, Encoding, read_labels
+from ..seg.layout import split_folders
+from . import fine_detail, planning, splitting
 from .draft import Draft, Request
 from .earlier import rate_for, width_of
+from .flipping import choose_flip
+from .splitting import Sample
 
 
 class _Capacity(NamedTuple):
@@ -30,6 +37,7 @@ _CAPACITIES = {"cpu": _Capacity(256, 64, 64, 4, 2e-3), "cuda": _Capacity(512, 25
 _FINE_TUNING_ON_A_CPU = _CAPACITIES["cpu"]._replace(batch=2, lr=3e-3)  # For more steps.
 # More values than this, unnamed, are more likely smoothed edges or object numbers than classes.
 _MOST_UNNAMED_CLASSES = 20
+_MASKS_OF_A_CLASS, _MOST_MASKS = 3, 24  # That are searched for thin regions.
 
 
 class _Splits(NamedTuple):
@@ -44,7 +52,8 @@ class SegmentationData:
     """Folders of pictures and masks, for ``init_config``.
 
     Attributes:
-        train_images: The training pictures' folder.
+        data: A folder with images and masks folders, alone or for each split.
+        train_images: In its place, the training pictures' folder.
         train_masks: Their masks' folder.
         val_images: The validation pictures. Without them, a share of the training set is held out.
         val_masks: Their masks.
@@ -53,32 +62,33 @@ class SegmentationData:
     The others settle ambiguous files: see docs/data.md.
     """
 
-    train_images: PathLike
-    train_masks: PathLike
+    data: PathLike | None = None
+    train_images: PathLike | None = None
+    train_masks: PathLike | None = None
     val_images: PathLike | None = None
     val_masks: PathLike | None = None
     classes: Sequence[str] | None = None
     values: Sequence[int] | None = None
     colours: Sequence[Sequence[int]] | None = None
     reduce_zero_label: bool = False
+    ignored: Sequence[Any] | None = None
     ignore_exif: bool = False
     skip_bad: bool = False
 
     def draft(self, request: Request) -> Draft:
-        if (self.val_images is None) != (self.val_masks is None):
-            raise ConfigError("Give both --val-images and --val-masks, or neither.")
-        folders = [self.train_images, self.train_masks]
-        folders += [self.val_images or self.train_images, self.val_masks or self.train_masks]
-        paths = [planning.absolute(each) for each in folders]
+        paths, notes = self._folders()
+        is_held_out = len(paths) == 2
         train, val, classes, options = self._read(paths, request.seed)
+        samples = _samples(train), _samples(val)
+        white, of_white = splitting.plan_white(*samples)
 
         capacity = _capacity(request)
-        long, short = planning.typical_size([pair.size for pair in train.pairs])
-        zoom = min(max(1, 128 / long), request.budget.long_side / long)
-        zoom = request.size / long if request.size else zoom
-        scale = (round(long * zoom), max(1, round(short * zoom)))
+        scale, is_tiled, of_detail = _scale(train, classes, request)
         crop = int(np.clip(scale[1] // 32 * 32, 64, capacity.largest_crop))
-        root, below = planning.under_one_root(*paths)
+        # The model then sees at test time what it saw in training, and in bounded memory.
+        tiles = dict(mode="slide", crop_size=Variable("crop"), stride=(crop * 7 // 8,) * 2)
+        flips, flipping = choose_flip(classes, request.flip)
+        root, below = planning.under_one_root(*paths * (1 + is_held_out))
         training, validation = (
             dict(
                 type="CheckedSegDataset",
@@ -86,9 +96,10 @@ class SegmentationData:
                 data_prefix=dict(img_path=below[2 * i], seg_map_path=below[2 * i + 1]),
                 metainfo=dict(classes=Variable("classes")),
                 **options[i],
+                **white,
                 pipeline=pipeline,
             )
-            for i, pipeline in enumerate(_pipelines(request.is_fine_tuning))
+            for i, pipeline in enumerate(_pipelines(request.is_fine_tuning, flips, is_tiled))
         )
         return Draft(
             title="Semantic FPN",
@@ -106,12 +117,13 @@ class SegmentationData:
                     in_channels=[capacity.neck_width] * 4,
                     channels=capacity.head_width,
                 ),
+                **(dict(test_cfg=tiles) if is_tiled else {}),
             ),
             class_layers={"decode_head.conv_seg": 1},
             datasets=(training, validation),
             pictures=(len(train.pairs), len(val.pairs)),
             trained_pictures=len(train.pairs),
-            is_held_out=self.val_images is None,
+            is_held_out=is_held_out,
             data_comment="In the masks, 255 means 'ignore' unless `values` lists it.",
             evaluator=dict(type="IoUMetric", iou_metrics=["mIoU"]),
             metric="mIoU",
@@ -119,32 +131,60 @@ class SegmentationData:
             lr=capacity.lr,
             choices=[
                 f"pictures fitted into {scale[0]}x{scale[1]}, and cropped to {crop}x{crop} in "
-                "training"
+                "training",
+                flipping,
             ],
-            notes=list(dict.fromkeys(train.findings.notes + val.findings.notes)),
+            notes=[
+                *dict.fromkeys(train.findings.notes + val.findings.notes),
+                *notes,
+                *splitting.split_notes(classes, *samples, is_held_out),
+                *of_white,
+                *of_detail,
+            ],
         )
 
+    def _folders(self) -> tuple[list[str], list[str]]:
+        """Of training's pictures and masks, then any of validation's; and notes."""
+        named = [self.train_images, self.train_masks, self.val_images, self.val_masks]
+        if self.data is not None and not any(named):
+            found = split_folders(Path(planning.absolute(self.data)))
+            other, notes = validation_split(found)
+            return list(map(str, found["train"] + (found[other] if other else ()))), notes
+        if self.data is not None or not all(named[:2]):
+            raise ConfigError("Give either --data, or --train-images and --train-masks.")
+        if (self.val_images is None) != (self.val_masks is None):
+            raise ConfigError("Give both --val-images and --val-masks, or neither.")
+        return [planning.absolute(each) for each in named if each is not None], []
+
     def _read(self, paths: list[str], seed: int) -> _Splits:
-        reading = self.ignore_exif, self.skip_bad
-        sources = [reader.MaskSource(paths[i], paths[i + 1], *reading) for i in (0, 2)]
-        names = checked_classes(self.classes) if self.classes is not None else None
+        reading, ignored = (self.ignore_exif, self.skip_bad), list(self.ignored or ())
+        sources = [
+            reader.MaskSource(paths[i], paths[i + 1], *reading) for i in range(0, len(paths), 2)
+        ]
+        names = typed_classes(self.classes) if self.classes is not None else None
         given = (
-            Encoding(len(known), self.values, self.colours, self.reduce_zero_label)
+            Encoding(len(known), self.values, self.colours, self.reduce_zero_label, ignored)
             if (known := names or self.values or self.colours)
             else None
         )
-        scans = [
-            reader.scan_folders(source, given if self.colours else None)
-            for source in sources[: 1 if self.val_images is None else 2]
-        ]
-        encoding = given or _guess_encoding(scans, self.reduce_zero_label)
+        scans = []
+        for source in sources:
+            with checked_once(source.images, source.masks):
+                scans.append(
+                    reader.scan_folders(source, given if self.colours else None, decode=True)
+                )
+        encoding = given or _guess_encoding(scans, self.reduce_zero_label, ignored)
         encoding = reader.settle_encoding(encoding, *scans)
+        reader.check_ignored(encoding, *scans)
         holdouts: list[dict[str, Any]] = [{}, {}]
-        if self.val_images is None:
+        if len(sources) == 1:
             whole = reader.apply_encoding(scans[0], encoding, sources[0])
+            reader.require_two_classes(whole)
             raise_errors(whole.findings)
-            holdouts = [dict(holdout=part) for part in planning.holdouts(len(whole.pairs), seed)]
-            scans = [replace(scans[0], pairs=whole.pairs)] * 2
+            holdouts = [
+                dict(holdout=part) for part in splitting.plan_holdouts(_samples(whole), seed)
+            ]
+            scans, sources = [replace(scans[0], pairs=whole.pairs)] * 2, sources * 2
         train, val = (
             reader.apply_encoding(scan, encoding, replace(source, **holdout))
             for scan, source, holdout in zip(scans, sources, holdouts, strict=True)
@@ -156,16 +196,59 @@ class SegmentationData:
         has_255 = any(IGNORE in scan.stored_values for scan in scans)
         is_spelt_out = has_255 and not (encoding.colours or encoding.reduce_zero_label)
         options = dict(
-            values=list(encoding.values or range(encoding.num_classes if is_spelt_out else 0)),
+            values=encoding.class_values if encoding.values or is_spelt_out else [],
             colours=[list(colour) for colour in encoding.colours or []],
             reduce_zero_label=self.reduce_zero_label,
             ignore_exif=self.ignore_exif,
             skip_bad=self.skip_bad,
-            **planning.white_setting([str(pair.picture) for pair in train.pairs]),
+            ignored=ignored,
         )
         shared = {name: value for name, value in options.items() if value}
         classes = names or _numbered_classes(encoding)
         return _Splits(train, val, classes, [shared | holdout for holdout in holdouts])
+
+
+def _samples(masks: reader.Masks) -> list[Sample]:
+    return [
+        Sample(p.name, str(p.picture), np.flatnonzero(masks.pixels[p.name]).tolist(), p.levels)
+        for p in masks.pairs
+    ]
+
+
+def _scale(
+    train: reader.Masks, classes: list[str], request: Request
+) -> tuple[tuple[int, int], bool, list[str]]:
+    """The scale, whether it was raised for thin regions, and what to say of those."""
+    long, short = planning.typical_size([pair.size for pair in train.pairs])
+    zoom = min(max(1, 128 / long), request.budget.long_side / long)
+    fitted = zoom = request.size / long if request.size else zoom
+
+    @cache
+    def maps() -> list[tuple[np.ndarray, float]]:
+        chosen: list[tuple[np.ndarray, float]] = []
+        seen = np.zeros(len(classes), int)
+        for pair in train.pairs:
+            has = train.pixels[pair.name] > 0
+            if len(chosen) < _MOST_MASKS and (has & (seen < _MASKS_OF_A_CLASS)).any():
+                chosen.append((read_labels(pair.mask, train.encoding), long / max(pair.size)))
+                seen += has
+        return chosen
+
+    lost, notes = fine_detail.thin_regions(maps, len(classes)), []
+    zoom = zoom if request.size else fine_detail.zoom_that_keeps(lost, zoom, long)
+    if zoom > fitted:
+        notes.append(
+            f"Scaled to {long * fitted:.0f} pixels, thin regions of "
+            f"{fine_detail.lost_classes(lost, fitted, classes)} would vanish. So pictures keep "
+            f"{long * zoom:.0f} pixels, and are taken crop by crop. That is slower; --size "
+            "overrides it."
+        )
+    if zoom < 1 and (names := fine_detail.lost_classes(lost, zoom, classes)):
+        notes.append(
+            f"At this scale much of {names} is about a pixel thin, and may vanish. Raise --size, "
+            "or cut the pictures into tiles."
+        )
+    return (round(long * zoom), max(1, round(short * zoom))), zoom > fitted, notes
 
 
 def _capacity(request: Request) -> _Capacity:
@@ -183,9 +266,13 @@ def _capacity(request: Request) -> _Capacity:
     return capacity._replace(neck_width=neck, head_width=head, lr=lr)
 
 
-def _guess_encoding(scans: list[reader.Folders], reduce_zero_label: bool) -> Encoding:
+def _guess_encoding(
+    scans: list[reader.Folders], reduce_zero_label: bool, ignored: list[Any]
+) -> Encoding:
     """One class for each value that the masks hold."""
-    stored = sorted({value for scan in scans for value in scan.stored_values})
+    stored = sorted(
+        {value for scan in scans for value in scan.stored_values if value not in ignored}
+    )
     labels = [value for value in stored if value != IGNORE]
     if len(labels) > _MOST_UNNAMED_CLASSES:
         raise DataError(
@@ -194,24 +281,22 @@ def _guess_encoding(scans: list[reader.Folders], reduce_zero_label: bool) -> Enc
             "smoothed edges."
         )
     if reduce_zero_label or max(labels, default=0) < _MOST_UNNAMED_CLASSES:
-        count = max(labels, default=0) + (not reduce_zero_label)
-        return Encoding(max(2, count), reduce_zero_label=reduce_zero_label)
+        values = range(int(reduce_zero_label), max(labels, default=0) + 1)
+        count = sum(value not in ignored for value in values)
+        return Encoding(max(2, count), reduce_zero_label=reduce_zero_label, ignored=ignored)
     if IGNORE in stored:  # Shades of grey, whose white is as likely a class as not.
         scans[0].findings.add(reader.UNCLEAR_255, f"values {stored}")
     labels = labels if len(labels) > 1 else [0, *labels]
-    return Encoding(len(labels), values=labels)
+    return Encoding(len(labels), values=labels, ignored=ignored)
 
 
 def _numbered_classes(encoding: Encoding) -> list[str]:
-    if encoding.num_classes == 2 and not encoding.reduce_zero_label:
+    if encoding.num_classes == 2 and not encoding.reduce_zero_label and 0 not in encoding.ignored:
         return ["background", "foreground"]
-    first = int(encoding.reduce_zero_label)
-    return [
-        f"class_{value}" for value in encoding.values or range(first, first + encoding.num_classes)
-    ]
+    return [f"class_{value}" for value in encoding.class_values]
 
 
-def _pipelines(varies_colour: bool) -> list[list[dict[str, Any]]]:
+def _pipelines(varies_colour: bool, flips: bool, is_sparse: bool) -> list[list[dict[str, Any]]]:
     picture, labels, pack = (
         dict(type=name) for name in ("LoadImageFromFile", "LoadAnnotations", "PackSegInputs")
     )
@@ -224,8 +309,12 @@ def _pipelines(varies_colour: bool) -> list[list[dict[str, Any]]]:
             keep_ratio=True,
             resize_type="CentredResize",
         ),
-        dict(type="RandomCrop", crop_size=Variable("crop"), cat_max_ratio=0.99),
-        dict(type="RandomFlip", prob=0.5),
+        dict(
+            type="RandomCrop",
+            crop_size=Variable("crop"),
+            cat_max_ratio=0.999 if is_sparse else 0.99,
+        ),
+        *[dict(type="RandomFlip", prob=0.5)] * flips,
     ]
     if varies_colour:
         ranges = dict(contrast_range=(0.75, 1.25), saturation_range=(0.75, 1.25), hue_delta=3)

@@ -30,6 +30,7 @@ def init_config(
     size: int | None = None,
     epochs: float | None = None,
     minutes: float | None = None,
+    flip: bool | None = None,
     pretrained: bool = True,
     from_checkpoint: PathLike | None = None,
     heads_from: PathLike | None = None,
@@ -42,11 +43,12 @@ def init_config(
 
     Args:
         output: The config to write.
-        data: A ``DetectionData`` or a ``SegmentationData``.
+        data: A ``DetectionData``, ``SegmentationData`` or ``ClassificationData``.
         arch: The SCFormer variant. By default that of ``from_checkpoint``, or else S.
         size: The long side of the pictures that the model sees. By default it follows the data.
         epochs: Passes over the training pictures. By default the length follows their number.
         minutes: In its place, how long training may take on this machine.
+        flip: Mirror pictures in training. By default yes, unless the class names suggest sides.
         pretrained: Start the backbone from the starter weights, if the variant has them.
         from_checkpoint: An earlier model to continue from, or a backbone's weights.
         heads_from: A model with any backbone, to take the neck and heads from.
@@ -65,7 +67,9 @@ def init_config(
     origin = choose_origin(arch, pretrained, from_checkpoint, heads_from)
     budget = budget if origin.is_random else planning.for_fine_tuning(budget)
     widths = list(resolve_arch(origin.arch, SCFORMER_VARIANTS, "SCFormer").channels)
-    request = Request(budget, origin.arch, widths, seed, size, not origin.is_random, origin.earlier)
+    request = Request(
+        budget, origin.arch, widths, seed, size, not origin.is_random, origin.earlier, flip
+    )
     draft = data.draft(request)
     pictures = draft.trained_pictures
     steps = planning.training_length(pictures, draft.batch, budget)
@@ -73,7 +77,7 @@ def init_config(
         steps = math.ceil(epochs * pictures / draft.batch)
 
     taken, pace = _rehearse(_sections(draft, request, origin, steps), origin, is_timed)
-    scoring = planning.validations(budget) * pace.validation if pace else 0
+    scoring = (planning.validations(budget) + 1) * pace.validation if pace else 0  # And the report.
     if minutes is not None and pace:
         steps = _steps_within(minutes, pace.step, scoring)
     write_config(path, _sections(draft, request, origin, steps))
@@ -144,10 +148,10 @@ def _sections(
         model["backbone"] = {**model["backbone"], "init_cfg": weights}
     if origin.is_from_starter:
         model["backbone"] = {**model["backbone"], **planning.held_still(budget)}
-    cropped = ", then cropped in training" if "crop" in draft.sizes else ""
+    cropped = " Training takes a `crop` of each." if "crop" in draft.sizes else ""
     sections: dict[str, Mapping[str, object]] = {
         planning.OPENING_COMMENT: planning.opening_settings(*draft.base, request.seed),
-        f"Pictures are fitted into `scale`: (long side, short side){cropped}.": dict(
+        draft.size_comment + cropped: dict(
             data_root=draft.data_root, classes=draft.classes, **draft.sizes
         ),
         f"Sized for one {planning.DEVICE_NAMES[budget.device]}.": dict(model=model),

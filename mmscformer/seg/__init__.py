@@ -1,13 +1,17 @@
 """Semantic segmentation, on mmseg."""
 
+from ..compat import seg_class_weight
 from ..tasks.interface import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
 from .exporting import exportable
 from .inference import draw_sample, predict_picture
+from .judge import SegmentorJudge
 from .resizing import CentredResize
 from .synthetic import made_up_batches, synthetic_sample
 
 __all__ = ["TASK", "CentredResize", "CheckedADE20KDataset", "CheckedSegDataset"]
+
+seg_class_weight.apply()
 
 _ADE20K_LAYOUT = """\
 ADE20K's scene parsing set (ADEChallengeData2016.zip) is published at
@@ -20,6 +24,7 @@ http://sceneparsing.csail.mit.edu. Unpack it as:
 
 TASK = Task(
     published_layouts=dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT),
+    judge=SegmentorJudge,
     predict_picture=predict_picture,
     draw_sample=draw_sample,
     exportable=exportable,

@@ -60,6 +60,7 @@ class CheckedSegDataset(BaseSegDataset):
         skip_bad: bool = False,
         holdout: Holdout | None = None,
         white: int = WHITE_16_BIT,
+        ignored: Sequence[Any] = (),
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -90,13 +91,14 @@ class CheckedSegDataset(BaseSegDataset):
                 "classes or pictures without masks, use mmseg's own data set type."
             )
         self.white = white
-        self.encoding = Encoding(len(classes), values, colours, reduce_zero_label)
+        self.encoding = Encoding(len(classes), values, colours, reduce_zero_label, ignored)
         self.source = MaskSource(
             self.data_prefix["img_path"],
             self.data_prefix["seg_map_path"],
             ignore_exif,
             skip_bad,
             holdout,
+            white,
         )
         if not lazy_init:
             self.full_init()

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ..errors import ConfigError
 
 VALUES_SWITCH = switch("--values", "values=[...]")
 PALETTE_SWITCH = switch("--palette R,G,B ...", "colours=[[R, G, B], ...]")
+IGNORE_SWITCH = switch("--ignore", "ignored=[...]")
 IGNORE = 255
 MAX_CLASSES = 255
 
@@ -28,13 +31,14 @@ COLOUR = Fault(
 UNKNOWN_COLOUR = Fault(
     Severity.RECORD,
     "colours that are not in the palette",
-    "Add their classes, or export the masks without smoothed edges.",
+    f"Add their classes, mark them as void with {IGNORE_SWITCH}, or export the masks without "
+    "smoothed edges.",
 )
 BEYOND_CLASSES = Fault(
     Severity.RECORD,
     "labels beyond the classes",
-    f"Name a class for every label, or give each class's value with {VALUES_SWITCH}. "
-    "255 means 'ignore'.",
+    f"If such a label means void, use {IGNORE_SWITCH}; 255 always does. Otherwise name a class for "
+    f"every label, or give each class's value with {VALUES_SWITCH}.",
 )
 FRACTIONAL = Fault(
     Severity.RECORD, "masks of fractional or negative values", "Export whole labels."
@@ -52,12 +56,22 @@ class Encoding:
         values: Each class's value in a one-channel mask. By default, its label.
         colours: Each class's RGB in a colour or palette mask.
         reduce_zero_label: 0 means 'ignore', and the classes count from 1.
+        ignored: Further values, or with ``colours`` colours, that mean 'ignore'. By default the
+            classes have the other values, in order.
     """
 
     num_classes: int
     values: Sequence[int] | None = None
     colours: Sequence[Sequence[int]] | None = None
     reduce_zero_label: bool = False
+    ignored: Sequence[Any] = ()
+
+    @property
+    def class_values(self) -> list[int]:
+        if self.values is not None:
+            return list(self.values)
+        free = (value for value in count(int(self.reduce_zero_label)) if value not in self.ignored)
+        return list(islice(free, self.num_classes))
 
     def __post_init__(self) -> None:
         if not 2 <= self.num_classes <= MAX_CLASSES:
@@ -75,6 +89,13 @@ class Encoding:
                 )
         if self.reduce_zero_label and (self.values or self.colours):
             raise ConfigError("reduce_zero_label cannot be combined with values or colours.")
+        taken = [*(self.colours or self.values or ()), *self.ignored]
+        shape, top = ((3,), 255) if self.colours else ((), 65535)
+        if self.ignored and not _are_distinct(taken, (len(taken), *shape), top):
+            raise ConfigError(
+                f"What is ignored must be {'R,G,B colours' if self.colours else 'mask values'}, "
+                f"each given once and none a class's, not {list(self.ignored)}."
+            )
 
 
 def _are_distinct(given: Sequence[object], shape: tuple[int, ...], top: int) -> bool:
@@ -125,7 +146,8 @@ def read_labels(path: str | Path, encoding: Encoding) -> np.ndarray:
     """Return (H, W) 8-bit labels, with 255 where the mask says 'ignore'."""
     stored, _ = read_stored(path, encoding.colours is not None)
     if stored.ndim == 3:
-        return _labels_of_colours(stored, encoding.colours or [])
+        labels = _labels_of_colours(stored, [*(encoding.colours or ()), *encoding.ignored])
+        return np.where(labels < encoding.num_classes, labels, IGNORE).astype(np.uint8)
     labels = label_table(encoding)[stored]
     if labels.min() < 0:
         raise Faulty(BEYOND_CLASSES, describe_unknown(np.unique(stored[labels < 0]), encoding))
@@ -136,10 +158,8 @@ def label_table(encoding: Encoding) -> np.ndarray:
     """The label of each stored value; -1 for a value that means nothing."""
     table = np.full(65536, -1, np.int16)
     table[[IGNORE, 0] if encoding.reduce_zero_label else IGNORE] = IGNORE
-    labels = np.arange(encoding.num_classes)
-    table[
-        labels + encoding.reduce_zero_label if encoding.values is None else list(encoding.values)
-    ] = labels
+    table[list(encoding.ignored)] = IGNORE
+    table[encoding.class_values] = np.arange(encoding.num_classes)
     return table
 
 
@@ -154,7 +174,7 @@ def _labels_of_colours(rgb: np.ndarray, colours: Sequence[Sequence[int]]) -> np.
         return red << 16 | green << 8 | blue
 
     pixels, known = packed(rgb), packed(np.array(colours))
-    order = known.argsort().astype(np.uint8)
+    order = known.argsort().astype(np.uint16)
     labels = order[np.searchsorted(known[order], pixels).clip(max=len(known) - 1)]
     if (is_unknown := known[labels] != pixels).any():
         raise Faulty(UNKNOWN_COLOUR, ",".join(map(str, rgb[is_unknown][0].tolist())))

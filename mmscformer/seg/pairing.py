@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data import pictures
+from ..data.bit_depth import Levels
 from ..data.findings import Fault, Faulty, Findings, Severity
 from ..data.progress import with_progress
 from .label_maps import check_format
@@ -32,6 +33,7 @@ class Pair(NamedTuple):
     picture: Path
     mask: Path
     size: tuple[int, int]
+    levels: Levels | None = None
 
 
 def _key(path: Path) -> str:
@@ -48,7 +50,12 @@ def _by_stem(folder: Path, other: Path) -> dict[str, list[Path]]:
 
 
 def find_pairs(
-    images: Path, masks: Path, ignore_exif: bool, decode: bool, findings: Findings
+    images: Path,
+    masks: Path,
+    ignore_exif: bool,
+    decode: bool,
+    findings: Findings,
+    white: int | None = None,
 ) -> list[Pair]:
     """Return the usable pairs, in the order of the pictures' paths."""
     if absent := [folder for folder in (images, masks) if not folder.is_dir()]:
@@ -62,7 +69,7 @@ def find_pairs(
         suffixes = " ".join(sorted(pictures.PICTURE_SUFFIXES))
         findings.add(NO_PICTURES, f"{images} has no {suffixes}")
         return []
-    pairs = []
+    pairs, of_pictures = [], findings.about(images)
     for stem, (picture, *twins) in with_progress(picture_files.items(), "Checking pictures"):
         name = picture.relative_to(images).as_posix()
         longer = [stem + ending for ending in (picture.suffix, *_MASK_ENDINGS)]
@@ -78,9 +85,12 @@ def find_pairs(
             continue
         if match != stem:
             findings.add(MASK_RENAMED, mask.name)
-        culprit = name
         try:
-            header = pictures.read_header(picture, decode)
+            header = pictures.checked_header(picture, name, decode, white, of_pictures)
+        except Faulty as error:
+            of_pictures.file(error, name)
+            continue
+        try:
             culprit = mask.relative_to(masks).as_posix()
             mask_header = pictures.read_header(mask)
             check_format(mask_header.format, mask)
@@ -90,8 +100,8 @@ def find_pairs(
             findings.file(error, culprit)
             continue
         if pictures.turn_is_uncheckable(header, ignore_exif):
-            findings.add(pictures.EXIF_UNCHECKABLE, name)
-        pairs.append(Pair(name, picture, mask, mask_header.stored_size))
+            of_pictures.add(pictures.EXIF_UNCHECKABLE, name)
+        pairs.append(Pair(name, picture, mask, mask_header.stored_size, header.levels))
     for mask, *_ in mask_files.values():
         findings.add(NO_PICTURE, mask.relative_to(masks).as_posix())
     return sorted(pairs, key=lambda pair: str(pair.picture))

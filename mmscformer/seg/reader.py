@@ -35,6 +35,11 @@ ONE_LABEL = Fault(
     "the masks hold fewer than two classes, so there is nothing to learn",
     f"Check the export, and {VALUES_SWITCH}.",
 )
+UNCLEAR_IGNORED = Fault(
+    Severity.FATAL,
+    "the last class is in no mask, so the classes may include the one that is ignored",
+    f"If so, leave its name out. If not, give each class's value with {VALUES_SWITCH}.",
+)
 NO_PAIRS = Fault(Severity.FATAL, "no usable pairs of picture and mask", "Check both folders.")
 
 
@@ -47,6 +52,7 @@ class MaskSource:
     ignore_exif: bool = False
     skip_bad: bool = False
     holdout: Holdout | None = None
+    white: int | None = None
 
 
 class Histogram(NamedTuple):
@@ -92,7 +98,7 @@ def scan_folders(
     findings = Findings(source.masks, source.skip_bad)
     decode = decode or source.skip_bad  # Or a picture that is broken inside would be kept.
     pairs = find_pairs(
-        Path(source.images), Path(source.masks), source.ignore_exif, decode, findings
+        Path(source.images), Path(source.masks), source.ignore_exif, decode, findings, source.white
     )
     folders = Folders(pairs, {}, findings)
     stride = math.ceil(len(pairs) / at_most) if at_most and pairs and not source.skip_bad else 1
@@ -131,13 +137,19 @@ def _count(mask: Path, colours: Encoding | None) -> list[list[Any]]:
 
 def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
     """Read 0/255 masks of two classes as 0/1, and file an error where the values are unclear."""
-    if encoding.values or encoding.colours or encoding.reduce_zero_label:
+    if (
+        encoding.values
+        or encoding.colours
+        or encoding.reduce_zero_label
+        or IGNORE in encoding.ignored
+    ):
         return encoding
     findings = all_folders[0].findings
     for folders in all_folders:
         if folders.palette_clash:
             folders.findings.add(PALETTES_DIFFER, folders.palette_clash)
     stored = {value for folders in all_folders for value in folders.stored_values}
+    stored -= set(encoding.ignored)
     if stored == {0, IGNORE} and encoding.num_classes == 2:
         findings.add(BINARY)
         return replace(encoding, values=[0, IGNORE])
@@ -145,11 +157,21 @@ def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
     never_beside_1 = not any({1, IGNORE} <= kind for kind in kinds)
     if (
         any(folders.stored_values == [0, IGNORE] for folders in all_folders)
-        or stored == {*range(encoding.num_classes - 1), IGNORE}  # In place of the last class.
+        or stored == {*encoding.class_values[:-1], IGNORE}  # In place of the last class.
         or (stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_beside_1)
     ):
         findings.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
     return encoding
+
+
+def check_ignored(encoding: Encoding, *all_folders: Folders) -> None:
+    """With 'void' among the names, every class after it would get its neighbour's pixels."""
+    last = encoding.class_values[-1]
+    is_shifted = (
+        not (encoding.values or encoding.colours) and min(encoding.ignored, default=last) < last
+    )
+    if is_shifted and not any(last in folders.stored_values for folders in all_folders):
+        all_folders[0].findings.add(UNCLEAR_IGNORED, f"it would have the value {last}")
 
 
 def apply_encoding(folders: Folders, encoding: Encoding, source: MaskSource) -> Masks:
@@ -167,7 +189,8 @@ def apply_encoding(folders: Folders, encoding: Encoding, source: MaskSource) -> 
                 : encoding.num_classes
             ].astype(int)
         pairs.append(pair)
-    pairs = list(compress(pairs, in_part([pair.name for pair in pairs], source.holdout)))
+    names, paths = [pair.name for pair in pairs], [str(pair.picture) for pair in pairs]
+    pairs = list(compress(pairs, in_part(names, source.holdout, paths)))
     if not findings.errors and not pairs:
         findings.add(NO_PAIRS, source.images)
     return Masks(pairs, encoding, pixels, findings)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 import numpy as np
 from mmengine.config import Config
+from mmengine.dataset import BaseDataset
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
@@ -17,6 +18,7 @@ from ..config.datasets import leaf_datasets
 from ..data.rle import Rle
 from ..errors import ConfigError
 from ..weights import CheckpointSource
+from .verdict import Verdict
 
 Batch = dict[str, object]
 DrawSample = Callable[[BaseDataElement, np.ndarray, Sequence[str]], dict[str, Image.Image]]
@@ -56,6 +58,18 @@ class Prediction:
     draw: Callable[[], Image.Image]
 
 
+class Judge(Protocol):
+    """Compares predictions with the labels of ``paths``, picture by picture and in order."""
+
+    paths: list[str]
+
+    def add(self, prediction: Prediction) -> None: ...
+
+    def verdict(self) -> Verdict: ...
+
+    def draw_truth(self, index: int, picture: np.ndarray) -> Image.Image: ...
+
+
 def configured_tta(cfg: Config) -> None:
     """Test with the config's own ``tta_model`` and ``tta_pipeline``."""
     if "tta_model" not in cfg or "tta_pipeline" not in cfg:
@@ -74,6 +88,8 @@ class Task:
             and where it is published.
         enable_tta: Turns a config into one that tests with augmentation.
         settle_classes: Fills in a config's classes, from a checkpoint or else from its data.
+        check_training: Refuses a config that the toolbox would fail on later, and obscurely.
+        judge: From (validation sets, classes) to a Judge of the predictions on them.
         predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
             and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
@@ -90,6 +106,8 @@ class Task:
     published_layouts: Mapping[str, str] = field(default_factory=dict)
     enable_tta: Callable[[Config], None] = configured_tta
     settle_classes: Callable[[Config, CheckpointSource | None], None] = lambda cfg, checkpoint: None
+    check_training: Callable[[Config], None] = lambda cfg: None
+    judge: Callable[[Sequence[BaseDataset], Sequence[str]], Judge] | None = None
     predict_picture: Callable[..., Prediction] | None = None
     draw_sample: DrawSample | None = None
     draw_from_metric: Callable[[Config, Path], None] | None = None

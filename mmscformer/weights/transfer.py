@@ -6,6 +6,7 @@ from torch import nn
 
 from ..errors import CheckpointError, ConfigError, some_of
 from .checkpoint import Checkpoint
+from .class_names import normal_name
 from .state import State, what_fits
 from .whole_model import BACKBONE
 
@@ -41,8 +42,9 @@ def with_classes_matched(
     checkpoint: Checkpoint, model: nn.Module, classes: Sequence[str], layers: Mapping[str, int]
 ) -> tuple[State, list[str]]:
     """The weights with their output layers rebuilt for ``classes``, and the classes kept."""
-    state, wanted, before = dict(checkpoint.state), model.state_dict(), checkpoint.classes or []
-    kept = [name for name in classes if name in before]
+    state, wanted = dict(checkpoint.state), model.state_dict()
+    before = list(map(normal_name, checkpoint.classes or []))
+    kept = {name: before.index(key) for name in classes if (key := normal_name(name)) in before}
     for layer, rows in layers.items():
         if (new := wanted.get(f"{layer}.weight")) is None or len(new) < rows * len(classes):
             raise ConfigError(
@@ -54,14 +56,14 @@ def with_classes_matched(
         fitting_shape = (rows * len(before) + background, *new.shape[1:])
         if not before or getattr(old[f"{layer}.weight"], "shape", None) != fitting_shape:
             continue
-        places = [(classes.index(name) * rows, before.index(name) * rows, rows) for name in kept]
+        places = [(classes.index(name) * rows, label * rows, rows) for name, label in kept.items()]
         places.append((rows * len(classes), rows * len(before), background))
         for key, tensor in old.items():
             if tensor is not None and key in wanted:
                 state[key] = wanted[key].clone()
                 for here, there, count in places:
                     state[key][here : here + count] = tensor[there : there + count]
-    return state, kept if any(f"{layer}.weight" in state for layer in layers) else []
+    return state, list(kept) if any(f"{layer}.weight" in state for layer in layers) else []
 
 
 def describe_match(kept: Sequence[str], classes: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 from ..errors import CheckpointError, some_of
 from .backbone import check_same_function
 from .checkpoint import Checkpoint
+from .class_names import normal_name
 from .records import ArchRecord
 from .state import State, check_fit, misfits, under, what_fits
 
@@ -62,7 +63,10 @@ def state_for(model: nn.Module, checkpoint: Checkpoint, allow_new_heads: bool = 
 def check_same_classes(checkpoint: Checkpoint, classes: list[str] | None) -> None:
     """Refuse a checkpoint whose outputs stand for other classes than the data's labels."""
     trained, name = checkpoint.classes, checkpoint.name
-    if trained is None or classes is None or trained == classes:
+    if trained is None or classes is None:
+        return
+    trained, classes = (list(map(normal_name, names)) for names in (trained, classes))
+    if trained == classes:
         return
     differences = [
         f"label {label} is {old!r} there and {new!r} here"

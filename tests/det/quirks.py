@@ -148,6 +148,8 @@ SAME_AS_CLEAN = {
     "rings_of_point_pairs": segmentations(lambda shape: [points(shape)]),
     "polygon_as_text": segmentations(lambda shape: [list(map(str, scenes.ring(*shape[1:])))]),
     "rle_in_a_list": segmentations(lambda shape: [scenes.rle(*shape)]),
+    "two_corners": one("annotations", 1, segmentation=[[28, 20, 4, 6]]),
+    "names_with_commas": each("categories", lambda r, _: dict(name=f"{r['name']},\r")),
     "no_boxes": without("annotations", "bbox"),
     "box_drawn_backwards": one("annotations", 1, bbox=[28, 20, -24, -14]),
     "images_repeated": lambda coco: coco["images"].append(dict(coco["images"][0])),

@@ -148,7 +148,7 @@ def test_corner_boxes_are_noticed_without_masks():
 
 
 def test_an_object_with_no_real_polygon_is_left_out_and_reported_once(log):
-    scenes.write_instances(quirks.one("annotations", 1, segmentation=[[4, 6, 28, 20]]))
+    scenes.write_instances(quirks.one("annotations", 1, segmentation=[[4, 6, 9, 20]]))
     MMLogger.get_instance("a run of its own")
     assert_reads_as(scenes.SHAPES[1:])
     assert log().count("only polygon has fewer than 3 points: annotation 1") == 1
@@ -170,7 +170,8 @@ def test_each_classs_ap_stands_under_its_own_name():
     scenes.write_instances(quirks.SAME_AS_CLEAN["categories_out_of_id_order"])
     no_wedges = [shape for shape in scenes.SHAPES if shape[1] != 0]
     figures = score(dataset(test_mode=True), no_wedges, outfile_prefix="out/found")
-    assert [figures[f"coco/{name}_precision"] for name in scenes.CLASSES] == [0, 1, 1]
+    for key in ("precision", "bbox_AP", "segm_AP"):
+        assert [figures[f"coco/{name}_{key}"] for name in scenes.CLASSES] == [0, 1, 1]
     written = json.loads(Path("out/found.segm.json").read_text())
     assert [(r["image_id"], r["category_id"]) for r in written[:2]] == [(1, 7), (1, 12)]
 

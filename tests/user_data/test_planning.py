@@ -20,8 +20,12 @@ from ..det import quirks
 from ..helpers import TINY_ARCH, TINY_BACKBONE, assert_same_tensors, randomise, saved
 from . import scenes
 
-STANDING_STILL = {"optim_wrapper.optimizer.lr": 0.0, "train_cfg.max_iters": 1}
-FEW_OBJECTS = {"model.train_cfg.rcnn.sampler.num": 8, "model.test_cfg.rpn.max_per_img": 8}
+STANDING_STILL = {"report": False, "optim_wrapper.optimizer.lr": 0.0, "train_cfg.max_iters": 1}
+FEW_OBJECTS = {
+    "report": False,
+    "model.train_cfg.rcnn.sampler.num": 8,
+    "model.test_cfg.rpn.max_per_img": 8,
+}
 
 
 def instances(*changes):
@@ -89,7 +93,7 @@ def test_minutes_and_epochs_set_the_length(monkeypatch):
     monkeypatch.setattr(rehearsal, "_STEPS", 1)
     options = dict(arch="xxs", size=64, timing=True, device=None)
     cfg, said = init(regions(), minutes=10, **options)
-    scoring = 2 * cfg.train_cfg.max_iters / cfg.train_cfg.val_interval
+    scoring = 2 * (cfg.train_cfg.max_iters / cfg.train_cfg.val_interval + 1)
     assert cfg.train_cfg.max_iters == (600 - scoring) // 2 // 10 * 10 == 290
     assert "about 10 min on this machine" in said
     with pytest.raises(ConfigError, match=r"takes 2\.0 s here.*must be \d or more"):
@@ -127,21 +131,22 @@ def sparse_pictures(picture=(2000, 1000), box=(1900, 30, 16, 16)):
     Path("images").mkdir()
     images = [dict(id=i, file_name=f"{i}.png") for i in range(10)]
     for image in images:
-        Image.new("1", picture).save(f"images/{image['file_name']}")
+        Image.new("L", picture, image["id"]).save(f"images/{image['file_name']}")
     boxes = [dict(image_id=i, category_id=1, bbox=box) for i in range(2)]
     coco = dict(images=images, annotations=boxes, categories=[dict(id=1, name="a")])
     Path("labels.json").write_text(json.dumps(coco))
     return mmscformer.DetectionData(train_ann="labels.json", train_images="images", masks=False)
 
 
-def test_sparse_pictures_count_and_crop_by_their_objects(made_up_starter):
-    cfg, _ = init(sparse_pictures(), arch="xxs", size=2000, epochs=10)
-    assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 10  # One picture trains.
+def test_pictures_without_objects_train_and_the_others_are_cropped_to_theirs(made_up_starter):
+    cfg, said = init(sparse_pictures(), arch="xxs", size=2000, epochs=10)
+    assert "7 training" in said and "1 objects train, and 6 pictures without any" in said
+    assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 70
     with DefaultScope.overwrite_default_scope("mmdet"):
         dataset = DATASETS.build(cfg.train_dataloader.dataset)
-        samples = [dataset.prepare_data(0) for _ in range(8)]
-    assert [len(each["data_samples"].gt_instances) for each in samples] == [1] * 8
-    assert {each["inputs"].shape[1:] for each in samples} == {cfg.crop}
+        samples = [dataset.prepare_data(i) for i in [0] * 8 + [1, 6]]
+    assert [len(each["data_samples"].gt_instances) for each in samples] == [1] * 8 + [0, 0]
+    assert {each["inputs"].shape[1:] for each in samples} == {cfg.crop} and len(dataset) == 7
 
 
 @pytest.mark.parametrize(

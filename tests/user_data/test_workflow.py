@@ -31,7 +31,11 @@ from . import scenes
 NAMES = ['it\'s "{{ fileDirname }}"', "{{_base_.model}}\n{{$HOME:x}} \\", "円盤 $x^$"]
 COCO_FILES = ["--train-ann", "labels.json", "--train-images", "images", "--no-timing"]
 MASK_FOLDERS = ["--train-images", "images", "--train-masks", "masks", "--no-timing"]
-BRIEFLY = TINY_BACKBONE | {"train_cfg.max_iters": 2, "train_dataloader.batch_size": 2}
+BRIEFLY = TINY_BACKBONE | {
+    "report": False,
+    "train_cfg.max_iters": 2,
+    "train_dataloader.batch_size": 2,
+}
 FEW_OBJECTS = {
     "model.train_cfg.rcnn.sampler.num": 16,
     "model.test_cfg": dict(rpn=dict(max_per_img=20), rcnn=dict(score_thr=0, max_per_img=6)),
@@ -256,7 +260,7 @@ def test_init_suits_the_objects():
         Path("images").mkdir(exist_ok=True)
         images = [dict(id=i, file_name=f"{i}.png") for i in range(2)]
         for image in images:
-            Image.new("1", size).save(f"images/{image['file_name']}")
+            Image.new("L", size, image["id"]).save(f"images/{image['file_name']}")
         annotations = [dict(image_id=i, category_id=1, bbox=box) for i in range(2) for box in boxes]
         coco = dict(images=images, annotations=annotations, categories=[dict(id=1, name="a")])
         Path("labels.json").write_text(json.dumps(coco))

@@ -1,11 +1,11 @@
 """Matches a COCO file's categories with the classes, by name."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...data.findings import Findings
+from ...weights.class_names import normal_name
 from . import coco_faults as faults
 
 Key = int | str
@@ -22,11 +22,6 @@ def key_of(raw: object) -> Key | None:
         return None
     is_integer = raw.removeprefix("-").isdecimal() and len(raw) < 40 and str(int(raw)) == raw
     return int(raw) if is_integer else raw
-
-
-def normal_name(name: object) -> str:
-    """Names that look the same are the same, whichever way their accents are encoded."""
-    return unicodedata.normalize("NFC", str(name)).strip()
 
 
 class Categories(NamedTuple):

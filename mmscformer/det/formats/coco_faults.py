@@ -5,7 +5,11 @@ from ...data.findings import Fault, Severity, switch
 NOTE, RECORD, FATAL = Severity.NOTE, Severity.RECORD, Severity.FATAL
 
 # The file
-NOT_JSON = Fault(FATAL, "not complete JSON, or malformed", "Export or copy it again.")
+NOT_JSON = Fault(
+    FATAL,
+    "not complete JSON, or malformed",
+    "Export or copy it again. For YOLO, VOC or LabelMe, give init the export as --data.",
+)
 TOO_DEEP = Fault(FATAL, "JSON nested far deeper than COCO's five levels", "Export it as COCO.")
 NOT_UNICODE = Fault(FATAL, "not UTF-8 text", "Give the JSON file itself, saved as UTF-8.")
 NOT_COCO = Fault(FATAL, "not a COCO file", "Export the labels in COCO format.")
@@ -94,3 +98,13 @@ BOX_OVERHANGS = Fault(
     NOTE, "boxes that lie mostly outside their picture", "They are used as they are; check them."
 )
 BOX_WILD = Fault(RECORD, "boxes that reach over ten pictures away", "Correct or remove them.")
+WRONG_AREA = Fault(NOTE, "areas that cannot be their objects'", "They are computed from the shape.")
+TWO_CORNERS = Fault(
+    NOTE, "polygons of 2 points, which are their box's corners", "They are read as rectangles."
+)
+HOLE_CUT = Fault(NOTE, "polygons with a ring inside another", "By their `area`, it is a hole.")
+HOLE_FILLED = Fault(
+    NOTE,
+    "polygons with a ring inside another, which COCO's format fills",
+    "If it is a hole, export run-length masks.",
+)

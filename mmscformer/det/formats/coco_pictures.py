@@ -1,7 +1,6 @@
 """Finds and checks the pictures that a COCO file names."""
 
 import os
-import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ...data import pictures
+from ...data.bit_depth import Levels
 from ...data.findings import Faulty, Findings
+from ...data.layout import folded
 from ...data.progress import with_progress
 from . import coco_faults as faults
 from .coco_categories import Key, key_of
@@ -22,6 +23,11 @@ class Object(NamedTuple):
     area: float
     is_crowd: bool
     mask: Mask | None
+
+    @property
+    def corners(self) -> list[float]:
+        x, y, width, height = self.box
+        return [x, y, x + width, y + height]
 
     @property
     def is_learnable(self) -> bool:
@@ -37,11 +43,23 @@ class Picture:
     height: int
     objects: list[Object] = field(default_factory=list)
     is_faulty: bool = False
+    ignored: list[Object] = field(default_factory=list)  # Regions that count for no class.
+    dropped: int = 0  # Objects that are there, but have no usable label.
+    levels: Levels | None = None
+
+    @property
+    def trained_objects(self) -> list[Object]:
+        return [each for each in self.objects if each.is_learnable and not each.is_crowd]
+
+    @property
+    def can_train(self) -> bool:
+        """As a picture without objects, it would teach that the dropped ones are background."""
+        return bool(self.objects) or not self.dropped
 
 
 def _folded_parts(name: str) -> list[str]:
-    """A path's parts, last first, in a form that survives a move between systems."""
-    return unicodedata.normalize("NFC", name).casefold().split("/")[::-1]
+    """A path's parts, last first."""
+    return folded(name).split("/")[::-1]
 
 
 class _Finder:
@@ -84,7 +102,12 @@ def _stated_size(record: dict[str, Any]) -> tuple[int, int] | None:
 
 
 def read_pictures(
-    records: list[Any], folder: str | None, ignore_exif: bool, decode: bool, findings: Findings
+    records: list[Any],
+    folder: str | None,
+    ignore_exif: bool,
+    decode: bool,
+    findings: Findings,
+    white: int | None = None,
 ) -> dict[Key, Picture]:
     """Return the file's pictures by id. Without a ``folder``, the stated sizes are trusted."""
     finder = _Finder(folder) if folder is not None else None
@@ -103,7 +126,7 @@ def read_pictures(
             picture = found[key] = Picture(key, name, name, *(size or (0, 0)))
             try:
                 if finder is not None:
-                    _check_file(picture, finder, ignore_exif, decode, findings)
+                    _check_file(picture, finder, ignore_exif, decode, white, findings)
                 elif size is None:
                     raise Faulty(faults.MISSING_PICTURE, "needed for its size")
                 # Each entry would teach the other's objects as background.
@@ -117,7 +140,12 @@ def read_pictures(
 
 
 def _check_file(
-    picture: Picture, finder: _Finder, ignore_exif: bool, decode: bool, findings: Findings
+    picture: Picture,
+    finder: _Finder,
+    ignore_exif: bool,
+    decode: bool,
+    white: int | None,
+    findings: Findings,
 ) -> None:
     try:
         picture.path, was_searched = finder.find(picture.name)
@@ -125,7 +153,8 @@ def _check_file(
         raise Faulty(faults.MISSING_PICTURE, error.strerror or "") from error
     if was_searched:
         findings.add(faults.PATH_REPAIRED, picture.name)
-    header = pictures.read_header(picture.path, decode)
+    header = pictures.checked_header(picture.path, picture.name, decode, white, findings)
+    picture.levels = header.levels
     is_uncheckable = pictures.turn_is_uncheckable(header, ignore_exif)
     if picture.width:
         labelled = (picture.width, picture.height)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
 from pycocotools import mask as mask_utils
 
 from ...data.findings import Fault, Faulty
@@ -104,6 +105,17 @@ def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple
     if max(-corners[0], -corners[1], *corners[2:]) > _MAX_PICTURE_SIDES_AWAY * max(width, height):
         raise ValueError("a point far outside the picture")
     return rings, corners
+
+
+def as_rectangle(raw: object, box: object) -> list[list[float]] | None:
+    """The polygon of a box, if ``raw`` is only two opposite corners of it."""
+    try:
+        x1, y1, x2, y2 = np.array(raw, float).reshape(4).tolist()
+        spanned = [min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)]
+        is_its_box = np.abs(np.array(box, float).reshape(4) - spanned).max() <= 1.5
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return [[x1, y1, x2, y1, x2, y2, x1, y2]] if is_its_box and min(spanned[2:]) >= 1 else None
 
 
 def with_stray_rings(raw: object, corners: Corners) -> Corners:

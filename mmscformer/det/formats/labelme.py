@@ -1,0 +1,123 @@
+"""LabelMe and X-AnyLabeling: one JSON file a picture."""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...data import rle
+from ...data.findings import Faulty, Findings
+from ...data.layout import Tree, by_split
+from ...data.pictures import open_picture, read_header
+from ...data.progress import with_progress
+from ...weights.class_names import normal_name
+from . import export_faults as faults
+from .coco_shapes import Mask, read_mask, to_rle
+from .label_files import PictureFinder, note_unlabelled
+from .records import Records
+
+_WITHOUT_AREA = ("line", "linestrip", "point", "points")
+_CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
+Size = tuple[int, int]
+
+
+def parse(path: Path) -> dict[str, Any] | None:
+    """None for another program's JSON."""
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Faulty(faults.BAD_JSON, f"{error!s:.100}") from error
+    is_ours = isinstance(contents, dict) and ("shapes" in contents or "imagePath" in contents)
+    return contents if is_ours else None
+
+
+class LabelMe:
+    def __init__(self, tree: Tree, given: Path, findings: Findings) -> None:
+        self.tree, self.findings = tree, findings
+        self.files = tree.ending_in(".json")
+
+    @cached_property
+    def splits(self) -> dict[str, list[str]]:
+        splits = by_split(self.files)
+        for name in splits.pop("", ()):
+            self.findings.add(faults.IN_NO_SPLIT, name)
+        return splits
+
+    def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
+        records, finder = Records(self.findings), PictureFinder(self.tree)
+        for file in with_progress(self.splits[split], "Reading labels"):
+            try:
+                if (contents := parse(self.tree.root / file)) is None:
+                    continue
+                if not isinstance(shapes := contents.get("shapes") or [], list):
+                    raise Faulty(faults.BAD_JSON, "`shapes` is no list")
+                picture = finder.find(file, contents.get("imagePath"))
+                size = read_header(self.tree.root / picture).size(ignore_exif)
+            except Faulty as error:
+                self.findings.file(error, file)
+                continue
+            records.add_picture(picture, (contents.get("imageWidth"), contents.get("imageHeight")))
+            self._add_shapes(records, file, shapes, size)
+        used = (image["file_name"] for image in records.images)
+        note_unlabelled(self.tree, used, self.files, self.findings)
+        return records
+
+    def _add_shapes(self, records: Records, file: str, shapes: list[Any], size: Size) -> None:
+        objects: dict[tuple[str, str], tuple[str, list[Mask]]] = {}
+        for number, shape in enumerate(shapes, 1):
+            where = f"{file} shape {number}"
+            try:
+                if not (name := normal_name(shape["label"] if shape["label"] is not None else "")):
+                    raise ValueError("no label")
+                if shape.get("shape_type") in _WITHOUT_AREA:
+                    self.findings.add(faults.NO_AREA_SHAPE, where)
+                elif name not in ("_background_", "__background__"):
+                    group = where if shape.get("group_id") is None else str(shape["group_id"])
+                    mask = _mask_of(shape, size)
+                    objects.setdefault((name, group), (where, []))[1].append(mask)
+            except (Faulty, ArithmeticError, LookupError, TypeError, ValueError) as error:
+                records.spoil_picture(Faulty(faults.BAD_SHAPE, f"{error!s:.80}"), where)
+        for (name, _), (where, parts) in objects.items():
+            try:
+                records.add_object(where, name, segmentation=_joined(parts, size))
+            except Faulty as error:
+                records.spoil_picture(error, where)
+
+
+def _mask_of(shape: dict[str, Any], size: Size) -> Mask:
+    points = [(float(x), float(y)) for x, y in shape["points"]]
+    kind = shape.get("shape_type") or "polygon"
+    if kind == "mask":
+        return _pasted(shape["mask"], points[0], size)
+    if kind == "circle":
+        outline = complex(*points[0]) + math.dist(*points) * _CIRCLE
+        points = [(float(point.real), float(point.imag)) for point in outline]
+    elif kind == "rectangle" and len(points) == 2:
+        (x1, y1), (x2, y2) = points
+        points = [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
+    elif kind not in ("polygon", "rectangle", "rotation", "oriented_rectangle", "quadrilateral"):
+        raise ValueError(f"of the unknown type {kind!r}")
+    return [[value for point in points for value in point]]
+
+
+def _pasted(encoded: str, corner: tuple[float, float], size: Size) -> Mask:
+    with open_picture(io.BytesIO(base64.b64decode(encoded))) as image:
+        rows, columns = np.nonzero(np.asarray(image.convert("L")))
+    rows, columns = rows + int(corner[1]), columns + int(corner[0])
+    is_inside = (rows >= 0) & (rows < size[1]) & (columns >= 0) & (columns < size[0])
+    whole = np.zeros(size[::-1], bool)
+    whole[rows[is_inside], columns[is_inside]] = True
+    return dict(rle.encode(whole))
+
+
+def _joined(parts: list[Mask], size: Size) -> object:
+    if all(isinstance(part, list) for part in parts):
+        return [ring for part in parts for ring in part]
+    masks = (read_mask(part, *size, lambda fault: None)[0] for part in parts)
+    return [rle.with_text_counts(to_rle(mask, *size)) for mask in masks]

@@ -1,0 +1,61 @@
+"""init classes."""
+
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.errors import DataError
+
+from ..user_data.test_planning import init
+from ..user_data.test_silent_faults import built
+
+COLOURS = {"crème": (240, 230, 200), "red": (200, 20, 20), "teal": (0, 120, 120)}
+
+
+def write_folders(root, count, form="NFC", first=0):
+    for name, (red, *others) in COLOURS.items():
+        (folder := Path(root, unicodedata.normalize(form, name))).mkdir(parents=True)
+        for number in range(first, first + count):
+            Image.new("RGB", (60, 30), (red + number, *others)).save(folder / f"{number}.png")
+
+
+def labels_in(cfg, split):
+    return Counter(built(cfg, split).get_gt_labels().tolist())
+
+
+def test_each_class_is_held_out_by_its_share():
+    write_folders("set/unpacked", 10)
+    cfg, said = init(mmscformer.ClassificationData(data="set"))
+    assert [labels_in(cfg, s) for s in ("train", "val")] == [
+        dict.fromkeys(range(3), n) for n in (8, 2)
+    ]
+    assert cfg.classes == list(COLOURS) and "24 training and 6 validation" in said
+    assert {built(cfg, s)[0]["inputs"].shape for s in ("train", "val")} == {(3, 64, 128)}
+
+
+def test_from_folders_to_a_model_that_tells_them_apart(capsys):
+    write_folders("set/Train", 4, "NFD")
+    write_folders("set/test", 2, first=4)
+    flags = "--data set -o a.py --size 64 --epochs 5 --no-timing"
+    assert main(f"init classes {flags}".split()) == 0
+    assert "the test split picks the best checkpoint" in capsys.readouterr().out
+    score, best = mmscformer.train("a.py").checkpoint_hook.best["accuracy/top1"]
+    found = mmscformer.Predictor("a.py", best)("set/test/crème/4.png").objects[0]
+    assert (score, found["category_name"]) == (100, "crème")
+    assert Path("work_dirs/a/report.html").is_file()
+
+
+def test_mistakes_are_named():
+    write_folders("set/train", 2)
+    write_folders("set/val", 2)
+    Path("set/val/red").rename("set/val/Red")
+    Path("set/train/teal/0.png").write_bytes(b"")
+    with pytest.raises(DataError, match=r"(?s)teal/0\.png.*'Red'"):
+        init(mmscformer.ClassificationData(data="set"))
+    with pytest.raises(DataError, match="no class folders"):
+        init(mmscformer.ClassificationData(data="set/train/red"))

@@ -1,0 +1,142 @@
+"""The judges' numbers, against pycocotools, scikit-learn and cases worked by hand."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mmdet.datasets import CocoDataset
+from mmengine.registry import DefaultScope
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from sklearn import metrics
+
+from mmscformer.cls import CheckedClassFolders
+from mmscformer.cls.judge import ClassifierJudge
+from mmscformer.det.judge import DetectorJudge
+from mmscformer.seg import CheckedSegDataset
+from mmscformer.seg.judge import SegmentorJudge
+from mmscformer.tasks.interface import Prediction
+
+from ..cls.test_init import COLOURS, write_folders
+from ..det.test_reading import dataset
+from ..user_data import scenes
+
+
+def verdict_of(judge, objects=None, labels=None):
+    for index in range(len(judge.paths)):
+        found = objects[index] if objects else []
+        judge.add(Prediction(0, 0, found, labels[index] if labels else None, None))
+    return judge.verdict()
+
+
+def assert_agrees(verdict, truth, predicted):
+    assert np.array_equal(verdict.confusion, metrics.confusion_matrix(truth, predicted))
+    precision, recall, _, counts = metrics.precision_recall_fscore_support(truth, predicted)
+    ours = [verdict.precision, verdict.recall, verdict.counts]
+    np.testing.assert_allclose(ours, [precision, recall, counts])
+
+
+def test_a_segmentors_figures():
+    scenes.write_semantic()
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        data = CheckedSegDataset(
+            data_prefix=dict(img_path="images", seg_map_path="masks"),
+            metainfo=dict(classes=list("abc")),
+            pipeline=[dict(type="LoadAnnotations")],
+            ignored=[3],
+        )
+    maps = [scenes.label_map(i) for i in range(3)]
+    guesses = [np.roll(each, 3 * i, axis=1) % 3 for i, each in enumerate(maps)]
+    verdict = verdict_of(SegmentorJudge([data], "abc"), labels=guesses)
+    truth, predicted = (np.concatenate([m.ravel() for m in each]) for each in (maps, guesses))
+    truth, predicted = truth[truth < 3], predicted[truth < 3]
+    assert_agrees(verdict, truth, predicted)
+    iou = metrics.jaccard_score(truth, predicted, average=None)
+    np.testing.assert_allclose(
+        [*verdict.scores["IoU"], verdict.overall["mIoU"]], [*iou, iou.mean()]
+    )
+    assert 0 == verdict.mistakes[0].badness < verdict.mistakes[1].badness
+
+
+def test_a_classifiers_figures():
+    write_folders("set", 15)
+    truth = np.repeat(range(3), 15)
+    scores = (np.random.default_rng(0).random((45, 3)) + 0.3 * np.eye(3)[truth]).round(1)  # Ties.
+    objects = [
+        [dict(category_id=int(i), score=row[i]) for i in np.argsort(-row, kind="stable")]
+        for row in scores
+    ]
+    verdict = verdict_of(ClassifierJudge([CheckedClassFolders("set")], list(COLOURS)), objects)
+    assert_agrees(verdict, truth, scores.argmax(1))
+    expected = metrics.average_precision_score(np.eye(3)[truth], scores, average=None)
+    np.testing.assert_allclose(verdict.scores["AP"], expected)
+
+
+def test_a_detectors_figures_worked_by_hand():
+    """Shape 1 gets the wrong class, 2 is missed, 3 is found twice, and two guesses score low."""
+    scenes.write_instances()
+    guesses = [(*shape, 0.9) for shape in scenes.SHAPES[3:] + scenes.SHAPES[:1]]
+    guesses += [(0, 2, scenes.SHAPES[1][2], 0.9), (*scenes.SHAPES[3], 0.9)]
+    guesses += [(2, 0, [70, 50, 5, 5], 0.21), (2, 1, [70, 50, 5, 5], 0.1)]
+    objects = [
+        [dict(category_id=c, bbox=box, area=9, score=s) for p, c, box, s in guesses if p == picture]
+        for picture in range(3)
+    ]
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        verdict = verdict_of(DetectorJudge([dataset()], scenes.CLASSES), objects)
+    assert verdict.confusion.tolist() == [[2, 0, 1, 0], [0, 4, 0, 0], [0, 0, 1, 1], [0, 0, 1, 0]]
+    assert verdict.threshold == 0.56  # Midway through 0.22 to 0.9, which all do as well.
+    assert verdict.overall["best F1"] == 2 * 7 / (9 + 9)
+    np.testing.assert_allclose(
+        [verdict.precision, verdict.recall], [[1, 1, 1 / 3], [2 / 3, 1, 0.5]]
+    )
+    assert verdict.mistakes[0].words == "1 found, 1 missed, 1 of the wrong class, 0 false"
+
+
+@pytest.mark.parametrize("kind", ["bbox", "segm"])
+def test_a_detectors_figures_on_real_labels(shared_data, kind):
+    ann_file, classes = (
+        shared_data / "coco/annotations/instances_val2017.json",
+        CocoDataset.METAINFO,
+    )
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        images = shared_data / "coco/val2017"
+        data = dataset(True, classes["classes"], ann_file, images, test_mode=True, indices=30)
+    truth, rng, results = COCO(ann_file), np.random.default_rng(0), []
+    ids = [int(Path(data.get_data_info(i)["img_path"]).stem) for i in range(30)]
+    for each in [each for image in ids for each in truth.imgToAnns[image]] * 2:
+        box = (each["bbox"] * rng.uniform(0.9, 1.1, 4)).tolist()
+        category = each["category_id"] if rng.random() < 0.7 else 1
+        record = dict(image_id=each["image_id"], category_id=category, score=rng.random())
+        results.append(
+            record | dict(bbox=box, area=each["area"], segmentation=truth.annToRLE(each))
+        )
+    objects = [
+        [
+            r | dict(category_id=data.cat_ids.index(r["category_id"]))
+            for r in results
+            if r["image_id"] == i
+        ]
+        for i in ids
+    ]
+    maps = [np.zeros(1)] * 30 if kind == "segm" else None
+    verdict = verdict_of(DetectorJudge([data], classes["classes"]), objects, maps)
+
+    def stock(threshold):
+        kept = copy.deepcopy([each for each in results if each["score"] >= threshold])
+        evaluation = COCOeval(truth, truth.loadRes(kept), kind)
+        evaluation.params.imgIds = ids
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        return evaluation
+
+    def defined(values):
+        return np.where(values < 0, np.nan, values)
+
+    whole = stock(0)
+    ap = defined(whole.eval["precision"][..., 0, -1].mean((0, 1)))
+    np.testing.assert_allclose(verdict.scores["AP"], ap, atol=5.1e-4)
+    np.testing.assert_allclose(list(verdict.overall.values())[:2], whole.stats[:2], atol=5.1e-4)
+    recall = defined(stock(verdict.threshold).eval["recall"][0, :, 0, -1])
+    np.testing.assert_allclose(verdict.recall, recall)
+    assert 0.1 < whole.stats[0] < 0.9
