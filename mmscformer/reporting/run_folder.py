@@ -17,7 +17,7 @@ _RESUMED = re.compile(r"(?:Resumed from .* epochs, |resumed epoch: \d+, iter: )(
 def config_in(work_dir: Path) -> Path:
     """The copy that training left, which has the options of its command applied."""
     files = [*work_dir.glob("*.py"), *work_dir.glob("[0-9]*/*.py")]
-    copies = [each for each in files if re.search(rb"^work_dir = ", each.read_bytes(), re.M)]
+    copies = [each for each in files if re.search(rb"^work_dir ?=", each.read_bytes(), re.M)]
     if not copies:
         raise ConfigError(
             f"{work_dir} holds no run's config. Give the folder that train wrote, such as "

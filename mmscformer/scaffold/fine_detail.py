@@ -35,9 +35,10 @@ def thin_regions(maps: Callable[[], Sequence[tuple[np.ndarray, float]]], count: 
     def lost(zoom: float) -> np.ndarray:
         pixels = np.zeros((2, 256))
         for labels, fit in maps():
-            kernel = np.ones((max(1, round(_THINNEST_REGION / (zoom * fit))),) * 2, np.uint8)
+            side = max(1, round(_THINNEST_REGION / (zoom * fit)))
+            kernel, mirrored = np.ones((side, side), np.uint8), ((side - 1) // 2,) * 2
             is_inside = cv2.erode(labels, kernel) == cv2.dilate(labels, kernel)
-            is_thick = cv2.dilate(is_inside.view(np.uint8), kernel).view(bool)
+            is_thick = cv2.dilate(is_inside.view(np.uint8), kernel, anchor=mirrored).view(bool)
             pixels += [
                 np.bincount(each, minlength=256) for each in (labels[~is_thick], labels.ravel())
             ]

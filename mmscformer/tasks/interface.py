@@ -88,8 +88,6 @@ class Task:
             and where it is published.
         enable_tta: Turns a config into one that tests with augmentation.
         settle_classes: Fills in a config's classes, from a checkpoint or else from its data.
-        check_training: Refuses a config that the toolbox would fail on later, and obscurely.
-        judge: From (validation sets, classes) to a Judge of the predictions on them.
         predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
             and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
@@ -101,13 +99,13 @@ class Task:
         backbone_lacks: What of the model's trunk lies outside ``model.backbone``, if anything.
         backbone_remark: What a title should then say of that backbone.
         hooks: For every training and test job.
+        check_training: Refuses a config that the toolbox would fail on later, and obscurely.
+        judge: From (validation sets, classes) to a Judge of the predictions on them.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
     enable_tta: Callable[[Config], None] = configured_tta
     settle_classes: Callable[[Config, CheckpointSource | None], None] = lambda cfg, checkpoint: None
-    check_training: Callable[[Config], None] = lambda cfg: None
-    judge: Callable[[Sequence[BaseDataset], Sequence[str]], Judge] | None = None
     predict_picture: Callable[..., Prediction] | None = None
     draw_sample: DrawSample | None = None
     draw_from_metric: Callable[[Config, Path], None] | None = None
@@ -117,3 +115,5 @@ class Task:
     backbone_lacks: str = ""
     backbone_remark: str = ""
     hooks: Sequence[type[Hook]] = ()
+    check_training: Callable[[Config], None] = lambda cfg: None
+    judge: Callable[[Sequence[BaseDataset], Sequence[str]], Judge] | None = None

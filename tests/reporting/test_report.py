@@ -105,11 +105,14 @@ def test_the_command_repeats_validations_score_and_replaces_only_its_own(capsys)
 
 def test_curves_follow_resumptions_and_forget_restarts():
     def steps(length, **start):
-        options = {"train_cfg.max_iters": length, "+default_hooks.logger.interval": 3}
+        logger = dict(type="LoggerHook", interval=3)
+        options = {"train_cfg.max_iters": length, "+default_hooks.logger": logger}
         mmscformer.train(toy_config(), cfg_options=options, **start)
         return list(history_of(Path("run"))[0]["loss"])
 
     first = steps(6)
     assert steps(12, resume=True)[: len(first)] == first and first[-1] == 6
+    for later in ("iter_9.pth", "iter_12.pth"):
+        Path("run", later).unlink()
     assert steps(9, resume="run/iter_6.pth")[-1] == 9
     assert steps(3, restart=True)[-1] == 3

@@ -216,7 +216,7 @@ def test_thin_lines_are_taken_at_full_size(width, long_side):
 @pytest.mark.parametrize(
     ("box", "long_side", "words"),
     [
-        ((9, 9, 10, 10), 3000, "training takes crops"),
+        ((9, 9, 10, 10), 2560, "training takes crops"),
         ((9, 9, 60, 4), 3000, "training takes crops"),
         ((9, 9, 2000, 4), 640, "2 thick, and will be missed"),
         ((9, 9, 2000, 40), 640, "20 times as long"),
@@ -236,7 +236,7 @@ def test_class_weights_pass_over_ignored_pixels():
     expected = F.cross_entropy(scores, labels, torch.tensor([0.2, 1, 3]), ignore_index=255)
     torch.testing.assert_close(loss(scores, labels, ignore_index=255), expected)
     cfg.model.decode_head.loss_decode.class_weight = [1, 2]
-    with pytest.raises(ConfigError, match="class_weight has 2 numbers. Give 4"):
+    with pytest.raises(ConfigError, match=r"class_weight has 2 numbers\. Give 4"):
         mmscformer.train(cfg)
 
 
