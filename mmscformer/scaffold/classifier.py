@@ -102,7 +102,7 @@ class ClassificationData:
             datasets=(training, validation),
             pictures=(len(train), len(val)),
             trained_pictures=len(train),
-            is_held_out=not other,
+            is_held_out=bool(training.get("holdout")),
             data_comment="A picture's label is the name of its folder.",
             evaluator=dict(type="Accuracy", topk=(1,)),
             metric="accuracy/top1",

@@ -108,7 +108,7 @@ class DetectionData:
             datasets=(training, validation),
             pictures=(len(trained.pictures), len(val.pictures)),
             trained_pictures=len(trained.pictures),
-            is_held_out=files.val is None,
+            is_held_out=bool(training.get("holdout")),
             data_comment="Pictures without objects train too, unless filter_empty_gt is set.",
             evaluator=dict(type="CheckedCocoMetric", metric=kinds, classwise=True),
             metric=f"coco/{kinds[-1]}_mAP",

@@ -123,7 +123,7 @@ class SegmentationData:
             datasets=(training, validation),
             pictures=(len(train.pairs), len(val.pairs)),
             trained_pictures=len(train.pairs),
-            is_held_out=is_held_out,
+            is_held_out=bool(training.get("holdout")),
             data_comment="In the masks, 255 means 'ignore' unless `values` lists it.",
             evaluator=dict(type="IoUMetric", iou_metrics=["mIoU"]),
             metric="mIoU",

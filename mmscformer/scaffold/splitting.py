@@ -8,7 +8,7 @@ from ..data import bit_depth
 from ..data.bit_depth import Levels
 from ..data.copies import overlap_note
 from ..data.holdout import Holdout, in_part
-from ..errors import DataError, some_of
+from ..errors import some_of
 from . import planning
 
 
@@ -22,8 +22,11 @@ class Sample(NamedTuple):
     kind: int = 0  # As its data set gives to ``in_part``.
 
 
-def plan_holdouts(samples: Sequence[Sample], seed: int) -> list[Holdout]:
-    """For training and validation. Copies stay together, and every class keeps a picture."""
+def plan_holdouts(samples: Sequence[Sample], seed: int) -> list[Holdout | None]:
+    """For training and validation. Copies stay together, and every class keeps a picture.
+
+    Where that leaves nothing to hold out, both are None.
+    """
     names, paths, _, _, kinds = zip(*samples, strict=True)
     parts = planning.holdouts(sum(bool(each.labels) for each in samples), seed)
     extra = Holdout(**parts[0], copies_together=True)
@@ -37,10 +40,7 @@ def plan_holdouts(samples: Sequence[Sample], seed: int) -> list[Holdout]:
                 needed.append(each.name)
                 learnt.update(each.labels)
         if not held_out:
-            raise DataError(
-                "No labelled picture can be held out for validation: they are copies of one "
-                "photo, or each is the only one of a class. Label more, or give validation data."
-            )
+            return [None, None]
         if not needed:
             return [extra | part for part in parts]
         extra["always_train"] = [*extra.get("always_train", ()), *needed]
@@ -59,6 +59,12 @@ def split_notes(
             notes.append(f"Classes with {words}: {some_of(map(repr, absent), 10)}.")
     if not is_held_out:
         notes += filter(None, [overlap_note([s.path for s in train], [s.path for s in val])])
+    elif train == val:
+        notes.append(
+            "No picture can be held out: they are copies of one photo, or each is the only one of "
+            "a class. So validation uses the training pictures, and its score says nothing about "
+            "new ones. Label more."
+        )
     return notes
 
 

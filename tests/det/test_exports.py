@@ -176,7 +176,7 @@ REFUSED = {
     "no_picture": (lambda: (voc(), Path("set/JPEGImages/scene_2.jpg").unlink()), r"scene_2\.xml"),
     "two_pictures": (lambda: (voc(), scenes.draw_pictures("set/old")), "several pictures"),
     "cvat": (lambda: put("set/annotations.xml", "<annotations/>"), "CVAT's own"),
-    "bad_shape": (lambda: labelme(lambda c: c["shapes"][1].pop("points")), "json shape 2"),
+    "bad_shape": (lambda: labelme(lambda c: c["shapes"][1].pop("points")), r"shape 2 \(no 'points"),
     "two_formats": (lambda: (voc(), labelme()), r"--format voc\|labelme"),
     "no_labels": (lambda: scenes.draw_pictures("set/cats"), "3 pictures, and no labels"),
     "two_coco_files": (

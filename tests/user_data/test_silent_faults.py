@@ -107,6 +107,11 @@ def test_a_class_of_one_picture_trains(seed):
     assert names_in(cfg, "val") < {"0.png", "1.png", "2.png"} and len(names_in(cfg, "train")) == 8
 
 
+def test_with_nothing_to_hold_out_all_pictures_train_and_the_score_is_disowned():
+    assert "says nothing about new ones" in notes_on(pool(["a.png", "b.png"], labels=[0, 1]))
+    assert len(names_in(mmscformer.load_config("mine.py"), "train")) == 2
+
+
 def test_identical_files_in_both_splits_are_named():
     scenes.write_semantic()
     shutil.copytree("images", "others")

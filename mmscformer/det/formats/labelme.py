@@ -82,7 +82,8 @@ class LabelMe:
                     mask = _mask_of(shape, size)
                     objects.setdefault((name, group), (where, []))[1].append(mask)
             except (Faulty, ArithmeticError, LookupError, TypeError, ValueError) as error:
-                records.spoil_picture(Faulty(faults.BAD_SHAPE, f"{error!s:.80}"), where)
+                detail = f"no {error}" if isinstance(error, KeyError) else f"{error!s:.80}"
+                records.spoil_picture(Faulty(faults.BAD_SHAPE, detail), where)
         for (name, _), (where, parts) in objects.items():
             try:
                 records.add_object(where, name, segmentation=_joined(parts, size))

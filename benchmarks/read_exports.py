@@ -1,0 +1,92 @@
+"""Times the reading of YOLO, Pascal VOC and LabelMe exports of many pictures.
+
+    python benchmarks/read_exports.py PHOTO --pictures 5000 50000
+
+Each picture is a link to PHOTO, with seven made-up boxes. The time is the CPU's, for building a
+training set with nothing remembered. Needs Linux.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from mmscformer.det import CheckedCocoDataset
+
+CLASSES = list("abcdefg")
+
+
+def yolo(boxes: np.ndarray, size: tuple[int, int], name: str) -> str:
+    rows = np.hstack([boxes.mean(axis=1) / size, np.ptp(boxes, axis=1) / size])
+    return "".join(f"{label} {' '.join(map(str, row))}\n" for label, row in enumerate(rows))
+
+
+def voc(boxes: np.ndarray, size: tuple[int, int], name: str) -> str:
+    objects = "".join(
+        f"<object><name>{label}</name><bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"
+        f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
+        for label, ((x1, y1), (x2, y2)) in zip(CLASSES, boxes, strict=True)
+    )
+    return f"<annotation><filename>{name}</filename>{objects}</annotation>"
+
+
+def labelme(boxes: np.ndarray, size: tuple[int, int], name: str) -> str:
+    shapes = [
+        dict(label=label, points=box, shape_type="rectangle")
+        for label, box in zip(CLASSES, boxes.tolist(), strict=True)
+    ]
+    return json.dumps(dict(shapes=shapes, imagePath=name))
+
+
+FORMATS = {"yolo": (yolo, ".txt"), "voc": (voc, ".xml"), "labelme": (labelme, ".json")}
+
+
+def write_export(folder: Path, label_format: str, photo: Path, pictures: int) -> None:
+    as_text, suffix = FORMATS[label_format]
+    size, random = Image.open(photo).size, np.random.default_rng(0)
+    folder.mkdir()
+    (folder / "classes.txt").write_text("\n".join(CLASSES))
+    for number in range(pictures):
+        link = folder / f"{number}{photo.suffix}"
+        link.symlink_to(photo.resolve())
+        boxes = random.integers(2, min(size) // 2, (len(CLASSES), 2, 2)).cumsum(axis=1)
+        link.with_suffix(suffix).write_text(as_text(boxes, size, link.name))
+
+
+def measure(folder: Path, label_format: str) -> None:
+    os.environ["TORCH_HOME"] = str(folder.parent / "remembered")
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    dataset = CheckedCocoDataset(
+        ann_file=str(folder), label_format=label_format, metainfo=dict(classes=CLASSES)
+    )
+    seconds = time.process_time() - start
+    megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    print(f"{label_format}: {len(dataset):,} pictures, {seconds:.1f} s, {megabytes:.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photo", type=Path)
+    parser.add_argument("--pictures", type=int, nargs="+", default=[5_000, 50_000])
+    args = parser.parse_args()
+    for label_format in FORMATS:
+        for pictures in args.pictures:
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name, "export")
+                write_export(folder, label_format, args.photo, pictures)
+                # A process each, so that each has a peak memory of its own.
+                context = multiprocessing.get_context("fork")
+                process = context.Process(target=measure, args=(folder, label_format))
+                process.start()
+                process.join()
+
+
+if __name__ == "__main__":
+    main()
