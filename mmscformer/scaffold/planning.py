@@ -151,7 +151,11 @@ def schedule_settings(
         val_cfg=dict(type="ValLoop"),
         test_cfg=dict(type="TestLoop"),
         default_hooks=dict(
-            logger=dict(type="LoggerHook", interval=int(np.clip(steps // 20, 1, 50)), log_metric_by_epoch=False),
+            logger=dict(
+                type="LoggerHook",
+                interval=int(np.clip(steps // 20, 1, 50)),
+                log_metric_by_epoch=False,
+            ),
             checkpoint=dict(
                 type="CheckpointHook",
                 by_epoch=False,

@@ -32,7 +32,9 @@ def test_three_bands_however_they_are_tagged(photometric, planar, pixels):
     assert read_header("a.tif").size() == (80, 56)
 
 
-@pytest.mark.parametrize(("bands", "kind"), list(itertools.product([2, 4, 5, 13], ["uint8", "uint16"])))
+@pytest.mark.parametrize(
+    ("bands", "kind"), list(itertools.product([2, 4, 5, 13], ["uint8", "uint16"]))
+)
 def test_other_bands_are_named(bands, kind):
     pixels = np.ones((8, 9, bands), kind)
     tifffile.imwrite("a.tif", pixels, photometric="minisblack", planarconfig="contig")
