@@ -1,23 +1,27 @@
 """The SCFormer backbone for OpenMMLab. Importing this package registers it."""
 
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from . import aliases  # First, so that it sees every other module being imported.
 
 # isort: split
 from . import compat
-from . import optim as optim
-from .backbones import IFormer, SCFormer
 from .extras import require
 from .version import __version__
 
+if TYPE_CHECKING:
+    from .backbones import IFormer, SCFormer
+
 compat.apply()
 
-# The commands as functions. Imported on first use: the backbone needs neither them nor OpenCV.
+# Imported on first use: the backbone needs no OpenCV, and an ONNX file no torch.
 _MODULE_BY_NAME = {
     "ClassificationData": "scaffold.classifier",
     "DetectionData": "scaffold.detector",
+    "IFormer": "backbones",
     "Predictor": "inference.predictor",
+    "SCFormer": "backbones",
     "SegmentationData": "scaffold.segmentor",
     "analyze": "analysis",
     "benchmark": "benchmarking",
@@ -45,9 +49,11 @@ __all__ = ["IFormer", "SCFormer", "__version__"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_BY_NAME:
-        return aliases.former_name(__name__, name)
-    return getattr(require(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+    if name in _MODULE_BY_NAME:
+        return getattr(require(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return require(f"{__name__}.{name}")
+    return aliases.former_name(__name__, name)
 
 
 def __dir__() -> list[str]:

@@ -2,81 +2,116 @@
 
 import signal
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..config.reading import ConfigSource
-from ..data.inputs import find_inputs, output_stems
+from ..data.inputs import VIDEO_SUFFIXES, find_inputs, output_stems
+from ..data.pictures import PICTURE_SUFFIXES
 from ..data.progress import with_progress
-from ..engine.signals import StopRequest
-from ..errors import DataError
+from ..errors import ConfigError, DataError
 from ..files import PathLike, path_list, sole_use_of
+from ..inference.coco_ids import read_ids
+from ..inference.model_file import config_and_model
 from ..inference.output_folder import OutputFolder
 from ..inference.predictor import Predictor
+from ..inference.video import predict_video
+from ..process.signals import StopRequest
+from ..results.prediction import Prediction
+
+if TYPE_CHECKING:
+    from ..config.reading import ConfigSource
 
 
 @dataclass(frozen=True)
 class PredictionRun:
-    """``coco`` is what predictions.json holds; ``failures`` has a message for each bad input."""
+    """``coco`` is what predictions.json holds; ``failures`` has a message for each bad input.
+
+    ``frames`` has the number predicted in each video, by its name.
+    """
 
     coco: dict[str, Any]
     failures: list[str]
+    frames: dict[str, int] = field(default_factory=dict)
 
 
 def predict(
-    config: ConfigSource,
-    checkpoint: PathLike,
-    inputs: PathLike | Iterable[PathLike],
-    out_dir: PathLike,
+    config: "ConfigSource",
+    checkpoint: Any = None,
+    inputs: PathLike | Iterable[PathLike] | None = None,
+    out_dir: PathLike | None = None,
     *,
-    device: str | None = None,
-    score_threshold: float | str = 0.3,
-    top_k: int = 5,
-    fuse: bool = True,
-    cfg_options: Mapping[str, Any] | None = None,
+    ids_from: PathLike | None = None,
+    **options: Any,
 ) -> PredictionRun:
-    """Write ``overlays/``, ``labels/`` and ``predictions.json`` for files, folders and globs.
+    """Write ``overlays/``, ``labels/``, ``videos/`` and ``predictions.json``.
 
-    A picture that cannot be read is reported on stderr and in the result, and the rest go on.
-    An earlier run's results are moved into a subfolder. The other arguments are ``Predictor``'s.
+    Call it as ``predict(model, inputs, out_dir)``, or with a config and its checkpoint for the
+    model. Inputs are files, folders and globs. One that cannot be read is reported on stderr and
+    in the result, and the rest go on. An earlier run's results are moved into a subfolder.
+
+    ``ids_from`` is a COCO file whose image and category ids the results take; they are then also
+    in ``coco_results.json``, for pycocotools. The ``options`` are ``Predictor``'s.
     """
+    if inputs is None:
+        checkpoint, inputs = None, checkpoint
+    elif out_dir is None:
+        checkpoint, inputs, out_dir = None, checkpoint, inputs
+    if inputs is None or out_dir is None:
+        raise ConfigError("predict needs a model, inputs and an out_dir.")
+    config_and_model(config, checkpoint)
     out = OutputFolder(Path(out_dir).expanduser())
-    pictures, empty = find_inputs(path_list(inputs), excluded=out.earlier_outputs())
-    if not pictures:
+    suffixes = PICTURE_SUFFIXES | VIDEO_SUFFIXES
+    names, empty = find_inputs(path_list(inputs), out.earlier_outputs(), suffixes)
+    if not names:
         raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
-    out.refuse_overwriting(pictures)
-    predictor = Predictor(
-        config,
-        checkpoint,
-        device=device,
-        score_threshold=score_threshold,
-        top_k=top_k,
-        fuse=fuse,
-        cfg_options=cfg_options,
-    )
+    videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
+    out.refuse_overwriting(names, bool(videos))
+    predictor = Predictor(config, checkpoint, **options)
+    pictures = [path for path in names if path not in videos]
+    ids = read_ids(Path(ids_from).expanduser(), pictures, predictor.classes) if ids_from else None
     run = PredictionRun(out.coco, [])
     for given in empty:
         _fail(run, f"There are no pictures at {given}.")
-    work = list(zip(pictures, output_stems(pictures.values()), strict=True))
-    left = len(work)
+    stems: dict[Path, str] = {}
+    for kind in (pictures, sorted(videos)):
+        stems.update(zip(kind, output_stems(map(names.__getitem__, kind)), strict=True))
+    left = len(stems)
     with sole_use_of(out.path, "--out-dir"), StopRequest() as stop:
-        out.begin(predictor.classes)
+        out.begin(predictor.classes, ids and ids.categories)
+        ready = _in_batches(predictor, pictures)
         try:
-            for path, stem in with_progress(work, "Predicting"):
+            for path, stem in with_progress(stems.items(), "Predicting"):
                 if stop.signal_number:
                     break
+                name = names[path].as_posix()
                 try:
-                    out.add(predictor(path), pictures[path].as_posix(), stem)
+                    if path in videos:
+                        place, is_stopped = out.videos / stem, lambda: stop.signal_number
+                        run.frames[name] = predict_video(predictor, path, place, is_stopped)
+                    else:
+                        out.add(
+                            next(ready) or predictor(path), name, stem, ids and ids.images[path]
+                        )
                 except DataError as error:
                     _fail(run, str(error))
-                left -= 1
+                left -= not (path in videos and stop.signal_number)
         finally:
             out.end(left)
     if stop.signal_number:
         signal.raise_signal(stop.signal_number)  # It now does what it would have done.
     return run
+
+
+def _in_batches(predictor: Predictor, pictures: list[Path]) -> Iterator[Prediction | None]:
+    """None for one that is to be tried alone, as after a fault in its batch."""
+    for start in range(0, len(pictures), predictor.batch_size):
+        some = pictures[start : start + predictor.batch_size]
+        try:
+            yield from predictor(some) if len(some) > 1 else [None]
+        except DataError:
+            yield from [None] * len(some)
 
 
 def _fail(run: PredictionRun, message: str) -> None:

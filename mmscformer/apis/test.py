@@ -15,9 +15,11 @@ from ..deploy.fusing_hook import FuseHook
 from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
 from ..files import PathLike, json_that, output_file, refuse_foreign, write_json
+from ..inference.model_file import is_onnx
 from ..tasks import task_of
 from ..weights import Checkpoint
 from .drawing_hook import DrawPredictionsHook
+from .graph_scoring import score_graph
 from .job_setup import build_runner, check_data_exists, job_config, require_parts
 
 _NOT_FOR_METRICS = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
@@ -36,12 +38,13 @@ def test(
     cfg_options: Mapping[str, Any] | None = None,
     launcher: str | None = None,
     device: str | None = None,
+    runtime: str | None = None,
 ) -> dict[str, float | None]:
     """Score a checkpoint on the config's test data, and return the metrics (None if undefined).
 
     Args:
         config: A path, a bundled config's name, or a Config.
-        checkpoint: A path, a URL or hf://owner/repo/file.
+        checkpoint: A path, a URL or hf://owner/repo/file; or an .onnx file.
         work_dir: For the log. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
         out: A file for the metrics, as flat JSON.
@@ -51,6 +54,7 @@ def test(
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
         device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
+        runtime: For ONNX, 'onnxruntime' or 'openvino'.
 
     Raises:
         UserError: The config or data are wrong, or the checkpoint does not fit them.
@@ -63,23 +67,20 @@ def test(
             out, refused=_NOT_FOR_METRICS, rule="--out takes a file for the metrics as JSON"
         )
         refuse_foreign(out, json_that(_are_metrics))
-    weights = Checkpoint.read(checkpoint)
-    task_of(cfg).settle_classes(cfg, weights)
-    cfg.load_from, cfg.resume = weights.name, False
-    if tta:
-        task_of(cfg).enable_tta(cfg)
-    # The averaged weights load directly. The hook would swap parameters that fusion replaces.
-    cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
-    hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
-    runner = build_runner(cfg)
-    runner.already_read = weights
-    del weights  # So that its memory is freed once the model has it.
-    for hook in hooks:
-        runner.register_hook(hook)
+    if is_onnx(checkpoint):
+        if tta or show_dir or cfg.launcher != "none" or device not in (None, "cpu"):
+            raise ConfigError(
+                "An .onnx file is scored in one CPU process, without --tta or --show-dir."
+            )
+        scores = score_graph(cfg, checkpoint, runtime)
+    elif runtime:
+        raise ConfigError(f"A runtime is for an .onnx file. Export {checkpoint} to one first.")
+    else:
+        scores = _score_checkpoint(cfg, checkpoint, show_dir, tta, fuse)
     metrics = {
         # Through text, or a float32 93.47 would become 93.47000122070312.
         name: float(str(value)) if math.isfinite(value) else None
-        for name, value in runner.test().items()
+        for name, value in scores.items()
         if isinstance(value, Real)
     }
 
@@ -94,6 +95,25 @@ def test(
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # For pytest, where a user imports it.
+
+
+def _score_checkpoint(
+    cfg: Config, checkpoint: PathLike, show_dir: PathLike | None, tta: bool, fuse: bool
+) -> dict[str, Any]:
+    weights = Checkpoint.read(checkpoint)
+    task_of(cfg).settle_classes(cfg, weights)
+    cfg.load_from, cfg.resume = weights.name, False
+    if tta:
+        task_of(cfg).enable_tta(cfg)
+    # The averaged weights load directly. The hook would swap parameters that fusion replaces.
+    cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
+    hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
+    runner = build_runner(cfg)
+    runner.already_read = weights
+    del weights  # So that its memory is freed once the model has it.
+    for hook in hooks:
+        runner.register_hook(hook)
+    return runner.test()
 
 
 def _are_metrics(contents: dict[str, object]) -> bool:

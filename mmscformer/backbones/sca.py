@@ -11,10 +11,17 @@ from .layers import ConvNorm
 from .norms import NormFactory
 
 
+def _pool(x: Tensor, size: Sequence[int]) -> Tensor:
+    # Not min(): a tracer must see a constant window wherever the map is large enough.
+    window = [a if a <= b else int(b) for a, b in zip(size, x.shape[2:], strict=True)]
+    return x if window == [1, 1] else F.avg_pool2d(x, window)
+
+
 class PooledDescriptors(nn.Module):
     """Summarises a (B, C, H, W) map as (B, tokens, C/2), by pooling it in several shapes."""
 
     dilation = 1  # A dilated stage pools only the pixels that it would have had otherwise.
+    pool = staticmethod(_pool)
 
     def __init__(self, width: int, pool_sizes: Sequence[tuple[int, int]]) -> None:
         super().__init__()
@@ -27,10 +34,7 @@ class PooledDescriptors(nn.Module):
             x = x[:, :, :: self.dilation, :: self.dilation]
         tokens = []
         for size, proj in zip(self.pool_sizes, self.projs, strict=True):
-            # Not min(): a tracer must see a constant window wherever the map is large enough.
-            window = [a if a <= b else int(b) for a, b in zip(size, x.shape[2:], strict=True)]
-            pooled = x if window == [1, 1] else F.avg_pool2d(x, window)
-            tokens.append(proj(pooled).flatten(2).transpose(1, 2))
+            tokens.append(proj(self.pool(x, size)).flatten(2).transpose(1, 2))
         return F.gelu(self.norm(torch.cat(tokens, dim=1)))
 
 

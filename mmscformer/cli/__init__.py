@@ -53,7 +53,7 @@ _COMMANDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = arguments.Parser(
         prog="mmscformer", description="Train and use the SCFormer backbone with OpenMMLab."
     )
     parser.add_argument("--version", action="version", version=__version__)

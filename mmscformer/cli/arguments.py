@@ -5,6 +5,25 @@ from typing import Any
 
 from ..config.option_syntax import parse_options, with_home
 
+# As ``backbones`` has them, which would import torch.
+SCFORMER_NAMES = ("xxs", "xs", "s", "m", "ml", "l")
+ARCH_NAMES = (*SCFORMER_NAMES, "iformer_s", "iformer_b", "iformer_l")
+
+
+class Parser(argparse.ArgumentParser):
+    """Where a positional argument may be left out, argparse takes none after the first flag."""
+
+    is_intermixed = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self.is_intermixed:
+            return super().parse_known_args(args, namespace)
+        self.is_intermixed = False  # The next call may come back here.
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self.is_intermixed = True
+
 
 def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -23,6 +42,24 @@ def size(text: str) -> tuple[int, int]:
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
+    )
+
+
+def add_model(parser: Any, kinds: str) -> None:
+    """One file, or CONFIG and CHECKPOINT."""
+    parser.is_intermixed = True
+    parser.add_argument(
+        "config", metavar="MODEL", help=f"{kinds}; or a config, and then its checkpoint"
+    )
+    parser.add_argument("checkpoint", nargs="?", help=argparse.SUPPRESS)
+    add_cfg_options(parser)
+
+
+def add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runtime",
+        choices=["onnxruntime", "openvino"],
+        help="for an .onnx file; default: the first that is installed",
     )
 
 

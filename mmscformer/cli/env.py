@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..apis.env import describe_environment
 from ..compat.start_up import enable_ops
 from . import arguments
 
@@ -32,6 +31,8 @@ def run(args: argparse.Namespace) -> int:
     elif args.disable_ops:
         print(f"{enable_ops(False)} is gone. Import mmscformer before any toolbox.")
     else:
+        from ..apis.env import describe_environment
+
         for name, value in describe_environment().items():
             print(f"{name:<16}{value}")
     return 0

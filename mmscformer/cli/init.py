@@ -6,7 +6,6 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from ..backbones import SCFORMER_VARIANTS
 from . import arguments
 
 _SWITCHES = {
@@ -117,7 +116,10 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
         "-o", "--output", required=True, metavar="CONFIG", help="the .py file to write"
     )
     parser.add_argument(
-        "--arch", type=str.lower, choices=SCFORMER_VARIANTS, help="default: s, or that of --from"
+        "--arch",
+        type=str.lower,
+        choices=arguments.SCFORMER_NAMES,
+        help="default: s, or that of --from",
     )
     parser.add_argument(
         "--classes", nargs="+", action="extend", metavar="NAME", help="the names, in label order"

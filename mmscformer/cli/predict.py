@@ -1,8 +1,9 @@
-"""Run a trained detector, segmentor or classifier on pictures."""
+"""Run a trained detector, segmentor or classifier on pictures and videos."""
 
 import argparse
 from typing import Any
 
+from ..errors import some_of
 from . import arguments
 
 _MAX_PRINTED = 20
@@ -16,15 +17,14 @@ def _threshold(text: str) -> float | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_config(parser)
-    arguments.add_checkpoint(parser)
+    arguments.add_model(parser, "a checkpoint or an .onnx file")
     arguments.add_no_fuse(parser)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     parser.add_argument(
         "--out-dir",
         required=True,
         metavar="DIR",
-        help="gets overlays/, labels/ and predictions.json",
+        help="gets overlays/, labels/, videos/ and predictions.json",
     )
     parser.add_argument(
         "--score-threshold",
@@ -40,26 +40,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="for classifiers; default: 5",
     )
+    parser.add_argument(
+        "--tile",
+        type=arguments.positive_integer,
+        metavar="PX",
+        help="predict large pictures in overlapping squares of about the training pictures' size",
+    )
+    parser.add_argument(
+        "--ids-from",
+        metavar="FILE",
+        help="take the image and category ids of this COCO file, and write coco_results.json too",
+    )
+    parser.add_argument(
+        "--batch-size", type=arguments.positive_integer, metavar="N", help="default: 1; on a GPU 8"
+    )
+    arguments.add_runtime(parser)
     arguments.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from ..apis.predict import predict
+    from ..inference.model_file import is_model
 
-    result = predict(
-        args.config,
-        args.checkpoint,
-        args.inputs,
-        args.out_dir,
-        device=args.device,
-        score_threshold=args.score_threshold,
-        top_k=args.top_k,
-        fuse=args.fuse,
-        cfg_options=arguments.cfg_options(args),
-    )
+    keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
+    # With one file for the model, the second word is an input. A config there is a slip.
+    if args.checkpoint and is_model(args.config) and not args.checkpoint.endswith(".py"):
+        keywords.update(checkpoint=None, inputs=[args.checkpoint, *args.inputs])
+    result = predict(**keywords)
     _print_classes(result.coco)
+    done = [f"{len(result.coco['images'])} pictures"] * bool(
+        result.coco["images"] or not result.frames
+    )
+    done += [f"{count:,} frames of {name}" for name, count in result.frames.items()]
     failed = f"; {len(result.failures)} inputs failed" if result.failures else ""
-    print(f"Wrote predictions for {len(result.coco['images'])} pictures to {args.out_dir}{failed}.")
+    print(f"Wrote predictions for {some_of(done, 5)} to {args.out_dir}{failed}.")
     return 1 if result.failures else 0
 
 

@@ -1,11 +1,10 @@
 """Settings for a process that is ours alone. The Python functions leave these to their caller."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import torch
 
 # The stock stack's warnings about itself, on which a user cannot act.
 _STACK_NOISE = (
@@ -41,5 +40,6 @@ def command_process() -> Iterator[None]:
 
 
 def _leave_process_group() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -3,7 +3,6 @@
 import argparse
 import shlex
 
-from ..backbones import ARCH_NAMES
 from . import arguments
 
 
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", required=True, metavar="NEW", help="the .py file to write"
     )
     parser.add_argument(
-        "--arch", type=str.lower, choices=ARCH_NAMES, default="s", help="default: s"
+        "--arch", type=str.lower, choices=arguments.ARCH_NAMES, default="s", help="default: s"
     )
     start = parser.add_mutually_exclusive_group()
     start.add_argument(

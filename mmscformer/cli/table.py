@@ -2,7 +2,6 @@
 
 import argparse
 
-from ..backbones import SCFORMER_VARIANTS
 from ..errors import ConfigError
 from . import arguments
 
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--arch",
         nargs="+",
         type=str.lower,
-        choices=SCFORMER_VARIANTS,
+        choices=arguments.SCFORMER_NAMES,
         default=["m", "ml", "l"],
         help="default: m ml l",
     )

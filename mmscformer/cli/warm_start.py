@@ -5,7 +5,6 @@ import shlex
 
 from mmengine.dist import is_main_process
 
-from ..backbones import ARCH_NAMES
 from . import arguments
 
 _NUMBERS = {
@@ -17,7 +16,7 @@ _NUMBERS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", required=True, type=str.lower, choices=ARCH_NAMES)
+    parser.add_argument("--arch", required=True, type=str.lower, choices=arguments.ARCH_NAMES)
     parser.add_argument(
         "--images",
         required=True,

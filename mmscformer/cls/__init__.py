@@ -6,8 +6,8 @@ from ..tasks.interface import Task
 from .classes import settle_classes
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
-from .exporting import exportable
-from .inference import draw_sample, predict_picture
+from .exporting import exportable, graph_notes
+from .inference import draw_sample, predict_batch, predict_picture, readable, record_prediction
 from .judge import ClassifierJudge
 
 __all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier"]
@@ -20,10 +20,15 @@ validation pictures have to be sorted into folders too:
     val/<class>/*.jpg"""
 
 TASK = Task(
+    name="classifier",
     published_layouts={"CheckedClassFolders": _LAYOUT},
     settle_classes=settle_classes,
     judge=ClassifierJudge,
     predict_picture=predict_picture,
+    predict_batch=predict_batch,
+    record_prediction=record_prediction,
+    graph_notes=graph_notes,
+    shown_names=readable,
     draw_sample=draw_sample,
     exportable=exportable,
     synthetic_sample=lambda height, width: DataSample().set_gt_label(0),

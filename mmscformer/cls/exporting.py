@@ -1,5 +1,8 @@
 """A classifier as a plain function of its input, for tracing."""
 
+from typing import Any
+
+from mmpretrain.models import MultiLabelClsHead
 from torch import Tensor, nn
 
 
@@ -14,3 +17,8 @@ class _Logits(nn.Module):
 
 def exportable(model: nn.Module) -> tuple[nn.Module, list[str]]:
     return _Logits(model), ["logits"]
+
+
+def graph_notes(model: nn.Module) -> dict[str, Any]:
+    is_multi_label = isinstance(model.head, MultiLabelClsHead)
+    return {"activation": "sigmoid" if is_multi_label else "softmax"}

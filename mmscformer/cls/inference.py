@@ -1,4 +1,4 @@
-"""Runs a classifier on one picture, and draws its answer."""
+"""Runs a classifier on pictures, and draws its answers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,12 +9,12 @@ from mmpretrain.models import ImageClassifier
 from mmpretrain.structures import DataSample
 from PIL import Image
 
-from ..data.drawing import draw_overlay
 from ..data.imagenet import are_wordnet_ids, is_imagenet
-from ..tasks.interface import Found, Prediction
+from ..results.classes import best_of, draw_answers, prediction_of_scores
+from ..tasks.interface import Prediction, for_one_picture
 
 
-def _readable(classes: Sequence[str]) -> Sequence[str]:
+def readable(classes: Sequence[str]) -> Sequence[str]:
     """ImageNet's folders are WordNet ids. Add the words for them."""
     if not (are_wordnet_ids(classes) and is_imagenet(classes, len(classes))):
         return classes
@@ -26,32 +26,35 @@ def draw_classes(
     picture: np.ndarray, classes: Sequence[str], scores: Mapping[int, float | None]
 ) -> Image.Image:
     """The picture, with these classes and their scores listed below it."""
-    names = _readable(classes)
-    lines = [names[i] if s is None else f"{names[i]} {s:.0%}" for i, s in scores.items()]
-    return draw_overlay(picture, lines, listed=range(len(lines)))
+    return draw_answers(picture, readable(classes), scores)
 
 
-def _best(sample: DataSample, count: int) -> dict[int, float]:
-    scores, labels = sample.pred_score.topk(min(count, len(sample.pred_score)))
-    return dict(zip(labels.tolist(), scores.tolist(), strict=True))
+def _scores(sample: DataSample) -> np.ndarray:
+    return sample.pred_score.float().cpu().numpy()
 
 
-def predict_picture(
+def predict_batch(
     model: ImageClassifier,
     batch: dict[str, Any],
-    picture: np.ndarray,
+    pictures: Sequence[np.ndarray],
     classes: Sequence[str],
     *,
     top_k: int,
     **_: object,
-) -> Prediction:
-    best, names = _best(model.test_step(batch)[0], top_k), _readable(classes)
-    records: list[Found] = [
-        {"category_id": label, "category_name": names[label], "score": round(score, 6)}
-        for label, score in best.items()
+) -> list[Prediction]:
+    return [
+        prediction_of_scores(picture, readable(classes), _scores(sample), top_k)
+        for picture, sample in zip(pictures, model.test_step(batch), strict=True)
     ]
-    height, width = picture.shape[:2]
-    return Prediction(width, height, records, None, lambda: draw_classes(picture, classes, best))
+
+
+predict_picture = for_one_picture(predict_batch)
+
+
+def record_prediction(sample: DataSample, prediction: Prediction) -> None:
+    by_label = sorted(prediction.objects, key=lambda each: each["category_id"])
+    sample.set_pred_score([each["score"] for each in by_label])
+    sample.set_pred_label(prediction.objects[0]["category_id"])
 
 
 def draw_sample(
@@ -60,5 +63,5 @@ def draw_sample(
     """A tested sample's label, and its three best classes."""
     return {
         "label": draw_classes(picture, classes, dict.fromkeys(sample.gt_label.tolist())),
-        "prediction": draw_classes(picture, classes, {**_best(sample, 3)}),
+        "prediction": draw_classes(picture, classes, {**best_of(_scores(sample), 3)}),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..weights.class_names import normal_name
+from ..class_names import normal_name
 from .findings import Fault, Findings, Severity
 from .layout import split_of
 from .pictures import PICTURE_SUFFIXES, find_pictures

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ..class_names import normal_name
 from ..errors import ConfigError, some_of
-from ..weights.class_names import normal_name
 
 
 def checked_classes(classes: object) -> list[str]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import some_of
-from .remembered import recall
+from .checks import recall
 
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+\.\w+")
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from weakref import WeakKeyDictionary
 
-from mmengine.logging import MMLogger
-
 from ..errors import DataError
+from .log import run_logger
 
 _EXAMPLES_SHOWN = 5
 
@@ -122,7 +121,7 @@ class Findings:
 
     def log_notes(self) -> None:
         """Log each note, unless this run has already: a file may serve several splits."""
-        logger = MMLogger.get_current_instance()
+        logger = run_logger() or logging.getLogger(__name__)
         logged = _already_logged.setdefault(logger, set())
         for note in self.notes:
             if note not in logged:

@@ -3,14 +3,20 @@
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from .pictures import PICTURE_SUFFIXES, find_pictures
 
+VIDEO_SUFFIXES = frozenset(
+    [".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"]
+)
+
 
 def find_inputs(
-    inputs: Iterable[str | os.PathLike[str]], excluded: Iterable[Path] = ()
+    inputs: Iterable[str | os.PathLike[str]],
+    excluded: Iterable[Path] = (),
+    suffixes: Collection[str] = PICTURE_SUFFIXES,
 ) -> tuple[dict[Path, Path], list[str]]:
     """Return each picture with its path below the inputs' common folder, and the inputs with none.
 
@@ -24,7 +30,9 @@ def find_inputs(
         if path.is_file():
             root, found = path.parent, [path]
         else:
-            root, found = (path, find_pictures(path)) if path.is_dir() else _expand(path)
+            root, found = (
+                (path, find_pictures(path, suffixes)) if path.is_dir() else _expand(path, suffixes)
+            )
             found = [
                 each for each in found if not any(map(each.resolve().is_relative_to, excluded))
             ]
@@ -37,18 +45,18 @@ def find_inputs(
     return {path: path.relative_to(base) for path in pictures}, empty
 
 
-def _expand(pattern: Path) -> tuple[Path, list[Path]]:
+def _expand(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
     root = next(parent for parent in pattern.parents if parent.is_dir())
     below = pattern.relative_to(root)
-    if below.suffix.lower() in PICTURE_SUFFIXES:  # So that *.jpg finds .JPG too.
+    if below.suffix.lower() in suffixes:  # So that *.jpg finds .JPG too.
         either = "".join(f"[{c.lower()}{c.upper()}]" for c in below.suffix[1:])
         below = below.with_suffix(f".{either}")
     found = []
     for match in sorted(glob.glob(str(below), root_dir=root, recursive=True)):  # noqa: PTH207
         path = root / match
         if path.is_dir():
-            found += find_pictures(path)
-        elif path.suffix.lower() in PICTURE_SUFFIXES:
+            found += find_pictures(path, suffixes)
+        elif path.suffix.lower() in suffixes:
             found.append(path)
     return root, found
 

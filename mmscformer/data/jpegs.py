@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from mmengine.logging import MMLogger
-
 from ..errors import MissingDependencyError
 from ..extras import require
 from .findings import Fault, Faulty, Severity
+from .log import warn
 
 DAMAGED = Fault(Severity.RECORD, "JPEGs that are damaged inside", "Replace them.")
 
@@ -22,7 +21,7 @@ def _strict_decoder() -> ModuleType | None:
     try:
         return require("simplejpeg")
     except MissingDependencyError as error:
-        MMLogger.get_current_instance().warning(f"JPEGs are not checked for damage: {error}")
+        warn(f"JPEGs are not checked for damage: {error}")
         return None
 
 

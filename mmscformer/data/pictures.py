@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from PIL import Image
 
 from . import bit_depth, jpegs, tiffs
 from .bit_depth import WHITE_16_BIT, Levels
+from .checks import recall
 from .findings import Fault, Faulty, Findings, Severity, switch
-from .remembered import recall
 from .transparency import FLATTENED, flattened_ink
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
@@ -78,7 +78,7 @@ class Header(NamedTuple):
         return self.stored_size[::-1] if is_sideways else self.stored_size
 
 
-def find_pictures(folder: Path) -> list[Path]:
+def find_pictures(folder: Path, suffixes: Collection[str] = PICTURE_SUFFIXES) -> list[Path]:
     """The pictures at any depth, sorted, without hidden files and folders."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -88,7 +88,7 @@ def find_pictures(folder: Path) -> list[Path]:
         seen.add(real)
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
         paths = (Path(parent, name) for name in names if not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in PICTURE_SUFFIXES]
+        found += [path for path in paths if path.suffix.lower() in suffixes]
     return sorted(found, key=str)
 
 
@@ -260,9 +260,19 @@ def _samples(image: Image.Image, path: str | Path) -> tuple[np.ndarray, bool]:
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
         if (pixels := cv2.imdecode(encoded, flags)) is not None:
             return pixels, False
+    return _converted(image), False
+
+
+def _converted(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
-        return _unsigned_bgr(np.asarray(image)[..., None]), False
-    return np.asarray(image.convert("RGB"))[..., ::-1], False
+        return _unsigned_bgr(np.asarray(image)[..., None])
+    return np.asarray(image.convert("RGB"))[..., ::-1]
+
+
+def from_pillow(image: Image.Image, white: int = WHITE_16_BIT) -> np.ndarray:
+    """As ``read_picture`` gives its file, but not turned."""
+    ink = flattened_ink(image)
+    return bit_depth.to_8_bits(_converted(image), white) if ink is None else ink[..., ::-1]
 
 
 def read_picture(

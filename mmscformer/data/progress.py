@@ -1,17 +1,21 @@
 """Progress for loops that may take long."""
 
 import sys
+import threading
 import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
-from mmengine.dist import is_main_process
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
+from rich.progress import Progress
+
+from .log import is_main_process
 
 T = TypeVar("T")
 _INTERVAL_SECONDS = 5
+_BARS: list[Progress] = []
+_BARS_LOCK = threading.RLock()
 
 
 def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
@@ -20,9 +24,28 @@ def with_progress(items: Collection[T], doing: str) -> Iterator[T]:
     if not is_main_process():
         yield from items
     elif console.is_interactive:
-        yield from track(items, escape(doing), console=console, transient=True)
+        yield from _with_bar(items, doing, console)
     else:  # Where rich would show nothing until the end.
         yield from _logged(items, doing)
+
+
+def _with_bar(items: Collection[T], doing: str, console: Console) -> Iterator[T]:
+    """A loop inside another adds a bar under that one's."""
+    with _BARS_LOCK:
+        if not _BARS:
+            _BARS.append(Progress(console=console, transient=True))
+            _BARS[0].start()
+        bars = _BARS[0]
+        task = bars.add_task(escape(doing), total=len(items))
+    try:
+        for item in items:
+            yield item
+            bars.advance(task)
+    finally:
+        with _BARS_LOCK:
+            bars.remove_task(task)
+            if not bars.tasks:
+                _BARS.pop().stop()
 
 
 def _logged(items: Collection[T], doing: str) -> Iterator[T]:

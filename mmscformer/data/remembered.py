@@ -2,11 +2,8 @@
 
 import hashlib
 import json
-import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,50 +13,10 @@ from mmengine.dist import is_main_process
 from ..engine.side_channel import patient_group
 from ..files import atomic_write
 from ..version import __version__
+from .checks import ACTIVE, Checks, Known
 
 _RULES = 2  # Raise it when a check changes, so that what passed the old one is read again.
-_SETTLED_SECONDS = 2  # Some file systems give one time to all the changes within this.
-Known = dict[str, list[Any]]  # By path: the file's size and times, and the answers by question.
-
-
-class Checks:
-    """What is known of one data set's files. Faults are not kept, and so are found anew."""
-
-    def __init__(self, known: Known) -> None:
-        self._before, self.known, self.has_learnt = known, Known(), False
-        self._digest = hashlib.sha256()
-
-    @property
-    def digest(self) -> str:
-        """Of the files' names and sizes and the answers given, wherever the files lie."""
-        return self._digest.hexdigest()
-
-    def answer(self, path: str, question: str, find_out: Callable[[], Any]) -> Any:
-        try:
-            status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
-        except (OSError, ValueError):
-            return find_out()
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        entry = self.known.get(path) or self._before.get(path)
-        if not entry or entry[0] != stamp:
-            entry = [stamp, {}]
-        if question not in entry[1]:
-            entry[1][question], self.has_learnt = find_out(), True
-        if abs(time.time() - status.st_mtime) > _SETTLED_SECONDS:
-            self.known[path] = entry
-        name = os.path.basename(path)  # noqa: PTH119
-        self._digest.update(ascii((name, status.st_size, entry[1][question])).encode())
-        return entry[1][question]
-
-
-_ACTIVE: ContextVar[Checks | None] = ContextVar("checks", default=None)
 _LATEST: dict[Path, Known] = {}  # A metric reads the files that its data set has just read.
-
-
-def recall(path: str | Path, question: str, find_out: Callable[[], Any]) -> Any:
-    """``find_out()``, which gives what JSON keeps, unless ``checked_once`` already knows it."""
-    checks = _ACTIVE.get()
-    return checks.answer(os.fspath(path), question, find_out) if checks else find_out()
 
 
 @contextmanager
@@ -70,11 +27,11 @@ def checked_once(*source: str | Path | None) -> Iterator[Checks]:
     with patient_group() as group:
         leads = group is None or is_main_process()
         checks = Checks(_stored(file) if leads else _shared(None, group))
-        token = _ACTIVE.set(checks)
+        token = ACTIVE.set(checks)
         try:
             yield checks
         finally:
-            _ACTIVE.reset(token)
+            ACTIVE.reset(token)
             _LATEST.clear()
             _LATEST[file] = checks.known
             if checks.has_learnt and is_main_process():

@@ -58,3 +58,23 @@ def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
     top, bottom = np.flatnonzero(columns.any(axis=0))[[0, -1]].tolist()
     window = slice(top, bottom + 1), slice(left, left + len(columns))
     return window, columns[:, window[0]].T
+
+
+def area(mask: Rle) -> int:
+    return int(require("pycocotools.mask").area(mask))
+
+
+def encode_window(pixels: np.ndarray, top: int, left: int, size: tuple[int, int]) -> Rle:
+    """``encode`` for a mask of (height, width) that is empty outside ``pixels``."""
+    height, width = size
+    columns, rows = np.nonzero(np.diff(pixels.T, prepend=False, append=False))
+    changes = (columns + left) * height + rows + top
+    places, counts = np.unique(changes, return_counts=True)  # Twice: a run into the next column.
+    places = places[(counts == 1) & (places < height * width)]
+    runs = np.diff(places, prepend=0, append=height * width).tolist()
+    whole = {"size": [height, width], "counts": runs}
+    return with_text_counts(require("pycocotools.mask").frPyObjects(whole, height, width))
+
+
+def union(masks: list[Rle]) -> Rle:
+    return with_text_counts(require("pycocotools.mask").merge(masks))

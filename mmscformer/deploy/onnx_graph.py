@@ -2,17 +2,18 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backbones.sca import PooledDescriptors
 from ..extras import require
+from .runtimes import INPUT_NAME, Session, in_onnxruntime, in_openvino
 
-INPUT_NAME = "pixels"
 _OPSET = 17  # The first with LayerNorm. The runtimes find GELU in its erf form.
-Session = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 class _AdaptivePool(nn.Module):
@@ -33,6 +34,27 @@ class _AdaptivePool(nn.Module):
         return inside / inside.sum(1, keepdim=True)
 
 
+class _PartialWindows(torch.autograd.Function):
+    """Average pooling that keeps the windows which reach past the map."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, size: list[int]) -> Tensor:
+        return F.avg_pool2d(x, size, ceil_mode=True)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, size: list[int]) -> Any:
+        pads = [0, 0, *(side - 1 for side in size)]
+        return graph.op("AveragePool", x, kernel_shape_i=size, strides_i=size, pads_i=pads)
+
+
+def _pool_any_map(x: Tensor, size: Sequence[int]) -> Tensor:
+    """SCA's pool, whose window shrinks to a small map, with no branch for a trace to lose."""
+    if max(size) == 1:
+        return x
+    rows, columns = ((torch.as_tensor(x.shape[2 + i]) // size[i]).clamp(min=1) for i in (0, 1))
+    return _PartialWindows.apply(x, list(size))[:, :, :rows, :columns]
+
+
 def _make_traceable(parent: nn.Module) -> None:
     for name, child in parent.named_children():
         if isinstance(child, nn.AdaptiveAvgPool2d) and child.output_size not in (1, (1, 1)):
@@ -45,17 +67,28 @@ def _make_traceable(parent: nn.Module) -> None:
 def to_onnx(
     module: nn.Module, example: Tensor, outputs: Sequence[str] | None = None, dynamic: bool = False
 ) -> bytes:
-    """Trace ``module``, which is changed. ``dynamic`` frees the batch, height and width."""
+    """Trace ``module``, which is changed. ``dynamic`` frees the batch, height and width.
+
+    A module whose outputs are lists of objects has ``lists_objects``, and takes one picture.
+    """
     require("onnx")
     _make_traceable(module)
     module.to(memory_format=torch.contiguous_format)
-    axes = {INPUT_NAME: {0: "batch", 2: "height", 3: "width"}}
+    lists_objects = any(getattr(each, "lists_objects", False) for each in module.modules())
+    axes: dict[str, dict[int, str]] = {INPUT_NAME: {}}
+    if dynamic:
+        axes[INPUT_NAME] = {2: "height", 3: "width"} | ({} if lists_objects else {0: "batch"})
+        for each in module.modules():
+            if isinstance(each, PooledDescriptors):
+                each.pool = _pool_any_map
     buffer = io.BytesIO()
     # The tracing exporter takes seconds where the newer one takes minutes, and torch 2.1 has it.
     tracer = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # What they fear, `export` checks at other sizes.
-        if dynamic and outputs:
+        if lists_objects:
+            axes |= {name: {0: "objects"} for name in outputs or ()}
+        elif dynamic and outputs:
             for name, output in zip(outputs, module(example), strict=True):
                 sides = {output.ndim - 2: f"{name}_height", output.ndim - 1: f"{name}_width"}
                 axes[name] = {0: "batch", **(sides if output.ndim > 2 else {})}
@@ -65,7 +98,7 @@ def to_onnx(
             buffer,  # type: ignore[arg-type]
             input_names=[INPUT_NAME],
             output_names=outputs,
-            dynamic_axes=axes if dynamic else None,
+            dynamic_axes=axes if dynamic or lists_objects else None,
             opset_version=_OPSET,
             **tracer,  # type: ignore[arg-type]
         )
@@ -74,24 +107,9 @@ def to_onnx(
 
 def onnxruntime_session(graph: bytes) -> Session:
     """On the CPU, with as many threads as PyTorch uses."""
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    # Its threads would otherwise keep the cores busy after a call, and slow whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return lambda pixels: session.run(None, {INPUT_NAME: pixels})
+    return in_onnxruntime(graph, torch.get_num_threads()).run
 
 
 def openvino_session(graph: bytes) -> Session:
-    """The same, in float32: left to itself it uses bfloat16 where the CPU has it."""
-    core = require("openvino").Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "ENABLE_HYPER_THREADING": True,
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = core.compile_model(core.read_model(graph), "CPU", settings).create_infer_request()
-    return lambda pixels: request.infer(pixels, share_inputs=True).to_tuple()
+    """The same, in float32."""
+    return in_openvino(graph, torch.get_num_threads()).run

@@ -3,7 +3,9 @@
 from ..tasks.interface import Task
 from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
-from .inference import draw_sample, predict_picture
+from .exporting import exportable, graph_notes
+from .graph_check import check_graph
+from .inference import draw_sample, predict_batch, predict_picture, record_prediction
 from .judge import DetectorJudge
 from .large_pictures import LargePicturesHook
 from .metric import CheckedCocoMetric
@@ -31,6 +33,7 @@ COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:
     val2017/*.jpg"""
 
 TASK = Task(
+    name="detector",
     published_layouts={
         "instances_train2017.json": _COCO_LAYOUT,
         "instances_val2017.json": _COCO_LAYOUT,
@@ -39,6 +42,11 @@ TASK = Task(
     judge=DetectorJudge,
     enable_tta=enable_flip_tta,
     predict_picture=predict_picture,
+    predict_batch=predict_batch,
+    record_prediction=record_prediction,
+    exportable=exportable,
+    check_graph=check_graph,
+    graph_notes=graph_notes,
     draw_sample=draw_sample,
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,

@@ -1,40 +1,36 @@
-"""Runs a detector on one picture, with never more than one full-size mask in memory."""
+"""Runs a detector on pictures, with never more than one full-size mask in memory."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from PIL import Image
-from pycocotools import mask as mask_utils
 
-from ..tasks.interface import Found, Prediction
+from ..results.objects import Detection, DrawnObject, draw_objects, prediction_of_objects
+from ..tasks.interface import Prediction, for_one_picture
 from .large_pictures import encoded, masks_as_run_lengths
 from .lazy_masks import RunLengthMasks
-from .objects import DrawnObject, draw_objects, object_map
 
 _DRAWN_SCORE = 0.3
 
 
-def _objects(instances: InstanceData, score_threshold: float) -> list[tuple[DrawnObject, float]]:
-    """The instances with their scores, the most confident first. Labelled ones all score 1."""
-    has_scores = "scores" in instances
-    scores = instances.scores.tolist() if has_scores else [1.0] * len(instances.labels)
+def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]:
+    """The most confident first. Labelled ones all score 1."""
+    scores = instances.scores.tolist() if "scores" in instances else [1.0] * len(instances.labels)
     boxes = getattr(instances.bboxes, "tensor", instances.bboxes).tolist()
     masks = instances.get("masks")
     if isinstance(masks, RunLengthMasks) and not masks.is_decoded:
         masks = masks.rles
     masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks
     return [
-        (
-            DrawnObject(
-                int(instances.labels[i]),
-                boxes[i],
-                None if masks is None else encoded(masks[i]),
-                f"{scores[i]:.2f}" if has_scores else "",
-            ),
+        Detection(
+            int(instances.labels[i]),
+            boxes[i],
+            None if masks is None else encoded(masks[i]),
             scores[i],
         )
         for i in sorted(range(len(scores)), key=lambda i: -scores[i])
@@ -42,43 +38,36 @@ def _objects(instances: InstanceData, score_threshold: float) -> list[tuple[Draw
     ]
 
 
-def predict_picture(
+def predict_batch(
     model: BaseDetector,
     batch: dict[str, Any],
-    picture: np.ndarray,
+    pictures: Sequence[np.ndarray],
     classes: Sequence[str],
     *,
     score_threshold: float,
     **_: object,
-) -> Prediction:
+) -> list[Prediction]:
     with masks_as_run_lengths(model):
-        instances = model.test_step(batch)[0].pred_instances
-    found = _objects(instances, score_threshold)
-    records = []
-    for each, score in found:
-        x1, y1, x2, y2 = each.corners
-        record: Found = {
-            "category_id": each.label,
-            "category_name": classes[each.label],
-            "score": round(score, 5),
-            "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
-            "area": round((x2 - x1) * (y2 - y1), 2),
-        }
-        if each.rle is not None:
-            record.update({"area": int(mask_utils.area(each.rle)), "segmentation": each.rle})
-        records.append(record)
-    height, width = picture.shape[:2]
-    drawn = [each for each, _ in found]
-    numbers = (
-        object_map([each.rle for each in drawn], height, width) if "masks" in instances else None
+        found = [sample.pred_instances for sample in model.test_step(batch)]
+    return [
+        prediction_of_objects(picture, classes, _objects(each, score_threshold), "masks" in each)
+        for picture, each in zip(pictures, found, strict=True)
+    ]
+
+
+predict_picture = for_one_picture(predict_batch)
+
+
+def record_prediction(sample: DetDataSample, prediction: Prediction) -> None:
+    objects = prediction.objects
+    boxes = torch.tensor([each["bbox"] for each in objects]).view(-1, 4)
+    sample.pred_instances = InstanceData(
+        bboxes=torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1),
+        scores=torch.tensor([each["score"] for each in objects]),
+        labels=torch.tensor([each["category_id"] for each in objects], dtype=torch.long),
     )
-    return Prediction(
-        width,
-        height,
-        records,
-        numbers,
-        lambda: draw_objects(picture, classes, drawn, numbers=numbers),
-    )
+    if prediction.labels is not None:
+        sample.pred_instances.masks = [each["segmentation"] for each in objects]
 
 
 def draw_sample(
@@ -88,7 +77,12 @@ def draw_sample(
     parts = {"labels": sample.get("gt_instances"), "prediction": sample.pred_instances}
     return {
         title: draw_objects(
-            picture, classes, [each for each, _ in _objects(instances, _DRAWN_SCORE)]
+            picture,
+            classes,
+            [
+                DrawnObject(*each[:3], f"{each.score:.2f}" * ("scores" in instances))
+                for each in _objects(instances, _DRAWN_SCORE)
+            ],
         )
         for title, instances in parts.items()
         if instances is not None and "labels" in instances

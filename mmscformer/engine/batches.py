@@ -9,8 +9,8 @@ from mmengine.dist import get_rank, get_world_size
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import DataError
+from ..process.signals import shielded, stop_signals_deferred
 from .seeding import Purpose, reseed
-from .signals import shielded, stop_signals_deferred
 
 Indices = list[Any]
 Batch = Any  # Whatever the loader's collate_fn gives.

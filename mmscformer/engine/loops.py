@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..backbones.norms import is_from_one_value_norm
 from ..errors import ConfigError, DataError, UserError
+from ..process.signals import StopRequest, TrainingStopped
 from ..weights.reading import meta_of
 from ..weights.records import Meta
 from . import divergence
@@ -30,7 +31,6 @@ from .parts import bare_model
 from .resuming import restore_position
 from .seeding import Purpose, reseed
 from .side_channel import exit_if_a_rank_fails
-from .signals import StopRequest, TrainingStopped
 
 _BAD_DATA = 255  # Among the ranks it stands in for a signal's number, and outranks any.
 

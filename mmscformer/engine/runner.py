@@ -28,6 +28,7 @@ from ..errors import ConfigError
 from ..files import atomic_write, json_that, refuse_foreign, sole_use_of
 from ..optim.layer_decay import StagedLayerDecay, is_stock_layer_decay
 from ..optim.precision import SafeAmpOptimWrapper
+from ..process.signals import shielded
 from ..weights import Checkpoint, CheckpointSource, transfer
 from ..weights.pretrained_init import checked_pretrained_init
 from ..weights.reading import MapLocation
@@ -45,7 +46,6 @@ from .mmengine_private import OpenRunner
 from .run_record import RECORD_NAME, begin_record, write_record
 from .seeding import Purpose, reseed
 from .side_channel import all_ranks_here
-from .signals import shielded
 from .start import Start, check_can_resume, fine_tunes, plan_start
 
 # Configs keep mmengine's names, so that any config gains these by naming this Runner.

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from mmengine.dist import get_world_size
 
 from ..errors import ConfigError
-from .signals import TrainingStopped
+from ..process.signals import TrainingStopped
 
 _PATIENCE = timedelta(days=7)
 _BEAT_SECONDS, _GRACE_SECONDS = 0.5, 10

@@ -1,153 +1,160 @@
 """A trained model, ready for new pictures."""
 
-import logging
 import os
-import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
-import cv2
 import numpy as np
-import torch
-from mmengine.dataset import Compose, pseudo_collate
-from mmengine.logging import print_log
-from mmengine.registry import DefaultScope
+from PIL import Image
 
-from ..compat.device import checked_device
-from ..config.datasets import leaf_datasets
-from ..config.reading import ConfigSource, load_config
-from ..data.bit_depth import NEARLY_BLACK
-from ..data.classes import checked_classes
-from ..data.findings import Findings, faults_as_errors
-from ..data.pictures import WHITE_16_BIT, checked_header, read_picture
-from ..data.transforms import LoadPicture, replace_steps, step_name
-from ..deploy.fusion import fuse_in_place
+from ..data.log import warn
+from ..data.progress import with_progress
 from ..errors import ConfigError, DataError
-from ..loading.from_config import load_trained
-from ..tasks import task_of
-from ..tasks.interface import Prediction
-from .best_threshold import best_threshold
+from ..extras import missing_packages_explained
+from ..files import PathLike
+from ..results.objects import prediction_of_objects
+from ..results.prediction import Prediction
+from ..results.regions import prediction_of_labels
+from . import tiles
+from .backend import WHITE_OPTION, Backend
+from .merging import merged_objects
+from .model_file import config_and_model, is_onnx
+from .onnx_backend import OnnxBackend
+from .sources import as_picture, is_several
 
-# mmengine's scope is one for the process, and a mask head is patched while it runs.
-_ONE_AT_A_TIME = threading.RLock()
+if TYPE_CHECKING:
+    from ..config.reading import ConfigSource
+
+_SMALLEST_TILE = 32
+_MUCH_SHRUNK = 0.4
 
 
 class Predictor:
     """Loads a model once, to be called on pictures. It needs none of the data.
 
-    Threads may share it: they read their pictures at once, and take turns at the model.
+    Give it one file, ``Predictor("model.pth")`` or ``Predictor("model.onnx")``, or a config and
+    its checkpoint. Threads may share it: they read their pictures at once, and take turns at the
+    model.
 
     Args:
-        config: A path, a bundled config's name, or a Config.
-        checkpoint: A path, a URL or hf://owner/repo/file.
-        device: By default a GPU if there is one, else the CPU.
+        config: The one file; or a config's path, a bundled config's name, or a Config.
+        checkpoint: After a config: a path, a URL or hf://owner/repo/file.
+        device: By default a GPU if there is one, else the CPU. ONNX runs on the CPU.
         score_threshold: Detections that score less are left out. 'best' takes the threshold with
             the best F1, which ``report`` found for this checkpoint.
         top_k: How many classes a classifier gives.
         fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key.
+        runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed.
+        tile: Predict in overlapping squares of this many pixels, and merge them.
+        batch_size: The most pictures or tiles at once. By default 8 on a GPU, else 1.
     """
 
     def __init__(
         self,
-        config: ConfigSource,
-        checkpoint: str | os.PathLike[str],
+        config: "ConfigSource",
+        checkpoint: PathLike | None = None,
         *,
         device: str | None = None,
         score_threshold: float | str = 0.3,
         top_k: int = 5,
         fuse: bool = True,
         cfg_options: Mapping[str, Any] | None = None,
+        runtime: str | None = None,
+        tile: int | None = None,
+        batch_size: int | None = None,
     ) -> None:
-        if score_threshold == "best":
-            score_threshold = best_threshold(checkpoint)
-        if isinstance(score_threshold, str) or not 0 <= score_threshold <= 1:
+        if score_threshold != "best" and (
+            isinstance(score_threshold, str) or not 0 <= score_threshold <= 1
+        ):
             raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
-        if top_k < 1:
-            raise ConfigError(f"top_k must be 1 or more, not {top_k}.")
-        target = checked_device(device)
-        cfg = load_config(config, cfg_options)
-        dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
-        predict_picture = task_of(cfg).predict_picture
-        if predict_picture is None or dataset is None:
-            raise ConfigError(
-                "predict needs a detector, segmentor or classifier with a test_dataloader."
-            )
-        self._predict_picture = predict_picture
-        self.score_threshold, self.top_k = score_threshold, top_k
-        self._scope = cfg.default_scope
-        self._white = dataset.get("white", WHITE_16_BIT)
-        steps = replace_steps(
-            dataset.pipeline, "LoadImageFromFile", {"type": "LoadPicture"}, ("to_float32",)
-        )
-        if step_name(steps[0]) != "LoadPicture":
-            raise ConfigError(
-                f"predict reads colour pictures, but the config loads with {steps[0]}."
-            )
-        self._loader = LoadPicture(steps[0].get("to_float32", False))
-
-        _lower_score_floors(cfg.model.get("test_cfg"), score_threshold)
-        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope):
-            trained = load_trained(cfg, checkpoint)
-            self._pipeline = Compose([s for s in steps[1:] if not step_name(s).startswith("Load")])
-        # A classifier's bare weights name no classes, so its outputs go by number.
-        self.classes = checked_classes(trained.classes or list(range(trained.outputs)) or None)
-        self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
-
-    def __call__(self, picture: str | os.PathLike[str] | np.ndarray) -> Prediction:
-        """Predict on a file, turned upright by its EXIF, or on an (H, W, 3) 8-bit **RGB** array."""
-        if isinstance(picture, np.ndarray):
-            if (
-                picture.ndim != 3
-                or picture.shape[2] != 3
-                or picture.dtype != np.uint8
-                or not picture.size
-            ):
-                raise DataError(
-                    f"Expected (H, W, 3) uint8 RGB, not {picture.shape} {picture.dtype}."
-                )
-            pixels, path = np.ascontiguousarray(picture[..., ::-1]), None
+        threshold = None if isinstance(score_threshold, str) else score_threshold
+        limits = ("top_k", top_k, 1), ("tile", tile, _SMALLEST_TILE), ("batch_size", batch_size, 1)
+        for name, value, least in limits:
+            if value is not None and value < least:
+                raise ConfigError(f"{name} must be {least} or more, not {value}.")
+        given, model = config_and_model(config, checkpoint)
+        self._backend: Backend
+        if is_onnx(model):
+            self._backend = OnnxBackend(model, runtime, threshold, _white(device, cfg_options))
+        elif runtime:
+            raise ConfigError(f"A runtime is for an .onnx file. Export {model} to one first.")
         else:
-            path = os.fspath(picture)
-            pixels = self._read(path)
-        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
+            with missing_packages_explained():
+                from .torch_backend import TorchBackend
+            self._backend = TorchBackend(given, model, device, threshold, fuse, cfg_options)
+        self.task, self.classes = self._backend.task, self._backend.classes
+        if tile and self.task == "classifier":
+            raise ConfigError("A classifier judges a whole picture. Leave --tile out.")
+        self.score_threshold, self.top_k = self._backend.score_threshold, top_k
+        self.tile, self.batch_size = tile, batch_size or (8 if self._backend.is_on_gpu else 1)
+        self.warns_of_shrinking = self.task != "classifier"
+
+    @property
+    def model(self) -> Any:
+        """The PyTorch module, or the function that runs the graph."""
+        return self._backend.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._backend.model = model
+
+    @overload
+    def __call__(self, picture: PathLike | np.ndarray | Image.Image) -> Prediction: ...
+    @overload
+    def __call__(self, picture: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
+    @overload
+    def __call__(self, picture: Any) -> Any: ...
+
+    def __call__(self, picture: Any) -> Any:
+        """Predict on a picture, or on a list of them, which gives a list.
+
+        A picture is a file or a PIL image, turned upright by its EXIF; an (H, W, 3) 8-bit **RGB**
+        array; or a (3, H, W) RGB tensor, of 8 bits or from 0 to 1. (N, 3, H, W) is a list.
+        """
+        sources = picture if is_several(picture) else [picture]
+        predictions: list[Prediction] = []
+        for start in range(0, len(sources), self.batch_size):
+            some = sources[start : start + self.batch_size]
+            pixels = [as_picture(each, self._backend.white) for each in some]
             try:
-                sample = self._pipeline(
-                    self._loader.attach(pixels, {"img_path": path, "img_id": 0})
-                )
-            except cv2.error as error:  # A strip so thin that it shrinks to no rows.
-                raise DataError(
-                    f"Cannot scale {path or 'the array'} of {pixels.shape[:2]}."
-                ) from error
-            batch = pseudo_collate([sample])
-            return self._predict_picture(
-                self.model,
-                batch,
-                pixels,
-                self.classes,
-                score_threshold=self.score_threshold,
-                top_k=self.top_k,
+                predictions += map(self._in_tiles, pixels) if self.tile else self._whole(pixels)
+            except DataError as error:
+                names = [os.fspath(each) for each in some if isinstance(each, str | os.PathLike)]
+                raise DataError(": ".join([" or ".join(names), str(error)][not names :])) from error
+        return predictions if is_several(picture) else predictions[0]
+
+    def _whole(self, pictures: Sequence[np.ndarray]) -> list[Prediction]:
+        predictions = self._backend.predict(pictures, self.score_threshold, self.top_k)
+        least = min(predictions, key=lambda each: each.zoom)
+        if self.warns_of_shrinking and least.zoom < _MUCH_SHRUNK and not self.tile:
+            self.warns_of_shrinking = False
+            warn(
+                f"A picture of {least.width}x{least.height} is shrunk to "
+                f"{least.zoom * max(least.width, least.height):.0f} pixels, where small things "
+                "vanish. Unless the training pictures were as large, give --tile PX (in Python, "
+                "tile=PX), with about their size."
             )
+        return predictions
 
-    def _read(self, path: str) -> np.ndarray:
-        with faults_as_errors(path):
-            findings = Findings(path)
-            checked_header(path, "", True, self._white, findings)
-            if findings.count(NEARLY_BLACK):
-                print_log(
-                    f"{path} uses a sixteenth of the 16-bit range or less, so it is nearly black "
-                    "to this model. If it has fewer bits than the training pictures, say 12, give "
-                    "--cfg-options +test_dataloader.dataset.white=4095.",
-                    "current",
-                    logging.WARNING,
-                )
-            return read_picture(path, white=self._white)
+    def _in_tiles(self, picture: np.ndarray) -> Prediction:
+        assert self.tile
+        size, grid = (picture.shape[0], picture.shape[1]), tiles.tiles_of(picture, self.tile)
+        if len(grid) == 1:
+            return self._whole([picture])[0]
+        remaining = with_progress(grid, "Tiles")
+        predicted = tiles.predicted_tiles(self._whole, picture, remaining, self.batch_size)
+        if self.task == "segmentor":
+            return prediction_of_labels(picture, self.classes, tiles.joined_labels(predicted, size))
+        return prediction_of_objects(picture, self.classes, *merged_objects(predicted, size))
 
 
-def _lower_score_floors(test_cfg: object, threshold: float) -> None:
-    """A detector drops what scores under its own ``score_thr`` before we see it."""
-    if isinstance(test_cfg, dict):
-        if "score_thr" in test_cfg:
-            test_cfg["score_thr"] = min(test_cfg["score_thr"], threshold)
-        for inner in test_cfg.values():
-            _lower_score_floors(inner, threshold)
+def _white(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | None:
+    """The one option that a graph leaves open."""
+    if device not in (None, "cpu"):
+        raise ConfigError(f"predict runs ONNX on the CPU. For {device}, give the checkpoint.")
+    options = {f"+{key.lstrip('+')}": value for key, value in (cfg_options or {}).items()}
+    white = options.pop(WHITE_OPTION, None)
+    if options:
+        raise ConfigError(f"An .onnx file has {min(options)[1:]} built in. Give it to export.")
+    return white

@@ -77,6 +77,7 @@ def report(
     cfg.test_dataloader = cfg.val_dataloader
     # A threshold of 1 leaves the config's own floor in place, as validation has it.
     predictor = Predictor(cfg, weights, device=device, score_threshold=1)
+    predictor.warns_of_shrinking = False
     predictor.score_threshold, predictor.top_k = 0, len(classes := predictor.classes)
 
     with quiet_log(), DefaultScope.overwrite_default_scope(cfg.default_scope):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..class_names import normal_name
 from ..config.writing import Variable
 from ..data.class_folders import folder_names, labelled_pictures, split_folders
 from ..data.classes import typed_classes
@@ -19,7 +20,6 @@ from ..data.pictures import checked_header, find_pictures
 from ..data.progress import with_progress
 from ..errors import DataError
 from ..files import PathLike
-from ..weights.class_names import normal_name
 from . import planning, splitting
 from .draft import Draft, Request
 from .flipping import choose_flip

@@ -3,8 +3,8 @@
 from ..compat import seg_class_weight
 from ..tasks.interface import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
-from .exporting import exportable
-from .inference import draw_sample, predict_picture
+from .exporting import exportable, graph_notes
+from .inference import draw_sample, predict_batch, predict_picture, record_prediction
 from .judge import SegmentorJudge
 from .resizing import CentredResize
 from .synthetic import made_up_batches, synthetic_sample
@@ -23,9 +23,13 @@ http://sceneparsing.csail.mit.edu. Unpack it as:
     images/validation/*.jpg"""
 
 TASK = Task(
+    name="segmentor",
     published_layouts=dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT),
     judge=SegmentorJudge,
     predict_picture=predict_picture,
+    predict_batch=predict_batch,
+    record_prediction=record_prediction,
+    graph_notes=graph_notes,
     draw_sample=draw_sample,
     exportable=exportable,
     synthetic_sample=synthetic_sample,

@@ -16,10 +16,10 @@ from ..data.remembered import checked_once
 from ..data.survey import Survey
 from ..data.transforms import replace_steps, with_our_loader
 from ..errors import ConfigError
+from ..results.regions import draw_labels
 from .label_maps import IGNORE, Encoding, read_labels
 from .pairing import Pair
 from .reader import Masks, MaskSource, read_masks, require_two_classes, total_pixels
-from .regions import draw_labels
 
 # Of the training masks. The rest are checked as they are loaded, and by `check-data`.
 _MASKS_OPENED_AT_START = 2000

@@ -1,20 +1,19 @@
-"""Runs a segmentor on one picture, with never more than one full-size score map in memory."""
+"""Runs a segmentor on pictures, with never more than one full-size score map in memory."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from mmengine.structures import PixelData
 from mmseg.models import BaseSegmentor
 from mmseg.structures import SegDataSample
 from PIL import Image
 from torch import Tensor
 
-from ..data import rle
-from ..tasks.interface import Found, Prediction
-from .regions import draw_labels
+from ..results.regions import draw_labels, prediction_of_labels
+from ..tasks.interface import Prediction, for_one_picture
 
 
 def _best_classes(model: BaseSegmentor, logits: Tensor, size: tuple[int, ...]) -> np.ndarray:
@@ -36,30 +35,27 @@ def _best_classes(model: BaseSegmentor, logits: Tensor, size: tuple[int, ...]) -
     return labels.cpu().numpy()
 
 
-def predict_picture(
+def predict_batch(
     model: BaseSegmentor,
     batch: dict[str, Any],
-    picture: np.ndarray,
+    pictures: Sequence[np.ndarray],
     classes: Sequence[str],
     **_: object,
-) -> Prediction:
-    batch["data_samples"][0].set_metainfo({"ori_shape": tuple(batch["inputs"][0].shape[1:])})
-    logits = model.test_step(batch)[0].seg_logits.data
-    labels = _best_classes(model, logits, picture.shape[:2])
-    records: list[Found] = []
-    for label in np.unique(labels).tolist():
-        mask = labels == label
-        records.append(
-            {
-                "category_id": label,
-                "category_name": classes[label],
-                "bbox": list(cv2.boundingRect(mask.view(np.uint8))),
-                "area": int(np.count_nonzero(mask)),
-                "segmentation": rle.encode(mask),
-            }
-        )
-    height, width = labels.shape
-    return Prediction(width, height, records, labels, lambda: draw_labels(picture, classes, labels))
+) -> list[Prediction]:
+    for sample in batch["data_samples"]:
+        sample.set_metainfo({"ori_shape": tuple(batch["inputs"][0].shape[1:])})
+    predictions = []
+    for sample, picture in zip(model.test_step(batch), pictures, strict=True):
+        labels = _best_classes(model, sample.seg_logits.data, picture.shape[:2])
+        predictions.append(prediction_of_labels(picture, classes, labels))
+    return predictions
+
+
+predict_picture = for_one_picture(predict_batch)
+
+
+def record_prediction(sample: SegDataSample, prediction: Prediction) -> None:
+    sample.pred_sem_seg = PixelData(data=torch.as_tensor(prediction.labels)[None].long())
 
 
 def draw_sample(

@@ -7,9 +7,9 @@ from mmengine.dataset import BaseDataset
 from PIL import Image
 
 from ..errors import ConfigError, DataError
+from ..results.regions import draw_labels
 from ..tasks.interface import Prediction
 from ..tasks.verdict import Mistake, Verdict, mean_where_defined, share
-from .regions import draw_labels
 
 
 class SegmentorJudge:

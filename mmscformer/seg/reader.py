@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.checks import recall
 from ..data.findings import Fault, Faulty, Findings, Severity
 from ..data.holdout import Holdout, in_part
 from ..data.progress import with_progress
-from ..data.remembered import recall
 from . import label_maps
 from .label_maps import IGNORE, PALETTE_SWITCH, VALUES_SWITCH, Encoding
 from .pairing import Pair, find_pairs

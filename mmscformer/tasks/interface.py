@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import Any, Protocol
 
 import numpy as np
 from mmengine.config import Config
@@ -15,47 +15,14 @@ from PIL import Image
 from torch import nn
 
 from ..config.datasets import leaf_datasets
-from ..data.rle import Rle
 from ..errors import ConfigError
+from ..results.prediction import Found as Found
+from ..results.prediction import Prediction as Prediction
 from ..weights import CheckpointSource
 from .verdict import Verdict
 
 Batch = dict[str, object]
 DrawSample = Callable[[BaseDataElement, np.ndarray, Sequence[str]], dict[str, Image.Image]]
-
-
-class Found(TypedDict, total=False):
-    """One object, region or class of a Prediction."""
-
-    category_id: int
-    category_name: str
-    score: float
-    bbox: list[float]
-    area: float
-    segmentation: Rle
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A prediction at the upright picture's own size.
-
-    Attributes:
-        width: The picture's.
-        height: The picture's.
-        objects: COCO-style records, the most confident first: ``category_id`` (the label, from 0),
-            ``category_name``, ``bbox`` as [x, y, width, height], ``area``, for detectors ``score``,
-            and with masks ``segmentation`` as run lengths. A segmentor gives one for each class
-            that it finds. A classifier gives its best classes, with ``score`` and no ``bbox``.
-        labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's place in
-            ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
-        draw: Returns the picture with all this drawn on it.
-    """
-
-    width: int
-    height: int
-    objects: list[Found]
-    labels: np.ndarray | None
-    draw: Callable[[], Image.Image]
 
 
 class Judge(Protocol):
@@ -68,6 +35,15 @@ class Judge(Protocol):
     def verdict(self) -> Verdict: ...
 
     def draw_truth(self, index: int, picture: np.ndarray) -> Image.Image: ...
+
+
+def for_one_picture(predict_batch: Callable[..., list[Prediction]]) -> Callable[..., Prediction]:
+    def predict_picture(
+        model: BaseModel, batch: Batch, picture: np.ndarray, classes: Sequence[str], **options: Any
+    ) -> Prediction:
+        return predict_batch(model, batch, [picture], classes, **options)[0]
+
+    return predict_picture
 
 
 def configured_tta(cfg: Config) -> None:
@@ -101,6 +77,13 @@ class Task:
         hooks: For every training and test job.
         check_training: Refuses a config that the toolbox would fail on later, and obscurely.
         judge: From (validation sets, classes) to a Judge of the predictions on them.
+        predict_batch: ``predict_picture`` for a list of pictures whose inputs have one shape.
+        graph_notes: What a user of a model's graph must know, for its metadata.
+        check_graph: Where outputs cannot be compared one by one: from (graph, model, pixels) to
+            the largest error. It raises ExportError if they differ.
+        record_prediction: Puts a Prediction into a test sample, as the model would have.
+        shown_names: From the classes to the names that predictions give them.
+        name: What its models are called.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
@@ -117,3 +100,9 @@ class Task:
     hooks: Sequence[type[Hook]] = ()
     check_training: Callable[[Config], None] = lambda cfg: None
     judge: Callable[[Sequence[BaseDataset], Sequence[str]], Judge] | None = None
+    predict_batch: Callable[..., list[Prediction]] | None = None
+    graph_notes: Callable[[BaseModel], dict[str, Any]] = lambda model: {}
+    check_graph: Callable[[bytes, BaseModel, np.ndarray], float] | None = None
+    record_prediction: Callable[[BaseDataElement, Prediction], None] | None = None
+    shown_names: Callable[[Sequence[str]], Sequence[str]] = lambda classes: classes
+    name: str = ""

@@ -50,6 +50,9 @@ class Meta(TypedDict, total=False):
     best: Best
     run: RunRecord | None
     warm_start: dict[str, object]
+    cfg: str
+    for_predicting: bool
+    best_threshold: float | None
 
 
 def value_at(record: object, dotted_key: str) -> Any:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
+from ..class_names import normal_name
 from ..errors import CheckpointError, ConfigError, some_of
 from .checkpoint import Checkpoint
-from .class_names import normal_name
 from .state import State, what_fits
 from .whole_model import BACKBONE
 

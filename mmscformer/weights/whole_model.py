@@ -5,10 +5,10 @@ import logging
 from mmengine.logging import print_log
 from torch import nn
 
+from ..class_names import normal_name
 from ..errors import CheckpointError, some_of
 from .backbone import check_same_function
 from .checkpoint import Checkpoint
-from .class_names import normal_name
 from .records import ArchRecord
 from .state import State, check_fit, misfits, under, what_fits
 

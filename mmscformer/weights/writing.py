@@ -14,7 +14,7 @@ from ..files import atomic_write
 from ..version import __version__
 from .backbone import Loadable
 from .reading import FORMAT_VERSION, SAFETENSORS_META_KEY
-from .state import non_finite
+from .state import State, non_finite
 
 WEIGHT_SUFFIXES = (".pth", ".safetensors")
 
@@ -41,9 +41,13 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = ""
 
 def save_backbone(backbone: Loadable, path: Path, *, float16: bool = False, **meta: object) -> None:
     """Write a file for ``--pretrained``, with ``meta`` beside the backbone's shape."""
+    save_weights(backbone.state_dict(), path, float16, **{"arch": backbone.arch_record, **meta})
+
+
+def save_weights(state: State, path: Path, float16: bool = False, /, **meta: object) -> None:
     state = {
         key: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for key, tensor in backbone.state_dict().items()
+        for key, tensor in state.items()
     }
     if float16:
         state = {key: t.half() if t.is_floating_point() else t for key, t in state.items()}
@@ -52,6 +56,4 @@ def save_backbone(backbone: Loadable, path: Path, *, float16: bool = False, **me
                 f"float16 cannot hold {some_of(too_large)}. Leave --float16 out, and add --resume."
             )
     record = {"format_version": FORMAT_VERSION, "mmscformer_version": __version__}
-    write_checkpoint(
-        {"meta": {**record, "arch": backbone.arch_record, **meta}, "state_dict": state}, path
-    )
+    write_checkpoint({"meta": {**record, **meta}, "state_dict": state}, path)

@@ -54,7 +54,7 @@ def test_a_segmentors_graph_labels_a_picture_as_predict_does_in_both_runtimes(sh
     torch.nn.init.normal_(model.decode_head.conv_seg.weight)
     torch.save(model.state_dict(), "w.pth")
     written = mmscformer.export(cfg, "w.pth", "m.onnx")
-    assert written.smallest_side == (81 if kind == "fpn" else 33) and len(written.errors) == 2
+    assert written.smallest_side == (1 if kind == "fpn" else 33) and len(written.errors) == 2
     picture = np.asarray(Image.open(next(shapes.glob("images/val/*"))).resize((149, 90)))
     expected = mmscformer.Predictor(cfg, "w.pth")(picture).labels
     assert len(np.unique(expected)) > 1
@@ -68,11 +68,11 @@ def test_a_classifier_at_free_sizes_and_at_a_small_fixed_one(capsys):
     (cfg := tiny_classifier()).dump("tiny.py")
     model = with_weights(cfg)
     assert main(["export", "tiny.py", "w.pth", "-o", "free.onnx"]) == 0
-    assert "any size from 81x81" in capsys.readouterr().out
+    assert "any size from 1x1" in capsys.readouterr().out
     notes = {each.key: json.loads(each.value) for each in onnx.load("free.onnx").metadata_props}
-    assert notes["smallest_side"] == 81
+    assert notes["smallest_side"] == 1
     mmscformer.export(cfg, "w.pth", "fixed.onnx", fixed_size=(32, 40))
-    for name, size in (("free", (224, 224)), ("fixed", (32, 40))):
+    for name, size in (("free", (224, 224)), ("free", (1, 9)), ("fixed", (32, 40))):
         rgb = 255 * torch.rand(1, 3, *size)
         with torch.no_grad():
             expected = model(model.data_preprocessor({"inputs": rgb.flip(1)})["inputs"])
@@ -80,10 +80,8 @@ def test_a_classifier_at_free_sizes_and_at_a_small_fixed_one(capsys):
         assert relative_error(actual, [expected]) < 1e-4
 
 
-def test_a_detector_gives_its_backbone_only(shapes, monkeypatch):
+def test_a_detectors_backbone_alone(shapes, monkeypatch):
     model = with_weights(cfg := tiny_config("det", shapes))
-    with pytest.raises(ConfigError, match="Add --backbone"):
-        mmscformer.export(cfg, "w.pth", "m.onnx")
     written = mmscformer.export(cfg, "w.pth", "m.onnx", backbone=True)
     assert written.outputs == ["stride4", "stride8", "stride16", "stride32"]
 

@@ -100,9 +100,10 @@ class AnnotationReader:
             mask = self._with_any_holes(mask, picture)
         box = self._box(picture, corners, is_crowd)
         found = Object(label, box, self._area(picture, box, mask), is_crowd, mask)
-        if not found.is_learnable:
+        inside = shapes.share_inside(box, picture.width, picture.height) if min(box[2:]) >= 1 else 1
+        if inside and not found.is_learnable:
             self._note(faults.UNDER_A_PIXEL)
-        elif (inside := shapes.share_inside(box, picture.width, picture.height)) < 0.5:
+        elif inside < 0.5:
             if not inside:
                 self._doubt(faults.BOX_OUTSIDE, faults.BOX_LEFT_OUT, picture, f"box {box}")
                 picture.dropped += 1

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ...class_names import normal_name
 from ...data.findings import Findings
-from ...weights.class_names import normal_name
 from . import coco_faults as faults
 
 Key = int | str

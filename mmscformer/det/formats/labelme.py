@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ...class_names import normal_name
 from ...data import rle
 from ...data.findings import Faulty, Findings
 from ...data.layout import Tree, by_split
 from ...data.pictures import open_picture, read_header
 from ...data.progress import with_progress
-from ...weights.class_names import normal_name
 from . import export_faults as faults
 from .coco_shapes import Mask, read_mask, to_rle
 from .label_files import PictureFinder, note_unlabelled

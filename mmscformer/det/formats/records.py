@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from ...class_names import normal_name
 from ...data.findings import Faulty, Findings
 from ...data.layout import Tree
-from ...weights.class_names import normal_name
 
 _IGNORED_REGION, IGNORED_REGION_ID = "__ignore__", -1
 

@@ -1,0 +1,1 @@
+"""The running process, apart from any job in it."""
