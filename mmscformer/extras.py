@@ -8,6 +8,8 @@ from types import ModuleType
 from .errors import MissingDependencyError
 
 _EXTRA_BY_MODULE = {
+    "torch": "all",  # As after the install for ONNX files alone.
+    "mmengine": "all",
     "mmdet": "det",
     "mmseg": "seg",
     "ftfy": "seg",

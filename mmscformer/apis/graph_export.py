@@ -141,7 +141,7 @@ def _for_predict(
 def _resizing(preparation: Preparation) -> list[Step]:
     named = [(step_name(each), each) for each in preparation.steps]
     steps = [describe_step(name, each) for name, each in named if not name.startswith("Pack")]
-    for size in ((301, 422), (517, 280)):
+    for size in ((301, 422), (517, 280), *((97, width) for width in range(140, 148))):  # Rounding.
         picture = _made_up((1, 3, *size))[0].permute(1, 2, 0).byte().contiguous().numpy()
         expected = preparation(picture)["inputs"].permute(1, 2, 0).numpy()
         if not np.array_equal(resized(picture, steps), expected):

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from contextlib import suppress
 
 from . import arguments
 
@@ -34,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..apis.train import train
+    from ..errors import ConfigError
+    from ..loading.stored_config import for_predicting
     from ..tasks import task_of
 
     runner = train(
@@ -57,6 +60,9 @@ def run(args: argparse.Namespace) -> None:
     # The copy in the work directory has the options applied.
     model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
     if task_of(runner.cfg).predict_picture and runner.cfg.get("test_dataloader"):
+        with suppress(ConfigError):  # Else the checkpoint needs its config.
+            for_predicting(runner.cfg)
+            model = shlex.quote(checkpoint)
         print(
             f"To try it on pictures:\n  mmscformer predict {model} PICTURES --out-dir predictions"
         )

@@ -3,8 +3,7 @@
 import argparse
 import shlex
 
-from mmengine.dist import is_main_process
-
+from ..data.log import is_main_process
 from . import arguments
 
 _NUMBERS = {

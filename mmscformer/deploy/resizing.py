@@ -71,7 +71,8 @@ def resized(picture: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
     for step in steps:
         height, width = picture.shape[:2]
         if step["step"] == "centre_crop":
-            top, left = max(0, height - step["height"]) // 2, max(0, width - step["width"]) // 2
+            spare = height - step["height"], width - step["width"]
+            top, left = (max(0, round(each / 2)) for each in spare)
             picture = picture[top : top + step["height"], left : left + step["width"]]
             continue
         size, (opencv, pillow) = _new_size(step, width, height), _FILTERS[step["interpolation"]]

@@ -43,7 +43,8 @@ def in_openvino(graph: bytes, threads: int = 0) -> Loaded:
     model = core.read_model(graph)
     notes = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return Loaded(lambda pixels: request.infer(pixels, share_inputs=True).to_tuple(), notes)
+    metadata = {key: value.astype(str) for key, value in notes.items()}
+    return Loaded(lambda pixels: request.infer(pixels, share_inputs=True).to_tuple(), metadata)
 
 
 RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}

@@ -37,7 +37,7 @@ def _best(scores: Tensor, most: int) -> Tensor:
     count = torch.as_tensor(scores.shape[0])
     count = count.clamp(max=most) if most > 0 else count
     # One more, which sorts last: not every runtime takes the top none.
-    return torch.cat([scores, scores.new_full([1], -math.inf)]).topk(count + 1)[1][:-1]  # type: ignore[arg-type]
+    return torch.cat([scores, scores.new_full([1], -3.0)]).topk(count + 1)[1][:-1]  # type: ignore[arg-type]
 
 
 def _decoded(coder: Any, priors: Tensor, deltas: Tensor, size: Tensor) -> Tensor:
@@ -129,17 +129,18 @@ class _TwoStages(nn.Module):
         scores = F.pad(logits.softmax(1)[:-1, :-1], (0, 0, 0, 1), value=-1.0).T
         deltas = deltas.reshape(-1, 1 if head.reg_class_agnostic else head.num_classes, 4)
         boxes = _decoded(head.bbox_coder, rois, deltas.transpose(0, 1), size)
-        boxes = boxes.expand(head.num_classes, -1, -1).contiguous()
+        boxes = boxes.expand(head.num_classes, -1, -1)
         most = (
             cfg.max_per_img if cfg.max_per_img > 0 else self.detector.rpn_head.test_cfg.max_per_img
         )
         limits = most, cfg.nms.iou_threshold, max(0, cfg.score_thr)
-        kept = Suppression.apply(boxes, scores[:, None].contiguous(), *limits)
-        labels = kept[:, 0]
-        places = labels * rois.shape[0] + kept[:, 2]
+        groups = 1 if cfg.nms.get("class_agnostic") else head.num_classes
+        grouped = boxes.reshape(groups, -1, 4), scores.reshape(groups, 1, -1)
+        kept = Suppression.apply(*grouped, *limits)
+        places = kept[:, 0] * rois.shape[0] + kept[:, 2]
         scores = scores.reshape(-1)[places]
         best = _best(scores, cfg.max_per_img)
-        return boxes.reshape(-1, 4)[places[best]], scores[best], labels[best]
+        return boxes.reshape(-1, 4)[places[best]], scores[best], places[best] // rois.shape[0]
 
 
 def _obstacles(model: Any) -> Iterator[str]:
@@ -155,7 +156,8 @@ def _obstacles(model: Any) -> Iterator[str]:
             yield f"{type(module).__name__} in its {name}"
     for stage in ("rpn", "rcnn"):
         nms = model.test_cfg[stage].nms
-        if nms.get("type", "nms") != "nms" or set(nms) - {"type", "iou_threshold", "split_thr"}:
+        known = {"type", "iou_threshold", "split_thr", *["class_agnostic"] * (stage == "rcnn")}
+        if nms.get("type", "nms") != "nms" or set(nms) - known:
             yield f"{stage}.nms={dict(nms)}"
     head = model.roi_head.bbox_head
     if head.custom_cls_channels:

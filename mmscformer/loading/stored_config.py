@@ -25,11 +25,11 @@ from ..weights import Checkpoint
 _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _LONGEST_TEXT = 2**22
 _WORD = re.compile(r"[\w+-]*", re.ASCII)
-_FOR_TRAINING = ("init_cfg", "pretrained", "train_cfg", "class_weight", "batch_augments")
+_FOR_TRAINING = ("init_cfg", "pretrained", "class_weight", "batch_augments")
 # Looked up by mmcv, not in a registry.
 _OPS = ("nms", "soft_nms", "RoIAlign", "RoIPool")
 _SOURCES = re.compile(
-    r"mmscformer\.|torch\.nn\.|mmcv\.(cnn|ops)\."
+    r"mmscformer\.|torch\.nn\.|mmcv\.(cnn|ops)\.|mmengine\.utils\.dl_utils\."  # Has SyncBN.
     r"|mmdet\.models\.(detectors|backbones|necks|\w+_heads|layers|losses|task_modules|data_prep)"
     r"|mmseg\.models\.(segmentors|backbones|necks|decode_heads|losses|utils|data_preprocessor)"
     r"|mmpretrain\.models\.(classifiers\.image|backbones|necks|heads|losses|utils\.data_prep)"
@@ -109,13 +109,15 @@ def _step(step: Mapping[str, Any]) -> dict[str, Any]:
 
 def _vetted(node: Any, place: str, scope: str | None) -> Any:
     if isinstance(node, Mapping):
-        kept = {}
+        kept: dict[str, Any] = {}
         for key, value in node.items():
             where = f"{place}.{_vetted(key, place, scope)}"
             if key == "type":
                 kept[key] = _known_type(value, where, scope)
             elif key == "_scope_" and value not in (None, *_SCOPES):
                 raise ConfigError(f"{where} names the package {value!r:.80}")
+            elif key == "train_cfg":
+                kept[key] = None  # Some models must be given one.
             elif key not in _FOR_TRAINING:
                 kept[key] = _vetted(value, where, scope)
         return kept

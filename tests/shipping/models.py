@@ -26,7 +26,10 @@ def small_config(task, shapes, options=None):
     if task == "cls":
         return tiny_classifier(options={"model.head.num_classes": 3, **(options or {})})
     few = {"model.test_cfg.rpn.max_per_img": 40, "model.test_cfg.rcnn.max_per_img": 12}
-    return tiny_config(task, shapes, (few if task == "det" else {}) | (options or {}))
+    cfg = tiny_config(task, shapes, (few if task == "det" else {}) | (options or {}))
+    if task == "det":
+        cfg.test_dataloader.dataset.pipeline[1].update(scale=(128, 128), scale_factor=None)
+    return cfg
 
 
 def photo(width, height, seed=0):
@@ -42,7 +45,7 @@ def assert_alike(actual, expected):
     for one, other in zip(actual.objects, expected.objects, strict=True):
         assert one.keys() == other.keys() and one["category_name"] == other["category_name"]
         if "score" in one:
-            assert abs(one["score"] - other["score"]) < 1e-3
+            assert abs(one["score"] - other["score"]) < 1e-3, (one, other)
             np.testing.assert_allclose(one.get("bbox", 0), other.get("bbox", 0), atol=0.1)
         if "score" in one and one.get("segmentation") and other["area"] > 50:
             assert mask_utils.iou([one["segmentation"]], [other["segmentation"]], [0]) > 0.97

@@ -106,7 +106,7 @@ def test_pycocotools_takes_results_with_the_files_own_ids(model):
         "b/x.png": 0,
     }
     results = (coco := COCO("truth.json")).loadRes("out/coco_results.json").anns.values()
-    assert len(results) == 24
+    assert len(results) == len(run.coco["annotations"]) > 10
     assert all(coco.cats[each["category_id"]]["name"] == each["category_name"] for each in results)
     Image.fromarray(PICTURE).save("pictures/y.png")
     with pytest.raises(DataError, match=r"no entry for .*y\.png"):

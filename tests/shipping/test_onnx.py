@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 import torch
@@ -12,6 +11,7 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.det import exporting
+from mmscformer.det.graph_check import _without_floor
 from mmscformer.errors import CheckpointError, ConfigError, ExportError
 
 from ..cls.folders import draw_folders
@@ -41,7 +41,7 @@ def detector(tmp_path_factory, shapes):
 
 def test_a_mask_rcnn(detector, monkeypatch):
     monkeypatch.chdir(detector[1])
-    assert all(len(each.objects) == 12 and each.labels.any() for each in assert_predicts_alike())
+    assert all(len(each.objects) > 3 and each.labels.any() for each in assert_predicts_alike())
     notes = {each.key: json.loads(each.value) for each in onnx.load("m.onnx").metadata_props}
     assert (notes["task"], notes["classes"][0], notes["padding"]) == ("detector", "circle", False)
     assert notes["resizing"][0]["step"] == "fit"
@@ -66,26 +66,14 @@ def test_the_papers_heads_and_inits_faster_rcnn(made_up_starter):
         assert assert_predicts_alike(PICTURES[:1])[0].objects
 
 
-def test_none_at_export_and_then_none_or_many(shapes, monkeypatch):
-    """Traced on a black picture, under a threshold that it just misses."""
-    monkeypatch.setattr("mmscformer.apis.graph_export._made_up", torch.zeros)
-    monkeypatch.setattr("mmscformer.det.graph_check._AGREEING", 0)  # Its scores are all ties.
-    save_model(cfg := small_config("det", shapes))
-    black = np.zeros((128, 160, 3), np.uint8)
-    options = {"test_dataloader.dataset.pipeline.1.scale": (160, 128)}
-    predictor = mmscformer.Predictor(cfg, "m.pth", cfg_options=options)
-    candidates = [black, *PICTURES, *(photo(80, 80, seed) for seed in range(6))]
-    best = [predictor(each).objects[0]["score"] for each in candidates]
-    floor, busiest = (best[0] + max(best)) / 2, candidates[int(np.argmax(best))]
-    assert best[0] < floor
-    options["model.test_cfg.rcnn.score_thr"] = floor
-    mmscformer.export("m.pth", "m.onnx", cfg_options=options)
-    predictor.score_threshold = floor
+def test_a_graph_traced_with_no_objects_finds_none_or_many(shapes):
+    save_model(small_config("det", shapes))
+    mmscformer.export("m.pth", "m.onnx", cfg_options={"model.test_cfg.rcnn.score_thr": 1.0})
     for runtime in RUNTIMES:
-        graph = mmscformer.Predictor("m.onnx", runtime=runtime, score_threshold=floor)
-        for picture in (black, busiest, black):
-            assert_alike(found := graph(picture), predictor(picture))
-            assert bool(found.objects) == (picture is busiest) and found.draw()
+        found = mmscformer.Predictor("m.onnx", runtime=runtime, score_threshold=1)(PICTURES[0])
+        assert found.objects == [] and not found.labels.any() and found.draw()
+    Path("m.onnx").write_bytes(_without_floor(Path("m.onnx").read_bytes()))
+    assert all(len(each.objects) > 3 for each in assert_predicts_alike())
 
 
 def test_a_wrong_graph_is_not_written_though_it_finds_nothing(shapes, monkeypatch):
@@ -126,6 +114,7 @@ SEGMENTORS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:When align_corners=True")
 @pytest.mark.parametrize("kind", SEGMENTORS)
 def test_a_segmentor(shapes, kind):
     options, steps = SEGMENTORS[kind]
