@@ -89,6 +89,9 @@ def for_predicting(cfg: Mapping[str, Any]) -> dict[str, Any]:
     steps = [_step(each) for each in dataset["pipeline"] if not _loads_labels(each)]
     reading = {"white": int(dataset["white"])} if "white" in dataset else {}
     parts = {name: cfg[name] for name in ("model", "data_preprocessor") if cfg.get(name)}
+    if parts["model"].get("type") == "HardDistilledClassifier":  # Only training asks its teacher.
+        student = {k: v for k, v in parts["model"].items() if not k.startswith("teacher")}
+        parts["model"] = student | {"type": "ImageClassifier"}
     return {
         "default_scope": scope,
         **{name: _vetted(part, name, scope) for name, part in parts.items()},

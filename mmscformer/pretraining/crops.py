@@ -94,6 +94,8 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
             raise DataError(" ".join(["None of the pictures can be read.", *findings.notes]))
         self.paths = list(short_sides)
         self._cumulative_shares = shares and _cumulative_shares(self.paths, groups, shares)
+        # A resumed run compares this, and says if the shares have changed.
+        self.files_digest = repr(self._cumulative_shares) if shares else ""
         doubled = 32 * math.ceil(np.median(list(short_sides.values())) / 16)
         self.crop_size = crop_size or min(max_crop_size, max(64, doubled))
         self.min_share = min_share

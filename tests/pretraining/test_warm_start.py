@@ -83,6 +83,16 @@ def test_it_resumes_bit_for_bit_but_only_with_the_same_teacher(shapes):
     assert_same_tensors(saved("start.pth")["state_dict"], saved("whole.pth")["state_dict"])
 
 
+def test_resuming_with_other_shares_is_said(shapes, log):
+    images = [shapes / "images/train", shapes / "images/val"]
+    settings = dict(teacher=TEACHER, steps=4, batch_size=2, crop_size=64)
+    stop = {"custom_hooks": [dict(type="SameWarmStartHook"), fault("sigterm", 1)]}
+    with pytest.raises(TrainingStopped):
+        mmscformer.warm_start("xxs", images, "w.pth", shares=[3, 1], cfg_options=stop, **settings)
+    mmscformer.warm_start("xxs", images, "w.pth", shares=[1, 3], resume=True, **settings)
+    assert "The training data has changed" in log()
+
+
 def test_the_command_with_the_default_teacher_takes_a_configs_training_pictures(
     shapes, resnet18, capsys
 ):

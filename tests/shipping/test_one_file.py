@@ -27,6 +27,13 @@ def test_a_checkpoint_and_its_slim_form_predict_as_with_the_config(task, shapes)
         assert mmscformer.Predictor(name, score_threshold=0)(PICTURE).objects == expected.objects
 
 
+def test_a_distilled_classifier_needs_no_teacher():
+    taught = {"model.type": "HardDistilledClassifier", "model.teacher": "regnety_160.deit_in1k"}
+    save_model(cfg := small_config("cls", None, taught))
+    expected = mmscformer.Predictor(cfg, "m.pth")(PICTURE)
+    assert mmscformer.Predictor("m.pth")(PICTURE).objects == expected.objects
+
+
 def test_a_runs_slim_file_has_no_optimiser_or_path_and_keeps_its_threshold(shapes, capsys):
     mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}), work_dir="run")
     threshold = mmscformer.report("run").figures["score_threshold"]
