@@ -78,7 +78,7 @@ def test_predict_takes_the_threshold_of_that_checkpoint_alone(detector):
     predictor = mmscformer.Predictor(runner.config_copy, best, score_threshold="best")
     assert predictor.score_threshold == figures["score_threshold"] > 0
     with pytest.raises(ConfigError, match="mmscformer report"):
-        mmscformer.Predictor("any.py", runner.checkpoint_hook.last_ckpt, score_threshold="best")
+        mmscformer.Predictor(runner.checkpoint_hook.last_ckpt, score_threshold="best")
 
 
 def test_a_12_bit_picture_for_an_8_bit_model_is_named(detector, log):
