@@ -23,7 +23,12 @@ def shorten_console(logger: logging.Logger) -> None:
     """Keep mmengine's hundreds of opening lines in the log file, so that warnings get seen."""
     for handler in logger.handlers:
         if not isinstance(handler, logging.FileHandler):
-            handler.addFilter(lambda record: not str(record.msg).startswith(_FILE_ONLY))
+            handler.addFilter(_is_for_console)
+
+
+def _is_for_console(record: logging.LogRecord) -> bool:
+    text = str(record.msg)
+    return not (text.startswith(_FILE_ONLY) or text.endswith("its requires_grad=False"))
 
 
 @HOOKS.register_module()
