@@ -34,7 +34,7 @@ def render(
     environment.filters["count"] = "{:,}".format
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
     is_detector = verdict.threshold is not None
-    weakest_first = np.argsort(next(iter(verdict.scores.values())), kind="stable").tolist()
+    weakest_first = verdict.weakest_first
     shown = sorted(weakest_first[:_MOST_IN_MATRIX]) + [len(classes)] * is_detector
     text = template.render(
         verdict=verdict,

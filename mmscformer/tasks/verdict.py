@@ -48,6 +48,11 @@ class Verdict:
     def recall(self) -> np.ndarray:
         return self._of_classes(share(self.confusion.diagonal(), self.confusion.sum(axis=1)))
 
+    @property
+    def weakest_first(self) -> list[int]:
+        """The labels by their main score, then by recall, then by precision."""
+        return np.lexsort([self.precision, self.recall, next(iter(self.scores.values()))]).tolist()
+
     def _of_classes(self, values: np.ndarray) -> np.ndarray:
         return values if self.threshold is None else values[:-1]
 

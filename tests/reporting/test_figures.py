@@ -17,6 +17,7 @@ from mmscformer.det.judge import DetectorJudge
 from mmscformer.seg import CheckedSegDataset
 from mmscformer.seg.judge import SegmentorJudge
 from mmscformer.tasks.interface import Prediction
+from mmscformer.tasks.verdict import Verdict
 
 from ..cls.test_init import COLOURS, write_folders
 from ..det.test_reading import dataset
@@ -35,6 +36,13 @@ def assert_agrees(verdict, truth, predicted):
     precision, recall, _, counts = metrics.precision_recall_fscore_support(truth, predicted)
     ours = [verdict.precision, verdict.recall, verdict.counts]
     np.testing.assert_allclose(ours, [precision, recall, counts])
+
+
+def test_classes_with_mistakes_come_before_others_of_the_same_score():
+    confusion = np.diag([2, 2, 1, 2])
+    confusion[2, 1] = 1
+    verdict = Verdict("pictures", "", {}, {"AP": np.array([1, 1, 1, 0.9])}, confusion, [])
+    assert verdict.weakest_first == [3, 2, 1, 0]
 
 
 def test_a_segmentors_figures():

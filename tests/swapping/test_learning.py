@@ -51,7 +51,7 @@ def test_retinanet():
         model=dict(bbox_head=dict(num_classes=3)),
         classes=SHAPES,
         metric=dict(ann_file="data/val.json"),
-        steps=120,
+        steps=200,
     )
     assert scores["coco/bbox_mAP_50"] > 0.8
 
