@@ -72,7 +72,7 @@ def test_deeplabv3plus_at_stride_8():
         ),
         classes=["background", *SHAPES],
         metric=dict(type="IoUMetric"),
-        steps=80,
+        steps=400,
     )
     assert mmscformer.load_config("swapped.py").model.backbone.output_stride == 8
     assert scores["mIoU"] > 80
