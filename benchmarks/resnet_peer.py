@@ -1,20 +1,26 @@
 """Trains one of ``init``'s configs with ImageNet's ResNet-18 in place of our backbone.
 
-    python benchmarks/resnet_peer.py CONFIG STEPS WORK_DIR
+    python benchmarks/resnet_peer.py CONFIG WORK_DIR
 
-All else stays: data, heads, optimiser, precision, and what is frozen. Choose STEPS so that it takes
-as long as the config itself did. A stopped run goes on where it was.
+All else stays: data, heads, optimiser, precision, and what is frozen. It gets the steps that fit
+into the config's own time, found by timing both in turns. To go on with a stopped run, give the
+number that it printed as --steps.
 """
 
 import argparse
 import math
+import time
+from collections.abc import Callable
+from statistics import median
 
 import timm
 import torch
+from mmengine.config import Config
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 import mmscformer
+from mmscformer.scaffold.rehearsal import rehearsed_model, training_step
 
 
 @MODELS.register_module()
@@ -39,19 +45,34 @@ class PeerResNet18(nn.Module):
         return self
 
 
+def seconds(step: Callable[[], None]) -> float:
+    started = time.process_time()
+    step()
+    return time.process_time() - started
+
+
+def steps_in_equal_time(ours: Config, peer: Config) -> int:
+    with rehearsed_model(ours) as first, rehearsed_model(peer) as second:
+        steps = training_step(first, ours), training_step(second, peer)
+        ratios = [seconds(steps[0]) / seconds(steps[1]) for _ in range(12)][1:]
+    return math.ceil(ours.train_cfg.max_iters * median(ratios))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
-    parser.add_argument("steps", type=int)
     parser.add_argument("work_dir")
+    parser.add_argument("--steps", type=int)
     args = parser.parse_args()
     cfg = mmscformer.load_config(args.config)
     kept = {k: v for k, v in cfg.model.backbone.items() if k in ("frozen_stages", "norm_eval")}
     cfg.model.backbone = dict(type="PeerResNet18", **kept)
     cfg.model.neck.in_channels = [64, 128, 256, 512]
-    stretch = args.steps / cfg.train_cfg.max_iters
+    steps = args.steps or steps_in_equal_time(mmscformer.load_config(args.config), cfg)
+    print(f"ResNet-18 gets {steps} steps, for {cfg.train_cfg.max_iters} of ours.", flush=True)
+    stretch = steps / cfg.train_cfg.max_iters
     interval = math.ceil(stretch * cfg.train_cfg.val_interval)
-    cfg.train_cfg.update(max_iters=args.steps, val_interval=interval)
+    cfg.train_cfg.update(max_iters=steps, val_interval=interval)
     cfg.default_hooks.checkpoint.interval = interval
     cfg.param_scheduler[0].end = max(2, round(stretch * cfg.param_scheduler[0].end))
     mmscformer.train(cfg, work_dir=args.work_dir, resume=True)

@@ -62,7 +62,9 @@ def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
         for optimiser in optimisers:
             optimiser.step()
     torch.testing.assert_close(ours[2].weight.flatten(1), expected, atol=1e-4, rtol=0)
-    differing = [k for k, v in ours.state_dict().items() if not v.equal(theirs.state_dict()[k])]
+    differing = [
+        k for k, v in ours.state_dict().items() if not v.allclose(theirs.state_dict()[k], atol=1e-6)
+    ]
     assert differing == ["2.weight"]
 
 

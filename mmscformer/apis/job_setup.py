@@ -54,6 +54,7 @@ def job_config(
 
 def build_runner(cfg: Config) -> MMSCFormerRunner:
     runner = RUNNERS.build(cfg)
+    task_of(cfg).quicken_training(runner.bare_model)
     for hook in task_of(cfg).hooks:
         runner.register_hook(hook())
     for key, successor in _FROM_MMCV_1.items():

@@ -5,6 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .norms import NormFactory
+from .recompute import is_compiling
+
+
+def gelu(x: Tensor) -> Tensor:
+    """PyTorch's CPU kernel is several times slower on a channels-last map than on a flat one."""
+    if not x.is_cpu or is_compiling() or torch.jit.is_tracing() or x.is_contiguous():
+        return F.gelu(x)
+    pixels = x.permute(0, 2, 3, 1)
+    return F.gelu(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def depthwise_conv(width: int, kernel: tuple[int, int]) -> nn.Conv2d:
@@ -42,7 +51,7 @@ class Downsample(ConvNorm):
         super().__init__(in_channels, out_channels, 3, norm, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(super().forward(x))
+        return gelu(super().forward(x))
 
 
 class DropPath(nn.Module):

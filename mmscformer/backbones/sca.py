@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import ConvNorm
+from .layers import ConvNorm, gelu
 from .norms import NormFactory
+from .recompute import sparing_memory
 
 
 def _pool(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -72,8 +73,11 @@ class SpatialCoordinationAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         value = self.value(x)
-        mixed = self.mix(self.attention(x).to(value.dtype), value)
-        return self.proj(torch.addcmul(mixed, mixed, F.gelu(self.gate(value))))
+        return sparing_memory(self._gated, value, self.attention(x), self.gate(value))
+
+    def _gated(self, value: Tensor, attention: Tensor, gate: Tensor) -> Tensor:
+        mixed = self.mix(attention.to(value.dtype), value)
+        return self.proj(torch.addcmul(mixed, mixed, gelu(gate)))
 
     def mix(self, attention: Tensor, value: Tensor) -> Tensor:
         """Apply each head's matrix to its channels, keeping the map's memory layout."""

@@ -1,7 +1,12 @@
 """SFFN, the feed-forward half of every SCFormer block."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from .layers import gelu
+from .recompute import sparing_memory
+
+# Up to this width, the first conv is also cheap beside the maps that it makes.
+_NARROW = 160
 
 
 class SwitchableFeedForward(nn.Module):
@@ -17,7 +22,11 @@ class SwitchableFeedForward(nn.Module):
         self.reduce = nn.Conv2d(hidden, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.gelu(self.expand(x))
+        if self.expand.in_channels <= _NARROW:
+            return sparing_memory(lambda normed: self._finish(self.expand(normed)), x)
+        return sparing_memory(self._finish, self.expand(x))
+
+    def _finish(self, hidden: Tensor) -> Tensor:
         if self.depthwise is not None:
-            x = F.gelu(self.depthwise(x))
-        return self.reduce(x)
+            hidden = self.depthwise(gelu(hidden))
+        return self.reduce(gelu(hidden))

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -19,10 +20,14 @@ from ..weights.records import ArchRecord, InitialWeights
 from . import contract
 from .archs import resolve_arch
 from .norms import NormFactory, is_from_one_value_norm, norm_factory
-from .recompute import run_with_recompute
+from .recompute import is_compiling, run_with_recompute
 
 Stem = Callable[[Tensor], Tensor]
 _Self = TypeVar("_Self", bound="StagedBackbone")
+
+
+def _laid_out(layout: torch.memory_format, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous(memory_format=layout)
 
 
 class StagedBackbone(BaseModule):
@@ -54,6 +59,8 @@ class StagedBackbone(BaseModule):
     smallest_export: ClassVar[int]  # The side from which one traced graph serves every size.
     # Of the maps inside; see docs/speed.md. On torch 2.1 channels-last trains far slower.
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
+    # Compiled mmcv's RoIAlign misreads channels-last maps, and necks keep their input's layout.
+    output_format = torch.contiguous_format
     is_init: bool
     is_fused = False
     initial_weights: InitialWeights | None = None  # What ``init_cfg`` has loaded.
@@ -156,12 +163,17 @@ class StagedBackbone(BaseModule):
                 f"An input of shape {tuple(x.shape)} leaves BatchNorm one value a channel to train "
                 "on. Use a batch of 2 or more, a larger picture, or norm_cfg=dict(type='GN')."
             ) from error
-        # Compiled mmcv's RoIAlign misreads channels-last maps, and necks keep their input's layout.
-        outputs = [maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices]
+        outputs = [self._handed_out(maps[i]) for i in self.out_indices]
         if self.training and len(maps) > 1 and torch.is_grad_enabled():
             zero = self._zero_from_every_parameter(maps[self.num_stages - 1])
             outputs = [each.add_(zero) for each in outputs]
         return tuple(outputs)
+
+    def _handed_out(self, x: Tensor) -> Tensor:
+        if x.requires_grad and x.is_cpu and not (is_compiling() or torch.jit.is_tracing()):
+            # BatchNorm's backward pass is four times slower on a gradient in another layout.
+            x.register_hook(partial(_laid_out, self.memory_format))
+        return x.clone(memory_format=self.output_format)
 
     def _zero_from_every_parameter(self, deepest: Tensor) -> Tensor:
         """Gives a gradient to what only an unread map depends on: DDP waits for every one."""

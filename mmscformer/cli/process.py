@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..process.crowding import sharing_cores
+
 # The stock stack's warnings about itself, on which a user cannot act.
 _STACK_NOISE = (
     "pkg_resources is deprecated",
@@ -32,7 +34,8 @@ def command_process() -> Iterator[None]:
         warnings.filterwarnings("ignore", message)
     # Not after an error: NCCL would wait for ranks that are waiting for this one.
     try:
-        yield
+        with sharing_cores():
+            yield
     except SystemExit:
         _leave_process_group()
         raise

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .op_tools import precise, write_gradients
 from .refusal import unsupported
+from .roi_gradient import can_be_sparse, roi_align_gradient
 
 __all__ = [
     "ms_deform_attn_backward",
@@ -82,10 +83,15 @@ def roi_align_backward(
     if pool_mode != _AVERAGE_POOLING:
         raise unsupported("roi_align with pool_mode='max'")
     grad_output = precise(grad_output)
+    rois = rois.to(grad_output.dtype)
+    if can_be_sparse(rois, grad_input.shape, spatial_scale):
+        settings = grad_input.shape, spatial_scale, sampling_ratio, aligned
+        grad_input.copy_(roi_align_gradient(grad_output, rois, *settings))
+        return
     # The kernel behind torchvision's own autograd; going through that would repeat the forward.
     gradient = torch.ops.torchvision._roi_align_backward(
         grad_output,
-        rois.to(grad_output.dtype),
+        rois,
         spatial_scale,
         aligned_height,
         aligned_width,

@@ -10,6 +10,7 @@ from .judge import DetectorJudge
 from .large_pictures import LargePicturesHook
 from .metric import CheckedCocoMetric
 from .mixing import check_mixing
+from .quick_training import quicken_training
 from .resizing import CentredResize
 from .roi_extractor import Float32RoIExtractor
 from .synthetic import made_up_batches, synthetic_sample
@@ -50,5 +51,6 @@ TASK = Task(
     draw_sample=draw_sample,
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,
+    quicken_training=quicken_training,
     hooks=[LargePicturesHook],
 )

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from mmdet.evaluation import CocoMetric
 from mmdet.models import FCNMaskHead
-from mmdet.models.task_modules import BboxOverlaps2D
 from mmengine.evaluator import Evaluator
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -18,8 +17,6 @@ from torch import Tensor, nn
 
 from ..data import rle
 from . import lazy_masks
-
-_PAIRS_AT_ONCE = 2**21
 
 
 def encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
@@ -56,32 +53,9 @@ def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None
             del head._predict_by_feat_single
 
 
-class _OverlapsByRows(BboxOverlaps2D):
-    """The parent holds about nine numbers for each pair of an object and an anchor."""
-
-    def __call__(
-        self, ours: Any, theirs: Any, mode: str = "iou", is_aligned: bool = False
-    ) -> Tensor:
-        overlaps = super().__call__
-        if is_aligned or len(ours) * len(theirs) <= _PAIRS_AT_ONCE or ours.dim() != 2:
-            return overlaps(ours, theirs, mode, is_aligned)
-        step = max(1, _PAIRS_AT_ONCE // len(theirs))
-        result = overlaps(ours[:1], theirs, mode).new_empty(len(ours), len(theirs))
-        for start in range(0, len(ours), step):
-            result[start : start + step] = overlaps(ours[start : start + step], theirs, mode)
-        return result
-
-
 class LargePicturesHook(Hook):
     def __init__(self) -> None:
         self._patches = ExitStack()
-
-    def before_train(self, runner: Runner) -> None:
-        for module in runner.model.modules():
-            assigner: Any = getattr(module, "assigner", None)
-            stock: Any = getattr(assigner, "iou_calculator", None)
-            if type(stock) is BboxOverlaps2D:
-                assigner.iou_calculator = _OverlapsByRows(stock.scale, stock.dtype)
 
     def before_val_epoch(self, runner: Runner) -> None:
         self._patch(runner, runner.val_evaluator)

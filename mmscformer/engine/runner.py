@@ -26,6 +26,7 @@ from ..config.models import bad_model_explained, check_neck_fits
 from ..config.reading import escape_templates
 from ..errors import ConfigError
 from ..files import atomic_write, json_that, refuse_foreign, sole_use_of
+from ..optim.adamw import with_our_adamw
 from ..optim.layer_decay import StagedLayerDecay, is_stock_layer_decay
 from ..optim.precision import SafeAmpOptimWrapper
 from ..process.signals import shielded
@@ -203,7 +204,7 @@ class MMSCFormerRunner(OpenRunner):
         is_for_others = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
         if is_for_others and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
-        return super().build_optim_wrapper(_with_our_type(optim_wrapper))
+        return super().build_optim_wrapper(with_our_adamw(_with_our_type(optim_wrapper)))
 
     def dump_config(self) -> None:
         """Copy the config into the work directory, once a training run is sure to start."""

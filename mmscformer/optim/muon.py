@@ -12,6 +12,7 @@ import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
+from .adamw import AdamW
 from .precision import cpu_has_bfloat16
 
 # Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
@@ -50,7 +51,7 @@ def _is_matrix(parameter: Tensor) -> bool:
 
 
 @OPTIMIZERS.register_module()
-class MuonWithAdamW(torch.optim.AdamW):
+class MuonWithAdamW(AdamW):
     """Muon for convs and linear layers with 8 or more inputs and outputs; AdamW for the rest.
 
     Muon's updates are scaled to the size of AdamW's, so one ``lr`` and ``weight_decay`` serve both.
@@ -73,23 +74,20 @@ class MuonWithAdamW(torch.optim.AdamW):
         torch.optim.Optimizer.__setstate__(self, state)
         for group in self.param_groups:  # Another PyTorch may have had fewer settings.
             group.update({**self.defaults, **group})
+        self._lay_out_state()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        everything = [group["params"] for group in self.param_groups]
         by_shape: dict[object, list[tuple[Tensor, dict[str, Any]]]] = defaultdict(list)
-        try:
-            for group in self.param_groups:
-                for each in filter(_is_matrix, group["params"]):
-                    if each.grad is not None:
-                        by_shape[each.shape, each.device].append((each, group))
-                group["params"] = [each for each in group["params"] if not _is_matrix(each)]
-            super().step()
-        finally:
-            for group, parameters in zip(self.param_groups, everything, strict=True):
-                group["params"] = parameters
+        others = []
+        for group in self.param_groups:
+            for each in filter(_is_matrix, group["params"]):
+                if each.grad is not None:
+                    by_shape[each.shape, each.device].append((each, group))
+            others.append({**group, "params": [p for p in group["params"] if not _is_matrix(p)]})
+        self._step_groups(others)
         for alike in by_shape.values():
             directions = [self._direction(each, group["betas"][0]) for each, group in alike]
             updates = orthogonalised(

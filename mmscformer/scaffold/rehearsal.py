@@ -17,6 +17,8 @@ from mmengine.registry import DefaultScope
 from ..compat.device import device_kind
 from ..engine.datasets import build_dataset
 from ..loading.from_config import build_model, quiet_log
+from ..optim.adamw import with_our_adamw
+from ..tasks import task_of
 from ..weights import Checkpoint, transfer
 from ..weights.whole_model import state_for
 
@@ -52,23 +54,29 @@ def take_from(earlier: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
     return account
 
 
-def time_training(model: BaseModel, cfg: Config) -> Pace:
-    model.to(device_kind())
-    optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
-    training, validation = (build_dataset(cfg[f"{s}_dataloader"].dataset) for s in ("train", "val"))
-    draw = np.random.default_rng(0).integers
+def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
+    """Each call loads a random batch and trains on it."""
+    model.to(device_kind()).train()
+    task_of(cfg).quicken_training(model)
+    optimiser = build_optim_wrapper(model, with_our_adamw(cfg.optim_wrapper))
+    training, draw = build_dataset(cfg.train_dataloader.dataset), np.random.default_rng(0).integers
 
     def step() -> None:
         chosen = draw(len(training), size=cfg.train_dataloader.batch_size).tolist()
         logs = model.train_step(pseudo_collate([training[i] for i in chosen]), optimiser)
         logs["loss"].item()  # Waits for a GPU.
 
+    return step
+
+
+def time_training(model: BaseModel, cfg: Config) -> Pace:
+    validation, draw = build_dataset(cfg.val_dataloader.dataset), np.random.default_rng(0).integers
+
     @torch.no_grad()
     def validate() -> None:
         model.val_step(pseudo_collate([validation[int(draw(len(validation)))]]))[0].cpu()
 
-    model.train()
-    step_seconds = _median_seconds(step, _STEPS)
+    step_seconds = _median_seconds(training_step(model, cfg), _STEPS)
     model.eval()
     return Pace(step_seconds, len(validation) * _median_seconds(validate, _PICTURES))
 

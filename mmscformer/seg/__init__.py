@@ -6,6 +6,7 @@ from .dataset import CheckedADE20KDataset, CheckedSegDataset
 from .exporting import exportable, graph_notes
 from .inference import draw_sample, predict_batch, predict_picture, record_prediction
 from .judge import SegmentorJudge
+from .quick_training import quicken_training
 from .resizing import CentredResize
 from .synthetic import made_up_batches, synthetic_sample
 
@@ -34,4 +35,5 @@ TASK = Task(
     exportable=exportable,
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,
+    quicken_training=quicken_training,
 )

@@ -84,6 +84,7 @@ class Task:
         record_prediction: Puts a Prediction into a test sample, as the model would have.
         shown_names: From the classes to the names that predictions give them.
         name: What its models are called.
+        quicken_training: Gives a model, on its device, quicker parts with the same results.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
@@ -106,3 +107,4 @@ class Task:
     record_prediction: Callable[[BaseDataElement, Prediction], None] | None = None
     shown_names: Callable[[Sequence[str]], Sequence[str]] = lambda classes: classes
     name: str = ""
+    quicken_training: Callable[[BaseModel], None] = lambda model: None

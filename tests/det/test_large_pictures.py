@@ -12,7 +12,7 @@ from pycocotools import mask as mask_utils
 
 import mmscformer
 from mmscformer.data import rle
-from mmscformer.det import large_pictures, lazy_masks
+from mmscformer.det import large_pictures, lazy_masks, overlaps
 from mmscformer.det.formats.coco_reader import CocoSource, read_coco
 
 from ..helpers import assert_same_tensors, config, saved, tiny_config
@@ -50,7 +50,7 @@ def test_training_and_scores_are_the_same_either_way(shapes, monkeypatch):
 
     plain = run("plain")
     monkeypatch.setattr(lazy_masks, "LARGE_BYTES", 0)
-    monkeypatch.setattr(large_pictures, "_PAIRS_AT_ONCE", 1)
+    monkeypatch.setitem(overlaps._PAIRS_AT_ONCE, True, 1)
     encode, calls = large_pictures.encoded, []
     monkeypatch.setattr(large_pictures, "encoded", lambda mask: calls.append(1) or encode(mask))
     assert run("thrifty") == plain and len(calls) == len(plain) == 15
