@@ -44,7 +44,8 @@ def serve(arguments: list[str]) -> None:
 
 def start(run: str, work_dir: str) -> subprocess.Popen[str]:
     words = shlex.split(run)
-    paths = dict(("PYTHONPATH", word[1:]) for word in words if word.startswith("@"))
+    checkouts = [word[1:] for word in words if word.startswith("@")]
+    paths = {"PYTHONPATH": os.pathsep.join(checkouts)} if checkouts else {}
     arguments = [word for word in words if not word.startswith("@")]
     command = [sys.executable, __file__, "--serve", *arguments, "--work-dir", work_dir]
     pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
