@@ -21,9 +21,8 @@ from . import measuring
 from .choices import CPU_RUNTIMES, CUDA_RUNTIMES, DTYPES, TRAINING_RUNTIMES
 from .contenders import Backbone, Setting, build_contender
 from .peers import GROUPS
-from .report import BenchmarkReport
+from .report import BenchmarkReport, Row
 
-Row = dict[str, Any]
 _DEFAULT_SIDE = 512
 
 
@@ -171,6 +170,7 @@ def _race(
     for row in rows:
         row["floor_ms"] = setting.batch * row["macs"] / macs_per_ms
         if "latency_ms" in row:
+            row["over_floor"] = row["latency_ms"] / row["floor_ms"]
             row["pictures_per_s"] = 1000 * setting.batch / row["latency_ms"]
     return rows
 

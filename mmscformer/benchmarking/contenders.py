@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,12 @@ from ..loading.from_timm import is_timm_name
 from ..loading.ours_or_timm import names_config
 from ..tasks import task_of
 from . import peers
-from .measuring import Call, time_ms
+from .measuring import Call, interleaved
 
 Forward = Callable[..., Any]
 _SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
 _LAYOUTS = (torch.channels_last, torch.contiguous_format)
+_ROUNDS_TO_CHOOSE = 3
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,18 @@ class Backbone:
                 self._graphs = {setting: to_onnx(self.optimised(), pictures)}
             session, pixels = _SESSIONS[runtime](self._graphs[setting]), pictures.numpy()
             return lambda: session(pixels)
-        model = self.plain() if runtime == "plain" else self.optimised()
-        model.to(setting.device, setting.dtype)
-        if runtime != "plain":
-            pictures = self._choose_layout(model, pictures)
+        if runtime == "plain":
+            model = self.plain().to(setting.device, setting.dtype)
+        else:
+            model, pictures = self._fastest_form(runtime, pictures)
         forward: Forward = model
         if runtime.startswith("compile"):
             forward = _compiled(model, pictures, runtime == "compile-graphs")
         call = torch.no_grad()(lambda: forward(pictures))
         return _captured(call) if runtime == "cuda-graphs" else call
 
-    def _choose_layout(self, model: nn.Module, pictures: Tensor) -> Tensor:
-        return pictures.contiguous(memory_format=torch.channels_last)
+    def _fastest_form(self, runtime: str, pictures: Tensor) -> tuple[nn.Module, Tensor]:
+        return self.optimised().to(pictures), pictures.contiguous(memory_format=torch.channels_last)
 
     def training(self, runtime: str, setting: Setting, with_cp: bool) -> Call:
         """Forward, backward and an AdamW step."""
@@ -116,26 +118,36 @@ class Backbone:
 
 
 class Peer(Backbone):
-    """One of timm's: reparameterised, with its norms folded, in the faster layout."""
+    """One of timm's: reparameterised, with its norms folded, in the fastest form that we find."""
 
     def counts(self, size: tuple[int, int]) -> tuple[int, int]:
         return Backbone(self.name, peers.reparameterised(self.model)).counts(size)
 
-    def optimised(self) -> nn.Module:
+    def _example(self) -> Tensor:
         cfg: Any = self.model.pretrained_cfg
-        example = torch.randn(1, *(cfg["input_size"] if cfg["fixed_input_size"] else (3, 64, 64)))
-        return peers.with_norms_folded(peers.reparameterised(self.model), example)
+        return torch.randn(1, *(cfg["input_size"] if cfg["fixed_input_size"] else (3, 64, 64)))
+
+    def optimised(self) -> nn.Module:
+        return peers.with_norms_folded(peers.reparameterised(self.model), self._example())
 
     @torch.no_grad()
-    def _choose_layout(self, model: nn.Module, pictures: Tensor) -> Tensor:
-        def best_time(layout: torch.memory_format) -> float:
-            model.to(memory_format=layout)
-            laid_out = pictures.contiguous(memory_format=layout)
-            return min(time_ms(lambda: model(laid_out), pictures.device) for _ in range(3))
-
-        layout = min(_LAYOUTS, key=best_time)
-        model.to(memory_format=layout)
-        return pictures.contiguous(memory_format=layout)
+    def _fastest_form(self, runtime: str, pictures: Tensor) -> tuple[nn.Module, Tensor]:
+        models = [self.optimised()]
+        if runtime == "eager" and pictures.is_cpu:
+            models.append(peers.with_fused_convs(models[0], self._example()))
+        forms = [
+            (
+                copy.deepcopy(model).to(pictures).to(memory_format=layout),
+                pictures.contiguous(memory_format=layout),
+            )
+            for model in models
+            for layout in _LAYOUTS
+        ]
+        calls = {place: partial(*form) for place, form in enumerate(forms)}
+        times, errors = interleaved(calls, pictures.device, _ROUNDS_TO_CHOOSE)
+        if not times:
+            raise errors[0]
+        return forms[min(times, key=times.__getitem__)]
 
     def _for_training(self, model: nn.Module, runtime: str, with_cp: bool) -> Forward:
         model.to(memory_format=_training_layout(runtime))
@@ -159,7 +171,7 @@ class WholeModel(Backbone):
         self.scope = trained.cfg.get("default_scope")
         if (make_sample := task_of(trained.cfg).synthetic_sample) is None:
             raise ConfigError(f"{config} is no detector, segmentor or classifier.")
-        self.make_sample = make_sample
+        self.make_sample, self.task = make_sample, task_of(trained.cfg)
         if checkpoint is None:  # Random weights find nothing, and the mask head would not run.
             for name, parameter in self.model.named_parameters():
                 if name.endswith("fc_cls.bias"):
@@ -200,6 +212,8 @@ class WholeModel(Backbone):
         return call
 
     def _loss(self, model: BaseModel, runtime: str, setting: Setting) -> Callable[[], Tensor]:
+        if runtime != "plain":
+            self.task.quicken_training(model)
         batch = self._batch(setting.size, setting.batch)
         if getattr(model.data_preprocessor, "size", None):  # mmseg's crop size.
             model.data_preprocessor.size = setting.size

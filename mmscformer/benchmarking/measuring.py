@@ -18,6 +18,7 @@ from ..data.progress import with_progress
 Call = Callable[[], object]
 Key = TypeVar("Key")
 _TURN_MS = 100  # A quick model is called several times in its turn.
+_SETTLING_MS = 1000  # What the turn before left in the caches does not count in a longer call.
 _MATRIX_MS = 20  # Long enough for the cost of a call not to count.
 
 
@@ -43,7 +44,8 @@ def interleaved(
 ) -> tuple[dict[Key, tuple[float, float, float]], dict[Key, Exception]]:
     """Each warmed-up call's quartiles in ms, or its error.
 
-    The calls take turns, so that a slow spell of the machine hits them all.
+    The calls take turns, so that a slow spell of the machine hits them all. A turn opens with an
+    untimed call, in which the last runtime's threads stop spinning and the caches fill.
     """
     counts = dict.fromkeys(calls, 1)
     times: dict[Key, list[float]] = {key: [] for key in calls}
@@ -51,6 +53,8 @@ def interleaved(
     for _ in with_progress(range(rounds), "Timing"):
         for key in list(times):
             try:
+                if min(times[key], default=0) < _SETTLING_MS:
+                    calls[key]()
                 times[key].append(time_ms(calls[key], device, counts[key]))
                 counts[key] = max(1, round(_TURN_MS / times[key][-1]))
             except RuntimeError as error:  # Out of memory, now that all the models are loaded.

@@ -1,6 +1,7 @@
 """The models that the paper compares with, from timm, made as fast as they go."""
 
 import copy
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..deploy.folding import Kernel, affine_of, is_foldable
+from ..deploy.fused_conv import FusedConv
 from ..errors import ConfigError
 from ..extras import require
 
@@ -42,10 +44,9 @@ def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
     Neighbours are found by watching one call. If that changes the result, none is folded.
     """
     folded = copy.deepcopy(model)
-    names = {module: name for name, module in folded.named_modules()}
     done = set()
     merged: Any
-    for first, second in _neighbours(folded, example):
+    for first, second in _neighbours(folded, example, (nn.Conv2d, nn.BatchNorm2d)):
         if type(first) is nn.Conv2d and is_foldable(second):
             conv, norm, merged = first, second, fuse_conv_bn_eval(first, second)
         elif type(first) is nn.BatchNorm2d and first not in done and _is_pointwise(second):
@@ -54,30 +55,79 @@ def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
             continue
         conv.weight, conv.bias = (nn.Parameter(t.float()) for t in (merged.weight, merged.bias))
         done.add(norm)
-        parent, _, name = names[norm].rpartition(".")
         # timm's BatchNormAct2d holds its activation.
-        setattr(folded.get_submodule(parent), name, getattr(norm, "act", nn.Identity()))
-    pairs = zip(folded(example), model(example), strict=True)
-    return folded if all((a - b).norm() <= 1e-3 * b.norm() for a, b in pairs) else model
+        _replace(folded, norm, getattr(norm, "act", nn.Identity()))
+    return folded if _agree(folded, model, example) else model
+
+
+class _ConvReLU(FusedConv):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._activation = ("relu", [], "")
+
+    def _step_by_step(self, x: Tensor, shortcut: Tensor | None) -> Tensor:
+        return super()._step_by_step(x, shortcut).relu_()
+
+
+@torch.no_grad()
+def with_fused_convs(model: nn.Module, example: Tensor) -> nn.Module:
+    """A copy in which each conv, with the GELU or ReLU after it, is one of ``fuse``'s calls."""
+    fused = copy.deepcopy(model)
+    gelus = nn.GELU, require("timm.layers").GELU
+    followers = dict(_neighbours(fused, example, (nn.Conv2d, nn.ReLU, *gelus)))
+    for conv in filter(_keeps_size, list(fused.modules())):
+        kernel, after = Kernel.of(conv), followers.get(conv)
+        weights = kernel.weight.float(), kernel.bias.float()
+        kind = _ConvReLU if isinstance(after, nn.ReLU) else FusedConv
+        gelu = isinstance(after, gelus)
+        _replace(fused, conv, kind(*weights, kernel.stride, kernel.groups, gelu, kernel.dilation))
+        if after and (gelu or kind is _ConvReLU):
+            _replace(fused, after, nn.Identity())
+    return fused if _agree(fused, model, example) else model
+
+
+def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    parent, _, name = next(n for n, each in model.named_modules() if each is old).rpartition(".")
+    setattr(model.get_submodule(parent), name, new)
+
+
+def _agree(changed: nn.Module, model: nn.Module, example: Tensor) -> bool:
+    pairs = zip(changed(example), model(example), strict=True)
+    return all((a - b).norm() <= 1e-3 * b.norm() for a, b in pairs)
+
+
+def _keeps_size(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and layer.padding == tuple(layer.dilation[0] * (side // 2) for side in layer.kernel_size)
+        and len(set(layer.stride)) == 1
+    )
 
 
 def _is_pointwise(layer: nn.Module) -> bool:
     return type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.groups == 1
 
 
-def _neighbours(model: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:
-    """Pairs of convs and norms where the second, and no other, reads the first's output."""
-    makers: dict[int, tuple[nn.Module, Tensor]] = {}  # The tensor is held, so its id stays unique.
+def _neighbours(
+    model: nn.Module, example: Tensor, kinds: tuple[type, ...]
+) -> list[tuple[Any, Any]]:
+    """Pairs of layers of these kinds, where the second, and no other, reads the first's output."""
+    # The tensor is held, so its id stays unique. Its version tells of a shortcut added in place.
+    makers: dict[int, tuple[nn.Module, Tensor, int]] = {}
     readers: dict[nn.Module, list[nn.Module]] = {}
 
-    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if id(inputs[0]) in makers:
-            readers.setdefault(makers[id(inputs[0])][0], []).append(module)
-        makers[id(output)] = module, output
+    def note_reader(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        maker, _, version = makers.get(id(inputs[0]), (None, None, None))
+        if maker and version == inputs[0]._version:
+            readers.setdefault(maker, []).append(module)
 
-    layers = [m for m in model.modules() if isinstance(m, nn.Conv2d | nn.BatchNorm2d)]
-    handles = [layer.register_forward_hook(watch) for layer in layers]
-    model(example)
-    for handle in handles:
-        handle.remove()
+    def note_maker(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        makers[id(output)] = module, output, output._version
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, kinds):
+                hooks.enter_context(layer.register_forward_pre_hook(note_reader))
+                hooks.enter_context(layer.register_forward_hook(note_maker))
+        model(example)
     return [(maker, each[0]) for maker, each in readers.items() if len(each) == 1]

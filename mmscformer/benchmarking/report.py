@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from ..backbones import BACKBONES
@@ -12,24 +13,57 @@ from ..data.drawing import SIGNATURE
 from ..data.tables import format_table
 from .peers import GROUPS
 
+Row = dict[str, Any]
 # Each column's key, unit and format.
 _COLUMNS = {
     "M params": ("parameters", 1e6, ".1f"),
     "GMACs": ("macs", 1e9, ".2f"),
     "ms": ("latency_ms", 1, ".1f"),
+    "quartiles": ("latency_quartiles_ms", 1, ".1f"),
     "floor ms": ("floor_ms", 1, ".1f"),
+    "/ floor": ("over_floor", 1, ".2f"),
     "/ best peer": ("over_fastest_peer", 1, ".2f"),
     "pictures/s": ("pictures_per_s", 1, ".1f"),
     "peak MB": ("latency_memory_mb", 1, ".0f"),
     "train ms": ("training_ms", 1, ".0f"),
+    "train quartiles": ("training_quartiles_ms", 1, ".0f"),
     "train MB": ("training_memory_mb", 1, ".0f"),
 }
+_OF_A_PATH = (
+    *("model", "runtime", "size", "batch", "dtype", "parameters", "macs"),
+    *("latency_ms", "latency_quartiles_ms", "floor_ms", "over_floor"),
+)
 _OURS, _OTHERS = "#d1495b", "#7f8c99"
 
 
-def _setting(row: dict[str, Any]) -> str:
+def _race(row: Row) -> str:
     height, width = row["size"]
-    return f"{height}x{width}, batch {row['batch']}, {row['dtype']}, {row['runtime']}"
+    return f"{height}x{width}, batch {row['batch']}, {row['dtype']}"
+
+
+def _setting(row: Row) -> str:
+    return f"{_race(row)}, {row['runtime']}"
+
+
+def _compare_with_peers(rows: list[Row]) -> None:
+    times = {row["model"]: row["latency_ms"] for row in rows if "latency_ms" in row}
+    for row in rows:
+        _, peers = GROUPS.get(row["model"], (0, ()))
+        if peers and all(name in times for name in (row["model"], *peers)):
+            row["over_fastest_peer"] = row["latency_ms"] / min(times[p] for p in peers)
+
+
+def _table(rows: list[Row], names_runtimes: bool = False) -> str:
+    def cell(row: Row, key: str, unit: float, form: str) -> str:
+        values = row.get(key, [])
+        return " to ".join(f"{each / unit:{form}}" for each in np.atleast_1d(values))
+
+    shown = {name: c for name, c in _COLUMNS.items() if any(c[0] in row for row in rows)}
+    words = ["model", *["runtime"] * names_runtimes]
+    lines = [
+        [*(row[word] for word in words), *(cell(row, *c) for c in shown.values())] for row in rows
+    ]
+    return format_table([*words, *shown], lines)
 
 
 @dataclass
@@ -40,18 +74,27 @@ class BenchmarkReport:
     torch: str
     with_cp: bool = False
     device_type: str = "cpu"
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
 
-    def add(self, rows: list[dict[str, Any]]) -> None:
+    def add(self, rows: list[Row]) -> None:
         """Take one race's rows."""
         for runtime in dict.fromkeys(row["runtime"] for row in rows):
             same = [row for row in rows if row["runtime"] == runtime]
-            times = {row["model"]: row["latency_ms"] for row in same if "latency_ms" in row}
-            for row in same:
-                _, peers = GROUPS.get(row["model"], (0, ()))
-                if peers and all(name in times for name in (row["model"], *peers)):
-                    row["over_fastest_peer"] = row["latency_ms"] / min(times[p] for p in peers)
+            _compare_with_peers(same)
             self.rows += same
+
+    @property
+    def fastest_paths(self) -> list[Row]:
+        """Each model's row with the lowest median, compared with its peers' rows of that kind."""
+        paths: list[Row] = []
+        for _, rows in groupby(self.rows, _race):
+            best: dict[str, Row] = {}
+            for row in filter(lambda row: "latency_ms" in row, rows):
+                if row["latency_ms"] <= best.get(row["model"], row)["latency_ms"]:
+                    best[row["model"]] = {key: row[key] for key in _OF_A_PATH if key in row}
+            _compare_with_peers(list(best.values()))
+            paths += best.values()
+        return paths
 
     @property
     def failures(self) -> list[str]:
@@ -64,18 +107,11 @@ class BenchmarkReport:
 
     def __str__(self) -> str:
         parts = [f"{self.device}; PyTorch {self.torch}"]
-        for setting, group in groupby(self.rows, _setting):
-            rows = list(group)
-            shown = {name: c for name, c in _COLUMNS.items() if any(c[0] in row for row in rows)}
-            lines = [
-                [row["model"]]
-                + [
-                    f"{row[k] / unit:{form}}" if k in row else ""
-                    for k, unit, form in shown.values()
-                ]
-                for row in rows
-            ]
-            parts.append(f"{setting}\n{format_table(['model', *shown], lines)}")
+        for setting, rows in groupby(self.rows, _setting):
+            parts.append(f"{setting}\n{_table(list(rows))}")
+        if len({row["runtime"] for row in self.rows}) > 1:
+            for race, rows in groupby(self.fastest_paths, _race):
+                parts.append(f"{race}: each model's fastest path\n{_table(list(rows), True)}")
         return "\n\n".join([*parts, *(f"failed: {each}" for each in self.failures)])
 
     def plot(self, path: Path) -> None:

@@ -12,6 +12,7 @@ import mmscformer
 from mmscformer.benchmarking import BenchmarkReport, measuring, peers
 from mmscformer.cli import main
 from mmscformer.deploy.counting import count_macs
+from mmscformer.deploy.fused_conv import FusedConv
 from mmscformer.errors import ConfigError
 
 from ..helpers import randomise, relative_error, tiny_config
@@ -35,7 +36,8 @@ def test_peak_memory_by_hand():
 
 def test_models_take_turns_and_the_median_is_given(monkeypatch):
     order, clock = [], [0.0]
-    durations = {"a": iter([0.3, 0.9, 0.2]), "b": iter([0.5, 0.5, 0.5])}
+    # Each turn opens with a call that does not count, but for a model that takes over a second.
+    durations = {"a": iter([7, 0.3, 7, 0.9, 7, 0.2]), "b": iter([7, 1.5, 1.5, 1.5])}
 
     def call(name):
         order.append(name)
@@ -43,8 +45,8 @@ def test_models_take_turns_and_the_median_is_given(monkeypatch):
 
     monkeypatch.setattr(measuring.time, "perf_counter", lambda: clock[0])
     times, _ = measuring.interleaved({name: lambda n=name: call(n) for name in "ab"}, CPU, 3)
-    assert "".join(order) == "ababab"
-    assert times == {"a": pytest.approx((250, 300, 600)), "b": pytest.approx((500,) * 3)}
+    assert "".join(order) == "aabbaabaab"
+    assert times == {"a": pytest.approx((250, 300, 600)), "b": pytest.approx((1500,) * 3)}
 
 
 def test_the_ratio_is_to_the_fastest_peer_in_the_same_runtime():
@@ -61,6 +63,28 @@ def test_the_ratio_is_to_the_fastest_peer_in_the_same_runtime():
     assert [row["over_fastest_peer"] for row in report.rows[::3]] == [0.9, 1.5]
 
 
+def test_the_headline_is_fastest_path_against_fastest_path():
+    times = {"eager": (50, 100, 120), "openvino": (60, 80, 40)}
+    names = ("scformer_l", "poolformer_s36", "fastvit_sa36")
+    report = BenchmarkReport("cpu", "2")
+    for dtype, share in (("float32", 1), ("bfloat16", 0.5)):
+        race = dict(size=(8, 8), batch=1, dtype=dtype)
+        report.add(
+            [
+                dict(race, model=name, runtime=runtime, latency_ms=share * times[runtime][i])
+                for i, name in enumerate(names)
+                for runtime in times
+            ]
+        )
+    paths = report.fastest_paths
+    assert [row["runtime"] for row in paths] == ["eager", "openvino", "openvino"] * 2
+    assert [(row["latency_ms"], row["over_fastest_peer"]) for row in paths[::3]] == [
+        (50, 1.25),
+        (25, 1.25),
+    ]
+    assert str(report).count("each model's fastest path") == 2
+
+
 @pytest.mark.parametrize("name", ["resnet18", "swiftformer_xs", "fastvit_t8"])
 def test_peers_lose_their_norms_and_keep_their_function(name):
     model = randomise(peers.build_peer(name)).eval()
@@ -68,6 +92,10 @@ def test_peers_lose_their_norms_and_keep_their_function(name):
     assert not any(isinstance(module, nn.BatchNorm2d) for module in fast.modules())
     with torch.no_grad():
         assert relative_error(fast(x := torch.randn(1, 3, 96, 96)), model(x)) < 1e-3
+        fused = peers.with_fused_convs(fast, torch.randn(1, 3, 64, 64))
+        assert relative_error(fused(x), model(x)) < 1e-3
+    convs = [module for module in fused.modules() if isinstance(module, FusedConv)]
+    assert any(conv._activation[0] != "none" for conv in convs)
 
 
 def test_the_command_writes_a_table_json_and_a_plot(capsys):
