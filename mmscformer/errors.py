@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable
 
+NO_MIXED_PRECISION = (
+    "--amp needs a CUDA GPU, or a CPU with bfloat16 instructions, and this device has neither. "
+    "Leave it out. For speed on a CPU, try `mmscformer export --int8`."
+)
+
 
 class UserError(Exception):
     """A mistake in the input or the set-up. The message says what, where, and the remedy."""

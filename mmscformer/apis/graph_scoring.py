@@ -21,8 +21,10 @@ from ..tasks import task_of
 from ..weights import Checkpoint
 
 
-def score_graph(cfg: Config, path: PathLike, runtime: str | None) -> dict[str, Any]:
-    graph, task = OnnxBackend(path, runtime, 1, None), task_of(cfg)
+def score_graph(
+    cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
+) -> dict[str, Any]:
+    graph, task = OnnxBackend(path, runtime, 1, None, amp=amp), task_of(cfg)
     if graph.task != task.name or task.record_prediction is None:
         raise ConfigError(f"{path} is a {graph.task}, and the config is not for one.")
     task.settle_classes(cfg, Checkpoint(str(path), {"meta": {"classes": graph.classes}}))

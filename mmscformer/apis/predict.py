@@ -2,8 +2,10 @@
 
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from ..inference.coco_ids import read_ids
 from ..inference.model_file import config_and_model
 from ..inference.output_folder import OutputFolder
 from ..inference.predictor import Predictor
+from ..inference.streams import MOST_STREAMS, batches_of, in_order
 from ..inference.video import predict_video
 from ..process.signals import StopRequest
 from ..results.prediction import Prediction
@@ -52,7 +55,8 @@ def predict(
     in the result, and the rest go on. An earlier run's results are moved into a subfolder.
 
     ``ids_from`` is a COCO file whose image and category ids the results take; they are then also
-    in ``coco_results.json``, for pycocotools. The ``options`` are ``Predictor``'s.
+    in ``coco_results.json``, for pycocotools. The ``options`` are ``Predictor``'s, but ``streams``
+    is by default as many as the work can keep busy, up to 4.
     """
     if inputs is None:
         checkpoint, inputs = None, checkpoint
@@ -68,6 +72,9 @@ def predict(
         raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
     videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
     out.refuse_overwriting(names, bool(videos))
+    if options.get("streams") is None:
+        enough = MOST_STREAMS if videos or options.get("tile") else len(names) // 2
+        options["streams"] = max(1, min(MOST_STREAMS, enough))
     predictor = Predictor(config, checkpoint, **options)
     pictures = [path for path in names if path not in videos]
     ids = read_ids(Path(ids_from).expanduser(), pictures, predictor.classes) if ids_from else None
@@ -78,9 +85,9 @@ def predict(
     for kind in (pictures, sorted(videos)):
         stems.update(zip(kind, output_stems(map(names.__getitem__, kind)), strict=True))
     left = len(stems)
-    with sole_use_of(out.path, "--out-dir"), StopRequest() as stop:
+    ready = _predicted(predictor, pictures)
+    with sole_use_of(out.path, "--out-dir"), StopRequest() as stop, closing(ready):
         out.begin(predictor.classes, ids and ids.categories)
-        ready = _in_batches(predictor, pictures)
         try:
             for path, stem in with_progress(stems.items(), "Predicting"):
                 if stop.signal_number:
@@ -90,10 +97,10 @@ def predict(
                     if path in videos:
                         place, is_stopped = out.videos / stem, lambda: stop.signal_number
                         run.frames[name] = predict_video(predictor, path, place, is_stopped)
+                    elif isinstance(outcome := next(ready), DataError):
+                        raise outcome
                     else:
-                        out.add(
-                            next(ready) or predictor(path), name, stem, ids and ids.images[path]
-                        )
+                        out.add(outcome, name, stem, ids and ids.images[path])
                 except DataError as error:
                     _fail(run, str(error))
                 left -= not (path in videos and stop.signal_number)
@@ -104,14 +111,24 @@ def predict(
     return run
 
 
-def _in_batches(predictor: Predictor, pictures: list[Path]) -> Iterator[Prediction | None]:
-    """None for one that is to be tried alone, as after a fault in its batch."""
-    for start in range(0, len(pictures), predictor.batch_size):
-        some = pictures[start : start + predictor.batch_size]
-        try:
-            yield from predictor(some) if len(some) > 1 else [None]
-        except DataError:
-            yield from [None] * len(some)
+def _predicted(
+    predictor: Predictor, pictures: list[Path]
+) -> Generator[Prediction | DataError, None, None]:
+    batches = batches_of(pictures, predictor.batch_size)
+    streams = 1 if predictor.tile else predictor.streams  # Its tiles take the streams.
+    with closing(in_order(partial(_outcomes, predictor), batches, streams)) as done:
+        for outcomes in done:
+            yield from outcomes
+
+
+def _outcomes(predictor: Predictor, pictures: list[Path]) -> list[Prediction | DataError]:
+    """After a fault in a batch, each is tried alone."""
+    try:
+        return list(predictor(pictures)) if len(pictures) > 1 else [predictor(pictures[0])]
+    except DataError as error:
+        if len(pictures) == 1:
+            return [error]
+    return [each for path in pictures for each in _outcomes(predictor, [path])]
 
 
 def _fail(run: PredictionRun, message: str) -> None:

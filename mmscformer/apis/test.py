@@ -16,6 +16,7 @@ from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
 from ..files import PathLike, json_that, output_file, refuse_foreign, write_json
 from ..inference.model_file import is_onnx
+from ..optim.precision import check_mixed_precision, mixed_precision
 from ..tasks import task_of
 from ..weights import Checkpoint
 from .drawing_hook import DrawPredictionsHook
@@ -39,6 +40,7 @@ def test(
     launcher: str | None = None,
     device: str | None = None,
     runtime: str | None = None,
+    amp: bool = False,
 ) -> dict[str, float | None]:
     """Score a checkpoint on the config's test data, and return the metrics (None if undefined).
 
@@ -55,6 +57,7 @@ def test(
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
         device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
         runtime: For ONNX, 'onnxruntime' or 'openvino'.
+        amp: Mixed precision, on a GPU or a CPU with bfloat16.
 
     Raises:
         UserError: The config or data are wrong, or the checkpoint does not fit them.
@@ -72,11 +75,11 @@ def test(
             raise ConfigError(
                 "An .onnx file is scored in one CPU process, without --tta or --show-dir."
             )
-        scores = score_graph(cfg, checkpoint, runtime)
+        scores = score_graph(cfg, checkpoint, runtime, amp)
     elif runtime:
         raise ConfigError(f"A runtime is for an .onnx file. Export {checkpoint} to one first.")
     else:
-        scores = _score_checkpoint(cfg, checkpoint, show_dir, tta, fuse)
+        scores = _score_checkpoint(cfg, checkpoint, show_dir, tta, fuse, amp)
     metrics = {
         # Through text, or a float32 93.47 would become 93.47000122070312.
         name: float(str(value)) if math.isfinite(value) else None
@@ -98,7 +101,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # For pytest, where a user 
 
 
 def _score_checkpoint(
-    cfg: Config, checkpoint: PathLike, show_dir: PathLike | None, tta: bool, fuse: bool
+    cfg: Config, checkpoint: PathLike, show_dir: PathLike | None, tta: bool, fuse: bool, amp: bool
 ) -> dict[str, Any]:
     weights = Checkpoint.read(checkpoint)
     task_of(cfg).settle_classes(cfg, weights)
@@ -109,6 +112,10 @@ def _score_checkpoint(
     cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
     hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
     runner = build_runner(cfg)
+    if amp:  # Around the step itself: mmengine's loop turns autocast off.
+        model = runner.bare_model
+        check_mixed_precision(next(model.parameters()).device.type)
+        model.test_step = mixed_precision(model)(model.test_step)
     runner.already_read = weights
     del weights  # So that its memory is freed once the model has it.
     for hook in hooks:

@@ -124,6 +124,10 @@ def add_start(parser: argparse.ArgumentParser) -> None:
         help="start afresh, moving the work directory's checkpoints into a subfolder",
     )
     parser.add_argument("--compile", action="store_true", help="torch.compile the backbone")
+    add_amp(parser)
+
+
+def add_amp(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--amp", action="store_true", help="mixed precision; needs a GPU, or a CPU with bfloat16"
     )

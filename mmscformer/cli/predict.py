@@ -54,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size", type=arguments.positive_integer, metavar="N", help="default: 1; on a GPU 8"
     )
+    parser.add_argument(
+        "--streams",
+        type=arguments.positive_integer,
+        metavar="N",
+        help="pictures that a CPU works on side by side; default: up to 4",
+    )
+    arguments.add_amp(parser)
     arguments.add_runtime(parser)
     arguments.add_device(parser)
 

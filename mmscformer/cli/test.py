@@ -9,6 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job(parser)
     arguments.add_checkpoint(parser)
     arguments.add_no_fuse(parser)
+    arguments.add_amp(parser)
     arguments.add_runtime(parser)
     parser.add_argument("--out", metavar="FILE", help="write the metrics as flat JSON")
     parser.add_argument("--show-dir", metavar="DIR", help="save a picture of each prediction")
@@ -26,5 +27,6 @@ def run(args: argparse.Namespace) -> None:
         tta=args.tta,
         fuse=args.fuse,
         runtime=args.runtime,
+        amp=args.amp,
         **arguments.job_keywords(args),
     )

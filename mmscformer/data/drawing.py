@@ -84,16 +84,16 @@ def _tint(canvas: np.ndarray, regions: np.ndarray, labels: Sequence[int], line: 
     """Colour ``canvas`` in place, in strips to bound the memory. Returns the regions seen."""
     colours = np.array([_INK, *map(class_colour, labels)], np.uint8)
     kernel = np.ones((2 * line + 1, 2 * line + 1), np.uint8)
-    is_edge = cv2.erode(regions, kernel) != regions
+    is_edge = (cv2.erode(regions, kernel) != regions).view(np.uint8)
     seen = np.zeros(len(colours), bool)
     for top in range(0, len(canvas), _STRIP_ROWS):
         rows = slice(top, top + _STRIP_ROWS)
-        seen[regions[rows]] = True
-        paint = colours[regions[rows]]
-        tinted = np.where(
-            is_edge[rows, :, None], paint, cv2.addWeighted(canvas[rows], 0.6, paint, 0.4, 0)
-        )
-        np.copyto(canvas[rows], tinted, where=regions[rows, :, None] > 0)
+        numbers = regions[rows].astype(np.intp)
+        seen[numbers] = True
+        paint = colours.take(numbers, axis=0)
+        tinted = cv2.addWeighted(canvas[rows], 0.6, paint, 0.4, 0)
+        cv2.copyTo(paint, is_edge[rows], tinted)
+        cv2.copyTo(tinted, (regions[rows] > 0).view(np.uint8), canvas[rows])
     return set(np.flatnonzero(seen).tolist()) - {0}
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ConfigError
+from ..errors import NO_MIXED_PRECISION, ConfigError
 from ..extras import require
+from ..inference.streams import Lender
 
 INPUT_NAME = "pixels"
 GRAPH_FORMAT = 1  # Of the metadata: see docs/shipping.md.
@@ -19,10 +20,17 @@ class Loaded(NamedTuple):
     metadata: Mapping[str, str]
 
 
-def in_onnxruntime(graph: bytes, threads: int = 0) -> Loaded:
+def in_onnxruntime(graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False) -> Loaded:
+    """``threads`` are shared between ``streams`` callers at once. 0 is the runtime's own choice."""
+    if amp:
+        raise ConfigError(
+            "ONNX Runtime has no bfloat16 for CPUs. For --amp, add --runtime openvino."
+        )
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # Each caller works too, beside the session's one pool.
+    options.intra_op_num_threads = threads and threads - streams + 1
+    options.log_severity_level = 3
     # Its threads would otherwise keep the cores busy after a call, and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
@@ -30,21 +38,33 @@ def in_onnxruntime(graph: bytes, threads: int = 0) -> Loaded:
     return Loaded(lambda pixels: session.run(None, {INPUT_NAME: pixels}), metadata)
 
 
-def in_openvino(graph: bytes, threads: int = 0) -> Loaded:
-    """In float32: left to itself it uses bfloat16 where the CPU has it."""
+def in_openvino(graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False) -> Loaded:
+    """In float32 unless asked: left to itself it uses bfloat16 where the CPU has it."""
     core = require("openvino").Core()
+    if amp and not _has_bfloat16(core):
+        raise ConfigError(NO_MIXED_PRECISION)
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if amp else "f32",
         "PERFORMANCE_HINT": "LATENCY",
+        "NUM_STREAMS": str(streams),
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,
     }
     model = core.read_model(graph)
     notes = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    metadata = {key: value.astype(str) for key, value in notes.items()}
-    return Loaded(lambda pixels: request.infer(pixels, share_inputs=True).to_tuple(), metadata)
+    compiled = core.compile_model(model, "CPU", settings)
+    requests = Lender(compiled.create_infer_request() for _ in range(streams))
+
+    def run(pixels: np.ndarray) -> Sequence[np.ndarray]:
+        with requests.borrowed() as request:
+            return request.infer(pixels, share_inputs=True).to_tuple()
+
+    return Loaded(run, {key: value.astype(str) for key, value in notes.items()})
+
+
+def _has_bfloat16(core: Any) -> bool:
+    return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}

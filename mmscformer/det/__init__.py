@@ -5,7 +5,13 @@ from .cropping import CropWithObject
 from .dataset import CheckedCocoDataset
 from .exporting import exportable, graph_notes
 from .graph_check import check_graph
-from .inference import draw_sample, predict_batch, predict_picture, record_prediction
+from .inference import (
+    draw_sample,
+    predict_batch,
+    predict_picture,
+    quicken_inference,
+    record_prediction,
+)
 from .judge import DetectorJudge
 from .large_pictures import LargePicturesHook
 from .metric import CheckedCocoMetric
@@ -52,5 +58,6 @@ TASK = Task(
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,
     quicken_training=quicken_training,
+    quicken_inference=quicken_inference,
     hooks=[LargePicturesHook],
 )

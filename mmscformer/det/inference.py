@@ -5,17 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import BaseDetector
+from mmdet.models import FPN, BaseDetector, RPNHead, StandardRoIHead
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from ..deploy.fused_heads import fuse_after_backbone
 from ..results.objects import Detection, DrawnObject, draw_objects, prediction_of_objects
 from ..tasks.interface import Prediction, for_one_picture
 from .large_pictures import encoded, masks_as_run_lengths
 from .lazy_masks import RunLengthMasks
 
 _DRAWN_SCORE = 0.3
+
+
+def quicken_inference(model: Any) -> None:
+    parts = [getattr(model, name, None) for name in ("neck", "rpn_head", "roi_head")]
+    if list(map(type, parts)) == [FPN, RPNHead, StandardRoIHead]:
+        fuse_after_backbone(model.backbone, model.neck)
 
 
 def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]:

@@ -16,6 +16,7 @@ class Backend(Protocol):
     classes: list[str]
     white: int
     is_on_gpu: bool
+    streams: int  # How many threads may be at the model at once.
     score_threshold: float  # As it was asked for, with 'best' looked up.
 
     def predict(

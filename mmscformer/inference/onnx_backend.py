@@ -1,7 +1,6 @@
 """Predicts with an exported graph, from its metadata alone, and without torch."""
 
 import json
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,17 +23,26 @@ from ..results.regions import prediction_of_labels
 from .backend import by_shape
 from .best_threshold import best_threshold
 from .score_maps import label_map
+from .streams import asked_threads, fitting_streams, usable_cores
 
 
 class OnnxBackend:
     is_on_gpu = False
 
     def __init__(
-        self, path: PathLike, runtime: str | None, score_threshold: float | None, white: int | None
+        self,
+        path: PathLike,
+        runtime: str | None,
+        score_threshold: float | None,
+        white: int | None,
+        streams: int = 1,
+        amp: bool = False,
     ) -> None:
-        self.model, self.notes = _opened(Path(path).expanduser(), chosen_runtime(runtime))
+        self.streams = fitting_streams(streams, usable_cores())
+        self.runtime = chosen_runtime(runtime)
+        self.model, self.notes = _opened(Path(path).expanduser(), self.runtime, self.streams, amp)
         self.task, self.classes = self.notes["task"], list(self.notes["classes"])
-        self.white, self._lock = white or self.notes["white"], threading.Lock()
+        self.white, self._turns = white or self.notes["white"], threading.Semaphore(self.streams)
         if score_threshold is None:
             score_threshold = best_threshold(path, self.notes.get("best_threshold"))
         self.score_threshold = score_threshold
@@ -77,7 +85,7 @@ class OnnxBackend:
                 f"A picture is {pixels.shape[3]}x{pixels.shape[2]} once it is resized, and this "
                 f"graph needs {least} pixels each way. Pad the picture, or use the checkpoint."
             )
-        with self._lock:  # OpenVINO's request serves one call at a time.
+        with self._turns:
             return self.model(np.ascontiguousarray(pixels))
 
     def _objects(self, pixels: np.ndarray, picture: np.ndarray, threshold: float) -> Prediction:
@@ -99,12 +107,10 @@ class OnnxBackend:
         return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
-def _opened(path: Path, runtime: str) -> tuple[Any, dict[str, Any]]:
-    threads = os.environ.get("OMP_NUM_THREADS", "")
+def _opened(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any, dict[str, Any]]:
+    threads = usable_cores() if streams > 1 else asked_threads()
     try:
-        run, metadata = RUNTIMES[runtime](
-            path.read_bytes(), int(threads) if threads.isdecimal() else 0
-        )
+        run, metadata = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp)
     except UserError:
         raise
     except OSError as error:

@@ -21,6 +21,7 @@ from .merging import merged_objects
 from .model_file import config_and_model, is_onnx
 from .onnx_backend import OnnxBackend
 from .sources import as_picture, is_several
+from .streams import in_order
 
 if TYPE_CHECKING:
     from ..config.reading import ConfigSource
@@ -33,8 +34,8 @@ class Predictor:
     """Loads a model once, to be called on pictures. It needs none of the data.
 
     Give it one file, ``Predictor("model.pth")`` or ``Predictor("model.onnx")``, or a config and
-    its checkpoint. Threads may share it: they read their pictures at once, and take turns at the
-    model.
+    its checkpoint. Threads may share it: they read their pictures at once, and as many as there
+    are streams run the model.
 
     Args:
         config: The one file; or a config's path, a bundled config's name, or a Config.
@@ -48,6 +49,9 @@ class Predictor:
         runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed.
         tile: Predict in overlapping squares of this many pixels, and merge them.
         batch_size: The most pictures or tiles at once. By default 8 on a GPU, else 1.
+        streams: Divide a CPU's cores between up to this many pictures or tiles. Each then takes
+            longer, and a list less time.
+        amp: Mixed precision, on a GPU or a CPU with bfloat16.
     """
 
     def __init__(
@@ -63,6 +67,8 @@ class Predictor:
         runtime: str | None = None,
         tile: int | None = None,
         batch_size: int | None = None,
+        streams: int = 1,
+        amp: bool = False,
     ) -> None:
         if score_threshold != "best" and (
             isinstance(score_threshold, str) or not 0 <= score_threshold <= 1
@@ -70,24 +76,28 @@ class Predictor:
             raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
         threshold = None if isinstance(score_threshold, str) else score_threshold
         limits = ("top_k", top_k, 1), ("tile", tile, _SMALLEST_TILE), ("batch_size", batch_size, 1)
-        for name, value, least in limits:
+        for name, value, least in (*limits, ("streams", streams, 1)):
             if value is not None and value < least:
                 raise ConfigError(f"{name} must be {least} or more, not {value}.")
         given, model = config_and_model(config, checkpoint)
         self._backend: Backend
         if is_onnx(model):
-            self._backend = OnnxBackend(model, runtime, threshold, _white(device, cfg_options))
+            white = _white(device, cfg_options)
+            self._backend = OnnxBackend(model, runtime, threshold, white, streams, amp)
         elif runtime:
             raise ConfigError(f"A runtime is for an .onnx file. Export {model} to one first.")
         else:
             with missing_packages_explained():
                 from .torch_backend import TorchBackend
-            self._backend = TorchBackend(given, model, device, threshold, fuse, cfg_options)
+            self._backend = TorchBackend(
+                given, model, device, threshold, fuse, cfg_options, streams, amp
+            )
         self.task, self.classes = self._backend.task, self._backend.classes
         if tile and self.task == "classifier":
             raise ConfigError("A classifier judges a whole picture. Leave --tile out.")
         self.score_threshold, self.top_k = self._backend.score_threshold, top_k
         self.tile, self.batch_size = tile, batch_size or (8 if self._backend.is_on_gpu else 1)
+        self.streams = self._backend.streams
         self.warns_of_shrinking = self.task != "classifier"
 
     @property
@@ -113,16 +123,19 @@ class Predictor:
         array; or a (3, H, W) RGB tensor, of 8 bits or from 0 to 1. (N, 3, H, W) is a list.
         """
         sources = picture if is_several(picture) else [picture]
-        predictions: list[Prediction] = []
-        for start in range(0, len(sources), self.batch_size):
-            some = sources[start : start + self.batch_size]
-            pixels = [as_picture(each, self._backend.white) for each in some]
-            try:
-                predictions += map(self._in_tiles, pixels) if self.tile else self._whole(pixels)
-            except DataError as error:
-                names = [os.fspath(each) for each in some if isinstance(each, str | os.PathLike)]
-                raise DataError(": ".join([" or ".join(names), str(error)][not names :])) from error
+        size = self.batch_size
+        batches = [sources[start : start + size] for start in range(0, len(sources), size)]
+        streams = 1 if self.tile or len(batches) < 2 else self.streams
+        predictions = [each for some in in_order(self._batch, batches, streams) for each in some]
         return predictions if is_several(picture) else predictions[0]
+
+    def _batch(self, sources: Sequence[Any]) -> list[Prediction]:
+        pixels = [as_picture(each, self._backend.white) for each in sources]
+        try:
+            return list(map(self._in_tiles, pixels)) if self.tile else self._whole(pixels)
+        except DataError as error:
+            names = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
+            raise DataError(": ".join([" or ".join(names), str(error)][not names :])) from error
 
     def _whole(self, pictures: Sequence[np.ndarray]) -> list[Prediction]:
         predictions = self._backend.predict(pictures, self.score_threshold, self.top_k)
@@ -143,7 +156,9 @@ class Predictor:
         if len(grid) == 1:
             return self._whole([picture])[0]
         remaining = with_progress(grid, "Tiles")
-        predicted = tiles.predicted_tiles(self._whole, picture, remaining, self.batch_size)
+        predicted = tiles.predicted_tiles(
+            self._whole, picture, remaining, self.batch_size, self.streams
+        )
         if self.task == "segmentor":
             return prediction_of_labels(picture, self.classes, tiles.joined_labels(predicted, size))
         return prediction_of_objects(picture, self.classes, *merged_objects(predicted, size))

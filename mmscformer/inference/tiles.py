@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..results.prediction import Prediction
+from .streams import batches_of, in_order
 
 _OVERLAP = 0.2  # At least.
 
@@ -49,11 +50,15 @@ def predicted_tiles(
     picture: np.ndarray,
     tiles: Iterator[Tile],
     batch_size: int,
+    streams: int = 1,
 ) -> Iterator[tuple[Tile, Prediction]]:
-    while some := list(itertools.islice(tiles, batch_size)):
+    def predicted(some: list[Tile]) -> Iterator[tuple[Tile, Prediction]]:
         corners = (each.corners for each in some)
         parts = [np.ascontiguousarray(picture[y1:y2, x1:x2]) for x1, y1, x2, y2 in corners]
-        yield from zip(some, predict(parts), strict=True)
+        return zip(some, predict(parts), strict=True)
+
+    for pairs in in_order(predicted, batches_of(tiles, batch_size), streams):
+        yield from pairs
 
 
 def joined_labels(predicted: Iterator[tuple[Tile, Prediction]], size: Sequence[int]) -> np.ndarray:

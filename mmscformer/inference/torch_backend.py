@@ -1,7 +1,8 @@
 """Predicts with a checkpoint, in PyTorch and its toolbox."""
 
-import threading
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
-from mmengine.registry import DefaultScope
+from torch import nn
 
 from ..compat.device import checked_device
 from ..config.datasets import leaf_datasets
@@ -23,13 +24,13 @@ from ..errors import ConfigError, DataError
 from ..files import PathLike
 from ..loading.from_config import load_trained
 from ..loading.stored_config import config_and_weights
+from ..optim.precision import check_mixed_precision, mixed_precision
 from ..results.prediction import Prediction
 from ..tasks import task_of
 from .backend import by_shape
 from .best_threshold import best_threshold
-
-# mmengine's scope is one for the process, and a mask head is patched while it runs.
-_ONE_AT_A_TIME = threading.RLock()
+from .shared_scope import in_scope
+from .streams import Lender, fitting_streams
 
 
 class Preparation:
@@ -49,7 +50,7 @@ class Preparation:
         self.white = dataset.get("white", WHITE_16_BIT)
         self.steps = [each for each in rest if not step_name(each).startswith("Load")]
         self._loader = LoadPicture(first.get("to_float32", False))
-        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(cfg.default_scope):
+        with in_scope(cfg.default_scope, alone=True):
             self._pipeline = Compose(self.steps)
 
     def __call__(self, picture: np.ndarray) -> dict[str, Any]:
@@ -68,9 +69,15 @@ class TorchBackend:
         score_threshold: float | None,
         fuse: bool,
         cfg_options: Mapping[str, Any] | None,
+        streams: int = 1,
+        amp: bool = False,
     ) -> None:
         target = checked_device(device)
-        self.is_on_gpu = target.type != "cpu"
+        self.is_on_gpu, self._amp = target.type != "cpu", amp
+        if amp:
+            check_mixed_precision(target.type)
+        self._threads = torch.get_num_threads()
+        self.streams = 1 if self.is_on_gpu else fitting_streams(streams, self._threads)
         cfg, weights = config_and_weights(config, checkpoint, cfg_options)
         self._prepare = Preparation(cfg)
         if score_threshold is None:
@@ -80,22 +87,44 @@ class TorchBackend:
         self._scope, self.task = cfg.default_scope, task_of(cfg).name
 
         _lower_score_floors(cfg.model.get("test_cfg"), score_threshold)
-        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope):
+        with in_scope(self._scope, alone=True):
             trained = load_trained(cfg, weights)
         # A classifier's bare weights name no classes, so its outputs go by number.
         self.classes = checked_classes(trained.classes or list(range(trained.outputs)) or None)
-        self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
+        model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
+        if fuse and not self.is_on_gpu:
+            task_of(cfg).quicken_inference(model)
+        self.model = model
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+        self._models = Lender([model, *(_twin(model) for _ in range(self.streams - 1))])
+
+    @contextmanager
+    def _stream(self) -> Iterator[nn.Module]:
+        with self._models.borrowed() as model, in_scope(self._scope), torch.no_grad():
+            threads = _with_threads(self._threads // self.streams, self._threads)
+            with (
+                threads if self.streams > 1 else nullcontext(),
+                mixed_precision(model) if self._amp else nullcontext(),
+            ):
+                yield model
 
     def predict(
         self, pictures: Sequence[np.ndarray], score_threshold: float, top_k: int
     ) -> list[Prediction]:
         done = {}
-        with _ONE_AT_A_TIME, DefaultScope.overwrite_default_scope(self._scope), torch.no_grad():
+        with self._stream() as model:
             samples = list(map(self._prepare, pictures))
             shapes = [tuple(each["inputs"].shape[1:]) for each in samples]
             for places in by_shape(shapes):
                 predictions = self._predict_batch(
-                    self.model,
+                    model,
                     pseudo_collate([samples[i] for i in places]),
                     [pictures[i] for i in places],
                     self.classes,
@@ -105,6 +134,21 @@ class TorchBackend:
                 for i, each in zip(places, predictions, strict=True):
                     done[i] = replace(each, zoom=max(shapes[i]) / max(each.width, each.height))
         return [done[i] for i in range(len(pictures))]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """With the same weights in memory. Heads keep state as they run, so streams cannot share."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+@contextmanager
+def _with_threads(count: int, afterwards: int) -> Iterator[None]:
+    torch.get_num_threads()  # A new thread's first use takes the process's count. Let it, now.
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(afterwards)
 
 
 def _lower_score_floors(test_cfg: object, threshold: float) -> None:

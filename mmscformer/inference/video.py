@@ -4,7 +4,8 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,7 @@ from ..data.progress import with_progress
 from ..errors import DataError
 from ..results.prediction import Prediction
 from .predictor import Predictor
+from .streams import batches_of, in_order
 
 _USUAL_RATE, _FASTEST_RATE = 25.0, 1000
 _ENOUGH_FRAMES = 0.9  # Of those that the file claims, which is often only an estimate.
@@ -46,9 +48,12 @@ def predict_video(
             raise DataError(f"{path}: OpenCV cannot write {stem}.mp4 at {size[0]}x{size[1]}.")
         lines = opened.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
         count, frames = 0, itertools.chain([first], frames)
-        while not is_stopped() and (some := list(itertools.islice(frames, predictor.batch_size))):
-            predictions = predictor([frame[..., ::-1] for _, frame in some])
-            for (seconds, _), each in zip(some, predictions, strict=True):
+        batches = batches_of(frames, predictor.batch_size)
+        streams = 1 if predictor.tile else predictor.streams
+        predicted = in_order(partial(_with_times, predictor), batches, streams)
+        opened.enter_context(closing(predicted))
+        while not is_stopped() and (some := next(predicted, None)):
+            for seconds, each in some:
                 video.write(_drawn(each, size))
                 line = {"frame": count, "seconds": round(seconds, 3), "annotations": each.objects}
                 lines.write(f"{json.dumps(line)}\n")
@@ -56,6 +61,13 @@ def predict_video(
     if count < _ENOUGH_FRAMES * claimed and not is_stopped():
         warn(f"{path} claims {claimed:,} frames, and has {count:,} that can be read.")
     return count
+
+
+def _with_times(
+    predictor: Predictor, frames: list[tuple[float, np.ndarray]]
+) -> list[tuple[float, Prediction]]:
+    predictions = predictor([frame[..., ::-1] for _, frame in frames])
+    return [(seconds, each) for (seconds, _), each in zip(frames, predictions, strict=True)]
 
 
 def _frames(

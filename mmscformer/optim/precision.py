@@ -8,6 +8,8 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
+from ..errors import NO_MIXED_PRECISION, ConfigError
+
 
 def cpu_has_bfloat16() -> bool:
     """AVX-512's own instructions, which AMX implies. Emulated, it is slower than float32."""
@@ -32,6 +34,18 @@ def float32_outputs(model: nn.Module) -> Iterator[None]:
         for name, module in model.named_modules():
             if name.endswith(("neck", "head")):
                 hooks.enter_context(module.register_forward_hook(lambda *call: _widened(call[2])))
+        yield
+
+
+def check_mixed_precision(device_kind: str) -> None:
+    if device_kind != "cuda" and not (device_kind == "cpu" and cpu_has_bfloat16()):
+        raise ConfigError(NO_MIXED_PRECISION)
+
+
+@contextmanager
+def mixed_precision(model: nn.Module) -> Iterator[None]:
+    """For inference: bfloat16 on a CPU, and float16 on a GPU."""
+    with torch.autocast(next(model.parameters()).device.type), float32_outputs(model):
         yield
 
 

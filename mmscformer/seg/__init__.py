@@ -4,7 +4,13 @@ from ..compat import seg_class_weight
 from ..tasks.interface import Task
 from .dataset import CheckedADE20KDataset, CheckedSegDataset
 from .exporting import exportable, graph_notes
-from .inference import draw_sample, predict_batch, predict_picture, record_prediction
+from .inference import (
+    draw_sample,
+    predict_batch,
+    predict_picture,
+    quicken_inference,
+    record_prediction,
+)
 from .judge import SegmentorJudge
 from .quick_training import quicken_training
 from .resizing import CentredResize
@@ -36,4 +42,5 @@ TASK = Task(
     synthetic_sample=synthetic_sample,
     made_up_batches=made_up_batches,
     quicken_training=quicken_training,
+    quicken_inference=quicken_inference,
 )

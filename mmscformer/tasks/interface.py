@@ -85,6 +85,7 @@ class Task:
         shown_names: From the classes to the names that predictions give them.
         name: What its models are called.
         quicken_training: Gives a model, on its device, quicker parts with the same results.
+        quicken_inference: The same, for a fused model on a CPU.
     """
 
     published_layouts: Mapping[str, str] = field(default_factory=dict)
@@ -108,3 +109,4 @@ class Task:
     shown_names: Callable[[Sequence[str]], Sequence[str]] = lambda classes: classes
     name: str = ""
     quicken_training: Callable[[BaseModel], None] = lambda model: None
+    quicken_inference: Callable[[BaseModel], None] = lambda model: None

@@ -19,7 +19,7 @@ from .models import photo, save_model, small_config
 class Oracle:
     """Each value of the picture is an object, or a class."""
 
-    classes, white, score_threshold, is_on_gpu = list("abcd"), 255, 0.3, False
+    classes, white, score_threshold, is_on_gpu, streams = list("abcd"), 255, 0.3, False, 2
 
     def __init__(self, task, has_masks=True):
         self.task, self.has_masks = task, has_masks

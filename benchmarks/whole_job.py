@@ -1,0 +1,61 @@
+"""Times `mmscformer predict` from files to written results, for runs that take turns.
+
+    python benchmarks/whole_job.py PICTURES model.pth "model.onnx --runtime openvino" \\
+        "mine.py model.pth @../earlier_checkout"
+
+A run is predict's arguments. With @FOLDER it uses the package in that checkout. The rate is read
+from the times at which the overlays were written, after the first few.
+"""
+
+import argparse
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+WARM_UP = 5
+
+
+def timed(run: str, pictures: str) -> tuple[float, float]:
+    """Pictures a second, and the seconds from the command's start to its first result."""
+    words = shlex.split(run)
+    checkouts = [word[1:] for word in words if word.startswith("@")]
+    paths = {"PYTHONPATH": os.pathsep.join(checkouts)} if checkouts else {}
+    words = [word for word in words if not word.startswith("@")]
+    flags = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [*words[:flags], pictures, *words[flags:], "--out-dir", folder]
+        # Unlike `python -m`, the script does not look for the package in the current folder.
+        command = [Path(sys.executable).with_name("mmscformer"), "predict", *arguments]
+        started = time.time()
+        done = subprocess.run(command, env={**os.environ, **paths}, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{run} failed:\n{done.stderr}")
+        written = sorted(path.stat().st_mtime for path in Path(folder).glob("overlays/**/*.jpg"))
+    if len(written) < 4 * WARM_UP:
+        sys.exit(f"Give {4 * WARM_UP} pictures or more.")
+    steady = written[WARM_UP:]
+    return (len(steady) - 1) / (steady[-1] - steady[0]), written[0] - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pictures")
+    parser.add_argument("runs", nargs="+")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    rounds = [[timed(run, args.pictures) for run in args.runs] for _ in range(args.rounds)]
+    for run, record in zip(args.runs, zip(*rounds, strict=True), strict=True):
+        rates, waits = zip(*record, strict=True)
+        print(
+            f"{run}: {statistics.median(rates):.1f} pictures a second ({min(rates):.1f} to "
+            f"{max(rates):.1f}); the first after {statistics.median(waits):.1f} s"
+        )
+
+
+if __name__ == "__main__":
+    main()
