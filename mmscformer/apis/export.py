@@ -1,12 +1,14 @@
 """Writes a trained model for use elsewhere: what the ``export`` command calls."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..backbones import StagedBackbone
-from ..config.reading import ConfigSource
+from ..config.reading import ConfigSource, load_config
+from ..deploy.runtimes import chosen_runtime
 from ..errors import ConfigError
 from ..extras import require
 from ..files import PathLike, output_file, refuse_foreign
@@ -19,6 +21,7 @@ from ..weights.whole_model import arch_of
 from ..weights.writing import save_backbone, save_weights
 from .graph_export import INPUT_NOTE, export_graph
 from .graph_export import Exported as Exported
+from .int8_export import check_int8_possible, export_int8
 
 
 def export(
@@ -29,6 +32,9 @@ def export(
     backbone: bool = False,
     fixed_size: Sequence[int] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    int8: bool = False,
+    runtime: str | None = None,
+    data_root: PathLike | None = None,
 ) -> Exported:
     """Write a checked ONNX graph, a slim checkpoint, or the backbone's weights alone.
 
@@ -43,6 +49,10 @@ def export(
         backbone: Export only the backbone's graph.
         fixed_size: The one (height, width) that the graph takes, at a batch of 1.
         cfg_options: Values by dotted key.
+        int8: Calibrate on the config's training pictures, and score and time the graph before and
+            after. It warns if more than a point is lost, or no time is gained.
+        runtime: The one that an int8 graph is made for: 'onnxruntime' or 'openvino'.
+        data_root: For int8, replaces the config's data folder.
 
     Raises:
         ExportError: ONNX Runtime's results differ from PyTorch's. Nothing is then written.
@@ -62,6 +72,19 @@ def export(
         raise ConfigError("--fixed-size is for .onnx files. Weights take any size.")
     if backbone and kind == ".pth":
         raise ConfigError("A .pth file holds the whole model. For --backbone, write .safetensors.")
+    if int8:
+        if kind != ".onnx" or backbone:
+            raise ConfigError("--int8 is for the .onnx file of a whole model, which can be scored.")
+        if given is None:
+            raise ConfigError(
+                "--int8 calibrates and scores on your data, so give the config before the "
+                "checkpoint: export CONFIG CHECKPOINT --int8 -o model.onnx"
+            )
+        data = load_config(given, cfg_options, data_root)
+        check_int8_possible(data, chosen_runtime(runtime))
+        given, cfg_options = copy.deepcopy(data), None
+    elif runtime or data_root:
+        raise ConfigError("--runtime and --data-root are for --int8. Other files need neither.")
     trained = load_trained(*config_and_weights(given, source, cfg_options))
     threshold = trained.meta.get("best_threshold", reported_threshold(source))
     if kind == ".pth":
@@ -71,7 +94,11 @@ def export(
     if not isinstance(trunk, StagedBackbone):
         raise ConfigError("export needs a model whose backbone is an SCFormer or an IFormer.")
     if kind == ".onnx":
-        return export_graph(trained, path, backbone, fixed_size, threshold)
+
+        def write(file: Path) -> Exported:
+            return export_graph(trained, file, backbone, fixed_size, threshold)
+
+        return export_int8(data, write, path, chosen_runtime(runtime)) if int8 else write(path)
     kept = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
     save_backbone(trunk, path, float16=False, **kept)
     return Exported(path)

@@ -34,6 +34,23 @@ _LABEL_TOLERANCE = 5e-3  # The share of pixels whose two best classes may swap.
 
 
 @dataclass(frozen=True)
+class Int8Trial:
+    """What int8 changed. Each pair is float32's figure, then int8's.
+
+    Attributes:
+        runtime: The one that the graph is made for, and was measured in.
+        pictures: How many training pictures it was calibrated on.
+        scores: The headline metrics on the test data, in points out of 100.
+        milliseconds: The median time of a run of the graph.
+    """
+
+    runtime: str
+    pictures: int
+    scores: Mapping[str, tuple[float, float]]
+    milliseconds: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Exported:
     """What ``export`` wrote. For weights, only ``path`` is set.
 
@@ -42,7 +59,9 @@ class Exported:
         outputs: The graph's outputs.
         smallest_side: Of an input; None if the size is fixed.
         errors: The largest relative error in ONNX Runtime, by the shape of the input checked.
+            It is the float32 graph's.
         metadata: What the graph says of itself.
+        int8: The score and time before and after, if that was asked for.
     """
 
     path: Path
@@ -50,6 +69,7 @@ class Exported:
     smallest_side: int | None = None
     errors: Mapping[tuple[int, ...], float] | None = None
     metadata: Mapping[str, Any] | None = None
+    int8: Int8Trial | None = None
 
 
 def export_graph(
@@ -92,7 +112,7 @@ def export_graph(
     except RuntimeError as error:
         raise ExportError(f"PyTorch cannot export it: {str(error)[:300]}\n{_REMEDY}") from error
     notes = {key: value for key, value in notes.items() if value is not None}
-    graph = _with_notes(graph, notes)
+    graph = with_notes(graph, notes)
     require("onnxruntime")
     compare = partial(check, graph, model) if check else partial(_compare, graph, original)
     errors = {}
@@ -180,7 +200,7 @@ def _shapes(
     ]
 
 
-def _with_notes(graph: bytes, notes: Mapping[str, object]) -> bytes:
+def with_notes(graph: bytes, notes: Mapping[str, object]) -> bytes:
     onnx = require("onnx")
     model = onnx.load_from_string(graph)
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in notes.items()})

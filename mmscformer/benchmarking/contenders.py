@@ -143,7 +143,7 @@ class Peer(Backbone):
             for model in models
             for layout in _LAYOUTS
         ]
-        calls = {place: partial(*form) for place, form in enumerate(forms)}
+        calls = {place: partial(model, given) for place, (model, given) in enumerate(forms)}
         times, errors = interleaved(calls, pictures.device, _ROUNDS_TO_CHOOSE)
         if not times:
             raise errors[0]

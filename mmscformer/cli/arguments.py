@@ -55,11 +55,11 @@ def add_model(parser: Any, kinds: str) -> None:
     add_cfg_options(parser)
 
 
-def add_runtime(parser: argparse.ArgumentParser) -> None:
+def add_runtime(parser: argparse.ArgumentParser, purpose: str = "for an .onnx file") -> None:
     parser.add_argument(
         "--runtime",
         choices=["onnxruntime", "openvino"],
-        help="for an .onnx file; default: the first that is installed",
+        help=f"{purpose}; default: the first that is installed",
     )
 
 

@@ -19,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fixed-size", type=arguments.size, metavar="HxW", help="one size, at a batch of 1"
     )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="a faster graph, calibrated on the config's data; prints what it gains and loses",
+    )
+    arguments.add_runtime(parser, "what --int8 makes the graph for")
+    parser.add_argument("--data-root", metavar="DIR", help="for --int8, the config's data folder")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,8 +47,18 @@ def run(args: argparse.Namespace) -> None:
     for step in notes.get("resizing", ()):
         print(f"  Resize first: {', '.join(f'{key} {value}' for key, value in step.items())}.")
     print(f"  Outputs: {', '.join(written.outputs)}.")
-    for shape, error in written.errors.items():
-        print(f"  Checked in ONNX Runtime at {shape}: relative error {error:.1e}.")
+    if trial := written.int8:
+        print(f"  In int8 for {trial.runtime}, calibrated on {trial.pictures} training pictures:")
+        for metric, (before, after) in trial.scores.items():
+            print(f"    {metric}: {before:.1f} in float32, {after:.1f} in int8.")
+        before, after = trial.milliseconds
+        print(
+            f"    Time: {before:.1f} ms in float32, {after:.1f} in int8 "
+            f"({before / after:.2f} times the speed)."
+        )
+    else:
+        for shape, error in written.errors.items():
+            print(f"  Checked in ONNX Runtime at {shape}: relative error {error:.1e}.")
     print(
         f"predict cannot use it: {notes['not_for_predict']}." if "not_for_predict" in notes else use
     )

@@ -70,9 +70,13 @@ def _has_bfloat16(core: Any) -> bool:
 RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}
 
 
+def installed_runtimes() -> list[str]:
+    return list(filter(find_spec, RUNTIMES))
+
+
 def chosen_runtime(name: str | None) -> str:
     """By default, the first that is installed."""
-    name = name or next(filter(find_spec, RUNTIMES), "onnxruntime")
+    name = name or next(iter(installed_runtimes()), "onnxruntime")
     if name not in RUNTIMES:
         raise ConfigError(f"The runtime must be {' or '.join(RUNTIMES)}, not {name!r}.")
     return name

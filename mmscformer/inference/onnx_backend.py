@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from ..data.log import warn
 from ..deploy.resizing import resized
-from ..deploy.runtimes import GRAPH_FORMAT, RUNTIMES, chosen_runtime
+from ..deploy.runtimes import GRAPH_FORMAT, RUNTIMES, chosen_runtime, installed_runtimes
 from ..errors import CheckpointError, DataError, UserError
 from ..files import PathLike
 from ..results.classes import prediction_of_scores
@@ -40,7 +41,16 @@ class OnnxBackend:
     ) -> None:
         self.streams = fitting_streams(streams, usable_cores())
         self.runtime = chosen_runtime(runtime)
-        self.model, self.notes = _opened(Path(path).expanduser(), self.runtime, self.streams, amp)
+        load = partial(_opened, Path(path).expanduser(), streams=self.streams, amp=amp)
+        self.model, self.notes = load(self.runtime)
+        if (meant := self.notes.get("int8_for", self.runtime)) != self.runtime:
+            if runtime is None and meant in installed_runtimes():
+                self.runtime, self.model = meant, load(meant)[0]
+            else:
+                warn(
+                    f"{path} is in int8 for {meant}, and in {self.runtime} it may be slower than "
+                    f"float32. Run it in {meant}, or export it with --runtime {self.runtime}."
+                )
         self.task, self.classes = self.notes["task"], list(self.notes["classes"])
         self.white, self._turns = white or self.notes["white"], threading.Semaphore(self.streams)
         if score_threshold is None:

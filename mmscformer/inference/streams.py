@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-Job, Result, Item = TypeVar("Job"), TypeVar("Result"), TypeVar("Item")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 MOST_STREAMS = 4  # By default. Each holds a picture's maps, and all share Python's lock.
 

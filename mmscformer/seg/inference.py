@@ -18,7 +18,8 @@ from ..tasks.interface import Prediction, for_one_picture
 
 
 def quicken_inference(model: Any) -> None:
-    neck, head = getattr(model, "neck", None), getattr(model, "decode_head", None)
+    neck: Any = getattr(model, "neck", None)
+    head: Any = getattr(model, "decode_head", None)
     if type(neck) is FPN and type(head) is FPNHead:
         fuse_after_backbone(model.backbone, neck, head)
         # Classes are compared a map at a time, which wants each whole in memory.

@@ -1,0 +1,158 @@
+"""Writes a graph in int8, and measures what that costs and gains on the config's data."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.registry import DefaultScope
+
+from ..benchmarking.measuring import interleaved
+from ..config.datasets import leaf_datasets
+from ..data.findings import faults_as_errors
+from ..data.log import warn
+from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.progress import with_progress
+from ..deploy.quantising import quantised
+from ..deploy.runtimes import RUNTIMES, Session
+from ..engine.datasets import build_dataset
+from ..errors import ConfigError, ExportError, UserError
+from ..extras import require
+from ..files import atomic_write
+from ..inference.onnx_backend import OnnxBackend
+from .graph_export import Exported, Int8Trial, with_notes
+from .graph_scoring import score_graph
+from .job_setup import check_data_exists, require_parts
+
+_CALIBRATION_PICTURES = 64
+_TIMED_INPUTS, _ROUNDS = 3, 9
+_TOLERATED_POINTS = 1.0
+# The headline metrics, by how their names end, and what turns each into points out of 100.
+_POINTS = {
+    "_mAP": 100,
+    "voc/mAP": 100,
+    "mIoU": 1,
+    "mDice": 1,
+    "accuracy/top1": 1,
+    "multi-label/mAP": 1,
+}
+
+
+def check_int8_possible(cfg: Config, runtime: str) -> None:
+    """Before any slow work."""
+    require(runtime)
+    require_parts(cfg, "export in int8", "train_dataloader", "test_dataloader", "test_evaluator")
+    check_data_exists(cfg, ("train", "test"))
+
+
+def export_int8(
+    cfg: Config, write_float: Callable[[Path], Exported], path: Path, runtime: str
+) -> Exported:
+    with tempfile.TemporaryDirectory() as folder:
+        before, after = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        written = write_float(before)
+        notes = {**(written.metadata or {}), "int8_for": runtime}
+        if reason := notes.get("not_for_predict"):
+            raise ConfigError(f"An int8 graph must be scored, and this one cannot be: {reason}.")
+        pictures = _training_pictures(cfg)
+        backend = OnnxBackend(before, runtime, 1, None)
+        try:
+            inputs = _graph_inputs(backend, with_progress(pictures, "Calibrating"))
+            after.write_bytes(with_notes(quantised(before.read_bytes(), inputs, runtime), notes))
+            timed = list(islice(_graph_inputs(backend, pictures), _TIMED_INPUTS))
+            milliseconds = _milliseconds(before, after, timed, runtime)
+        except UserError:
+            raise
+        except Exception as error:  # The runtimes' errors share no base class.
+            raise ExportError(
+                f"This model cannot be run in int8 by {runtime}: {error!s:.300}\nNothing was "
+                "written. Try the other --runtime, or leave out --int8."
+            ) from error
+        old, new = (_points(copy.deepcopy(cfg), each, runtime) for each in (before, after))
+        with atomic_write(path) as file:
+            file.write(after.read_bytes())
+    # An evaluator gives no score at all where nothing is found.
+    scores = {name: (score, new.get(name, 0.0)) for name, score in old.items()}
+    trial = Int8Trial(runtime, len(pictures), scores, milliseconds)
+    for drawback in drawbacks(trial):
+        warn(f"{path} {drawback}. Export without --int8 unless you accept that.")
+    return replace(written, path=path, metadata=notes, int8=trial)
+
+
+def drawbacks(trial: Int8Trial) -> Iterator[str]:
+    if not any(before for before, _ in trial.scores.values()):
+        yield "may have lost any amount: the test data gave no mAP, mIoU or accuracy to compare"
+    for name, (before, after) in trial.scores.items():
+        if before - after > _TOLERATED_POINTS:
+            yield f"loses {before - after:.1f} points of {name}, from {before:.1f} to {after:.1f}"
+    before, after = trial.milliseconds
+    if after >= before:
+        yield f"is no faster here: {after:.1f} ms, against {before:.1f} in float32"
+
+
+def _training_pictures(cfg: Config) -> list[Callable[[], np.ndarray]]:
+    """Readers of some, evenly spread. The test pictures must stay unseen, to be scored on."""
+    places = []
+    with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        for settings in leaf_datasets(cfg.train_dataloader):
+            dataset = build_dataset(settings)
+            options = settings.get("ignore_exif", False), settings.get("white", WHITE_16_BIT)
+            places += [(dataset, index, options) for index in range(len(dataset))]
+    count = min(len(places), _CALIBRATION_PICTURES)
+    chosen = [places[number * len(places) // count] for number in range(count)]
+    return [partial(_read, data.get_data_info(i)["img_path"], *rest) for data, i, rest in chosen]
+
+
+def _read(path: str, ignore_exif: bool, white: int) -> np.ndarray:
+    with faults_as_errors(path):
+        return read_picture(path, ignore_exif, white)
+
+
+def _graph_inputs(
+    backend: OnnxBackend, pictures: Iterable[Callable[[], np.ndarray]]
+) -> Iterator[np.ndarray]:
+    """What ``predict`` gives the graph: resized, padded, and cut into windows if it slides."""
+    seen: list[np.ndarray] = []
+
+    def noting(pixels: np.ndarray) -> Sequence[np.ndarray]:
+        seen.append(pixels)
+        return backend.model(pixels)
+
+    listener = copy.copy(backend)
+    listener.model = noting
+    for read in pictures:
+        listener.predict([read()], 1, 1)
+        yield from seen
+        seen.clear()
+
+
+def _milliseconds(
+    before: Path, after: Path, inputs: Sequence[np.ndarray], runtime: str
+) -> tuple[float, float]:
+    def run_all(session: Session) -> None:
+        for pixels in inputs:
+            session(pixels)
+
+    calls = {
+        path: partial(run_all, RUNTIMES[runtime](path.read_bytes(), torch.get_num_threads()).run)
+        for path in (before, after)
+    }
+    quartiles, errors = interleaved(calls, torch.device("cpu"), _ROUNDS)
+    if errors:
+        raise next(iter(errors.values()))
+    return quartiles[before][1] / len(inputs), quartiles[after][1] / len(inputs)
+
+
+def _points(cfg: Config, path: Path, runtime: str) -> dict[str, float]:
+    return {
+        name: float(value) * factor
+        for name, value in score_graph(cfg, path, runtime).items()
+        for ending, factor in _POINTS.items()
+        if name.endswith(ending) and value >= 0  # An undefined one is NaN, or COCO's -1.
+    }
