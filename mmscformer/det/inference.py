@@ -15,6 +15,7 @@ from ..results.objects import Detection, DrawnObject, draw_objects, prediction_o
 from ..tasks.interface import Prediction, for_one_picture
 from .large_pictures import encoded, masks_as_run_lengths
 from .lazy_masks import RunLengthMasks
+from .proposals import quicken_proposals
 
 _DRAWN_SCORE = 0.3
 
@@ -23,6 +24,7 @@ def quicken_inference(model: Any) -> None:
     parts = [getattr(model, name, None) for name in ("neck", "rpn_head", "roi_head")]
     if list(map(type, parts)) == [FPN, RPNHead, StandardRoIHead]:
         fuse_after_backbone(model.backbone, model.neck)
+        quicken_proposals(model.rpn_head)
 
 
 def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]:

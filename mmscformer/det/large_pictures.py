@@ -43,7 +43,8 @@ def _paste_each(
 @contextmanager
 def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None]:
     """mmdet pastes all of a picture's masks into one array: 2.4 GB for 100 at 24 megapixels."""
-    heads: list[FCNMaskHead] = [module for module in model.modules() if type(module) is FCNMaskHead]
+    parts = getattr(model, "roi_head", model).modules()  # Walking a backbone takes milliseconds.
+    heads: list[FCNMaskHead] = [module for module in parts if type(module) is FCNMaskHead]
     for head in heads:
         head._predict_by_feat_single = partial(_paste_each, head, from_bytes)
     try:
