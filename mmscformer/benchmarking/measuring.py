@@ -14,6 +14,7 @@ from typing import TypeVar
 import torch
 
 from ..data.progress import with_progress
+from ..deploy.fused_conv import FusedConv
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
@@ -75,9 +76,14 @@ def matrix_product(device: torch.device, dtype: torch.dtype) -> tuple[Call, int]
     side = 192
     while True:
         left, right, out = (torch.rand(side, side, device=device, dtype=dtype) for _ in range(3))
-        call = partial(torch.mm, left, right, out=out)
-        if min(time_ms(call, device) for _ in range(3)) > _MATRIX_MS:
-            return call, side**3
+        calls: list[Call] = [partial(torch.mm, left, right, out=out)]
+        if device.type == "cpu" and dtype == torch.float32:
+            # Through oneDNN. On AMD's CPUs the MKL of torch.mm reaches half of the peak.
+            conv = FusedConv(right[:, :, None, None], right[0])
+            calls.append(partial(conv, left[None, None].permute(0, 3, 1, 2)))
+        times = [min(time_ms(call, device) for _ in range(3)) for call in calls]
+        if min(times) > _MATRIX_MS:
+            return calls[times.index(min(times))], side**3
         side *= 2
 
 
