@@ -20,7 +20,7 @@ from ..data.log import warn
 from ..data.pictures import WHITE_16_BIT, read_picture
 from ..data.progress import with_progress
 from ..deploy.quantising import quantised
-from ..deploy.runtimes import RUNTIMES, Session
+from ..deploy.runtimes import Session
 from ..engine.datasets import build_dataset
 from ..errors import ConfigError, ExportError, UserError
 from ..extras import require
@@ -140,7 +140,7 @@ def _milliseconds(
             session(pixels)
 
     calls = {
-        path: partial(run_all, RUNTIMES[runtime](path.read_bytes(), torch.get_num_threads()).run)
+        path: partial(run_all, OnnxBackend(path, runtime, 1, None).model)
         for path in (before, after)
     }
     quartiles, errors = interleaved(calls, torch.device("cpu"), _ROUNDS)

@@ -20,8 +20,13 @@ class Loaded(NamedTuple):
     metadata: Mapping[str, str]
 
 
-def in_onnxruntime(graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False) -> Loaded:
-    """``threads`` are shared between ``streams`` callers at once. 0 is the runtime's own choice."""
+def in_onnxruntime(
+    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
+) -> Loaded:
+    """``threads`` are shared between ``streams`` callers at once. 0 is the runtime's own choice.
+
+    If the graph has an output named ``only``, no other is returned.
+    """
     if amp:
         raise ConfigError(
             "ONNX Runtime has no bfloat16 for CPUs. For --amp, add --runtime openvino."
@@ -35,10 +40,13 @@ def in_onnxruntime(graph: bytes, threads: int = 0, streams: int = 1, amp: bool =
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
-    return Loaded(lambda pixels: session.run(None, {INPUT_NAME: pixels}), metadata)
+    wanted = [output.name for output in session.get_outputs() if output.name == only] or None
+    return Loaded(lambda pixels: session.run(wanted, {INPUT_NAME: pixels}), metadata)
 
 
-def in_openvino(graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False) -> Loaded:
+def in_openvino(
+    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
+) -> Loaded:
     """In float32 unless asked: left to itself it uses bfloat16 where the CPU has it."""
     core = require("openvino").Core()
     if amp and not _has_bfloat16(core):
@@ -53,6 +61,10 @@ def in_openvino(graph: bytes, threads: int = 0, streams: int = 1, amp: bool = Fa
     }
     model = core.read_model(graph)
     notes = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
+    others = [each for each in model.get_results() if only not in each.output(0).names]
+    if len(others) < len(model.outputs):  # What leads only to them is then not computed.
+        for result in others:
+            model.remove_result(result)
     compiled = core.compile_model(model, "CPU", settings)
     requests = Lender(compiled.create_infer_request() for _ in range(streams))
 

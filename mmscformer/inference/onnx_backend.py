@@ -120,7 +120,8 @@ class OnnxBackend:
 def _opened(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any, dict[str, Any]]:
     threads = usable_cores() if streams > 1 else asked_threads()
     try:
-        run, metadata = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp)
+        # A segmentor's labels are at the input's size, and we need them at the picture's.
+        run, metadata = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp, "logits")
     except UserError:
         raise
     except OSError as error:

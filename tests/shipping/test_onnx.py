@@ -188,3 +188,10 @@ def test_it_needs_no_torch_and_the_backbones_still_register(detector):
     output = run(sys.executable, "-c", WITHOUT_TORCH, detector[1] / "m.onnx")
     assert "imported: set()\n" in output and "True True" in output
     assert json.loads(Path("out/predictions.json").read_text())["annotations"]
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_predict_does_not_ask_for_a_segmentors_labels(shapes, runtime):
+    mmscformer.export(save_model(small_config("seg", shapes)), "m.onnx")
+    run_graph = mmscformer.Predictor("m.onnx", runtime=runtime)._backend.model
+    assert [each.shape for each in run_graph(torch.zeros(1, 3, 64, 96).numpy())] == [(1, 4, 16, 24)]
