@@ -70,7 +70,7 @@ def test_weights_beyond_float16_are_not_stored_in_it():
 
 def test_the_shipped_files_are_small_and_in_half_precision():
     files = sorted(starter.FOLDER.iterdir())
-    assert [path.name for path in files] == ["scformer_s.pth"]
+    assert [path.name for path in files] == ["scformer_s.pth", "scformer_xxs.pth"]
     assert sum(path.stat().st_size for path in files) <= 25e6
     for path in files:
         contents = saved(path)
@@ -78,7 +78,8 @@ def test_the_shipped_files_are_small_and_in_half_precision():
         assert "/" not in str(contents["meta"])  # No path of the machine that made it.
 
 
-def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data):
+@pytest.mark.parametrize("name", ["scformer_xxs", "scformer_s"])
+def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     """By the nearest class mean, from 20 pictures a class. Chance is 10%."""
     by_class = {}
     with tarfile.open(shared_data / "cifar10.tar.gz") as archive:
@@ -89,7 +90,7 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data):
             ):
                 same.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
     pixels = torch.from_numpy(np.array(list(by_class.values()))).flatten(0, 1).movedim(3, 1) / 255
-    model = timm.create_model("scformer_s", pretrained=True, num_classes=0).eval()
+    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
     with torch.no_grad():
         features = Normalised.from_timm(model)(pixels)
     features = ((features - features.mean(0)) / features.std(0)).view(10, 40, -1)
