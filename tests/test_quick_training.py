@@ -74,6 +74,7 @@ def test_overlaps_are_mmdets_to_the_bit(mode, counts):
         ("seg", {"model.decode_head.align_corners": True, "model.decode_head.ignore_index": 1}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:When align_corners=True")
 def test_losses_and_gradients_are_the_stock_ones(task, options, shapes):
     # Dropout draws its mask in the order of memory.
     cfg = tiny_config(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import NO_MIXED_PRECISION, ConfigError
 from ..extras import require
-from ..inference.streams import Lender
+from ..process.lender import Lender
 
 INPUT_NAME = "pixels"
 GRAPH_FORMAT = 1  # Of the metadata: see docs/shipping.md.

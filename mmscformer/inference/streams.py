@@ -5,9 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -58,20 +56,3 @@ def in_order(
             yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-class Lender(Generic[Item]):
-    """Lends each of its items to one thread at a time."""
-
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._idle: SimpleQueue[Item] = SimpleQueue()
-        for item in items:
-            self._idle.put(item)
-
-    @contextmanager
-    def borrowed(self) -> Iterator[Item]:
-        item = self._idle.get()
-        try:
-            yield item
-        finally:
-            self._idle.put(item)

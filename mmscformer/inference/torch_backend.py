@@ -25,12 +25,13 @@ from ..files import PathLike
 from ..loading.from_config import load_trained
 from ..loading.stored_config import config_and_weights
 from ..optim.precision import check_mixed_precision, mixed_precision
+from ..process.lender import Lender
 from ..results.prediction import Prediction
 from ..tasks import task_of
 from .backend import by_shape
 from .best_threshold import best_threshold
 from .shared_scope import in_scope
-from .streams import Lender, fitting_streams
+from .streams import fitting_streams
 
 
 class Preparation:

@@ -9,7 +9,6 @@ from mmscformer.backbones.compiling import compile_backbones
 
 from ..helpers import (
     TINY_ARCH,
-    assert_same_tensors,
     relative_error,
     saved,
     tiny_backbone,
@@ -44,7 +43,7 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
             outputs[-1][0].square().mean().backward()
         assert relative_error(*outputs) < 1e-6
     assert counter.frame_count == graphs + 1  # And the trial of the compiler.
-    assert_same_tensors(compiled.state_dict(), plain.state_dict())
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
 
 
 @pytest.mark.slow

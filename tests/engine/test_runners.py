@@ -29,6 +29,8 @@ def naming_our_parts(loop, options=None, faults=()):
 @both_loops
 def test_the_stock_runner_stops_and_resumes_as_ours_does(loop):
     best = {"default_hooks.checkpoint.save_best": "acc", "val_evaluator.scores": [(9, 1.0)]}
+    # Left open, ours takes the fused kernel, which rounds otherwise.
+    best["optim_wrapper.optimizer"] = dict(type="AdamW", lr=0.05, foreach=False, _delete_=True)
     mmscformer.train(toy_config(loop, best), work_dir="whole")
     with pytest.raises(TrainingStopped):
         Runner.from_cfg(naming_our_parts(loop, best, [fault("sigterm", 4)])).train()
