@@ -1,6 +1,7 @@
 """Runs ONNX graphs on the CPU, without torch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def in_openvino(
     graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
 ) -> Loaded:
     """In float32 unless asked: left to itself it uses bfloat16 where the CPU has it."""
-    core = require("openvino").Core()
+    core = _lasting_core(require("openvino"))
     if amp and not _has_bfloat16(core):
         raise ConfigError(NO_MIXED_PRECISION)
     settings = {
@@ -73,6 +74,12 @@ def in_openvino(
             return request.infer(pixels, share_inputs=True).to_tuple()
 
     return Loaded(run, {key: value.astype(str) for key, value in notes.items()})
+
+
+@cache
+def _lasting_core(openvino: Any) -> Any:
+    """Once cores have come and gone, the process's next signal, such as Ctrl-C, can crash it."""
+    return openvino.Core()
 
 
 def _has_bfloat16(core: Any) -> bool:
