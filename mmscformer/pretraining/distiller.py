@@ -67,7 +67,8 @@ class FeatureDistiller(BaseModel):
         if not set(strides) <= set(offered):
             raise ConfigError(
                 f"The teacher {teacher} has maps at strides {offered}, and the student needs "
-                f"{list(strides)}. Choose a staged network such as a ResNet or a ConvNeXt."
+                f"{list(strides)}. Choose a staged network such as a ResNet or a ConvNeXt; "
+                "a ViT goes into --token-teacher."
             )
         self.levels = [max(i for i, each in enumerate(offered) if each == s) for s in strides]
         self.channels_last_teacher = str(getattr(features, "output_fmt", "")).endswith("NHWC")
