@@ -31,7 +31,9 @@ def _no_graphs_yet():
         ("IFormer", dict(with_cp=True), 1),
     ],
 )
-def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
+def test_blocks_share_whole_graphs_over_sizes(family, options, graphs, monkeypatch):
+    # The flat GELU, which is never compiled, rounds otherwise. Without it the results are exact.
+    monkeypatch.setattr("mmscformer.backbones.layers.is_compiling", lambda: True)
     plain = tiny_backbone(family, out_indices=0, **options)
     compiled, counter = copy.deepcopy(plain), CompileCounter()
     compile_backbones(compiled, backend=counter, fullgraph=True)
@@ -43,7 +45,7 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
             outputs[-1][0].square().mean().backward()
         assert relative_error(*outputs) < 1e-6
     assert counter.frame_count == graphs + 1  # And the trial of the compiler.
-    torch.testing.assert_close(compiled.state_dict(), plain.state_dict())
+    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.slow
