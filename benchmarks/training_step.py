@@ -8,7 +8,6 @@ A run is train's arguments. With @FOLDER it uses the package in that checkout.
 import argparse
 import os
 import resource
-import shlex
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,8 @@ import tempfile
 import time
 from contextlib import ExitStack
 from typing import Any
+
+from runs import arguments_and_environment
 
 WARM_UP, MARK = 2, "step took"
 
@@ -43,13 +44,10 @@ def serve(arguments: list[str]) -> None:
 
 
 def start(run: str, work_dir: str) -> subprocess.Popen[str]:
-    words = shlex.split(run)
-    checkouts = [word[1:] for word in words if word.startswith("@")]
-    paths = {"PYTHONPATH": os.pathsep.join(checkouts)} if checkouts else {}
-    arguments = [word for word in words if not word.startswith("@")]
+    arguments, environment = arguments_and_environment(run)
     command = [sys.executable, __file__, "--serve", *arguments, "--work-dir", work_dir]
     pipes: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    return subprocess.Popen(command, env={**os.environ, **paths}, **pipes)
+    return subprocess.Popen(command, env=environment, **pipes)
 
 
 def awaited(process: Any) -> list[float]:

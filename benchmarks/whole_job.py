@@ -8,8 +8,6 @@ from the times at which the overlays were written, after the first few.
 """
 
 import argparse
-import os
-import shlex
 import statistics
 import subprocess
 import sys
@@ -17,22 +15,21 @@ import tempfile
 import time
 from pathlib import Path
 
+from runs import arguments_and_environment
+
 WARM_UP = 5
 
 
 def timed(run: str, pictures: str) -> tuple[float, float]:
     """Pictures a second, and the seconds from the command's start to its first result."""
-    words = shlex.split(run)
-    checkouts = [word[1:] for word in words if word.startswith("@")]
-    paths = {"PYTHONPATH": os.pathsep.join(checkouts)} if checkouts else {}
-    words = [word for word in words if not word.startswith("@")]
+    words, environment = arguments_and_environment(run)
     flags = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*words[:flags], pictures, *words[flags:], "--out-dir", folder]
         # Unlike `python -m`, the script does not look for the package in the current folder.
         command = [Path(sys.executable).with_name("mmscformer"), "predict", *arguments]
         started = time.time()
-        done = subprocess.run(command, env={**os.environ, **paths}, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{run} failed:\n{done.stderr}")
         written = sorted(path.stat().st_mtime for path in Path(folder).glob("overlays/**/*.jpg"))

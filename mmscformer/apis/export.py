@@ -21,7 +21,6 @@ from ..weights.whole_model import arch_of
 from ..weights.writing import save_backbone, save_weights
 from .graph_export import INPUT_NOTE, export_graph
 from .graph_export import Exported as Exported
-from .int8_export import check_int8_possible, export_int8
 
 
 def export(
@@ -80,8 +79,10 @@ def export(
                 "--int8 calibrates and scores on your data, so give the config before the "
                 "checkpoint: export CONFIG CHECKPOINT --int8 -o model.onnx"
             )
-        data = load_config(given, cfg_options, data_root)
-        check_int8_possible(data, chosen_runtime(runtime))
+        from . import int8_export  # It brings in the benchmark, and so matplotlib.
+
+        data, made_for = load_config(given, cfg_options, data_root), chosen_runtime(runtime)
+        int8_export.check_int8_possible(data, made_for)
         given, cfg_options = copy.deepcopy(data), None
     elif runtime or data_root:
         raise ConfigError("--runtime and --data-root are for --int8. Other files need neither.")
@@ -98,7 +99,7 @@ def export(
         def write(file: Path) -> Exported:
             return export_graph(trained, file, backbone, fixed_size, threshold)
 
-        return export_int8(data, write, path, chosen_runtime(runtime)) if int8 else write(path)
+        return int8_export.export_int8(data, write, path, made_for) if int8 else write(path)
     kept = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
     save_backbone(trunk, path, float16=False, **kept)
     return Exported(path)

@@ -1,7 +1,9 @@
 """Scores an ONNX file with a config's data and metrics, resizing as its metadata says."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
 from mmengine.evaluator import Evaluator
 from mmengine.logging import print_log
@@ -21,6 +23,14 @@ from ..tasks import task_of
 from ..weights import Checkpoint
 
 
+def read_as_dataset(settings: Mapping[str, Any], path: str) -> np.ndarray:
+    """A picture, as the data set with these settings reads it."""
+    with faults_as_errors(path):
+        return read_picture(
+            path, settings.get("ignore_exif", False), settings.get("white", WHITE_16_BIT)
+        )
+
+
 def score_graph(
     cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
 ) -> dict[str, Any]:
@@ -29,7 +39,6 @@ def score_graph(
         raise ConfigError(f"{path} is a {graph.task}, and the config is not for one.")
     task.settle_classes(cfg, Checkpoint(str(path), {"meta": {"classes": graph.classes}}))
     reading = next(leaf_datasets(cfg.test_dataloader))
-    options = reading.get("ignore_exif", False), reading.get("white", WHITE_16_BIT)
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         dataset = build_dataset(cfg.test_dataloader.dataset)
         classes = class_names(dataset) or graph.classes
@@ -42,8 +51,7 @@ def score_graph(
         evaluator.dataset_meta = dataset.metainfo
         for index in with_progress(range(len(dataset)), "Scoring"):
             sample = dataset[index]["data_samples"]
-            with faults_as_errors(sample.img_path):
-                picture = read_picture(sample.img_path, *options)
+            picture = read_as_dataset(reading, sample.img_path)
             task.record_prediction(sample, graph.predict([picture], 0, len(classes))[0])
             evaluator.process([sample], {})
         metrics = evaluator.evaluate(len(dataset))

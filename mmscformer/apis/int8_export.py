@@ -15,9 +15,7 @@ from mmengine.registry import DefaultScope
 
 from ..benchmarking.measuring import interleaved
 from ..config.datasets import leaf_datasets
-from ..data.findings import faults_as_errors
 from ..data.log import warn
-from ..data.pictures import WHITE_16_BIT, read_picture
 from ..data.progress import with_progress
 from ..deploy.quantising import quantised
 from ..deploy.runtimes import Session
@@ -27,7 +25,7 @@ from ..extras import require
 from ..files import atomic_write
 from ..inference.onnx_backend import OnnxBackend
 from .graph_export import Exported, Int8Trial, with_notes
-from .graph_scoring import score_graph
+from .graph_scoring import read_as_dataset, score_graph
 from .job_setup import check_data_exists, require_parts
 
 _CALIBRATION_PICTURES = 64
@@ -66,7 +64,7 @@ def export_int8(
             inputs = _graph_inputs(backend, with_progress(pictures, "Calibrating"))
             after.write_bytes(with_notes(quantised(before.read_bytes(), inputs, runtime), notes))
             timed = list(islice(_graph_inputs(backend, pictures), _TIMED_INPUTS))
-            milliseconds = _milliseconds(before, after, timed, runtime)
+            milliseconds = _milliseconds(backend, OnnxBackend(after, runtime, 1, None), timed)
         except UserError:
             raise
         except Exception as error:  # The runtimes' errors share no base class.
@@ -102,16 +100,13 @@ def _training_pictures(cfg: Config) -> list[Callable[[], np.ndarray]]:
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         for settings in leaf_datasets(cfg.train_dataloader):
             dataset = build_dataset(settings)
-            options = settings.get("ignore_exif", False), settings.get("white", WHITE_16_BIT)
-            places += [(dataset, index, options) for index in range(len(dataset))]
+            places += [(settings, dataset, index) for index in range(len(dataset))]
     count = min(len(places), _CALIBRATION_PICTURES)
     chosen = [places[number * len(places) // count] for number in range(count)]
-    return [partial(_read, data.get_data_info(i)["img_path"], *rest) for data, i, rest in chosen]
-
-
-def _read(path: str, ignore_exif: bool, white: int) -> np.ndarray:
-    with faults_as_errors(path):
-        return read_picture(path, ignore_exif, white)
+    return [
+        partial(read_as_dataset, settings, dataset.get_data_info(index)["img_path"])
+        for settings, dataset, index in chosen
+    ]
 
 
 def _graph_inputs(
@@ -133,16 +128,13 @@ def _graph_inputs(
 
 
 def _milliseconds(
-    before: Path, after: Path, inputs: Sequence[np.ndarray], runtime: str
+    before: OnnxBackend, after: OnnxBackend, inputs: Sequence[np.ndarray]
 ) -> tuple[float, float]:
     def run_all(session: Session) -> None:
         for pixels in inputs:
             session(pixels)
 
-    calls = {
-        path: partial(run_all, OnnxBackend(path, runtime, 1, None).model)
-        for path in (before, after)
-    }
+    calls = {backend: partial(run_all, backend.model) for backend in (before, after)}
     quartiles, errors = interleaved(calls, torch.device("cpu"), _ROUNDS)
     if errors:
         raise next(iter(errors.values()))

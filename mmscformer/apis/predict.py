@@ -115,8 +115,8 @@ def _predicted(
     predictor: Predictor, pictures: list[Path]
 ) -> Generator[Prediction | DataError, None, None]:
     batches = batches_of(pictures, predictor.batch_size)
-    streams = 1 if predictor.tile else predictor.streams  # Its tiles take the streams.
-    with closing(in_order(partial(_outcomes, predictor), batches, streams)) as done:
+    work = partial(_outcomes, predictor)
+    with closing(in_order(work, batches, predictor.picture_streams)) as done:
         for outcomes in done:
             yield from outcomes
 

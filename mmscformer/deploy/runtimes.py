@@ -30,7 +30,7 @@ def in_onnxruntime(
     """
     if amp:
         raise ConfigError(
-            "ONNX Runtime has no bfloat16 for CPUs. For --amp, add --runtime openvino."
+            "ONNX Runtime has no bfloat16 for CPUs. For --amp, give --runtime openvino."
         )
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
@@ -93,9 +93,9 @@ def installed_runtimes() -> list[str]:
     return list(filter(find_spec, RUNTIMES))
 
 
-def chosen_runtime(name: str | None) -> str:
-    """By default, the first that is installed."""
-    name = name or next(iter(installed_runtimes()), "onnxruntime")
+def chosen_runtime(name: str | None, amp: bool = False) -> str:
+    """By default, the first that is installed; for ``amp``, the only one that has it."""
+    name = name or ("openvino" if amp else next(iter(installed_runtimes()), "onnxruntime"))
     if name not in RUNTIMES:
         raise ConfigError(f"The runtime must be {' or '.join(RUNTIMES)}, not {name!r}.")
     return name

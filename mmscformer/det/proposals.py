@@ -10,9 +10,8 @@ from mmengine.structures import InstanceData
 _CANDIDATES_PER_PROPOSAL = 3
 
 
-def quicken_proposals(head: Any) -> None:
-    if type(head) is RPNHead and head.rpn_cls.weight.is_cpu:
-        head._bbox_post_process = partial(_best_first, head)
+def quicken_proposals(head: RPNHead) -> None:
+    head._bbox_post_process = partial(_best_first, head)
 
 
 def _best_first(

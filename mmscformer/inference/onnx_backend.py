@@ -40,11 +40,11 @@ class OnnxBackend:
         amp: bool = False,
     ) -> None:
         self.streams = fitting_streams(streams, usable_cores())
-        self.runtime = chosen_runtime(runtime)
+        self.runtime = chosen_runtime(runtime, amp)
         load = partial(_opened, Path(path).expanduser(), streams=self.streams, amp=amp)
         self.model, self.notes = load(self.runtime)
         if (meant := self.notes.get("int8_for", self.runtime)) != self.runtime:
-            if runtime is None and meant in installed_runtimes():
+            if runtime is None and not amp and meant in installed_runtimes():
                 self.runtime, self.model = meant, load(meant)[0]
             else:
                 warn(

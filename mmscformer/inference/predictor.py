@@ -21,7 +21,7 @@ from .merging import merged_objects
 from .model_file import config_and_model, is_onnx
 from .onnx_backend import OnnxBackend
 from .sources import as_picture, is_several
-from .streams import in_order
+from .streams import batches_of, in_order
 
 if TYPE_CHECKING:
     from ..config.reading import ConfigSource
@@ -46,7 +46,8 @@ class Predictor:
         top_k: How many classes a classifier gives.
         fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key.
-        runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed.
+        runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed,
+            or with ``amp`` the second.
         tile: Predict in overlapping squares of this many pixels, and merge them.
         batch_size: The most pictures or tiles at once. By default 8 on a GPU, else 1.
         streams: Divide a CPU's cores between up to this many pictures or tiles. Each then takes
@@ -101,6 +102,11 @@ class Predictor:
         self.warns_of_shrinking = self.task != "classifier"
 
     @property
+    def picture_streams(self) -> int:
+        """How many batches of pictures to give it at once. Tiles take the streams themselves."""
+        return 1 if self.tile else self.streams
+
+    @property
     def model(self) -> Any:
         """The PyTorch module, or the function that runs the graph."""
         return self._backend.model
@@ -123,9 +129,8 @@ class Predictor:
         array; or a (3, H, W) RGB tensor, of 8 bits or from 0 to 1. (N, 3, H, W) is a list.
         """
         sources = picture if is_several(picture) else [picture]
-        size = self.batch_size
-        batches = [sources[start : start + size] for start in range(0, len(sources), size)]
-        streams = 1 if self.tile or len(batches) < 2 else self.streams
+        batches = list(batches_of(sources, self.batch_size))
+        streams = self.picture_streams if len(batches) > 1 else 1
         predictions = [each for some in in_order(self._batch, batches, streams) for each in some]
         return predictions if is_several(picture) else predictions[0]
 

@@ -49,8 +49,7 @@ def predict_video(
         lines = opened.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
         count, frames = 0, itertools.chain([first], frames)
         batches = batches_of(frames, predictor.batch_size)
-        streams = 1 if predictor.tile else predictor.streams
-        predicted = in_order(partial(_with_times, predictor), batches, streams)
+        predicted = in_order(partial(_with_times, predictor), batches, predictor.picture_streams)
         opened.enter_context(closing(predicted))
         while not is_stopped() and (some := next(predicted, None)):
             for seconds, each in some:
