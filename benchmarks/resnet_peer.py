@@ -20,6 +20,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 import mmscformer
+from mmscformer.cli.process import command_process
 from mmscformer.scaffold.rehearsal import rehearsed_model, training_step
 
 
@@ -79,4 +80,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with command_process():  # The huge pages that `mmscformer train` has.
+        main()
