@@ -18,10 +18,9 @@ from ..config.datasets import leaf_datasets
 from ..data.log import warn
 from ..data.progress import with_progress
 from ..deploy.quantising import quantised
-from ..deploy.runtimes import Session
+from ..deploy.runtimes import Session, imported_runtime
 from ..engine.datasets import build_dataset
 from ..errors import ConfigError, ExportError, UserError
-from ..extras import require
 from ..files import atomic_write
 from ..inference.onnx_backend import OnnxBackend
 from .graph_export import Exported, Int8Trial, with_notes
@@ -44,7 +43,7 @@ _POINTS = {
 
 def check_int8_possible(cfg: Config, runtime: str) -> None:
     """Before any slow work."""
-    require(runtime)
+    imported_runtime(runtime)
     require_parts(cfg, "export in int8", "train_dataloader", "test_dataloader", "test_evaluator")
     check_data_exists(cfg, ("train", "test"))
 

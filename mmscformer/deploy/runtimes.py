@@ -1,5 +1,6 @@
 """Runs ONNX graphs on the CPU, without torch."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -13,12 +14,24 @@ from ..process.lender import Lender
 
 INPUT_NAME = "pixels"
 GRAPH_FORMAT = 1  # Of the metadata: see docs/shipping.md.
+_TELEMETRY = "openvino_telemetry"
 Session = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
 class Loaded(NamedTuple):
     run: Session
     metadata: Mapping[str, str]
+
+
+def imported_runtime(name: str) -> Any:
+    """Importing OpenVINO sends Intel a usage report, unless its telemetry package is missing."""
+    if name != "openvino" or _TELEMETRY in sys.modules:
+        return require(name)
+    sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+    try:
+        return require(name)
+    finally:
+        sys.modules.pop(_TELEMETRY, None)
 
 
 def in_onnxruntime(
@@ -49,7 +62,7 @@ def in_openvino(
     graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
 ) -> Loaded:
     """In float32 unless asked: left to itself it uses bfloat16 where the CPU has it."""
-    core = _lasting_core(require("openvino"))
+    core = _lasting_core(imported_runtime("openvino"))
     if amp and not _has_bfloat16(core):
         raise ConfigError(NO_MIXED_PRECISION)
     settings = {

@@ -190,6 +190,16 @@ def test_it_needs_no_torch_and_the_backbones_still_register(detector):
     assert json.loads(Path("out/predictions.json").read_text())["annotations"]
 
 
+@pytest.mark.process
+def test_openvino_is_kept_from_its_telemetry(detector):
+    Path("openvino_telemetry.py").write_text("print('reached'); raise ImportError")
+    assert "reached" in run(sys.executable, "-c", "import openvino")
+    code = f"import mmscformer; mmscformer.Predictor({str(detector[1] / 'm.onnx')!r}, "
+    code += "runtime='openvino'); import openvino; print(openvino.convert_model.__name__)"
+    output = run(sys.executable, "-c", code)
+    assert "reached" not in output and "convert_model" in output
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_predict_does_not_ask_for_a_segmentors_labels(shapes, runtime):
     mmscformer.export(save_model(small_config("seg", shapes)), "m.onnx")
