@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,8 +44,10 @@ class Setting:
     def pictures(self) -> Tensor:
         return torch.randn(self.batch, 3, *self.size, device=self.device)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.dtype == torch.float32:  # torch 2.1 refuses it, even when disabled.
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
 
 
 class Backbone:

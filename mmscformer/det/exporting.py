@@ -111,7 +111,7 @@ class _TwoStages(nn.Module):
             deltas = deltas.permute(0, 2, 3, 1).reshape(-1, 4)[places]
             boxes = _decoded(head.bbox_coder, anchors, deltas, size)
             is_large = (boxes[:, 2:] - boxes[:, :2]).min(1)[0] > cfg.get("min_bbox_size", -1)
-            scores = torch.where(is_large, scores[places], -2.0)
+            scores = scores[places].masked_fill(~is_large, -2.0)
             limits = cfg.max_per_img, cfg.nms.iou_threshold, -1.0
             kept = Suppression.apply(boxes[None], scores[None, None], *limits)[:, 2]
             all_boxes.append(boxes[kept])

@@ -18,6 +18,9 @@ from ..helpers import (
 both_families = pytest.mark.parametrize("family", ["SCFormer", "IFormer"])
 
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="compiling is refused")
+
+
 @pytest.fixture(autouse=True)
 def _no_graphs_yet():
     torch._dynamo.reset()
