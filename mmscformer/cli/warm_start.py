@@ -40,11 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a timm name, a folder downloaded from the hub, or NAME=FILE; "
         "default: resnet18.a1_in1k",
     )
-    parser.add_argument(
-        "--token-teacher",
-        metavar="VIT",
-        help="a second teacher, for the deep maps, such as vit_small_patch14_dinov2.lvd142m",
-    )
     for flag, about in _NUMBERS.items():
         parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=about)
     parser.add_argument("--seed", type=int, default=0, help="default: 0")

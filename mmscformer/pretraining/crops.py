@@ -118,9 +118,8 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         side = max(1, round(smallest * (largest / smallest) ** random.random()))
         top, left = random.randint(0, height - side), random.randint(0, width - side)
         crop = _resized(picture[top : top + side, left : left + side], (size, size))
-        if random.choice((False, True)):
-            crop = cv2.flip(crop, 1)
-        return {"inputs": torch.from_numpy(np.stack(cv2.split(crop)[::-1]))}
+        crop = crop[:, :: random.choice((1, -1)), ::-1]
+        return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
 
     def _first_readable(self, index: int) -> np.ndarray:
         """Damage in the middle of a file shows only now, and must not end the run."""
@@ -147,15 +146,13 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
 
 @DATA_SAMPLERS.register_module()
 class GrowingCrops(Sampler[list[tuple[int, int]]]):
-    """Batches for ``UnlabelledCrops`` whose crops grow from ``smallest`` to its ``crop_size``.
+    """Batches for ``UnlabelledCrops`` whose crops grow from 64 pixels to its ``crop_size``.
 
     Small crops teach most for their cost, and the last, large ones fit the network to real sizes.
     """
 
-    def __init__(
-        self, sampler: InfiniteSampler, batch_size: int, smallest: int = _SMALLEST_CROP
-    ) -> None:
-        self.sampler, self.batch_size, self.smallest = sampler, batch_size, smallest
+    def __init__(self, sampler: InfiniteSampler, batch_size: int) -> None:
+        self.sampler, self.batch_size = sampler, batch_size
 
     def __len__(self) -> int:
         return math.ceil(len(self.sampler) / self.batch_size)
@@ -164,13 +161,13 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
         steps = MessageHub.get_current_instance().get_info("max_iters")
         indices = iter(self.sampler)
         for step in count():
-            side = crop_side(step / steps, self.sampler.dataset.crop_size, self.smallest)
+            side = crop_side(step / steps, self.sampler.dataset.crop_size)
             yield [(index, side) for index in islice(indices, self.batch_size)]
 
 
-def crop_side(progress: float, largest: int, smallest: int = _SMALLEST_CROP) -> int:
+def crop_side(progress: float, largest: int) -> int:
     """A multiple of 32. Each side gets fewer steps than the one before, as it costs more."""
-    sides = range(min(smallest, largest), largest + 1, 32)
+    sides = range(min(_SMALLEST_CROP, largest), largest + 1, 32)
     ends = list(accumulate(1 / side for side in sides))
     return next(
         (s for s, end in zip(sides, ends, strict=True) if progress * ends[-1] < end), largest

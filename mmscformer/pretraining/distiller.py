@@ -13,7 +13,6 @@ from ..backbones.sca import SpatialCoordinationAttention
 from ..backbones.sffn import SwitchableFeedForward
 from ..errors import ConfigError
 from ..loading.from_timm import Normalised, Teacher
-from .token_lesson import TokenLesson
 
 # The normalisation of every bundled config.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -35,7 +34,6 @@ class FeatureDistiller(BaseModel):
         hidden_adapters: Whether an adapter has a hidden layer, or is one 1x1 conv.
         zero_branches: Start the last layer of each of SCFormer's SCAs and SFFNs at zero.
         mixup: The share of the crops that another is blended into, for teacher and student alike.
-        token_teacher: A plain ViT, whose patch tokens the two deepest maps predict as well.
     """
 
     def __init__(
@@ -47,7 +45,6 @@ class FeatureDistiller(BaseModel):
         hidden_adapters: bool = True,
         zero_branches: bool = False,
         mixup: float = 0.0,
-        token_teacher: str | None = None,
     ) -> None:
         super().__init__()
         self.backbone = MODELS.build(dict(backbone))
@@ -67,8 +64,7 @@ class FeatureDistiller(BaseModel):
         if not set(strides) <= set(offered):
             raise ConfigError(
                 f"The teacher {teacher} has maps at strides {offered}, and the student needs "
-                f"{list(strides)}. Choose a staged network such as a ResNet or a ConvNeXt; "
-                "a ViT goes into --token-teacher."
+                f"{list(strides)}. Choose a staged network such as a ResNet or a ConvNeXt."
             )
         self.levels = [max(i for i, each in enumerate(offered) if each == s) for s in strides]
         self.channels_last_teacher = str(getattr(features, "output_fmt", "")).endswith("NHWC")
@@ -78,11 +74,6 @@ class FeatureDistiller(BaseModel):
         self.adapters = nn.ModuleList(
             _adapter(ours, theirs, hidden_adapters)
             for ours, theirs in zip(self.backbone.out_channels, widths, strict=True)
-        )
-        self.token_lesson = (
-            TokenLesson(token_teacher, self.backbone.out_channels, strides)
-            if token_teacher
-            else None
         )
 
     def forward(
@@ -98,11 +89,10 @@ class FeatureDistiller(BaseModel):
         targets = self._targets(pixels, [each.shape[2:] for each in maps])
         maps = [each.contiguous(memory_format=self.backbone.memory_format) for each in maps]
         parts = zip(self.backbone.out_strides, self.stage_weights, self.adapters, strict=True)
-        losses = {
+        return {
             f"loss_stride{stride}": weight * self.loss(adapter(ours).float(), target)
             for (stride, weight, adapter), ours, target in zip(parts, maps, targets, strict=True)
         }
-        return losses | (self.token_lesson(pixels, maps) if self.token_lesson else {})
 
     def _targets(self, pixels: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
         maps = self.teacher(pixels)

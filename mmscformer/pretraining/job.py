@@ -30,10 +30,8 @@ class SameWarmStartHook(Hook):
     @staticmethod
     def describe(runner: Runner) -> dict[str, object]:
         dataset = runner.train_dataloader.dataset
-        teachers = {"teacher": runner.bare_model.teacher.source}
-        if lesson := runner.bare_model.token_lesson:
-            teachers["token_teacher"] = lesson.teacher.source
-        return {**teachers, "pictures": len(dataset), "crop_size": dataset.crop_size}
+        teacher = runner.bare_model.teacher.source
+        return {"teacher": teacher, "pictures": len(dataset), "crop_size": dataset.crop_size}
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         checkpoint["meta"]["warm_start"] = self.describe(runner)
@@ -54,7 +52,6 @@ def warm_start(
     *,
     shares: Sequence[float] | None = None,
     teacher: PathLike = DEFAULT_TEACHER,
-    token_teacher: PathLike | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     crop_size: int | None = None,
@@ -72,7 +69,6 @@ def warm_start(
         output: The .pth or .safetensors file to write, for ``pretrained``.
         shares: For each of ``images``, its part of the crops. By default every picture is equal.
         teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``.
-        token_teacher: A plain ViT such as DINOv2, named the same way, to teach the deep maps too.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
         batch_size: Crops a process and step. By default 16 on a CPU and 64 on a GPU.
         crop_size: The side that the crops grow to. By default 128 on a CPU and 224 on a GPU, or
@@ -96,8 +92,6 @@ def warm_start(
     )
     dataset["shares"] = None if shares is None else list(shares)
     model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
-    if token_teacher is not None:
-        model["token_teacher"] = str(token_teacher)
     with running_on(job.get("device")):
         cfg = warm_start_config(model, dataset, steps, batch_size, seed)
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}")).expanduser()

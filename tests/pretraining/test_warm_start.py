@@ -54,43 +54,6 @@ def test_the_loss_against_a_direct_computation(teacher):
         torch.testing.assert_close(losses[f"loss_stride{4 << stage}"], (stage + 1) * (1 - cosine))
 
 
-@pytest.fixture
-def vit():
-    model = timm.create_model("test_vit", dynamic_img_size=True).eval()
-    torch.save(model.state_dict(), "vit.pth")
-    return model
-
-
-def test_the_deep_maps_learn_a_vits_last_tokens(vit):
-    backbone = dict(type="SCFormer", arch=TINY_ARCH)
-    model = FeatureDistiller(backbone, TEACHER, token_teacher="test_vit=vit.pth")
-    crops = torch.randint(0, 256, (3, 3, 64, 96), dtype=torch.uint8)
-    losses = model.train()(crops)
-
-    # The ViT's own norm and output, past its class token. Its mean and deviation are 0.5.
-    tokens = vit.forward_features(crops / 127.5 - 1)[:, 1:]
-    variance, mean = torch.var_mean(tokens, (0, 1), correction=0)
-    target = F.normalize((tokens - mean) / (variance + 1e-5).sqrt(), dim=2)
-    maps = model.backbone(model.normalise(crops / 255))
-    for stride, ours in ((16, maps[2]), (32, maps[3])):
-        predicted = F.normalize(model.token_lesson.adapters[str(stride)](ours)).flatten(2).mT
-        expected = 1 - (predicted * target).sum(2).mean()
-        torch.testing.assert_close(losses[f"loss_tokens{stride}"], expected, atol=1e-4, rtol=0)
-    assert len(losses) == 6
-
-
-def test_a_token_teacher_is_recorded_and_cannot_be_changed_on_resuming(shapes, vit):
-    hooks = [dict(type="SameWarmStartHook"), fault("sigterm", 1)]
-    with pytest.raises(TrainingStopped):
-        warm_start(shapes, token_teacher="test_vit=vit.pth", cfg_options={"custom_hooks": hooks})
-    torch.save(timm.create_model("test_vit").state_dict(), "other.pth")
-    with pytest.raises(CheckpointError, match="Give the same arguments"):
-        warm_start(shapes, resume=True, token_teacher="test_vit=other.pth")
-    stored = saved(warm_start(shapes, resume=True, token_teacher="test_vit=vit.pth"))
-    assert stored["meta"]["warm_start"]["token_teacher"] == "test_vit=vit.pth"
-    assert stored["state_dict"].keys() == mmscformer.SCFormer(TINY_ARCH).state_dict().keys()
-
-
 def test_it_learns_and_its_file_starts_a_segmentor(shapes, log):
     options = {"default_hooks.logger.interval": 10, "log_processor.window_size": 10}
     path = warm_start(shapes, "start.safetensors", steps=30, work_dir="run", cfg_options=options)
@@ -227,7 +190,6 @@ def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
         (dict(teacher="test_resnet=gone.pth"), "no checkpoint at"),
         (dict(teacher="resnet34=shallow.pth"), "holds timm's resnet34"),
         (dict(teacher="test_resnet.typo=teacher.pth"), "Invalid pretrained tag"),
-        (dict(token_teacher=TEACHER), "no plain ViT"),
         (dict(crop_size=50), "multiple of 32"),
         (dict(shares=[1, 2]), "for each of the 1 --images"),
         (dict(batch_size=1), "2 or more"),
@@ -240,6 +202,7 @@ def test_mistakes(shapes, keywords, message):
         warm_start(shapes, **keywords)
 
 
-def test_a_teacher_without_stages_is_refused(shapes, vit):
-    with pytest.raises(ConfigError, match=r"staged network.*--token-teacher"):
+def test_a_teacher_without_stages_is_refused(shapes):
+    torch.save(timm.create_model("test_vit").state_dict(), "vit.pth")
+    with pytest.raises(ConfigError, match="staged network"):
         warm_start(shapes, teacher="test_vit=vit.pth")
