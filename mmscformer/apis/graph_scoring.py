@@ -1,9 +1,7 @@
 """Scores an ONNX file with a config's data and metrics, resizing as its metadata says."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from mmengine.config import Config
 from mmengine.evaluator import Evaluator
 from mmengine.logging import print_log
@@ -11,8 +9,7 @@ from mmengine.registry import DefaultScope
 
 from ..class_names import normal_name
 from ..config.datasets import leaf_datasets, metric_configs
-from ..data.findings import faults_as_errors
-from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.pictures import read_as_dataset
 from ..data.progress import with_progress
 from ..engine.checkpoint_format import class_names
 from ..engine.datasets import build_dataset
@@ -21,14 +18,6 @@ from ..files import PathLike
 from ..inference.onnx_backend import OnnxBackend
 from ..tasks import task_of
 from ..weights import Checkpoint
-
-
-def read_as_dataset(settings: Mapping[str, Any], path: str) -> np.ndarray:
-    """A picture, as the data set with these settings reads it."""
-    with faults_as_errors(path):
-        return read_picture(
-            path, settings.get("ignore_exif", False), settings.get("white", WHITE_16_BIT)
-        )
 
 
 def score_graph(

@@ -16,6 +16,7 @@ from mmengine.registry import DefaultScope
 from ..benchmarking.measuring import interleaved
 from ..config.datasets import leaf_datasets
 from ..data.log import warn
+from ..data.pictures import read_as_dataset
 from ..data.progress import with_progress
 from ..deploy.quantising import quantised
 from ..deploy.runtimes import Session, imported_runtime
@@ -24,7 +25,7 @@ from ..errors import ConfigError, ExportError, UserError
 from ..files import atomic_write
 from ..inference.onnx_backend import OnnxBackend
 from .graph_export import Exported, Int8Trial, with_notes
-from .graph_scoring import read_as_dataset, score_graph
+from .graph_scoring import score_graph
 from .job_setup import check_data_exists, require_parts
 
 _CALIBRATION_PICTURES = 64

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from PIL import Image
 from . import bit_depth, jpegs, tiffs
 from .bit_depth import WHITE_16_BIT, Levels
 from .checks import recall
-from .findings import Fault, Faulty, Findings, Severity, switch
+from .findings import Fault, Faulty, Findings, Severity, faults_as_errors, switch
 from .transparency import FLATTENED, flattened_ink
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
@@ -291,6 +291,14 @@ def read_picture(
         transpose, row_step, column_step = _TURNS[orientation]
         pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::row_step, ::column_step]
     return np.require(pixels, requirements=["C", "W"])
+
+
+def read_as_dataset(settings: Mapping[str, Any], path: str) -> np.ndarray:
+    """A picture, as the data set with these settings reads it."""
+    with faults_as_errors(path):
+        return read_picture(
+            path, settings.get("ignore_exif", False), settings.get("white", WHITE_16_BIT)
+        )
 
 
 def check_size(

@@ -17,8 +17,7 @@ from mmengine.registry import DefaultScope
 from ..config.datasets import leaf_datasets
 from ..config.reading import ConfigSource, load_config
 from ..data.copies import overlap_note
-from ..data.findings import faults_as_errors
-from ..data.pictures import WHITE_16_BIT, read_picture
+from ..data.pictures import read_as_dataset
 from ..data.progress import with_progress
 from ..engine.datasets import build_dataset
 from ..errors import ConfigError, DataError, some_of
@@ -119,18 +118,15 @@ class _Pictures:
     ) -> None:
         self._paths = paths
         self._root = os.path.commonpath([Path(path).absolute().parent for path in paths])
-        self._readings = [
-            (each.get("ignore_exif", False), each.get("white", WHITE_16_BIT))
-            for each, dataset in zip(settings, sets, strict=True)
-            for _ in range(len(dataset))
+        self._settings = [
+            each for each, dataset in zip(settings, sets, strict=True) for _ in range(len(dataset))
         ]
 
     def name(self, index: int) -> str:
         return Path(self._paths[index]).absolute().relative_to(self._root).as_posix()
 
     def read(self, index: int) -> np.ndarray:
-        with faults_as_errors(self._paths[index]):
-            return read_picture(self._paths[index], *self._readings[index])
+        return read_as_dataset(self._settings[index], self._paths[index])
 
 
 def _overlap(cfg: Config, paths: list[str]) -> list[str]:
