@@ -9,6 +9,7 @@ from mmscformer.backbones.compiling import compile_backbones
 
 from ..helpers import (
     TINY_ARCH,
+    assert_same_tensors,
     relative_error,
     saved,
     tiny_backbone,
@@ -48,7 +49,7 @@ def test_blocks_share_whole_graphs_over_sizes(family, options, graphs, monkeypat
             outputs[-1][0].square().mean().backward()
         assert relative_error(*outputs) < 1e-6
     assert counter.frame_count == graphs + 1  # And the trial of the compiler.
-    torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_same_tensors(compiled.state_dict(), plain.state_dict())
 
 
 @pytest.mark.slow

@@ -185,6 +185,7 @@ def test_amp_reaches_the_test_loop(models, shapes, conv_types, task):
     ("name", "runtime", "words"),
     [
         ("seg.pth", None, "CPU with bfloat16"),
+        ("seg.onnx", "openvino", "CPU with bfloat16"),
         ("seg.onnx", None, "CPU with bfloat16"),  # So it has gone to OpenVINO.
         ("seg.onnx", "onnxruntime", "--runtime openvino"),
     ],
