@@ -48,14 +48,15 @@ class PeerResNet18(nn.Module):
 
 def seconds(step: Callable[[], None]) -> float:
     started = time.process_time()
-    step()
+    for _ in range(4):  # Where Muon's matrices take turns, single steps differ in cost.
+        step()
     return time.process_time() - started
 
 
 def steps_in_equal_time(ours: Config, peer: Config) -> int:
     with rehearsed_model(ours) as first, rehearsed_model(peer) as second:
         steps = training_step(first, ours), training_step(second, peer)
-        ratios = [seconds(steps[0]) / seconds(steps[1]) for _ in range(12)][1:]
+        ratios = [seconds(steps[0]) / seconds(steps[1]) for _ in range(6)][1:]
     return math.ceil(ours.train_cfg.max_iters * median(ratios))
 
 

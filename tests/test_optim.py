@@ -6,6 +6,7 @@ import torch
 from mmengine.optim import LinearLR
 from torch import nn
 
+from mmscformer.errors import ConfigError
 from mmscformer.optim import BFloat16OptimWrapper, HoldThenDecayLR, MuonWithAdamW
 from mmscformer.optim.muon import orthogonalised
 from mmscformer.optim.precision import cpu_has_bfloat16
@@ -68,14 +69,41 @@ def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
     assert differing == ["2.weight"]
 
 
-def test_its_state_is_plain_data_from_which_it_continues_exactly():
+def test_matrices_with_a_period_take_turns_and_go_as_far(monkeypatch):
+    monkeypatch.setattr("mmscformer.optim.muon.cpu_has_bfloat16", lambda: False)
+    matrices = [nn.Parameter(torch.ones(8, 16)) for _ in range(4)]
+    groups = [dict(params=matrices[:3], period=3), dict(params=matrices[3:])]
+    optimiser, momentum, moved = MuonWithAdamW(groups, 0.1), 0, []
+    for _ in range(3):
+        before, gradient = [each.detach().clone() for each in matrices], torch.randn(8, 16)
+        for each in matrices:
+            each.grad = gradient
+        momentum = 0.9 * momentum + gradient
+        optimiser.step()
+        moved.append([i for i in range(4) if not matrices[i].equal(before[i])])
+        expected = 1 - 0.3 * 0.01 - 0.3 * 0.2 * 16**0.5 * by_singular_values(momentum)
+        torch.testing.assert_close(matrices[moved[-1][0]].detach(), expected, atol=1e-3, rtol=0)
+    assert sorted(moved) == [[0, 3], [1, 3], [2, 3]]
+
+
+@pytest.mark.parametrize("period", [0, 2.5, "4"])
+def test_a_period_is_a_number_of_steps(period):
+    with pytest.raises(ConfigError, match=f"period is {period!r}"):
+        MuonWithAdamW([dict(params=network().parameters(), period=period)])
+
+
+@pytest.mark.parametrize(("period", "was_saved_without"), [(1, False), (1, True), (2, False)])
+def test_its_state_is_plain_data_from_which_it_continues_exactly(period, was_saved_without):
     def step(model, optimiser):
         optimiser.zero_grad()
         model(torch.arange(108.0).sin().view(1, 3, 6, 6)).square().sum().backward()
         optimiser.step()
 
-    step(first := network(), optimiser := MuonWithAdamW(first.parameters()))
-    torch.save(optimiser.state_dict(), "state.pth")
+    step(first := network(), optimiser := MuonWithAdamW(first.parameters(), period=period))
+    state = copy.deepcopy(optimiser.state_dict())
+    if was_saved_without:
+        del state["param_groups"][0]["period"], state["state"][4]["gradients"]
+    torch.save(state, "state.pth")
     resumed = MuonWithAdamW((second := copy.deepcopy(first)).parameters())
     resumed.load_state_dict(torch.load("state.pth", weights_only=True))
     step(first, optimiser), step(second, resumed)

@@ -12,7 +12,8 @@ import torch
 from mmengine.registry import OPTIMIZERS
 from torch import Tensor
 
-from .adamw import AdamW
+from ..errors import ConfigError
+from .adamw import AdamW, Group
 from .precision import cpu_has_bfloat16
 
 # Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
@@ -56,6 +57,10 @@ class MuonWithAdamW(AdamW):
 
     Muon's updates are scaled to the size of AdamW's, so one ``lr`` and ``weight_decay`` serve both.
     Its momentum is ``betas[0]``, in Nesterov's form.
+
+    With small batches on a CPU, orthogonalising can take half of a step. A group's ``period`` of N
+    lets its matrices take turns: each moves at every Nth step, N times as far, along a momentum
+    that has seen every gradient.
     """
 
     def __init__(
@@ -66,8 +71,13 @@ class MuonWithAdamW(AdamW):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         foreach: bool | None = None,
+        period: int = 1,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, foreach=foreach)
+        self.defaults["period"] = period
+        for group in self.param_groups:
+            if type(given := group.setdefault("period", period)) is not int or given < 1:
+                raise ConfigError(f"Muon's period is {given!r}. Give a number of steps, from 1.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # AdamW's own expects its step count in every parameter's state.
@@ -80,29 +90,43 @@ class MuonWithAdamW(AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        by_shape: dict[object, list[tuple[Tensor, dict[str, Any]]]] = defaultdict(list)
-        others = []
-        for group in self.param_groups:
-            for each in filter(_is_matrix, group["params"]):
-                if each.grad is not None:
-                    by_shape[each.shape, each.device].append((each, group))
-            others.append({**group, "params": [p for p in group["params"] if not _is_matrix(p)]})
-        self._step_groups(others)
+        self._step_groups(
+            [
+                {**group, "params": [each for each in group["params"] if not _is_matrix(each)]}
+                for group in self.param_groups
+            ]
+        )
+        matrices = [(p, g) for g in self.param_groups for p in g["params"] if _is_matrix(p)]
+        by_shape: dict[object, list[tuple[Tensor, Group]]] = defaultdict(list)
+        for place, (each, group) in enumerate(matrices):
+            if each.grad is None:
+                continue
+            if (self._take_in(each, group) + place) % group["period"] == 0:
+                by_shape[each.shape, each.device].append((each, group))
         for alike in by_shape.values():
-            directions = [self._direction(each, group["betas"][0]) for each, group in alike]
+            directions = [self._direction(each, group) for each, group in alike]
             updates = orthogonalised(
                 torch.stack(directions), directions[0].is_cpu and cpu_has_bfloat16()
             )
             for (each, group), update in zip(alike, updates, strict=True):
-                size = group["lr"] * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
-                each.mul_(1 - group["lr"] * group["weight_decay"])
+                rate = group["lr"] * group["period"]
+                size = rate * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
+                each.mul_(1 - rate * group["weight_decay"])
                 each.sub_(update.reshape(each.shape).to(each.dtype), alpha=size)
         return loss
 
-    def _direction(self, parameter: Tensor, momentum: float) -> Tensor:
-        state, gradient = self.state[parameter], parameter.grad
-        assert gradient is not None
+    def _take_in(self, parameter: Tensor, group: Group) -> int:
+        """Add its gradient to its momentum, and return how many it has had."""
+        state = self.state[parameter]
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
-        state["momentum"].lerp_(gradient, 1 - momentum)
-        return gradient.lerp(state["momentum"], momentum).flatten(1).float()
+        state["momentum"].lerp_(parameter.grad, 1 - group["betas"][0])
+        state["gradients"] = state.get("gradients", 0) + 1
+        return state["gradients"]
+
+    def _direction(self, parameter: Tensor, group: Group) -> Tensor:
+        direction, gradient = self.state[parameter]["momentum"], parameter.grad
+        assert gradient is not None
+        if group["period"] == 1:  # Otherwise Nesterov's form would favour every Nth batch.
+            direction = gradient.lerp(direction, group["betas"][0])
+        return direction.flatten(1).float()
