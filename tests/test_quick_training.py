@@ -21,6 +21,8 @@ from mmscformer.tasks import task_of
 
 from .helpers import randomise, relative_error, run, tiny_backbone, tiny_config
 
+WITH_DICE = dict(_delete_=True, type="CrossEntropyWithDice")
+
 
 def boxes(count, reach, largest):
     corners = torch.rand(count, 2) * 1.4 * reach - 0.2 * reach
@@ -72,6 +74,7 @@ def test_overlaps_are_mmdets_to_the_bit(mode, counts):
         ("det", {}),
         ("seg", {}),
         ("seg", {"model.decode_head.align_corners": True, "model.decode_head.ignore_index": 1}),
+        ("seg", {"model.decode_head.loss_decode": WITH_DICE}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:When align_corners=True")

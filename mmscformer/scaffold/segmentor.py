@@ -116,6 +116,7 @@ class SegmentationData:
                     num_classes=Variable("len(classes)"),
                     in_channels=[capacity.neck_width] * 4,
                     channels=capacity.head_width,
+                    loss_decode=dict(_delete_=True, type="CrossEntropyWithDice"),
                 ),
                 **(dict(test_cfg=tiles) if is_tiled else {}),
             ),

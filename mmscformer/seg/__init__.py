@@ -12,11 +12,18 @@ from .inference import (
     record_prediction,
 )
 from .judge import SegmentorJudge
+from .losses import CrossEntropyWithDice
 from .quick_training import quicken_training
 from .resizing import CentredResize
 from .synthetic import made_up_batches, synthetic_sample
 
-__all__ = ["TASK", "CentredResize", "CheckedADE20KDataset", "CheckedSegDataset"]
+__all__ = [
+    "TASK",
+    "CentredResize",
+    "CheckedADE20KDataset",
+    "CheckedSegDataset",
+    "CrossEntropyWithDice",
+]
 
 seg_class_weight.apply()
 

@@ -11,6 +11,7 @@ from mmseg.structures import SegDataSample
 from torch import Tensor, nn
 
 from ..backbones import StagedBackbone
+from .losses import CrossEntropyWithDice
 
 
 def quicken_training(model: nn.Module) -> None:
@@ -24,7 +25,7 @@ def _quicken(trunk: object, head: Any, is_only_head: bool) -> None:
         trunk.output_format = trunk.memory_format
     if (
         head.sampler is None
-        and type(head.loss_decode) is CrossEntropyLoss
+        and type(head.loss_decode) in (CrossEntropyLoss, CrossEntropyWithDice)
         and head.out_channels > 1
     ):
         head.loss_by_feat = partial(_losses, head)
