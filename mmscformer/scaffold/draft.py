@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..weights import Checkpoint
-from .planning import Budget
+from .planning import USUAL_TUNING, Budget, Tuning
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Draft:
         choices: What was chosen, in words.
         notes: What was noticed in the data.
         size_comment: Stands above ``sizes``.
+        tuning: Counts if the backbone starts from weights.
     """
 
     title: str
@@ -78,6 +79,7 @@ class Draft:
     choices: list[str]
     notes: list[str]
     size_comment: str = "Pictures are fitted into `scale`: (long side, short side)."
+    tuning: Tuning = USUAL_TUNING
 
 
 class LabelledData(Protocol):

@@ -22,7 +22,6 @@ OPENING_COMMENT = "Written by `mmscformer init`. Edit it freely."
 SCHEDULE_COMMENT = "The learning rate is for training from scratch; lower it with --pretrained."
 FINE_TUNING_COMMENT = "The backbone has learnt already, so it changes more slowly than the rest."
 
-_BACKBONE_RATE = 0.1  # Of the heads' learning rate, where it starts from weights.
 _FINE_TUNING_PASSES = 12  # At least.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.2, 1000
 
@@ -43,6 +42,17 @@ _BUDGETS = {
     "cpu": Budget("cpu", long_side=640, passes=4, min_steps=500, max_steps=6000, workers=0),
     "cuda": Budget("cuda", long_side=1333, passes=50, min_steps=2000, max_steps=90_000, workers=4),
 }
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a model is trained whose backbone starts from weights."""
+
+    backbone_rate: float = 0.1  # Of the heads' learning rate.
+    muon_period: int = 1
+
+
+USUAL_TUNING = Tuning()
 
 
 @dataclass(frozen=True)
@@ -126,20 +136,28 @@ def validations(budget: Budget) -> int:
 
 
 def schedule_settings(
-    steps: int, lr: float, metric: str, budget: Budget, fine_tuning: bool = False
+    steps: int,
+    lr: float,
+    metric: str,
+    budget: Budget,
+    fine_tuning: bool = False,
+    tuning: Tuning = USUAL_TUNING,
 ) -> dict[str, Any]:
     interval = math.ceil(steps / validations(budget))
     wrapper, optimizer, decay = "OptimWrapper", "AdamW", "CosineAnnealingLR"
     by_parameter: dict[str, object] = dict(norm_decay_mult=0.0, bias_decay_mult=0.0)
+    turns: dict[str, int] = {}
     if fine_tuning:
         optimizer, decay = "MuonWithAdamW", "HoldThenDecayLR"
         wrapper = "BFloat16OptimWrapper" if budget.device == "cpu" else wrapper
-        by_parameter["custom_keys"] = dict(backbone=dict(lr_mult=_BACKBONE_RATE, decay_mult=0.0))
+        of_backbone = dict(lr_mult=tuning.backbone_rate, decay_mult=0.0)
+        by_parameter["custom_keys"] = dict(backbone=of_backbone)
+        turns = dict(period=tuning.muon_period) if tuning.muon_period > 1 else {}
     warm_up = int(np.clip(steps // 20, 2, 500))
     return dict(
         optim_wrapper=dict(
             type=wrapper,
-            optimizer=dict(type=optimizer, lr=lr, weight_decay=0.05),
+            optimizer=dict(type=optimizer, lr=lr, weight_decay=0.05, **turns),
             paramwise_cfg=by_parameter,
             clip_grad=dict(max_norm=5.0),
         ),

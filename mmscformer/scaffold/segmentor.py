@@ -22,6 +22,7 @@ from . import fine_detail, planning, splitting
 from .draft import Draft, Request
 from .earlier import rate_for, width_of
 from .flipping import choose_flip
+from .planning import Tuning
 from .splitting import Sample
 
 
@@ -35,6 +36,9 @@ class _Capacity(NamedTuple):
 
 _CAPACITIES = {"cpu": _Capacity(256, 64, 64, 4, 2e-3), "cuda": _Capacity(512, 256, 128, 8, 5e-4)}
 _FINE_TUNING_ON_A_CPU = _CAPACITIES["cpu"]._replace(batch=2, lr=3e-3)  # For more steps.
+# A higher rate suits street scenes, but makes the backbone forget on a hundred mixed photos.
+# Muon's turns are for a CPU, where orthogonalising is otherwise near half of a step.
+_TUNINGS = {"cpu": Tuning(backbone_rate=0.2, muon_period=4), "cuda": Tuning(backbone_rate=0.2)}
 # More values than this, unnamed, are more likely smoothed edges or object numbers than classes.
 _MOST_UNNAMED_CLASSES = 20
 _MASKS_OF_A_CLASS, _MOST_MASKS = 3, 24  # That are searched for thin regions.
@@ -130,6 +134,7 @@ class SegmentationData:
             metric="mIoU",
             batch=capacity.batch,
             lr=capacity.lr,
+            tuning=_TUNINGS[request.budget.device],
             choices=[
                 f"pictures fitted into {scale[0]}x{scale[1]}, and cropped to {crop}x{crop} in "
                 "training",

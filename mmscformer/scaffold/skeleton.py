@@ -167,6 +167,6 @@ def _sections(
     )
     comment = planning.SCHEDULE_COMMENT if origin.is_random else planning.FINE_TUNING_COMMENT
     sections[comment] = planning.schedule_settings(
-        steps, draft.lr, draft.metric, budget, request.is_fine_tuning
+        steps, draft.lr, draft.metric, budget, request.is_fine_tuning, draft.tuning
     )
     return sections
