@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
 from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
 
@@ -68,6 +69,27 @@ def test_the_starter_weights_come_with_their_recipe(made_up_starter, data, log):
         <= rates[id(groups[-1]["params"][0])]
     )
     assert cfg.optim_wrapper.optimizer.type == "MuonWithAdamW" and max(cfg.scale) == 64
+
+
+@pytest.mark.parametrize(
+    ("data", "device", "backbone_rate", "period"),
+    [(regions, "cpu", 0.2, 4), (regions, "cuda", 0.2, 1), (instances, "cpu", 0.1, 1)],
+)
+def test_the_optimiser_suits_the_task_and_the_device(
+    made_up_starter, data, device, backbone_rate, period
+):
+    cfg, _ = init(data(), arch="xxs", size=64, device=device)
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("backbone", "head")})
+    backbone, *_, head = build_optim_wrapper(model, cfg.optim_wrapper).param_groups[:4]
+    assert backbone["lr"] == pytest.approx(backbone_rate * head["lr"])
+    assert backbone["period"] == head["period"] == period
+
+
+def test_a_segmentor_that_starts_at_random_has_dice_and_one_rate():
+    cfg, _ = init(regions(), arch="xxs", size=64, pretrained=False)
+    assert cfg.model.decode_head.loss_decode == dict(type="CrossEntropyWithDice")
+    assert cfg.optim_wrapper.optimizer.keys() == {"type", "lr", "weight_decay"}
+    assert "custom_keys" not in cfg.optim_wrapper.paramwise_cfg
 
 
 @pytest.mark.parametrize(
