@@ -86,6 +86,20 @@ def test_matrices_with_a_period_take_turns_and_go_as_far(monkeypatch):
     assert sorted(moved) == [[0, 3], [1, 3], [2, 3]]
 
 
+@pytest.mark.parametrize("period", [1, 4])
+def test_a_dead_units_momentum_ends_at_zero_without_becoming_subnormal(period):
+    matrix = nn.Parameter(torch.ones(8, 16))
+    optimiser = MuonWithAdamW([matrix], betas=(0.5, 0.999), period=period)
+    matrix.grad = torch.full((8, 16), 1e-9)
+    for _ in range(140):  # Halved so often, it would pass through every subnormal size.
+        optimiser.step()
+        matrix.grad[0] = 0
+        momentum = optimiser.state[matrix]["momentum"]
+        assert (momentum[momentum != 0].square() >= torch.finfo().tiny).all()
+    assert not momentum[0].any()
+    torch.testing.assert_close(momentum[1:], matrix.grad[1:], atol=0, rtol=1e-5)
+
+
 @pytest.mark.parametrize("period", [0, 2.5, "4"])
 def test_a_period_is_a_number_of_steps(period):
     with pytest.raises(ConfigError, match=f"period is {period!r}"):

@@ -20,6 +20,7 @@ from .precision import cpu_has_bfloat16
 _LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.775, 2.0315, 5
 _ADAMW_UPDATE_SIZE = 0.2  # Its usual root mean square (Liu and others, 2025).
 _SMALLEST_SIDE = 8
+_NEGLIGIBLE = 1e-12  # Far below AdamW's eps, and with a square that is still a normal float.
 
 
 def orthogonalised(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
@@ -127,6 +128,9 @@ class MuonWithAdamW(AdamW):
     def _direction(self, parameter: Tensor, group: Group) -> Tensor:
         direction, gradient = self.state[parameter]["momentum"], parameter.grad
         assert gradient is not None
+        if direction.is_cpu:
+            # A dead unit's momentum fades into subnormal floats, which slow a CPU many times over.
+            torch.hardshrink(direction, _NEGLIGIBLE, out=direction)
         if group["period"] == 1:  # Otherwise Nesterov's form would favour every Nth batch.
             direction = gradient.lerp(direction, group["betas"][0])
         return direction.flatten(1).float()
