@@ -1,21 +1,30 @@
-"""How well a ridge classifier does on a backbone's last map, frozen and pooled.
+"""How well a ridge classifier does on a backbone's frozen features.
 
     python benchmarks/linear_probe.py data/cifar10 s=starter s=random resnet18.a1_in1k
+    python benchmarks/linear_probe.py data/camvid s=starter --dense 11
 
-A model is ARCH=WEIGHTS for SCFormer, or else a timm model. The classifier is fitted on each
-training folder's first 100 pictures, which also choose its penalty, and scored on all of val/.
-`--draws N` repeats that with the next 100, and so on, and gives the median.
+A model is ARCH=WEIGHTS for SCFormer, or else a timm model.
+
+By default the classifier reads the pooled last feature map. It is fitted on each training folder's
+first 100 images, which also choose its penalty, and its top-1 accuracy is taken on all of val/.
+
+With --dense it reads the last three feature maps at stride 8, and classifies each pixel. It is
+fitted on every 12th image of train/images and train/masks, and its mIoU is taken on all of val/.
+
+`--draws N` repeats the fit on N disjoint sets of training images, and gives the median.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
 import cv2
 import numpy as np
 import torch
-from sklearn.linear_model import RidgeClassifierCV
+import torch.nn.functional as F
+from PIL import Image
+from sklearn.linear_model import Ridge, RidgeClassifierCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -26,10 +35,12 @@ from mmscformer.loading.from_timm import Normalised, load_timm_model
 from mmscformer.weights import load_backbone
 
 SIZE, PER_CLASS = 96, 100
+FRAME_STEP, DENSE_PENALTY = 12, 1000.0
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Backbone = Callable[[torch.Tensor], list[torch.Tensor]]
 
 
-def load(name: str) -> Callable[[torch.Tensor], list[torch.Tensor]]:
+def load(name: str) -> Backbone:
     arch, _, weights = name.partition("=")
     if arch not in SCFORMER_VARIANTS:
         return Normalised.from_timm(load_timm_model(name, features_only=True))
@@ -40,35 +51,75 @@ def load(name: str) -> Callable[[torch.Tensor], list[torch.Tensor]]:
     return Normalised(backbone, MEAN, STD)
 
 
-@torch.no_grad()
-def features(model: Callable[..., list[torch.Tensor]], paths: list[Path]) -> np.ndarray:
+def as_batch(bgr: list[np.ndarray]) -> torch.Tensor:
+    return torch.from_numpy(np.stack(bgr)).flip(3).permute(0, 3, 1, 2) / 255
+
+
+def pooled_features(model: Backbone, paths: list[Path]) -> np.ndarray:
     bgr = [cv2.resize(read_picture(p), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC) for p in paths]
-    pixels = torch.from_numpy(np.stack(bgr)).flip(3).permute(0, 3, 1, 2) / 255
-    return torch.cat([model(batch)[-1].mean((2, 3)) for batch in pixels.split(25)]).numpy()
+    return torch.cat([model(batch)[-1].mean((2, 3)) for batch in as_batch(bgr).split(25)]).numpy()
 
 
 def labelled(by_class: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(by_class), np.arange(len(by_class)).repeat(list(map(len, by_class)))
 
 
+def top1_scores(model: Backbone, root: Path, draws: int) -> Iterator[float]:
+    classes = folder_names(root / "train")
+    train, val = (
+        [pooled_features(model, find_pictures(root / split / name)[:count]) for name in classes]
+        for split, count in (("train", draws * PER_CLASS), ("val", None))
+    )
+    for start in range(0, draws * PER_CLASS, PER_CLASS):
+        probe = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 4, 9)))
+        probe.fit(*labelled([features[start : start + PER_CLASS] for features in train]))
+        yield 100 * probe.score(*labelled(val))
+
+
+def dense_sample(model: Backbone, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """An image's (H / 8, W / 8, channels) features, and its (H, W) labels."""
+    maps = model(as_batch([read_picture(path)]))[-3:]
+    features = torch.cat([F.interpolate(x, maps[0].shape[2:], mode="bilinear") for x in maps], 1)
+    labels = np.array(Image.open(path.parents[1] / "masks" / f"{path.stem}.png"))
+    return features[0].permute(1, 2, 0), torch.from_numpy(labels).long()
+
+
+def miou_scores(model: Backbone, root: Path, draws: int, classes: int) -> Iterator[float]:
+    train = find_pictures(root / "train" / "images")
+    val = [dense_sample(model, path) for path in find_pictures(root / "val" / "images")]
+    for draw in range(draws):
+        inputs, targets = [], []
+        for path in train[draw * FRAME_STEP // draws :: FRAME_STEP]:
+            features, labels = dense_sample(model, path)
+            labels = labels[::8, ::8]
+            inputs.append(features[labels < classes])
+            targets.append(F.one_hot(labels[labels < classes], classes).float())
+        probe = make_pipeline(StandardScaler(), Ridge(DENSE_PENALTY))
+        probe.fit(torch.cat(inputs).numpy(), torch.cat(targets).numpy())
+        confusion = torch.zeros(classes, classes)
+        for features, labels in val:
+            scores = torch.from_numpy(probe.predict(features.flatten(0, 1).numpy()))
+            scores = scores.T.reshape(1, classes, *features.shape[:2])
+            predicted = F.interpolate(scores, labels.shape, mode="bilinear")[0].max(0).indices
+            pairs = (labels * classes + predicted)[labels < classes]
+            confusion += pairs.bincount(minlength=classes**2).view(classes, classes)
+        union = confusion.sum(0) + confusion.sum(1) - confusion.diag()
+        yield 100 * float((confusion.diag() / union).nanmean())
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="holds train/<class>/ and val/<class>/")
+    parser.add_argument("root", type=Path, help="holds train/ and val/")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--draws", type=int, default=1)
+    parser.add_argument("--dense", type=int, metavar="CLASSES", help="higher labels are ignored")
     args = parser.parse_args()
-    classes = folder_names(args.root / "train")
     for name in args.models:
-        model = load(name)
-        train, val = (
-            [features(model, find_pictures(args.root / split / each)[:count]) for each in classes]
-            for split, count in (("train", args.draws * PER_CLASS), ("val", None))
-        )
-        scores = []
-        for start in range(0, args.draws * PER_CLASS, PER_CLASS):
-            probe = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 4, 9)))
-            probe.fit(*labelled([each[start : start + PER_CLASS] for each in train]))
-            scores.append(100 * probe.score(*labelled(val)))
+        if args.dense:
+            scores = list(miou_scores(load(name), args.root, args.draws, args.dense))
+        else:
+            scores = list(top1_scores(load(name), args.root, args.draws))
         print(f"{name}: {median(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
 
 

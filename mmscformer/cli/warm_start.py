@@ -25,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="folders, files or globs; a config (.py) stands for its training pictures",
     )
     parser.add_argument(
+        "--from",
+        dest="grow_from",
+        metavar="ARCH|FILE",
+        help="widen and deepen a smaller SCFormer: a variant's starter weights, or a checkpoint",
+    )
+    parser.add_argument(
         "--shares",
         nargs="+",
         type=float,

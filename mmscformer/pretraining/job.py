@@ -18,6 +18,7 @@ from ..files import PathLike, output_file, path_list
 from ..weights import Checkpoint
 from ..weights.reading import meta_of
 from ..weights.writing import WEIGHT_SUFFIXES, save_backbone
+from .growing import GrowHook
 from .recipe import follow_adamw_recipe, warm_start_config
 
 DEFAULT_TEACHER = "resnet18.a1_in1k"
@@ -50,6 +51,7 @@ def warm_start(
     images: PathLike | Iterable[PathLike],
     output: PathLike,
     *,
+    grow_from: PathLike | None = None,
     shares: Sequence[float] | None = None,
     teacher: PathLike = DEFAULT_TEACHER,
     steps: int | None = None,
@@ -67,6 +69,8 @@ def warm_start(
         arch: A variant's name, or a dict.
         images: Folders, files and globs. A config (.py) stands for its training pictures.
         output: The .pth or .safetensors file to write, for ``pretrained``.
+        grow_from: A smaller SCFormer to start from: a variant's name, for its starter weights,
+            or a checkpoint.
         shares: For each of ``images``, its part of the crops. By default every picture is equal.
         teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
@@ -94,11 +98,16 @@ def warm_start(
     model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
     with running_on(job.get("device")):
         cfg = warm_start_config(model, dataset, steps, batch_size, seed)
+    if grow_from is not None:
+        cfg.custom_hooks.append(dict(type=GrowHook.__name__, source=str(grow_from)))
+        cfg.optim_wrapper.optimizer.lr = 0.004  # A higher one would undo what it has learnt.
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}")).expanduser()
     if _resumes_adamw_recipe(job.get("resume"), folder):
         follow_adamw_recipe(cfg)
     runner = train(cfg, work_dir=folder, **job)
     record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
+    if grow_from is not None:
+        record["grown_from"] = Path(grow_from).name
     on_main_rank(
         lambda: save_backbone(runner.bare_model.backbone, path, float16=float16, warm_start=record)
     )

@@ -1,0 +1,177 @@
+"""Initialises a larger SCFormer from a smaller one, so that both compute nearly the same features.
+
+Layers are widened by repeating channels, as in Net2Net (Chen, Goodfellow and Shlens, 2016), and
+new blocks start as the identity.
+"""
+
+from itertools import zip_longest
+
+import torch
+import torch.nn.functional as F
+from mmengine.dist import broadcast
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+from torch import Tensor, nn
+
+from ..backbones import SCFORMER_VARIANTS, SCFormer, SCFormerArch
+from ..backbones.sca import SpatialCoordinationAttention
+from ..backbones.scformer_stage import Block
+from ..errors import CheckpointError, ConfigError
+from ..weights import Checkpoint, load_backbone
+from ..weights.starter import STARTER
+
+# Copies of a channel would get equal gradients for ever without it. Relative to the weights' std.
+_NOISE = 0.5
+_CALIBRATION_CROPS, _RIDGE = 32, 1e-3
+
+
+def load_source(source: str) -> SCFormer:
+    """The network to grow from: a variant with its starter weights, or the one in a checkpoint."""
+    if source.lower() in SCFORMER_VARIANTS:
+        backbone = SCFormer(source)
+        load_backbone(backbone, STARTER)
+        return backbone
+    checkpoint = Checkpoint.read(source)
+    arch = dict(checkpoint.meta.get("arch") or {})
+    if arch.pop("type", None) != SCFormer.family:
+        raise CheckpointError(
+            f"{source} does not record an SCFormer. --from takes a variant's name, or a file "
+            "that mmscformer wrote for one."
+        )
+    arch.pop("name", None)
+    backbone = SCFormer(arch)
+    load_backbone(backbone, checkpoint)
+    return backbone
+
+
+def check_can_grow(small: SCFormerArch, large: object) -> None:
+    if not isinstance(large, SCFormerArch):
+        raise ConfigError("Only an SCFormer can be grown. Leave --from out.")
+    for field in ("channels", "depths"):
+        before, after = getattr(small, field), getattr(large, field)
+        if any(old > new for old, new in zip(before, after, strict=True)):
+            raise ConfigError(
+                f"--from has {field} {before}, which do not fit into {after}. "
+                "Grow from a smaller variant."
+            )
+    same_mixers = all(
+        large.mixers_of(stage)[:depth] == small.mixers_of(stage)
+        for stage, depth in enumerate(small.depths)
+    )
+    if not same_mixers or (small.num_heads, small.pool_sizes) != (
+        large.num_heads,
+        large.pool_sizes,
+    ):
+        raise ConfigError(
+            "--from has other mixers, num_heads or pool_sizes than the network to train. "
+            "Grow from one that has the same, or leave --from out."
+        )
+
+
+@HOOKS.register_module()
+class GrowHook(Hook):
+    """Initialises a ``FeatureDistiller``'s backbone from ``source``, unless the run is resumed."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def before_train(self, runner: Runner) -> None:
+        if runner.iter:
+            return
+        model, dataset = runner.bare_model, runner.train_dataloader.dataset
+        indices = torch.randint(len(dataset), [_CALIBRATION_CROPS]).tolist()
+        crops = torch.stack([dataset[index]["inputs"] for index in indices])
+        crops = crops.to(next(model.parameters()).device)
+        small = load_source(self.source).to(crops.device)
+        grow(small, model.backbone, model.normalise(crops / 255))
+        for tensor in model.backbone.state_dict().values():
+            broadcast(tensor)
+        model.train()
+
+
+@torch.no_grad()
+def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
+    """Fill ``large`` from ``small``, and leave both in eval mode.
+
+    The features are exactly the same where each width is multiplied by a whole number. Otherwise
+    SCA's softmax and LayerNorm count the repeated channels more often than the others.
+
+    Args:
+        small: The trained network.
+        large: No stage of it may be narrower or shallower.
+        images: A normalised batch. An FFN that gains or loses its depthwise conv, or loses hidden
+            channels, cannot be copied, and is fitted to the old one's output on these.
+    """
+    check_can_grow(small.arch, large.arch)
+    source = small.eval().state_dict()
+    for key, tensor in large.eval().state_dict().items():
+        if key in source:
+            tensor.copy_(_widen(source[key], tensor.shape))
+            tensor.add_(_noise(source[key], tensor))
+    for stage in range(large.num_stages):
+        for old, new in zip_longest(small.blocks_of(stage), large.blocks_of(stage)):
+            if old is None:
+                is_sca = isinstance(new.mixer, SpatialCoordinationAttention)
+                _zero(new.mixer.proj if is_sca else new.mixer)
+                _zero(new.ffn.reduce)
+            elif (
+                type(new.ffn.depthwise) is not type(old.ffn.depthwise)
+                or new.ffn.expand.out_channels < old.ffn.expand.out_channels
+            ):
+                _zero(new.ffn.reduce)
+                (target,) = _outputs(small, images, old)
+                _fit_ffn(large, new, images, target)
+
+
+def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -> None:
+    """Set the FFN's last conv, now zero, by ridge regression, so the block gives ``target``."""
+    ffn = block.ffn
+    hidden, output = _outputs(backbone, images, ffn.depthwise or ffn.expand, block)
+    residual = target[:, _origins(output.shape[1], target.shape[1])] - output
+    x, y = (t.movedim(1, -1).flatten(0, 2).cpu().double() for t in (F.gelu(hidden), residual))
+    centred = x - x.mean(0)
+    gram = centred.T @ centred
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    weight = torch.linalg.solve(gram, centred.T @ y)
+    ffn.reduce.weight.copy_(weight.T[..., None, None])
+    ffn.reduce.get_parameter("bias").copy_(y.mean(0) - x.mean(0) @ weight)
+
+
+def _outputs(backbone: SCFormer, images: Tensor, *modules: nn.Module) -> list[Tensor]:
+    """What these parts of the backbone return, in the order in which they run."""
+    outputs: list[Tensor] = []
+    hooks = [module.register_forward_hook(lambda _, x, y: outputs.append(y)) for module in modules]
+    backbone(images)
+    for hook in hooks:
+        hook.remove()
+    return outputs
+
+
+def _origins(new: int, old: int) -> Tensor:
+    """Each new channel's old one. Keeping their order keeps ILR's groups and SCA's heads whole."""
+    return torch.arange(new) * old // new
+
+
+def _widen(weight: Tensor, shape: torch.Size) -> Tensor:
+    if weight.ndim:
+        weight = weight[_origins(shape[0], len(weight))]
+    if weight.ndim > 1:  # The copies of an input channel share its weight.
+        origins = _origins(shape[1], weight.shape[1])
+        weight = (weight.movedim(1, -1)[..., origins] / origins.bincount()[origins]).movedim(-1, 1)
+    return weight
+
+
+def _noise(old: Tensor, new: Tensor) -> Tensor:
+    """It sums to zero over the copies of each input channel, so the layer's output stays."""
+    if new.ndim < 2 or new.shape[1] <= old.shape[1]:
+        return torch.zeros_like(new)
+    noise = torch.randn_like(new) * new.std() * _NOISE
+    sums = noise.new_zeros(len(new), *old.shape[1:])
+    sums.index_add_(1, _origins(new.shape[1], old.shape[1]), noise)
+    return noise - _widen(sums, new.shape)
+
+
+def _zero(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.zero_()
