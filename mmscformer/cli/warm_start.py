@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
     parser.add_argument("--float16", action="store_true", help="store it in half the space")
+    parser.add_argument("--int8", action="store_true", help="store it in about a quarter")
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/warm_start_<name>")
     arguments.add_start(parser)
     arguments.add_launcher(parser)
@@ -62,6 +63,7 @@ def run(args: argparse.Namespace) -> None:
     from ..pretraining import warm_start
 
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
+    del keywords["gpus"]  # Its processes have been started.
     path = warm_start(**keywords)
     if is_main_process():
         weights = shlex.quote(str(path))

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS
+from mmengine.registry import HOOKS, MODELS
 from mmengine.runner import Runner
 
 from ..apis.train import train
@@ -18,7 +19,7 @@ from ..files import PathLike, output_file, path_list
 from ..weights import Checkpoint
 from ..weights.reading import meta_of
 from ..weights.writing import WEIGHT_SUFFIXES, save_backbone
-from .growing import GrowHook
+from .growing import GrowHook, check_can_grow, load_source
 from .recipe import follow_adamw_recipe, warm_start_config
 
 DEFAULT_TEACHER = "resnet18.a1_in1k"
@@ -26,13 +27,17 @@ DEFAULT_TEACHER = "resnet18.a1_in1k"
 
 @HOOKS.register_module()
 class SameWarmStartHook(Hook):
-    """Refuses to resume with another teacher or other pictures."""
+    """Refuses to resume with another teacher, other images or another ``--from``."""
 
     @staticmethod
     def describe(runner: Runner) -> dict[str, object]:
         dataset = runner.train_dataloader.dataset
         teacher = runner.bare_model.teacher.source
-        return {"teacher": teacher, "pictures": len(dataset), "crop_size": dataset.crop_size}
+        record = {"teacher": teacher, "pictures": len(dataset), "crop_size": dataset.crop_size}
+        for hook in runner.hooks:
+            if isinstance(hook, GrowHook):
+                record["grown_from"] = Path(hook.source).name
+        return record
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         checkpoint["meta"]["warm_start"] = self.describe(runner)
@@ -60,6 +65,7 @@ def warm_start(
     seed: int = 0,
     force: bool = False,
     float16: bool = False,
+    int8: bool = False,
     work_dir: PathLike | None = None,
     **job: Any,
 ) -> Path:
@@ -80,6 +86,7 @@ def warm_start(
         seed: For the weights and the crops.
         force: Replace ``output`` if it exists.
         float16: Store the weights in half the space.
+        int8: Store them in about a quarter, with a scale for each output channel.
         work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
         job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher``, ``device`` and
             ``cfg_options``, as for ``train``.
@@ -90,6 +97,12 @@ def warm_start(
             raise ConfigError(f"{name} must be {least} or more, not {value}.")
     if crop_size is not None and (crop_size < 32 or crop_size % 32):
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
+    if float16 and int8:
+        raise ConfigError("--float16 and --int8 are two ways to store the weights. Choose one.")
+    if grow_from is not None and not job.get("resume"):
+        with torch.device("meta"):
+            student = MODELS.build(backbone_config(arch))
+        check_can_grow(load_source(str(grow_from)).arch, student.arch)
     sources = path_list(images)
     dataset: dict[str, object] = dict(
         type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size
@@ -106,10 +119,9 @@ def warm_start(
         follow_adamw_recipe(cfg)
     runner = train(cfg, work_dir=folder, **job)
     record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
-    if grow_from is not None:
-        record["grown_from"] = Path(grow_from).name
+    backbone = runner.bare_model.backbone
     on_main_rank(
-        lambda: save_backbone(runner.bare_model.backbone, path, float16=float16, warm_start=record)
+        lambda: save_backbone(backbone, path, float16=float16, int8=int8, warm_start=record)
     )
     return path
 

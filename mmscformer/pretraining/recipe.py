@@ -49,7 +49,8 @@ def warm_start_config(
                 dict(type="HoldThenDecayLR", by_epoch=False),
             ],
             default_hooks=dict(
-                logger=dict(type="LoggerHook", interval=50),
+                # The first steps, on the smallest crops, say little about the later ones.
+                logger=dict(type="PacedLoggerHook", interval=50, estimate_time=False),
                 checkpoint=dict(
                     type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1
                 ),

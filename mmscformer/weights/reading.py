@@ -19,6 +19,7 @@ from .records import Meta
 from .sources import fetch, is_url
 
 FORMAT_VERSION = 1
+INT8_FORMAT_VERSION = 2  # Only for files with 8-bit weights, so that the others stay as portable.
 SAFETENSORS_META_KEY = "mmscformer"
 MapLocation = str | torch.device | Callable[..., Any] | dict[str, str] | None
 
@@ -65,10 +66,10 @@ def read_checkpoint(source: PathLike, map_location: MapLocation = "cpu") -> dict
             f"{source} holds a {type(contents).__name__}, not a checkpoint or a state dict."
         )
     version = meta_of(contents).get("format_version", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    if not isinstance(version, int) or version > INT8_FORMAT_VERSION:
         raise NewerFormatError(
             f"{source} has checkpoint format {version!r}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade mmscformer."
+            f"{INT8_FORMAT_VERSION}. Upgrade mmscformer."
         )
     return contents
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, some_of
+from .int8 import dequantise
 
 State = dict[str, Tensor]
 
@@ -23,7 +24,8 @@ def model_state(checkpoint: Mapping[str, object], name: str) -> State:
             continue
         state = {str(key): value for key, value in candidate.items() if isinstance(value, Tensor)}
         if state:
-            return _in_our_layout({_unwrapped(key): value for key, value in state.items()})
+            state = {_unwrapped(key): value for key, value in dequantise(state).items()}
+            return _in_our_layout(state)
     raise CheckpointError(
         f"{name} holds no weights. Its keys are {some_of(map(str, checkpoint))}; expected tensors "
         "at the top or under 'state_dict' or 'model'."

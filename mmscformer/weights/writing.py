@@ -13,7 +13,8 @@ from ..extras import require
 from ..files import atomic_write
 from ..version import __version__
 from .backbone import Loadable
-from .reading import FORMAT_VERSION, SAFETENSORS_META_KEY
+from .int8 import quantise
+from .reading import FORMAT_VERSION, INT8_FORMAT_VERSION, SAFETENSORS_META_KEY
 from .state import State, non_finite
 
 WEIGHT_SUFFIXES = (".pth", ".safetensors")
@@ -39,9 +40,14 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = ""
         ) from error
 
 
-def save_backbone(backbone: Loadable, path: Path, *, float16: bool = False, **meta: object) -> None:
+def save_backbone(
+    backbone: Loadable, path: Path, *, float16: bool = False, int8: bool = False, **meta: object
+) -> None:
     """Write a file for ``--pretrained``, with ``meta`` beside the backbone's shape."""
-    save_weights(backbone.state_dict(), path, float16, **{"arch": backbone.arch_record, **meta})
+    state, meta = backbone.state_dict(), {"arch": backbone.arch_record, **meta}
+    if int8:
+        state, meta = quantise(state), {**meta, "format_version": INT8_FORMAT_VERSION}
+    save_weights(state, path, float16, **meta)
 
 
 def save_weights(state: State, path: Path, float16: bool = False, /, **meta: object) -> None:

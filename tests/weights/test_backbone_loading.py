@@ -112,7 +112,7 @@ def test_two_backbones_need_a_prefix(state):
         ({"conv1.weight": torch.ones(1)}, "holds no SCFormer.*conv1.weight"),
         ({"epoch": 3}, "holds no weights"),
         ([torch.ones(1)], "holds a list"),
-        ({"meta": {"format_version": 2}}, "Upgrade mmscformer"),
+        ({"meta": {"format_version": 3}}, "Upgrade mmscformer"),
     ],
 )
 def test_foreign_contents_are_named(contents, message):
