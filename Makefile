@@ -8,6 +8,21 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxpro
 
 install: $(VENV)/.installed
 
+# Another build of the pinned torch, such as cu126 or cpu. Later calls keep it without being told.
+ifdef TORCH_BUILD
+TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
+$(VENV)/.installed: $(VENV)/.torch-$(TORCH_BUILD)
+
+# The builds' CUDA libraries share their files, so the old ones go first.
+$(VENV)/.torch-$(TORCH_BUILD): requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.installed $(VENV)/.torch-*
+	$(BIN)/python -m pip freeze | grep -oE '^(torch|torchvision|triton|nvidia-[^ =]+|cuda-[^ =]+)[ =]' \
+		| tr -d ' =' | xargs -r $(BIN)/python -m pip uninstall -y
+	$(BIN)/python -m pip install --index-url $(TORCH_INDEX) $$(grep -E '^torch(vision)?==' requirements.txt)
+	touch $@
+endif
+
 # mmengine and mmcv-lite pull in opencv-python, which needs libGL. It shares its files with the
 # headless build, so that one goes in again once the other is out.
 $(VENV)/.installed: requirements.txt pyproject.toml setup.py

@@ -6,11 +6,15 @@ import pytest
 import torch
 
 import mmscformer  # Before any toolbox, which needs its fallback ops.
+from mmscformer.compat.cuda_build import cuda_problem
 from mmscformer.errors import CheckpointError
 from mmscformer.loading.from_timm import load_timm_model
 
 from . import shortcuts
 from .helpers import REPO, randomise, saved
+
+if not torch.cuda.is_available() and cuda_problem():  # Or training would refuse the CPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 def pytest_runtest_logstart():

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
+from ..compat.cuda_build import cuda_problem
 from ..compat.mmcv_ext import has_compiled_ops
 from ..compat.refusal import FALLBACK_OPS
 from ..compat.start_up import hook_file
@@ -47,6 +48,8 @@ def _versions(name: str, distributions: list[str]) -> str:
 
 
 def _device() -> str:
+    if problem := cuda_problem():
+        return problem
     if not torch.cuda.is_available():
         return f"cpu ({torch.get_num_threads()} threads); no CUDA GPU"
     names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]

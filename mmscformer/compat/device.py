@@ -9,6 +9,7 @@ from mmengine.device import get_device
 from mmengine.device import utils as mmengine_choice
 
 from ..errors import ConfigError
+from .cuda_build import cuda_problem
 
 _CHOSEN: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
@@ -24,10 +25,20 @@ def gets_gpu_plan() -> bool:
     return device_kind() not in ("cpu", "mps")
 
 
+def check_gpu_works(index: int = 0) -> None:
+    """Refuse to go on where there is a GPU that this build of PyTorch cannot use."""
+    if problem := cuda_problem(index):
+        raise ConfigError(
+            f"{problem} To use the CPU, give --device cpu or set CUDA_VISIBLE_DEVICES=-1."
+        )
+
+
 def checked_device(name: str | None) -> torch.device:
     """The device that ``name`` gives; by default a GPU if there is one."""
     try:
         device = torch.device(name or _CHOSEN.get() or device_kind())
+        if device.type == "cuda":
+            check_gpu_works(device.index or 0)
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
