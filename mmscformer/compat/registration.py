@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ROOT = __name__.partition(".")[0]
-_REGISTERING = ("backbones", "optim")
+_REGISTERING = ("backbones", "optim", "compat.config_bases")
 
 
 def _register() -> None:

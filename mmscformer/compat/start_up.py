@@ -1,4 +1,4 @@
-"""Gives the fallback ops to programs that import a toolbox before they import us."""
+"""Gives the fallback ops and ``mmscformer::`` bases to programs that have not imported us."""
 
 import sysconfig
 from pathlib import Path
@@ -21,6 +21,32 @@ class MMSCFormerOpsFinder:
         return next(filter(None, (each.find_spec(name, path) for each in later)), None)
 sys.meta_path.append(MMSCFormerOpsFinder())
 """
+# mmengine reads a config's bases before its custom_imports. This imports mmscformer at the first
+# base that names it, and relies on one thing: that import teaches mmengine such names.
+_FINDER += """\
+class MMSCFormerBasesFinder:
+    def find_spec(self, name, path=None, target=None):
+        if name != "mmengine.config.config":
+            return None
+        from importlib.machinery import PathFinder
+        spec = PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+        def execute_and_wrap(module):
+            execute(module)
+            stock = module.Config._get_cfg_path
+            def lookup(base, filename):
+                if not base.startswith("mmscformer::"):
+                    return stock(base, filename)
+                module.Config._get_cfg_path = staticmethod(stock)
+                import mmscformer
+                return module.Config._get_cfg_path(base, filename)
+            module.Config._get_cfg_path = staticmethod(lookup)
+        spec.loader.exec_module = execute_and_wrap
+        return spec
+sys.meta_path.insert(0, MMSCFormerBasesFinder())
+"""
 _HEADING = "# Written by `mmscformer env --enable-ops`. Deleting this file undoes that."
 
 
@@ -29,7 +55,7 @@ def hook_file() -> Path:
 
 
 def enable_ops(enabled: bool = True) -> Path:
-    """Let every program in this environment find the fallback ops, or undo that.
+    """Let every program in this environment find the fallback ops and our configs, or undo that.
 
     Returns:
         The one file that this writes or deletes.

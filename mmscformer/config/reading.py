@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from mmengine.config import Config
 
+from ..compat.config_bases import BUNDLED_DIR, PREFIX, bundled_base
 from ..errors import ConfigError, UserError
 from ..extras import require
 from .datasets import set_data_root
@@ -18,11 +19,6 @@ from .options import apply_options
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Config
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# Inside the package in a wheel; beside it in a checkout.
-BUNDLED_DIR = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)
 _TOOLBOXES = ("mmdet", "mmseg", "mmpretrain")
 
 
@@ -32,6 +28,8 @@ def bundled_configs() -> list[str]:
 
 
 def find_config(name: str | os.PathLike[str]) -> Path:
+    if str(name).startswith(PREFIX):
+        return bundled_base(str(name))
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -98,7 +96,7 @@ def _require_toolboxes(path: Path, seen: set[Path]) -> None:
     """Raise with the install command, if it or a base of it inherits from an absent toolbox."""
     seen.add(path.resolve())
     for scope, name in re.findall(rb"""["'](?:(\w+)::)?([^"'\n]+\.py)["']""", path.read_bytes()):
-        base = path.parent / os.fsdecode(name)
+        base = (BUNDLED_DIR if scope == b"mmscformer" else path.parent) / os.fsdecode(name)
         if scope.decode() in _TOOLBOXES:
             require("pkg_resources")  # Through which mmengine finds it.
             require(scope.decode())

@@ -37,6 +37,17 @@ def test_it_imports_nothing_until_the_ops_are_wanted(site):
     assert python(site, code, REPO, PACKAGES).split() == ["[]", "mmscformer.compat.fallback_ops"]
 
 
+def test_a_program_that_never_imports_us_reads_a_bundled_base(site):
+    Path("stock.py").write_text("_base_ = ['mmdet::_base_/default_runtime.py']")
+    Path("mine.py").write_text("_base_ = ['mmscformer::fpn_scformer_s_40k_ade20k.py']")
+    code = "from mmengine import Config; Config.fromfile('stock.py')"
+    code += "; print('mmscformer' in sys.modules, end=' ')"
+    code += "; print(Config.fromfile('mine.py', import_custom_modules=False).model.backbone.arch)"
+    assert "False s\n" in python(
+        site, f"import warnings; warnings.simplefilter('ignore'); {code}", REPO, PACKAGES
+    )
+
+
 def test_compiled_ops_come_first(site):
     (site / "mmcv/_ext.py").write_text("nms = 'its own'")
     assert "its own" in python(site, "import mmcv._ext; print(mmcv._ext.nms)", REPO)
