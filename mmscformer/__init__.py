@@ -28,6 +28,7 @@ _MODULE_BY_NAME = {
     "check_data": "apis.check_data",
     "check_environment": "checkup",
     "describe_environment": "apis.env",
+    "download": "apis.download",
     "enable_ops": "compat.start_up",
     "export": "apis.export",
     "fuse": "deploy.fusion",

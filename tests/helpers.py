@@ -20,6 +20,7 @@ TINY_IFORMER = dict(channels=(40, 40, 72, 48), attention_heads=((1,), (1,), (1, 
 TINY_BACKBONE = {
     "model.backbone.arch._delete_": True,
     "model.backbone.arch": TINY_ARCH,
+    "model.backbone.init_cfg": None,
     "model.neck.in_channels": list(TINY_ARCH["channels"]),
 }
 

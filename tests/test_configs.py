@@ -32,7 +32,10 @@ def test_every_variant_builds(name, arch):
     name = name.format(arch)
     assert name in bundled_configs()
     cfg = config(name)
-    assert cfg.model.backbone == dict(type="SCFormer", arch=arch, norm_cfg=dict(type="SyncBN"))
+    starter = dict(type="Pretrained", checkpoint="starter")
+    assert cfg.model.backbone == dict(
+        type="SCFormer", arch=arch, norm_cfg=dict(type="SyncBN"), init_cfg=starter
+    )
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         model = MODELS.build(cfg.model).eval()
     assert model.extract_feat(torch.zeros(1, 3, 32, 32))[0].shape == (1, 256, 8, 8)

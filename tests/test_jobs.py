@@ -117,7 +117,7 @@ def test_the_recipes_run_on_real_photos(shared_data, log, name, folder, length, 
     assert metric in mmscformer.train(cfg, data_root=shared_data / folder).train_loop.metrics
     assert "The paper's figures assume ImageNet pre-training" in log()
     assert (
-        f"Total batch: 2 (1 process(es) x 2 pictures x 1 accumulated). The recipe's is {recipe}"
+        f"Total batch: 2 (1 process(es) x 2 images x 1 accumulated). The recipe's is {recipe}"
         in log()
     )
 

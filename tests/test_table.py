@@ -7,42 +7,45 @@ import pytest
 import yaml
 
 import mmscformer
-from mmscformer.cli import main
+from mmscformer.cli import build_parser, main
 from mmscformer.config.reading import bundled_configs
 from mmscformer.engine.run_record import recipe_of
 from mmscformer.errors import DataError
-from mmscformer.reproduction.plan import split_batch
 
 from .cls.folders import small_run
 from .cls.test_robustness import some_photos
 from .helpers import REPO, config
 
 
-@pytest.mark.parametrize(
-    ("total", "largest", "gpus", "split"),
-    [
-        (2048, 128, 8, (8, 128, 2)),
-        (16, 2, 1, (1, 2, 8)),
-        (32, 4, 6, (4, 4, 2)),
-        (16, 2, 64, (16, 1, 1)),
-    ],
-)
-def test_the_total_batch_is_kept(total, largest, gpus, split):
-    assert split_batch(total, largest, gpus) == split
+def commands_in(plan):
+    return [shlex.split(line)[1:] for line in plan if line.startswith("mmscformer")]
 
 
-def test_the_plan_is_in_order():
-    commands = [line for line in mmscformer.plan_table(16, ["m"]) if "mmscformer" in line]
-    assert [line.partition("mmscformer ")[2].split()[1] for line in commands] == [
+def test_the_papers_plan_is_in_order_and_divides_each_batch():
+    commands = commands_in(mmscformer.plan_table(24, ["m"]))
+    assert [words[1] for words in commands] == [
+        "coco",
+        "ade20k",
         "scformer_m_300e_in1k",
         "maskrcnn_scformer_m_1x_coco",
         "fpn_scformer_m_40k_ade20k",
         "scformer_m",
         "work_dirs",
     ]
-    assert commands[1].startswith("torchrun --standalone --nproc-per-node=16 -m mmscformer")
-    assert "--pretrained work_dirs/scformer_m_300e_in1k/epoch_300.pth" in commands[1]
-    assert commands[1].endswith("train_dataloader.batch_size=1")
+    job = build_parser().parse_args(commands[3])
+    assert (job.gpus, job.pretrained) == (16, "work_dirs/scformer_m_300e_in1k/epoch_300.pth")
+
+
+def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own():
+    jobs = {}
+    for weights in ("imagenet", "starter"):
+        commands = commands_in(plan := mmscformer.plan_table(8, ["m"], weights=weights))
+        jobs[weights] = [build_parser().parse_args(c) for c in commands if c[0] == "train"]
+        # COCO has 12 epochs of 7,330 steps of 16, ADE20K 40,000 of 32, ImageNet 300 x 625 of 2,048.
+        assert "315,460 steps, 386.7 million images" in plan[1]
+        assert "127,960 steps, 2.7 million images" in plan[2]
+    assert [job.pretrained for job in jobs["starter"]] == [None, None]
+    assert len({job.work_dir for both in jobs.values() for job in both}) == 5
 
 
 def test_the_whole_chain_in_miniature(shared_data, capsys):
@@ -71,9 +74,9 @@ def test_the_whole_chain_in_miniature(shared_data, capsys):
     }
     weights = "work_dirs/scformer_m_300e_in1k/epoch_1.pth"
     for line in mmscformer.plan_table(1, ["m"]):
-        program, *words = shlex.split(line.replace("epoch_300", "epoch_1").replace(" --peers", ""))
-        if program != "mmscformer":
+        if not line.startswith("mmscformer") or line.startswith("mmscformer download"):
             continue
+        _, *words = shlex.split(line.replace("epoch_300", "epoch_1").replace(" --peers", ""))
         if words[0] == "train":
             options = smaller[words[1].rpartition("_")[2]]
             words += [
@@ -147,6 +150,20 @@ def test_only_a_departure_is_marked(path, value, part):
     assert list(report.tables["dense"]["scformer_l"]["box AP"]["departures"]) == [part] * bool(part)
     assert f"**44.1** / 44.3 / -0.2{' †1' if part else ''} |" in str(report)
     assert "a|b" not in str(report)
+
+
+def test_runs_from_the_starter_weights_have_a_table_of_their_own():
+    imagenet = faithful("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
+    for source, run, score in (("starter", None, 0.3), ("epoch_300.pth", imagenet, 0.441)):
+        start = dict(source=source, run=run)
+        record = faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
+        Path(source).mkdir()
+        record["metrics"] = {"coco/bbox_mAP": score}
+        Path(source, "run.json").write_text(json.dumps(record))
+    report = mmscformer.gather_table(".")
+    cells = [report.tables[name]["scformer_l"]["box AP"] for name in ("dense", "dense_starter")]
+    assert [(cell["ours"], cell["departures"]) for cell in cells] == [(44.1, {}), (30.0, {})]
+    assert "**30.0**" in str(report).partition("from the starter weights")[2]
 
 
 def test_an_unfinished_run_is_not_shown_and_a_damaged_record_is_named():

@@ -79,8 +79,8 @@ def test_a_dense_models_backbone_loads_and_no_weights_are_made_up(log):
     assert "start new" in log() and "head.fc.weight" in log()
     with pytest.raises(CheckpointError, match="holds SCFormer-XXS"):
         timm.create_model("scformer_xs", **overlay)
-    with pytest.raises(CheckpointError, match="no starter weights for scformer_xs"):
-        timm.create_model("scformer_xs", pretrained=True)
+    with pytest.raises(CheckpointError, match="no starter weights for iformer_s"):
+        timm.create_model("iformer_small", pretrained=True)
 
 
 @both_families

@@ -12,7 +12,13 @@ model = dict(
         std=[58.395, 57.12, 57.375],
         to_rgb=True,
     ),
-    backbone=dict(type="SCFormer", out_indices=(3,), norm_cfg=dict(type="SyncBN")),
+    backbone=dict(
+        type="SCFormer",
+        out_indices=(3,),
+        norm_cfg=dict(type="SyncBN"),
+        # The paper starts from ImageNet weights: give those with --pretrained.
+        init_cfg=dict(type="Pretrained", checkpoint="starter"),
+    ),
     num_identities=395,
 )
 
@@ -56,3 +62,5 @@ val_cfg = dict()
 test_cfg = dict()
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))
 auto_scale_lr = dict(enable=False, base_batch_size=64)
+# While the batch size is still this, training reaches that total on any number of devices.
+default_batch_size = 64

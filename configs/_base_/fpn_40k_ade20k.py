@@ -12,7 +12,13 @@ runner_type = "MMSCFormerRunner"
 model = dict(
     pretrained=None,
     data_preprocessor=dict(size=(512, 512)),
-    backbone=dict(_delete_=True, type="SCFormer", norm_cfg=dict(type="SyncBN")),
+    backbone=dict(
+        _delete_=True,
+        type="SCFormer",
+        norm_cfg=dict(type="SyncBN"),
+        # The paper starts from ImageNet weights: give those with --pretrained.
+        init_cfg=dict(type="Pretrained", checkpoint="starter"),
+    ),
     decode_head=dict(num_classes=150),
 )
 
@@ -39,3 +45,5 @@ optim_wrapper = dict(optimizer=optimizer)
 param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=0.0, by_epoch=False)]
 # The recipe's total batch: 8 GPUs with 4 pictures each.
 auto_scale_lr = dict(enable=False, base_batch_size=32)
+# While the batch size is still this, training reaches that total on any number of devices.
+default_batch_size = 4

@@ -2,7 +2,11 @@
 # A config adds its data, classes and length.
 _base_ = ["../fpn_scformer_xxs_40k_ade20k.py"]
 
-model = dict(neck=dict(out_channels=48), decode_head=dict(in_channels=[48] * 4, channels=48))
+model = dict(
+    backbone=dict(init_cfg=None),
+    neck=dict(out_channels=48),
+    decode_head=dict(in_channels=[48] * 4, channels=48),
+)
 
 optim_wrapper = dict(optimizer=dict(lr=3e-3))
 param_scheduler = [

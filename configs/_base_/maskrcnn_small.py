@@ -5,6 +5,7 @@ _base_ = ["../maskrcnn_scformer_xxs_1x_coco.py"]
 group_norm = dict(type="GN", num_groups=8)
 by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
 model = dict(
+    backbone=dict(init_cfg=None),
     neck=dict(out_channels=48, norm_cfg=group_norm),
     rpn_head=dict(in_channels=48, feat_channels=48),
     roi_head=dict(

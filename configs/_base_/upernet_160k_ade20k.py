@@ -12,8 +12,13 @@ runner_type = "MMSCFormerRunner"
 model = dict(
     pretrained=None,
     data_preprocessor=dict(size=(512, 512)),
-    # Choice: the drop path.
-    backbone=dict(_delete_=True, norm_cfg=dict(type="SyncBN"), drop_path_rate=0.3),
+    backbone=dict(
+        _delete_=True,
+        norm_cfg=dict(type="SyncBN"),
+        drop_path_rate=0.3,  # Choice: the paper gives none.
+        # The paper starts from ImageNet weights: give those with --pretrained.
+        init_cfg=dict(type="Pretrained", checkpoint="starter"),
+    ),
     decode_head=dict(num_classes=150),
     auxiliary_head=dict(num_classes=150),
 )
@@ -34,3 +39,5 @@ param_scheduler = [
 ]
 # The recipe's total batch: 8 GPUs with 2 pictures each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
+# While the batch size is still this, training reaches that total on any number of devices.
+default_batch_size = 2

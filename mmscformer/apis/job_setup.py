@@ -1,6 +1,7 @@
 """What ``train`` and ``test`` do before they build a Runner."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,9 +81,8 @@ def check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
             missing.update(dict.fromkeys(path.absolute() for path in absent))
             for name in (dataset.get("type"), Path(dataset.get("ann_file") or "").name):
                 if absent and name in published:
-                    layouts[
-                        published[name].format(root=dataset.get("data_root", ".").rstrip("/"))
-                    ] = None
+                    root = shlex.quote(dataset.get("data_root", ".").rstrip("/"))
+                    layouts[published[name].format(root=root)] = None
         for metric in metric_configs(cfg.get(f"{split}_evaluator")):
             missing.update({p.absolute(): None for p in data_paths(metric) if not p.exists()})
     if missing:

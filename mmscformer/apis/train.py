@@ -23,6 +23,7 @@ from ..files import PathLike
 from ..optim.precision import cpu_has_bfloat16
 from ..reporting import report
 from ..tasks import task_of
+from ..weights.starter import STARTER
 from .job_setup import build_runner, check_data_exists, job_config, require_parts
 
 
@@ -31,7 +32,7 @@ def train(
     *,
     work_dir: PathLike | None = None,
     data_root: PathLike | None = None,
-    pretrained: PathLike | None = None,
+    pretrained: PathLike | bool | None = None,
     resume: bool | PathLike = False,
     restart: bool = False,
     accumulate: int | str | None = None,
@@ -52,7 +53,8 @@ def train(
         config: A path, a bundled config's name, or a Config.
         work_dir: For logs and checkpoints. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
-        pretrained: Weights for the backbone: 'starter', a path, a URL or hf://owner/repo/file.
+        pretrained: Weights for the backbone, in place of the config's: 'starter' or True, a path,
+            a URL or hf://owner/repo/file. False is a random start.
         resume: True continues from the work directory's newest checkpoint; a path, from that one.
         restart: Start afresh, moving the work directory's checkpoints into a subfolder.
         accumulate: Batches in each update, or 'auto' for the recipe's total batch.
@@ -84,7 +86,7 @@ def train(
     if accumulate is not None:
         cfg.accumulate = accumulate
     if pretrained is not None:
-        _set_pretrained(cfg, os.fspath(pretrained))
+        _set_pretrained(cfg, pretrained)
     if auto_scale_lr:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
@@ -125,15 +127,22 @@ def _add_tensorboard(cfg: Config) -> None:
     cfg.visualizer = {**visualizer, "vis_backends": backends}
 
 
-def _set_pretrained(cfg: Config, source: str) -> None:
+def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
+    flag = "--no-pretrained" if source is False else "--pretrained"
     if cfg.get("load_from"):
         raise ConfigError(
-            f"load_from={cfg.load_from} would replace the weights from --pretrained. "
+            f"load_from={cfg.load_from} would replace the backbone's weights, despite {flag}. "
             "Leave one out; --cfg-options load_from=None removes the config's."
         )
     if "backbone" not in cfg.model:
-        raise ConfigError("--pretrained sets model.backbone.init_cfg, which this model lacks.")
-    cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=source)
+        raise ConfigError(f"{flag} sets model.backbone.init_cfg, which this model lacks.")
+    if source is False:
+        cfg.model.backbone.init_cfg = None
+        if cfg.model.get("pretrained"):  # Where mmseg's configs name the weights.
+            cfg.model.pretrained = None
+    else:
+        checkpoint = STARTER if source is True else os.fspath(source)
+        cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=checkpoint)
 
 
 def _mixed_precision_wrapper() -> str:

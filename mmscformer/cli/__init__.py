@@ -18,6 +18,7 @@ from . import (
     benchmark,
     check_data,
     demo,
+    download,
     env,
     export,
     init,
@@ -30,6 +31,7 @@ from . import (
     train,
     warm_start,
 )
+from .launch import launch, process_count
 from .mistakes import blame_options
 from .process import command_process
 
@@ -38,6 +40,7 @@ _COMMANDS = {
     "swap": swap,
     "check-data": check_data,
     "warm-start": warm_start,
+    "download": download,
     "train": train,
     "test": test,
     "report": report,
@@ -67,10 +70,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. MMSCFORMER_DEBUG=1 keeps tracebacks."""
+    argv = sys.argv[1:] if argv is None else argv
     args = build_parser().parse_args(argv)
     arguments.expand_homes(args)
     try:
         with command_process(), missing_packages_explained():
+            if (processes := process_count(args)) > 1:
+                return launch(processes, argv)
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

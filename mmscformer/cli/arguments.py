@@ -99,7 +99,14 @@ def add_job(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
+def _gpus(text: str) -> int | str:
+    return text if text == "all" else positive_integer(text)
+
+
 def add_launcher(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gpus", type=_gpus, metavar="N|all", help="start a process for each GPU; default: one"
+    )
     parser.add_argument(
         "--launcher",
         choices=["none", "pytorch", "slurm", "mpi"],

@@ -26,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["m", "ml", "l"],
         help="default: m ml l",
     )
+    plan.add_argument(
+        "--weights",
+        choices=["imagenet", "starter"],
+        default="imagenet",
+        help="what the dense runs start from; default: imagenet, as in the paper",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -34,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plan == bool(args.work_dirs):
         raise ConfigError("Give either --plan, or the work directories to gather.")
     if args.plan:
-        print("\n".join(plan_table(args.gpus, args.arch)))
+        print("\n".join(plan_table(args.gpus, args.arch, weights=args.weights)))
     else:
         print(gather_table(args.work_dirs, args.out))
         print(f"\nWrote {args.out}, and the same as JSON beside it.")

@@ -13,10 +13,19 @@ def _accumulation(text: str) -> int | str:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job(parser)
-    parser.add_argument(
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument(
         "--pretrained",
         metavar="FILE",
-        help="backbone weights: starter, a path, URL or hf://owner/repo/file",
+        help="backbone weights in place of the config's: starter, a path, URL or "
+        "hf://owner/repo/file",
+    )
+    weights.add_argument(
+        "--no-pretrained",
+        dest="pretrained",
+        action="store_const",
+        const=False,
+        help="start the backbone from random weights",
     )
     arguments.add_start(parser)
     parser.add_argument(

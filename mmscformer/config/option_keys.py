@@ -40,7 +40,7 @@ def _words(text: str) -> set[str]:
 TOP_LEVEL_KEYS = (_arguments(Runner) - {"cfg"}) | _words(
     "runner_type custom_imports model_wrapper_cfg find_unused_parameters sync_bn compile "
     "activation_checkpointing efficient_conv_bn_eval tta_model tta_pipeline accumulate restart "
-    "pretraining compile_backbone class_layers heads_from run_device report"
+    "pretraining compile_backbone class_layers heads_from run_device report default_batch_size"
 )
 _LOADER_KEYS = _arguments(DataLoader) | {"num_batch_per_epoch"}
 # For dicts that no class's signature describes in full, by the key that holds them.

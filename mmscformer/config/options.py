@@ -21,6 +21,8 @@ def apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
     # Deletions go first, so that they do not take the new values with them.
     for key in sorted(options, key=lambda key: not key.endswith(_DELETE)):
         _assign(cfg, key.removeprefix("+").split("."), options[key], key)
+    if {"train_dataloader.batch_size", "+train_dataloader.batch_size"} & options.keys():
+        cfg.pop("default_batch_size", None)  # It is the user's choice now, even if it is the same.
     after = dict(cfg.items())
     for key in options:
         if not key.startswith("+"):

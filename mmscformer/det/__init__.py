@@ -32,7 +32,9 @@ __all__ = [
 ]
 
 _COCO_LAYOUT = """\
-COCO 2017 is published at https://cocodataset.org/#download. Unpack it as:
+To download COCO 2017 (20 GB, from https://cocodataset.org), run:
+  mmscformer download coco --data-root {root}
+It is laid out as:
   {root}/
     annotations/instances_train2017.json
     annotations/instances_val2017.json

@@ -14,7 +14,7 @@ from mmengine.runner import Runner
 from ..errors import ConfigError
 from .batches import Batch, LoaderSource
 from .mmengine_private import begin_update, replace_train_loader
-from .parts import recipe_batch as recipe_batch_of
+from .parts import bare_model, recipe_batch
 
 UNSUITED = (
     "--accumulate needs an epoch or iteration loop of mmengine's or ours, and no "
@@ -23,42 +23,49 @@ UNSUITED = (
 
 
 def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:
-    """The loader for the config's ``accumulate``, and the pieces in each of its batches."""
-    if (requested := runner.cfg.get("accumulate", 1)) == 1:
+    """The loader for one process's share of an update, and the micro-batches in that share."""
+    requested = runner.cfg.get("accumulate")
+    total = _default_total_batch(runner, loader) if requested is None else None
+    if total is None and requested in (None, 1):
         return loader, 1
-    if not isinstance(loader, dict) or runner.cfg.optim_wrapper.get("accumulative_counts", 1) > 1:
+    if not isinstance(loader, dict) or _uses_stock_accumulation(runner):
         raise ConfigError(UNSUITED)
     size = loader.get("batch_size", 1)
-    recipe_batch, ranks = recipe_batch_of(runner), runner.world_size
-    if requested == "auto" and recipe_batch and recipe_batch > size * ranks:
-        share = round(recipe_batch / ranks)  # As near as the ranks divide it, in smaller pieces.
-        pieces = math.ceil(share / size)
-    else:
-        pieces = resolve_accumulation(requested, size * ranks, recipe_batch)
-        share = size * pieces
-    replace_train_loader(runner, enlarged := {**loader, "batch_size": share})
-    return enlarged, pieces
-
-
-def resolve_accumulation(requested: object, batch: int, recipe_batch: int | None) -> int:
-    """Return the number of pieces: ``requested``, or for 'auto' what makes the recipe's batch."""
-    if requested != "auto":
-        if type(requested) is not int or requested < 1:
-            raise ConfigError(
-                f"accumulate must be 'auto' or a positive integer, not {requested!r}."
-            )
-        return requested
-    if recipe_batch is None:
+    if requested == "auto" and (total := recipe_batch(runner)) is None:
         raise ConfigError(
             "accumulate='auto' needs the recipe's total batch, and the config has no "
             "auto_scale_lr.base_batch_size. Set that, or give a number."
         )
-    if recipe_batch % batch:
-        raise ConfigError(
-            f"The recipe's total batch, {recipe_batch}, is not a multiple of this run's {batch} "
-            "(processes x batch_size). Change train_dataloader.batch_size or the number of GPUs."
-        )
-    return recipe_batch // batch
+    if total is not None:
+        share = max(1, round(total / runner.world_size))  # As near as the processes divide it.
+    elif type(requested) is int and requested > 0:
+        share = size * requested
+    else:
+        raise ConfigError(f"accumulate must be 'auto' or a positive integer, not {requested!r}.")
+    replace_train_loader(runner, resized := {**loader, "batch_size": share})
+    needs_whole_batch = getattr(bare_model(runner), "needs_whole_batch", False)
+    return resized, 1 if needs_whole_batch else math.ceil(share / size)
+
+
+def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
+    """The total batch to reach unasked, or None where the user has chosen a batch of their own.
+
+    A recipe's config repeats its batch size as ``default_batch_size``, which shows a change.
+    """
+    is_default = (
+        isinstance(loader, dict)
+        and loader.get("batch_size", 1) == runner.cfg.get("default_batch_size")
+        and not (runner.auto_scale_lr or {}).get("enable")
+        and not _uses_stock_accumulation(runner)
+    )
+    if not is_default:
+        return None
+    start = getattr(runner, "start", None)  # mmengine's Runner has none.
+    return start.total_batch if start and start.resume_from else recipe_batch(runner)
+
+
+def _uses_stock_accumulation(runner: Runner) -> bool:
+    return (runner.cfg.get("optim_wrapper") or {}).get("accumulative_counts", 1) > 1
 
 
 def accumulated_step(

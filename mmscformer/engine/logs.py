@@ -1,16 +1,14 @@
-"""What a run tells its user."""
+"""Keeps a run's console short, and its user informed of its progress."""
 
 import logging
-import math
 import time
+from typing import Any
 
-from mmengine.hooks import EMAHook, LoggerHook
+from mmengine.hooks import LoggerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
-from .mmengine_private import batches_per_update
-
-_SILENCE_SECONDS = 30
+_SILENCE_SECONDS, _TIMED_STEPS = 30, 50
 _FILE_ONLY = (
     "paramwise_options",
     "Config:\n",
@@ -33,7 +31,16 @@ def _is_for_console(record: logging.LogRecord) -> bool:
 
 @HOOKS.register_module()
 class PacedLoggerHook(LoggerHook):
-    """A LoggerHook that also logs after 30 silent seconds: 50 steps on a CPU can take an hour."""
+    """A LoggerHook that also logs after 30 silent seconds: 50 steps on a CPU can take an hour.
+
+    Args:
+        estimate_time: Whether to say, after the first steps, how long training will take.
+    """
+
+    def __init__(self, *args: Any, estimate_time: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.estimate_time = estimate_time
+        self._first_step: tuple[int, float] | None = None
 
     def before_run(self, runner: Runner) -> None:
         super().before_run(runner)
@@ -46,45 +53,27 @@ class PacedLoggerHook(LoggerHook):
             return True
         return False
 
-
-def log_departures_from_recipe(runner: Runner, is_resumed: bool) -> None:
-    """State the total batch against the recipe's, and whether the backbone starts from scratch."""
-    logger, total, recipe = runner.logger, runner.total_batch, runner.recipe_batch
-    per_process = math.ceil(total / runner.world_size / runner.accumulate)
-    message = (
-        f"Total batch: {total} ({runner.world_size} process(es) x {per_process} pictures x "
-        f"{runner.accumulate} accumulated)."
-    )
-    if recipe is None or total == recipe:
-        logger.info(message + (f" The recipe's is {recipe}." if recipe else ""))
-    elif runner.cfg.get("accumulate") == "auto":
-        logger.info(f"{message} No nearer to the recipe's {recipe} divides among the processes.")
-    elif runner.auto_scale_lr.get("enable"):
-        logger.info(f"{message} The recipe's is {recipe}; the learning rate is scaled to match.")
-    else:
-        logger.warning(
-            f"{message} The recipe's is {recipe}, and its learning rate assumes that. "
-            "--accumulate auto restores it; --auto-scale-lr scales the rate instead."
-        )
-    if batches_per_update(runner.optim_wrapper) > 1:
-        logger.warning(
-            "optim_wrapper.accumulative_counts divides the number of updates, as lengths and "
-            "schedules still count single batches. --accumulate keeps the recipe unchanged."
-        )
-    for hook in runner.hooks:
-        momentum = hook.ema_cfg.get("momentum", 2e-4) if isinstance(hook, EMAHook) else 1
-        if (stale := (1 - momentum) ** runner.max_iters) > 0.01:
-            logger.warning(
-                f"After this run's {runner.max_iters} steps, the averaged weights, which are the "
-                f"ones scored and saved, will still be {stale:.0%} the initial ones. Raise the "
-                f"EMAHook's momentum to about {min(0.5, 20 / runner.max_iters):.2g}."
+    def after_train_iter(
+        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        super().after_train_iter(runner, batch_idx, data_batch, outputs)
+        if not self.estimate_time:
+            return
+        # Timed from the end of the first step, which also starts workers and allocates memory.
+        now = time.monotonic()
+        self._first_step = self._first_step or (runner.iter, now)
+        steps, seconds = runner.iter - self._first_step[0], now - self._first_step[1]
+        steps_left = runner.max_iters - runner.iter - 1
+        if steps_left and (steps >= _TIMED_STEPS or seconds > _SILENCE_SECONDS):
+            self.estimate_time = False
+            runner.logger.info(
+                f"At {seconds / steps:.3g} s a step, the remaining {steps_left:,} steps will take "
+                f"about {_duration(seconds / steps * steps_left)}, plus validation."
             )
-    is_random = any(
-        getattr(module, "has_loaded_weights", None) is False for module in runner.model.modules()
-    )
-    if is_random and not is_resumed and not runner.cfg.get("pretraining"):
-        logger.warning(
-            "Training from scratch: the backbone has random weights. The paper's figures assume "
-            "ImageNet pre-training, so expect much lower accuracy. Give --pretrained FILE, or "
-            "--pretrained starter; `mmscformer warm-start` makes weights from unlabelled pictures."
-        )
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds:.0f} seconds"

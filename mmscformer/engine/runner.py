@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..backbones import backbones_in
 from ..backbones.compiling import compile_backbones
-from ..compat.device import device_kind, running_on
+from ..compat.device import check_gpu_works, device_kind, running_on
 from ..config.models import bad_model_explained, check_neck_fits
 from ..config.reading import escape_templates
 from ..errors import ConfigError
@@ -47,7 +47,8 @@ from .mmengine_private import OpenRunner
 from .run_record import RECORD_NAME, begin_record, write_record
 from .seeding import Purpose, reseed
 from .side_channel import all_ranks_here
-from .start import Start, check_can_resume, fine_tunes, plan_start
+from .start import Start, check_can_resume, check_initial_weights, fine_tunes, plan_start
+from .summary import log_summary
 
 # Configs keep mmengine's names, so that any config gains these by naming this Runner.
 REPLACEMENTS = {
@@ -79,9 +80,9 @@ def check_amp_device() -> None:
 class MMSCFormerRunner(OpenRunner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
-    Beyond mmengine's config keys it reads ``accumulate``, ``restart``, ``pretraining``,
-    ``compile_backbone``, ``class_layers``, ``heads_from`` and ``run_device``. ``resume`` may also
-    be 'auto' or a file.
+    Beyond mmengine's config keys it reads ``accumulate``, ``default_batch_size``, ``restart``,
+    ``pretraining``, ``compile_backbone``, ``class_layers``, ``heads_from`` and ``run_device``.
+    ``resume`` may also be 'auto' or a file.
     """
 
     accumulate = 1
@@ -91,7 +92,7 @@ class MMSCFormerRunner(OpenRunner):
     _is_loaded = False
     _resumed_parts = (True, True)  # The optimiser, and the schedulers.
     _resumed_meta: Meta | None = None
-    _start: Start | None = None  # Set once training is under way.
+    start: Start | None = None  # Set once training is under way.
 
     bare_model = property(parts.bare_model)
     total_batch = property(parts.total_batch)
@@ -101,6 +102,8 @@ class MMSCFormerRunner(OpenRunner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.run_device = (kwargs.get("cfg") or {}).get("run_device")
+        if self.run_device in (None, "cuda"):
+            check_gpu_works()
         with running_on(self.run_device):
             super().__init__(*args, **kwargs)
 
@@ -189,7 +192,7 @@ class MMSCFormerRunner(OpenRunner):
             built = super().build_train_loop(_with_our_type(loop))
         if isinstance(built, SafeLoop):
             self.accumulate = built.accumulate
-        elif self.cfg.get("accumulate", 1) != 1:
+        elif self.cfg.get("accumulate") not in (None, 1):
             raise ConfigError(accumulation.UNSUITED)
         if isinstance(loader := built.dataloader, DataLoader) and len(loader) == 0:
             raise too_small_for_a_batch(loader)  # Before a scheduler divides by its length.
@@ -208,7 +211,7 @@ class MMSCFormerRunner(OpenRunner):
 
     def dump_config(self) -> None:
         """Copy the config into the work directory, once a training run is sure to start."""
-        if self._start is None or not is_main_process():
+        if self.start is None or not is_main_process():
             return
         portable = self.cfg.copy()
         for key in ("resume", "restart", "launcher", "run_device"):  # Of this start alone.
@@ -233,9 +236,9 @@ class MMSCFormerRunner(OpenRunner):
         refuse_foreign(Path(self.work_dir, RECORD_NAME), json_that(lambda run: "recipe" in run))
 
     def _train(self) -> nn.Module:
-        self._start = distributed.on_main_rank(self._plan_start)
-        self.resume_setting = self._start.resume_from is not None
-        if (seed := self._start.seed) is not None:  # Before the sampler is built from it.
+        self.start = distributed.on_main_rank(self._plan_start)
+        self.resume_setting = self.start.resume_from is not None
+        if (seed := self.start.seed) is not None:  # Before the sampler is built from it.
             if self._seeding[0] not in (None, seed):
                 self.logger.warning(f"A resumed run keeps its seed, {seed}, not the config's.")
             self.set_randomness(seed, *self._seeding[1:])
@@ -252,6 +255,7 @@ class MMSCFormerRunner(OpenRunner):
         start = plan_start(
             folder, resume, self.load_from, restart, self.logger, self._resumed_parts[0]
         )
+        check_initial_weights(self.model, start, self.load_from)
         self.already_read = self.already_read or start.checkpoint
         return replace(start, checkpoint=None)  # The other ranks read their own.
 
@@ -265,7 +269,7 @@ class MMSCFormerRunner(OpenRunner):
             super().initialise_weights()
 
     def load_or_resume(self) -> None:
-        if self._start is None:
+        if self.start is None:
             if self.load_from and not self._is_loaded:
                 self.resume_setting = False  # Or EMAHook would score the raw weights.
                 self.load_checkpoint(self.load_from)
@@ -273,17 +277,17 @@ class MMSCFormerRunner(OpenRunner):
         if self.initial_schedule is not None:
             return
         self.initial_schedule = to_plain(schedule.describe_schedule(self))
-        if self._start.resume_from:
-            self.resume(self._start.resume_from, *self._resumed_parts)
+        if self.start.resume_from:
+            self.resume(self.start.resume_from, *self._resumed_parts)
         elif not self._is_loaded:
             self._load_earlier_model()
-        if files := self._start.to_set_aside:
+        if files := self.start.to_set_aside:
             barrier()  # Another rank may still be loading one of them.
             distributed.on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
         self.run_record = begin_record(self, self._resumed_meta)
         write_record(self, has_ended=False)
-        logs.log_departures_from_recipe(self, bool(self.resume_setting))
+        log_summary(self, bool(self.resume_setting))
 
     # Loading
 
@@ -345,7 +349,7 @@ class MMSCFormerRunner(OpenRunner):
         name = os.fspath(filename)
         if map_location not in ("cpu", "default"):
             self.already_read = Checkpoint.read(name, map_location)
-        if self._start is None:  # train() has to see the seed before it builds the sampler.
+        if self.start is None:  # train() has to see the seed before it builds the sampler.
             self.resume_setting = name
             self._resumed_parts = resume_optimizer, resume_param_scheduler
             return

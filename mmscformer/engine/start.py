@@ -5,9 +5,14 @@ from pathlib import Path
 
 from mmengine.config import Config
 from mmengine.logging import MMLogger
+from torch import nn
 
+from ..backbones import backbones_in
+from ..backbones.contract import split_init_cfg
 from ..errors import CheckpointError, ConfigError, some_of
 from ..weights import Checkpoint
+from ..weights.records import value_at
+from ..weights.starter import STARTER, asks_for_starter, starter_file
 from .checkpoint_folder import files_outside_history, newest_checkpoint, run_files
 
 
@@ -17,6 +22,29 @@ class Start:
     seed: int | None = None  # The resumed run's.
     to_set_aside: list[Path] = field(default_factory=list)
     checkpoint: Checkpoint | None = None  # That of ``resume_from``.
+    total_batch: int | None = None  # The resumed run's.
+
+
+def _resuming(checkpoint: Checkpoint, to_set_aside: list[Path]) -> Start:
+    meta = checkpoint.meta
+    return Start(
+        checkpoint.name, meta.get("seed"), to_set_aside, checkpoint, meta.get("total_batch")
+    )
+
+
+def check_initial_weights(model: nn.Module, start: Start, load_from: str | None) -> None:
+    """Refuse weights that do not exist or would be ignored, before the data takes its minutes."""
+    for backbone in backbones_in(model):
+        source = (split_init_cfg(backbone.init_cfg)[0] or {}).get("checkpoint")
+        if start.checkpoint is not None:
+            began_with = value_at(start.checkpoint.run, "initial_weights.source")
+            if began_with == STARTER and source not in (None, STARTER):
+                raise CheckpointError(
+                    f"{start.resume_from} is of a run that began from the starter weights, so "
+                    f"resuming it would ignore {source}. Choose another --work-dir for a new run."
+                )
+        elif asks_for_starter(source) and not (load_from or backbone.has_loaded_weights):
+            starter_file(backbone.arch_record)
 
 
 def check_can_resume(checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
@@ -66,7 +94,7 @@ def plan_start(
         if restart:
             raise ConfigError("--resume continues this run and --restart ends it. Choose one.")
         if newest := newest_checkpoint(folder):
-            return Start(newest.name, newest.meta.get("seed"), [], newest)
+            return _resuming(newest, [])
         logger.warning(f"There is no checkpoint to resume in {folder}. Starting from iteration 0.")
         return Start()
 
@@ -74,7 +102,7 @@ def plan_start(
         named = Checkpoint.read(str(resume))
         check_can_resume(named, with_optimizer)
         in_the_way = files_outside_history(folder, named.meta)
-        start = Start(named.name, named.meta.get("seed"), in_the_way, named)
+        start = _resuming(named, in_the_way)
         problem = f"checkpoints that are later than {resume} or of another run"
     else:
         start = Start(to_set_aside=run_files(folder))

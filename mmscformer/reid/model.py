@@ -30,6 +30,8 @@ class AGW(BaseModel):
         data_preprocessor: As for any model.
     """
 
+    needs_whole_batch = True  # The triplet loss does, so the Runner never splits a batch.
+
     def __init__(
         self,
         backbone: Mapping[str, Any],

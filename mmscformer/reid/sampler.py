@@ -21,7 +21,8 @@ class IdentityBatchSampler(Sampler[list[int]]):
 
     Args:
         sampler: A DefaultSampler, for its data set, seed, epoch and rank.
-        batch_size: Of one process: a multiple of ``2 * per_modality``.
+        batch_size: Of one process. Where the total is no multiple of ``2 * per_modality``, the
+            last person has fewer images.
         per_modality: A person's pictures of each kind. Too few are drawn with repeats.
     """
 
@@ -32,13 +33,14 @@ class IdentityBatchSampler(Sampler[list[int]]):
             shot = Shot(*sampler.dataset.get_data_info(index)["shot"])
             people.setdefault(shot.identity, ([], []))[shot.infrared].append(index)
         self.people = [pools for pools in people.values() if all(pools)]
-        self.per_process, rest = divmod(batch_size, 2 * per_modality)
-        self.per_step = self.per_process * sampler.world_size
-        if rest or self.per_process < 2 or self.per_step > len(self.people):
+        self.per_step = math.ceil(batch_size * sampler.world_size / (2 * per_modality))
+        # Each process must run both stems, or the others would wait for its gradients.
+        if batch_size <= per_modality or not 2 <= self.per_step <= len(self.people):
             raise ConfigError(
-                f"train_dataloader.batch_size is {batch_size}. It must be a multiple of "
-                f"{2 * per_modality}, a person's pictures, and hold two people or more. All the "
-                f"processes together can take no more than the {len(self.people)} that there are."
+                f"A batch of {batch_size} in each of {sampler.world_size} process(es) does not "
+                f"fit. Each needs more than {per_modality} images, and together they must hold "
+                f"from 2 to {len(self.people)} people of {2 * per_modality} images. Change "
+                "train_dataloader.batch_size or the number of GPUs."
             )
 
     def __len__(self) -> int:

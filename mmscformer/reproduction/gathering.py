@@ -17,7 +17,8 @@ from ..files import (
     refuse_foreign,
     write_json,
 )
-from ..weights.records import RunRecord
+from ..weights.records import RunRecord, value_at
+from ..weights.starter import STARTER
 from . import recipes
 from .report import LEGEND, TableReport
 
@@ -110,6 +111,9 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
         return
     table, factor, metrics = _COLUMNS[recipe.name]
     departures = recipes.departures(run, recipe)
+    if recipe.starts_from_imagenet and value_at(run, "initial_weights.source") == STARTER:
+        table = report.starter_table(table)
+        del departures["initial weights"]  # The table's title says so.
     for column, metric in metrics.items():
         value = run["metrics"].get(metric)
         if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.

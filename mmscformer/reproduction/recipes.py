@@ -53,14 +53,15 @@ def recipe_followed(run: RunRecord) -> Recipe | None:
 
 
 @cache
-def _bundled(name: str) -> tuple[dict[str, Any], int]:
+def bundled_recipe(name: str) -> tuple[dict[str, Any], int]:
+    """A bundled config's settings as a run records them, and its total batch."""
     cfg = load_config(BUNDLED_DIR / f"{name}.py")
     return recipe_of(cfg), cfg.auto_scale_lr.base_batch_size
 
 
 def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
     """For each of data, model, schedule, batch and initial weights that departs, how it does."""
-    wanted, total_batch = _bundled(recipe.name.format(backbone_of(run)))
+    wanted, total_batch = bundled_recipe(recipe.name.format(backbone_of(run)))
     found = {part: _difference(run["recipe"].get(part), wanted[part], part) for part in wanted}
     samples = (run["samples"].get("train"), run["samples"].get("val"))
     if recipe.samples not in (None, samples):

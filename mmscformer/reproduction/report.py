@@ -13,6 +13,8 @@ _TITLES = {
     "robustness": "Robustness (lower mCE is better)",
     "dense": "Mask R-CNN on COCO, and Semantic FPN on ADE20K",
     "retrieval": "Visible-infrared retrieval with AGW",
+    "dense_starter": "Dense prediction from the starter weights (the paper's is from ImageNet)",
+    "retrieval_starter": "Retrieval from the starter weights (the paper's is from ImageNet)",
     "latency": "Backbone latency at 512x512 (the paper's is on a 2080 Ti, at an unstated batch)",
 }
 
@@ -41,6 +43,11 @@ class TableReport:
 
     tables: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=empty_tables)
     notes: list[str] = field(default_factory=list)
+
+    def starter_table(self, table: str) -> str:
+        """Add a copy of ``table`` for runs from the starter weights, and return its name."""
+        self.tables.setdefault(f"{table}_starter", empty_tables()[table])
+        return f"{table}_starter"
 
     def offer(
         self, place: tuple[str, str, str], value: float, source: str, departures: dict[str, str]

@@ -28,8 +28,9 @@ __all__ = [
 seg_class_weight.apply()
 
 _ADE20K_LAYOUT = """\
-ADE20K's scene parsing set (ADEChallengeData2016.zip) is published at
-http://sceneparsing.csail.mit.edu. Unpack it as:
+To download ADE20K's scene parsing set (1 GB, from http://sceneparsing.csail.mit.edu), run:
+  mmscformer download ade20k --data-root {root}
+It is laid out as:
   {root}/
     annotations/training/*.png
     annotations/validation/*.png

@@ -24,13 +24,14 @@ def starter_file(arch: ArchRecord) -> Path:
     name = f"{arch['type']}_{arch['name']}".lower()
     if name in starter_names():
         return FOLDER / f"{name}.pth"
-    which, how = name, f"mmscformer warm-start --arch {name.removeprefix('scformer_')}"
-    how += " --images PICTURES -o start.pth"
+    which = name
+    how = f"mmscformer warm-start --arch {name.removeprefix('scformer_')} --images DIR -o start.pth"
     if arch["name"] is None:
-        which, how = "a custom arch", "mmscformer.warm_start(arch, PICTURES, 'start.pth')"
+        which, how = "a custom arch", "mmscformer.warm_start(arch, DIR, 'start.pth')"
     raise CheckpointError(
         f"There are no starter weights for {which}. These have some: "
-        f"{', '.join(starter_names()) or 'none'}. To make some from unlabelled pictures, run:\n"
-        f"  {how}\nThen give that file with --pretrained, in init_cfg, or to timm as "
-        "pretrained_cfg_overlay=dict(file=FILE)."
+        f"{', '.join(starter_names()) or 'none'}.\n"
+        "Give weights with --pretrained FILE (in init_cfg: checkpoint=FILE; in timm: "
+        "pretrained_cfg_overlay=dict(file=FILE)), or start at random with --no-pretrained. "
+        f"To make weights from unlabelled images, run:\n  {how}"
     )

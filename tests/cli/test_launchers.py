@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 import mmscformer
+from mmscformer.cli import build_parser
+from mmscformer.cli.launch import process_count
 from mmscformer.compat.start_up import hook_file
+from mmscformer.errors import ConfigError
 
 from ..engine.faults import command_apart, torchrun_variables
 from ..engine.toy import toy_config
@@ -53,6 +56,36 @@ def test_the_scripts_train_on_two_nodes_and_test_in_two_processes():
     assert "[2/2]" in run(*command, **env | dict(PORT=free_port()))  # Alone it has three batches.
     alone = mmscformer.test("tiny.py", "run/iter_12.pth")
     assert json.loads(Path("two ranks.json").read_text()) == pytest.approx(alone)
+
+
+def test_the_gpus_flag_starts_the_processes_and_returns_their_status():
+    write_config(toy_config("iter", {"train_dataloader.batch_size": 2}))
+    command = (sys.executable, TOOLS / "train.py", "tiny.py", "--gpus", 2, "--device", "cpu")
+    assert_ranks_agree(run(*command, PYTHONPATH=str(REPO)), "logit")
+    refusal = run(*command, PYTHONPATH=str(REPO), status=1)
+    assert "already holds checkpoints" in refusal
+    assert "Traceback" not in refusal
+
+
+@pytest.mark.parametrize(
+    ("flags", "visible", "outcome"),
+    [
+        ("--gpus all", 8, 8),
+        ("--gpus 4", 8, 4),
+        ("--gpus 4", 2, "sees 2 GPU"),
+        ("--gpus all", 0, "sees 0 GPU"),
+        ("--gpus 2 --device cuda:1", 8, "CUDA_VISIBLE_DEVICES"),
+        ("--gpus 2 --launcher slurm", 8, "--launcher"),
+    ],
+)
+def test_the_gpus_flag_counts_the_devices(monkeypatch, flags, visible, outcome):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    args = build_parser().parse_args(["train", "tiny.py", *flags.split()])
+    if isinstance(outcome, int):
+        assert process_count(args) == outcome
+    else:
+        with pytest.raises(ConfigError, match=outcome):
+            process_count(args)
 
 
 def test_a_segmentor_trains_under_slurm(shapes, tmp_path):
@@ -118,14 +151,16 @@ def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
     expected |= {f"mmscformer/{path}" for path in files if path.parts[0] == "configs"}
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "./source")
     (wheel,) = tmp_path.glob("*.whl")
+    assert wheel.stat().st_size < 100e6  # PyPI's limit.
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
         names = set(archive.namelist())
     assert "mmscformer/data/pictures.py" in expected and expected <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmscformer"}
     script = """
-from mmscformer.config.reading import find_config
-print(find_config("fpn_scformer_s_40k_ade20k"))
+import mmscformer
+print(mmscformer.load_config("mine.py").text)
 """
+    Path("mine.py").write_text("_base_ = ['mmscformer::fpn_scformer_s_40k_ade20k.py']")
     output = run(sys.executable, "-c", script, PYTHONPATH=str(tmp_path / "site"))
     assert "site/mmscformer/configs/fpn_scformer_s_40k_ade20k.py" in output

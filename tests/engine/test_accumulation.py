@@ -79,7 +79,6 @@ def test_mmengines_own_accumulation_is_flagged_and_saves_between_updates(log):
     ("options", "accumulate", "message"),
     [
         ({}, "auto", "base_batch_size"),
-        ({"auto_scale_lr.base_batch_size": 3}, "auto", "3, is not a multiple of this run's 4"),
         ({}, 0, "positive integer"),
         ({"optim_wrapper.accumulative_counts": 2}, 2, "one or the other"),
     ],
@@ -95,6 +94,7 @@ def test_impossible_accumulation_is_refused(options, accumulate, message):
 def test_auto_comes_as_near_to_imagenets_batch_as_the_gpus_divide_it(gpus, share, pieces):
     cfg = Config(dict(accumulate="auto", optim_wrapper={}))
     runner = SimpleNamespace(cfg=cfg, world_size=gpus, auto_scale_lr=dict(base_batch_size=2048))
+    runner.model = torch.nn.Identity()
     assert with_accumulation(runner, dict(batch_size=128)) == (dict(batch_size=share), pieces)
 
 

@@ -86,6 +86,7 @@ def small_agw(root, dataset="sysu", options=None):
     small = {
         "model.backbone.arch._delete_": True,
         "model.backbone.arch": TINY_ARCH,
+        "model.backbone.init_cfg": None,
         "train_dataloader.batch_size": 32,
         "train_dataloader.dataset.pipeline.2": dict(crop_size=(HEIGHT, WIDTH), padding=2),
         "train_cfg.max_epochs": 2,

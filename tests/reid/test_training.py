@@ -4,6 +4,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -54,8 +55,8 @@ def test_processes_share_each_step_of_whole_distinct_people(sysu):
         shots = [dataset.get_data_info(index)["shot"] for index in batch]
         counts = Counter((identity, infrared) for _, identity, _, infrared in shots)
         assert list(counts.values()) == [4] * 8 and len({person for person, _ in counts}) == 4
-    for size in (8, 20, 72):
-        with pytest.raises(ConfigError, match="multiple of 8"):
+    for size in (4, 8, 72):
+        with pytest.raises(ConfigError, match="does not fit"):
             batches(size)
 
 
@@ -122,6 +123,20 @@ def test_llcm_trains_over_iformer_and_reaches_the_table(capsys):
     Path("run/run.json").write_text(json.dumps({**record, "arch": dict(type="SCFormer", name="l")}))
     cell = mmscformer.gather_table("run").tables["retrieval"]["scformer_l"]["LLCM IR to VIS mAP"]
     assert (cell["paper"], cell["ours"]) == (65.2, round(metrics["llcm_ir_to_vis/mAP"], 2))
+
+
+@pytest.mark.parametrize(("gpus", "share"), [(2, 32), (3, 21), (8, 8)])
+def test_the_processes_share_the_recipes_eight_people(gpus, share):
+    shots = [("", person, 1, infrared) for person in range(20) for infrared in (False, True) * 4]
+    dataset = mock.MagicMock(get_data_info=lambda i: {"shot": shots[i]})
+    dataset.__len__.return_value = len(shots)
+    batches = []
+    for rank in range(gpus):
+        sampler = SimpleNamespace(dataset=dataset, world_size=gpus, rank=rank, seed=0, epoch=0)
+        batches.append([shots[i] for i in next(iter(IdentityBatchSampler(sampler, share)))])
+    assert [len(batch) for batch in batches] == [share] * gpus
+    assert len({person for batch in batches for _, person, *_ in batch}) == 8
+    assert all({infrared for *_, infrared in batch} == {False, True} for batch in batches)
 
 
 @pytest.mark.process

@@ -1,0 +1,214 @@
+"""Downloads the parts of COCO and ADE20K that the recipes read, from their publishers."""
+
+import json
+import shutil
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ..data.progress import with_progress
+from ..errors import ConfigError, DataError
+from ..extras import require
+from ..files import PathLike, sole_use_of
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A published zip file.
+
+    Attributes:
+        url: Its address.
+        contents: What to unpack. A pattern such as ``val2017/*.jpg`` has its number of files, and
+            a COCO annotation file its number of images.
+        top_folder: The folder inside it that becomes the data root.
+    """
+
+    url: str
+    contents: Mapping[str, int]
+    top_folder: str = ""
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.url).name
+
+
+_COCO = "http://images.cocodataset.org"
+# Each dataset's data root in the bundled configs, and its archives.
+DATASETS = {
+    "coco": (
+        "data/coco",
+        [
+            Archive(
+                f"{_COCO}/annotations/annotations_trainval2017.zip",
+                {
+                    "annotations/instances_train2017.json": 118_287,
+                    "annotations/instances_val2017.json": 5_000,
+                },
+            ),
+            Archive(f"{_COCO}/zips/val2017.zip", {"val2017/*.jpg": 5_000}),
+            Archive(f"{_COCO}/zips/train2017.zip", {"train2017/*.jpg": 118_287}),
+        ],
+    ),
+    "ade20k": (
+        "data/ade/ADEChallengeData2016",
+        [
+            Archive(
+                "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
+                {
+                    "images/training/*.jpg": 20_210,
+                    "images/validation/*.jpg": 2_000,
+                    "annotations/training/*.png": 20_210,
+                    "annotations/validation/*.png": 2_000,
+                },
+                top_folder="ADEChallengeData2016/",
+            )
+        ],
+    ),
+}
+_SCRATCH = ".mmscformer_download"
+_RUN_AGAIN = "Run the command again to continue."
+
+
+def download(dataset: str, data_root: PathLike | None = None) -> Path:
+    """Download, unpack and verify what is missing of a dataset, and return its folder.
+
+    An interrupted call continues where it stopped. A publisher's zip file that lies in the folder
+    is used in place of a download. No existing file is replaced.
+
+    Args:
+        dataset: coco or ade20k.
+        data_root: The folder, as for ``train``. By default where the bundled configs look.
+    """
+    if dataset not in DATASETS:
+        raise ConfigError(f"There is no dataset {dataset!r}. Use {' or '.join(DATASETS)}.")
+    default_root, archives = DATASETS[dataset]
+    root = Path(data_root or default_root).expanduser()
+    if not (missing := [archive for archive in archives if _shortfall(archive, root)]):
+        return root
+    scratch = root / _SCRATCH
+    with sole_use_of(scratch, "--data-root"):
+        to_fetch = [archive for archive in missing if not (root / archive.name).is_file()]
+        sizes = {archive.name: _remote_size(archive, root) for archive in to_fetch}
+        fetched = sum(file.stat().st_size for file in scratch.glob("*.zip"))
+        unpacked = sum(
+            file.stat().st_size
+            for archive in to_fetch
+            for pattern in archive.contents
+            for file in root.glob(pattern)
+        )
+        # Images do not compress, so unpacking takes as much room again.
+        _check_space(root, 2 * sum(sizes.values()) - fetched - unpacked)
+        for archive in missing:
+            file = (scratch if archive in to_fetch else root) / archive.name
+            if archive in to_fetch:
+                _fetch(archive.url, file, sizes[archive.name])
+            _unpack(archive, file, root)
+            if shortfall := _shortfall(archive, root):
+                raise DataError(
+                    f"After unpacking {file}, {shortfall}. It is not the published archive: "
+                    "delete it, and run the command again."
+                )
+            (scratch / archive.name).unlink(missing_ok=True)
+    shutil.rmtree(scratch, ignore_errors=True)
+    return root
+
+
+def _shortfall(archive: Archive, root: Path) -> str | None:
+    """What ``root`` lacks of the archive. A surplus is an error, as no download cures it."""
+    for pattern, expected in archive.contents.items():
+        if "*" in pattern:
+            count = sum(not file.name.startswith(".") for file in root.glob(pattern))
+        else:
+            count = _images_listed(root / pattern)
+        found = f"{root / pattern} has {count:,} images, where the published set has {expected:,}"
+        if count > expected:
+            raise DataError(f"{found}. Move the others away, or choose another --data-root.")
+        if count < expected:
+            return found
+    return None
+
+
+def _images_listed(file: Path) -> int:
+    try:
+        # Dropping each record as it is parsed saves gigabytes.
+        return json.loads(file.read_bytes(), object_hook=lambda d: len(d.get("images", ())))
+    except (FileNotFoundError, ValueError):
+        return 0
+
+
+def _remote_size(archive: Archive, root: Path) -> int:
+    try:
+        with urllib.request.urlopen(archive.url, timeout=60) as response:
+            return int(response.headers["Content-Length"])
+    except (OSError, TypeError) as error:
+        raise DataError(
+            f"Cannot download {archive.url}: {error}. Check the connection, or get the file some "
+            f"other way and put it into {root}."
+        ) from error
+
+
+def _check_space(root: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(root).free):
+        raise DataError(
+            f"This needs {needed / 1e9:.1f} GB in {root}, and {free / 1e9:.1f} GB are free. Make "
+            "room, or choose another --data-root."
+        )
+
+
+def _fetch(url: str, file: Path, size: int) -> None:
+    http_get = require("huggingface_hub.file_download").http_get  # It retries, and shows progress.
+    if file.exists() and file.stat().st_size > size:
+        file.unlink()
+    with file.open("ab") as stream:
+        try:
+            http_get(
+                url,
+                stream,
+                resume_size=stream.tell(),
+                expected_size=size,
+                displayed_filename=file.name,
+            )
+        except Exception as error:  # Its HTTP client, and so its errors' classes, vary by release.
+            raise DataError(f"The download of {url} stopped: {error}\n{_RUN_AGAIN}") from error
+
+
+def _unpack(archive: Archive, file: Path, root: Path) -> None:
+    try:
+        with zipfile.ZipFile(file) as source:
+            members = _members_to_write(archive, source, root)
+            _check_space(root, sum(member.file_size for member in members.values()))
+            for target, member in with_progress(members.items(), f"Unpacking {file.name}"):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                partial = target.with_name(f"{_SCRATCH}.partial")
+                with source.open(member) as packed, partial.open("wb") as stream:
+                    shutil.copyfileobj(packed, stream)
+                partial.replace(target)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        is_ours = file.parent != root
+        if is_ours:
+            file.unlink()
+        remedy = "Run the command again" if is_ours else "Delete it, and run the command again"
+        raise DataError(f"{file} is damaged ({error}). {remedy} to download it afresh.") from error
+
+
+def _members_to_write(
+    archive: Archive, source: zipfile.ZipFile, root: Path
+) -> dict[Path, zipfile.ZipInfo]:
+    """Only names in the folders of ``contents`` are taken, so none can lead out of ``root``."""
+    patterns = [PurePosixPath(pattern) for pattern in archive.contents]
+    members = {}
+    for member in source.infolist():
+        name = PurePosixPath(member.filename.removeprefix(archive.top_folder))
+        if not any(name.parent == p.parent and name.match(p.name) for p in patterns):
+            continue
+        if not (target := root / name).exists():
+            members[target] = member
+        elif target.stat().st_size != member.file_size:
+            raise DataError(
+                f"{target} is not the published file of that name. Move it away, or choose "
+                f"another --data-root. {_RUN_AGAIN}"
+            )
+    return members

@@ -1,0 +1,56 @@
+"""Starts a command's processes for ``--gpus``."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from ..errors import ConfigError
+
+
+def process_count(args: argparse.Namespace) -> int:
+    """How many processes ``--gpus`` asks for. It is 1 in the processes that were started for it."""
+    if getattr(args, "gpus", None) is None or "launcher" not in args:
+        return 1
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return 1
+    if args.launcher is not None:
+        raise ConfigError("--gpus starts the processes itself. Leave --launcher out.")
+    if args.device == "cpu" and args.gpus != "all":
+        return args.gpus
+    if args.device not in (None, "cuda"):
+        raise ConfigError(
+            f"--gpus {args.gpus} cannot go with --device {args.device}. To choose among the GPUs, "
+            "set CUDA_VISIBLE_DEVICES."
+        )
+    import torch
+
+    from ..compat.device import check_gpu_works
+
+    check_gpu_works()
+    visible = torch.cuda.device_count()
+    count = visible if args.gpus == "all" else args.gpus
+    if not 0 < count <= visible:
+        raise ConfigError(
+            f"--gpus {args.gpus} was given, and PyTorch sees {visible} GPU(s). Ask for fewer, or "
+            "check CUDA_VISIBLE_DEVICES and `mmscformer env`. For CPU processes, add --device cpu."
+        )
+    return count
+
+
+def launch(processes: int, argv: Sequence[str]) -> int:
+    """Run ``mmscformer ARGV`` under torchrun on this machine, and return its exit status."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    # How long a stopped job gets to finish its step and save. torchrun's own default is 30 seconds.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    try:
+        run.run(run.parse_args([*options, "-m", "mmscformer", *argv]))
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as error:  # The process has already said why.
+        status = error.get_first_failure()[1].exitcode
+        return status if status > 0 else 128 - status
+    return 0

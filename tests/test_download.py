@@ -1,0 +1,188 @@
+"""`mmscformer download`, against a server on loopback that holds small archives."""
+
+import io
+import json
+import os
+import threading
+import zipfile
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import mmscformer
+from mmscformer.apis import download as module
+from mmscformer.apis.job_setup import check_data_exists
+from mmscformer.cli import main
+from mmscformer.errors import DataError
+
+from .helpers import config
+
+LABELS = json.dumps({"images": [{"id": i} for i in range(3)], "annotations": [{"id": 1}]}).encode()
+PHOTOS = {f"{i}.jpg": os.urandom(20_000) for i in range(3)}
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, contents in files.items():
+            archive.writestr(name, contents)
+    return buffer.getvalue()
+
+
+def photos_in(folder, suffix=".jpg"):
+    return {f"{folder}/{Path(name).stem}{suffix}": photo for name, photo in PHOTOS.items()}
+
+
+def files_under(root):
+    paths = (path for path in Path(root).rglob("*") if path.is_file())
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
+
+
+ANNOTATIONS = {f"annotations/instances_{split}2017.json": LABELS for split in ("train", "val")}
+COCO = ANNOTATIONS | photos_in("train2017") | photos_in("val2017")
+ADE = {
+    name: photo
+    for kind, suffix in (("images", ".jpg"), ("annotations", ".png"))
+    for split in ("training", "validation")
+    for name, photo in photos_in(f"{kind}/{split}", suffix).items()
+}
+
+
+class Publisher(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, name = self.server, self.path.lstrip("/")
+        if name not in server.archives:
+            return self.send_error(404)
+        whole, start = server.archives[name], 0
+        if server.has_ranges and "Range" in self.headers:
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+        server.requests.append((name, start))
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(whole) - start))
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(whole) - 1}/{len(whole)}")
+        self.end_headers()
+        if name == server.breaks and server.requests.count((name, 0)) > 1:
+            del server.archives[name]  # The connection drops, and the retry finds nothing.
+            whole = whole[:30_000]
+        self.wfile.write(whole[start:])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Publisher)
+    server.handle_error = lambda *_: None  # Asking for a size reads no body.
+    server.requests, server.has_ranges, server.breaks = [], True, None
+    server.archives = {
+        "annotations_trainval2017.zip": zipped(ANNOTATIONS | {"annotations/captions.json": "{}"}),
+        "train2017.zip": zipped({"train2017/": ""} | photos_in("train2017")),
+        "val2017.zip": zipped(photos_in("val2017")),
+        "ADEChallengeData2016.zip": zipped({f"ADEChallengeData2016/{k}": ADE[k] for k in ADE}),
+    }
+    for name, (root, archives) in list(module.DATASETS.items()):
+        local = [
+            replace(
+                archive,
+                url=f"http://127.0.0.1:{server.server_port}/{archive.name}",
+                contents=dict.fromkeys(archive.contents, 3),
+            )
+            for archive in archives
+        ]
+        monkeypatch.setitem(module.DATASETS, name, (root, local))
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name", "files"),
+    [("coco", "maskrcnn_scformer_l_1x_coco", COCO), ("ade20k", "fpn_scformer_l_40k_ade20k", ADE)],
+)
+def test_it_unpacks_what_the_recipe_reads_where_it_looks_and_only_once(
+    server, dataset, name, files
+):
+    with pytest.raises(DataError, match=f"mmscformer download {dataset} "):
+        check_data_exists(config(name), ["train"])
+    assert main(["download", dataset]) == 0
+    check_data_exists(config(name), ["train", "val", "test"])
+    assert files_under(config(name).train_dataloader.dataset.data_root) == files
+    server.requests.clear()
+    assert main(["download", dataset]) == 0
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_broken_download_continues(server, has_ranges):
+    server.breaks, server.has_ranges, archives = "train2017.zip", has_ranges, dict(server.archives)
+    with pytest.raises(DataError, match="again to continue"):
+        mmscformer.download("coco", "my data")
+    server.breaks, server.archives, server.requests = None, archives, []
+    assert files_under(mmscformer.download("coco", "my data")) == COCO
+    assert server.requests == [("train2017.zip", 0), ("train2017.zip", 30_000 * has_ranges)]
+
+
+def test_a_damaged_archive_is_fetched_afresh(server):
+    sound = server.archives["val2017.zip"]
+    server.archives["val2017.zip"] = sound[:25_000] + bytes(100) + sound[25_100:]
+    with pytest.raises(DataError, match=r"val2017\.zip is damaged"):
+        mmscformer.download("coco")
+    server.archives["val2017.zip"] = sound
+    assert files_under(mmscformer.download("coco")) == COCO
+
+
+def test_an_archive_with_too_few_images_is_refused(server):
+    server.archives["val2017.zip"] = zipped({"val2017/0.jpg": PHOTOS["0.jpg"]})
+    with pytest.raises(DataError, match="has 1 images, where the published set has 3"):
+        mmscformer.download("coco")
+
+
+def test_no_member_leaves_the_folder(server, tmp_path):
+    names = ["../out.jpg", "val2017/../../out.jpg", f"{tmp_path}/out.jpg", "val2017/run.sh"]
+    server.archives["val2017.zip"] = zipped(photos_in("val2017") | dict.fromkeys(names, "x"))
+    mmscformer.download("coco", "coco")
+    assert files_under(tmp_path) == {f"coco/{name}": COCO[name] for name in COCO}
+
+
+def test_a_users_archive_is_used_and_kept(server):
+    Path("coco").mkdir()
+    Path("coco/train2017.zip").write_bytes(own := server.archives.pop("train2017.zip"))
+    assert files_under(mmscformer.download("coco", "coco")) == COCO | {"train2017.zip": own}
+
+
+def test_a_users_file_is_not_replaced(server):
+    (own := Path("coco/annotations/instances_val2017.json")).parent.mkdir(parents=True)
+    own.write_text('{"images": []}')
+    with pytest.raises(DataError, match="not the published file"):
+        mmscformer.download("coco", "coco")
+    assert own.read_text() == '{"images": []}'
+
+
+def test_too_little_space_is_refused_before_the_download(server, monkeypatch):
+    archives_alone = sum(len(server.archives[name]) for name in server.archives if "2017" in name)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=archives_alone))
+    with pytest.raises(DataError, match="are free"):
+        mmscformer.download("coco", "coco")
+    assert not any(files_under("coco").values())
+
+
+def test_an_absent_archive_names_its_address_and_another_way(server):
+    del server.archives["val2017.zip"]
+    with pytest.raises(DataError, match=r"127\.0\.0\.1.*val2017\.zip.*404.*put it into coco"):
+        mmscformer.download("coco", "coco")
+
+
+def test_the_addresses_are_those_that_mmdet_lists():
+    import mmdet
+
+    listed = (Path(mmdet.__file__).parent / ".mim/tools/misc/download_dataset.py").read_text()
+    urls = [archive.url for _, archives in module.DATASETS.values() for archive in archives]
+    assert len(urls) == 4
+    assert [url for url in urls if f"'{url}'" not in listed] == []
