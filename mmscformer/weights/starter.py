@@ -33,5 +33,6 @@ def starter_file(arch: ArchRecord) -> Path:
         f"{', '.join(starter_names()) or 'none'}.\n"
         "Give weights with --pretrained FILE (in init_cfg: checkpoint=FILE; in timm: "
         "pretrained_cfg_overlay=dict(file=FILE)), or start at random with --no-pretrained. "
-        f"To make weights from unlabelled images, run:\n  {how}"
+        "To make weights from unlabelled images, run this. An SCFormer learns far sooner with "
+        f"--from and a smaller variant.\n  {how}"
     )
