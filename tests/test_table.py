@@ -10,7 +10,7 @@ import mmscformer
 from mmscformer.cli import build_parser, main
 from mmscformer.config.reading import bundled_configs
 from mmscformer.engine.run_record import recipe_of
-from mmscformer.errors import DataError
+from mmscformer.errors import ConfigError, DataError
 
 from .cls.folders import small_run
 from .cls.test_robustness import some_photos
@@ -36,7 +36,10 @@ def test_the_papers_plan_is_in_order_and_divides_each_batch():
     assert (job.gpus, job.pretrained) == (16, "work_dirs/scformer_m_300e_in1k/epoch_300.pth")
 
 
-def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own():
+def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own(monkeypatch):
+    monkeypatch.setattr("mmscformer.reproduction.plan.starter_names", lambda: ["scformer_m"])
+    with pytest.raises(ConfigError, match="no starter weights for scformer_l"):
+        mmscformer.plan_table(8, ["m", "l"], weights="starter")
     jobs = {}
     for weights in ("imagenet", "starter"):
         commands = commands_in(plan := mmscformer.plan_table(8, ["m"], weights=weights))

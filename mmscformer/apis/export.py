@@ -101,7 +101,7 @@ def export(
 
         return int8_export.export_int8(data, write, path, made_for) if int8 else write(path)
     kept = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
-    save_backbone(trunk, path, float16=False, **kept)
+    save_backbone(trunk, path, float16=False, int8=False, **kept)
     return Exported(path)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from collections.abc import Sequence
 
 from ..errors import ConfigError
@@ -46,8 +47,11 @@ def launch(processes: int, argv: Sequence[str]) -> int:
     # How long a stopped job gets to finish its step and save. torchrun's own default is 30 seconds.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    settings = run.parse_args([*options, "-m", "mmscformer", *argv])
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"  # Or torchrun would undo nohup.
     try:
-        run.run(run.parse_args([*options, "-m", "mmscformer", *argv]))
+        run.run(settings)
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:  # The process has already said why.

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from ..apis.test import test
 from ..apis.train import train
+from ..compat.cuda_build import cuda_problem
 from ..config.reading import BUNDLED_DIR
+from ..data.log import warn
 from ..extras import require
 from ..files import json_that, refuse_foreign
 from .shapes import draw_dataset, is_drawn
@@ -35,17 +37,27 @@ def run_demo(
     draw_dataset(data)
     options = {"val_cfg": None, "val_dataloader": None, "val_evaluator": None}  # test() scores.
     length = {} if iterations is None else {"train_cfg.max_iters": iterations}
+    device = None
+    if problem := cuda_problem():  # The demo is small enough for a CPU.
+        warn(f"{problem} The demo runs on the CPU.")
+        device = "cpu"
     results = {}
     for title, name in _CONFIGS.items():
         config, folder = BUNDLED_DIR / "examples" / f"{name}.py", Path(work_dir, name)
         runner = train(
-            config, work_dir=folder, data_root=data, restart=True, cfg_options=options | length
+            config,
+            work_dir=folder,
+            data_root=data,
+            device=device,
+            restart=True,
+            cfg_options=options | length,
         )
         results[title] = test(
             config,
             str(runner.checkpoint_hook.last_ckpt),
             work_dir=folder,
             data_root=data,
+            device=device,
             show_dir=folder / "predictions",
             out=folder / "metrics.json",
         )

@@ -205,8 +205,6 @@ class SafeLoop:
         self.poll_stop_request()  # Computing the metrics can take minutes.
 
     def _saved_state(self) -> Path:
-        if hasattr(self.runner, "save_for_stop"):
-            return self.runner.save_for_stop()
         return checkpoint_hook_of(self.runner).save_for_stop(self.runner)
 
     def _save_and_exit(self) -> NoReturn:

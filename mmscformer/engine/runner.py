@@ -47,7 +47,14 @@ from .mmengine_private import OpenRunner
 from .run_record import RECORD_NAME, begin_record, write_record
 from .seeding import Purpose, reseed
 from .side_channel import all_ranks_here
-from .start import Start, check_can_resume, check_initial_weights, fine_tunes, plan_start
+from .start import (
+    Start,
+    check_can_resume,
+    check_initial_weights,
+    fine_tunes,
+    loads_whole_model,
+    plan_start,
+)
 from .summary import log_summary
 
 # Configs keep mmengine's names, so that any config gains these by naming this Runner.
@@ -255,7 +262,7 @@ class MMSCFormerRunner(OpenRunner):
         start = plan_start(
             folder, resume, self.load_from, restart, self.logger, self._resumed_parts[0]
         )
-        check_initial_weights(self.model, start, self.load_from)
+        check_initial_weights(self.bare_model, start, self.load_from)
         self.already_read = self.already_read or start.checkpoint
         return replace(start, checkpoint=None)  # The other ranks read their own.
 
@@ -263,8 +270,9 @@ class MMSCFormerRunner(OpenRunner):
         if self.resume_setting or self._is_loaded:
             return
         backbone = getattr(self.bare_model, "backbone", None)
-        if self.load_from and backbone is not None and hasattr(backbone, "has_loaded_weights"):
-            backbone.is_init = True  # load_from will replace it all.
+        is_ours = hasattr(backbone, "has_loaded_weights")
+        if backbone is not None and is_ours and loads_whole_model(self.bare_model, self.load_from):
+            backbone.is_init = True
         with checked_pretrained_init():
             super().initialise_weights()
 
@@ -361,9 +369,6 @@ class MMSCFormerRunner(OpenRunner):
         resuming.restore_message_hub(self, checkpoint.contents)
         schedule.restore_schedule(self, checkpoint, resume_optimizer, resume_param_scheduler)
         self.logger.info(f"Resumed from {name} after {self.epoch} epochs, {self.iter} iterations.")
-
-    def save_for_stop(self) -> Path:
-        return self.checkpoint_hook.save_for_stop(self)
 
 
 class _Uncopied:

@@ -32,8 +32,16 @@ def _resuming(checkpoint: Checkpoint, to_set_aside: list[Path]) -> Start:
     )
 
 
+def loads_whole_model(model: nn.Module, load_from: str | None) -> bool:
+    """Whether a file will replace all the weights, so that the backbone's own are not needed."""
+    init_cfg = getattr(model, "init_cfg", None) or []
+    entries = init_cfg if isinstance(init_cfg, list | tuple) else [init_cfg]
+    return bool(load_from) or any("Pretrained" in str(entry.get("type")) for entry in entries)
+
+
 def check_initial_weights(model: nn.Module, start: Start, load_from: str | None) -> None:
     """Refuse weights that do not exist or would be ignored, before the data takes its minutes."""
+    is_replaced = loads_whole_model(model, load_from)
     for backbone in backbones_in(model):
         source = (split_init_cfg(backbone.init_cfg)[0] or {}).get("checkpoint")
         if start.checkpoint is not None:
@@ -43,7 +51,7 @@ def check_initial_weights(model: nn.Module, start: Start, load_from: str | None)
                     f"{start.resume_from} is of a run that began from the starter weights, so "
                     f"resuming it would ignore {source}. Choose another --work-dir for a new run."
                 )
-        elif asks_for_starter(source) and not (load_from or backbone.has_loaded_weights):
+        elif asks_for_starter(source) and not (is_replaced or backbone.has_loaded_weights):
             starter_file(backbone.arch_record)
 
 

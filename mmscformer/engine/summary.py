@@ -57,9 +57,11 @@ def _log_batch(runner: Runner, is_resumed: bool) -> None:
     elif total == runner.world_size * max(1, round(recipe / runner.world_size)):
         logger.info(f"{message} No nearer to the recipe's {recipe} divides among the processes.")
     else:
+        can_accumulate = not getattr(runner.bare_model, "needs_whole_batch", False)
+        remedy = "--accumulate auto" if can_accumulate else "The config's own batch size"
         logger.warning(
             f"{message} The recipe's is {recipe}, and its learning rate assumes that. "
-            "--accumulate auto restores it; --auto-scale-lr scales the learning rate instead."
+            f"{remedy} restores it; --auto-scale-lr scales the learning rate instead."
         )
     if batches_per_update(runner.optim_wrapper) > 1:
         logger.warning(

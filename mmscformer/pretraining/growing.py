@@ -4,6 +4,7 @@ Layers are widened by repeating channels, as in Net2Net (Chen, Goodfellow and Sh
 new blocks start as the identity.
 """
 
+import copy
 from itertools import zip_longest
 
 import torch
@@ -82,17 +83,17 @@ class GrowHook(Hook):
         model, dataset = runner.bare_model, runner.train_dataloader.dataset
         indices = torch.randint(len(dataset), [_CALIBRATION_CROPS]).tolist()
         crops = torch.stack([dataset[index]["inputs"] for index in indices])
-        crops = crops.to(next(model.parameters()).device)
-        small = load_source(self.source).to(crops.device)
-        grow(small, model.backbone, model.normalise(crops / 255))
+        images = model.normalise(crops.to(next(model.parameters()).device) / 255)
+        grown = copy.deepcopy(model.backbone).cpu()  # Not every device has double precision.
+        grow(load_source(self.source), grown, images.cpu())
+        model.backbone.load_state_dict(grown.state_dict())
         for tensor in model.backbone.state_dict().values():
             broadcast(tensor)
-        model.train()
 
 
 @torch.no_grad()
 def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
-    """Fill ``large`` from ``small``, and leave both in eval mode.
+    """Fill ``large`` from ``small``, on the CPU, and leave both in eval mode.
 
     The features are exactly the same where each width is multiplied by a whole number. Otherwise
     SCA's softmax and LayerNorm count the repeated channels more often than the others.
@@ -110,7 +111,7 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
             tensor.copy_(_widen(source[key], tensor.shape))
             tensor.add_(_noise(source[key], tensor))
     for stage in range(large.num_stages):
-        for old, new in zip_longest(small.blocks_of(stage), large.blocks_of(stage)):
+        for old, new in zip_longest(small.stages[stage].blocks, large.stages[stage].blocks):
             if old is None:
                 is_sca = isinstance(new.mixer, SpatialCoordinationAttention)
                 _zero(new.mixer.proj if is_sca else new.mixer)
@@ -129,7 +130,7 @@ def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -
     ffn = block.ffn
     hidden, output = _outputs(backbone, images, ffn.depthwise or ffn.expand, block)
     residual = target[:, _origins(output.shape[1], target.shape[1])] - output
-    x, y = (t.movedim(1, -1).flatten(0, 2).cpu().double() for t in (F.gelu(hidden), residual))
+    x, y = (t.movedim(1, -1).flatten(0, 2).double() for t in (F.gelu(hidden), residual))
     centred = x - x.mean(0)
     gram = centred.T @ centred
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())

@@ -56,7 +56,7 @@ def settle_identities(cfg: Config, checkpoint: CheckpointSource | None) -> None:
     """Size the classifier for the checkpoint's people, or else for the training set's."""
     if checkpoint is not None:
         count = len(Checkpoint.outline(checkpoint).classes or ())
-    elif cfg.get("accumulate") not in (None, 1, "auto"):
+    elif cfg.get("accumulate") not in (None, 1):
         raise ConfigError(
             "The triplet loss compares the whole batch, so it cannot be accumulated. To save "
             "memory, use --cfg-options model.backbone.with_cp=True."

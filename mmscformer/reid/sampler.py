@@ -45,7 +45,7 @@ class IdentityBatchSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         larger = max(sum(len(pools[kind]) for pools in self.people) for kind in (0, 1))
-        return math.ceil(larger / (self.per_step * self.per_modality))
+        return math.ceil(2 * larger / (self.batch_size * self.sampler.world_size))
 
     def __iter__(self) -> Iterator[list[int]]:
         rng = np.random.default_rng([self.sampler.seed, self.sampler.epoch])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..errors import ConfigError
 from ..files import PathLike
+from ..weights.starter import starter_names
 from .recipes import IMAGENET, MASK_RCNN, SEMANTIC_FPN, Recipe, bundled_recipe
 
 # By the weights that the dense runs start from: what that gives, and the recipes to train.
@@ -40,6 +41,11 @@ def plan_table(
     if weights not in _PLANS:
         raise ConfigError(f"weights must be {' or '.join(_PLANS)}, not {weights!r}.")
     backbones = [f"scformer_{arch}" for arch in archs]
+    if weights == "starter" and (lacking := [b for b in backbones if b not in starter_names()]):
+        raise ConfigError(
+            f"There are no starter weights for {', '.join(lacking)}. Choose others with --arch; "
+            f"these have some: {', '.join(starter_names())}."
+        )
     root = Path(work_root)
 
     def train(recipe: Recipe, backbone: str) -> str:

@@ -15,7 +15,7 @@ from mmscformer.cli.launch import process_count
 from mmscformer.compat.start_up import hook_file
 from mmscformer.errors import ConfigError
 
-from ..engine.faults import command_apart, torchrun_variables
+from ..engine.faults import command_apart, fault, torchrun_variables
 from ..engine.toy import toy_config
 from ..helpers import REPO, assert_same_tensors, finish, free_port, run, saved, start, tiny_config
 
@@ -24,10 +24,10 @@ TOOLS = REPO / "tools"
 LOOPBACK = dict(PYTHON=sys.executable, MASTER_ADDR="127.0.0.1")
 
 
-def write_config(cfg):
+def write_config(cfg, *hooks):
     """A config whose ranks each leave their final weights behind."""
     cfg.custom_imports.imports.append("tests.engine.faults")
-    cfg.custom_hooks = [dict(type="SaveEachRank")]
+    cfg.custom_hooks = [dict(type="SaveEachRank"), *hooks]
     cfg.dump("tiny.py")
 
 
@@ -59,8 +59,11 @@ def test_the_scripts_train_on_two_nodes_and_test_in_two_processes():
 
 
 def test_the_gpus_flag_starts_the_processes_and_returns_their_status():
-    write_config(toy_config("iter", {"train_dataloader.batch_size": 2}))
-    command = (sys.executable, TOOLS / "train.py", "tiny.py", "--gpus", 2, "--device", "cpu")
+    """Under nohup, too, a closed terminal must not stop it."""
+    write_config(
+        toy_config("iter", {"train_dataloader.batch_size": 2}), fault("hang_up_launcher", 2)
+    )
+    command = ("nohup", sys.executable, TOOLS / "train.py", "tiny.py", "--gpus=2", "--device=cpu")
     assert_ranks_agree(run(*command, PYTHONPATH=str(REPO)), "logit")
     refusal = run(*command, PYTHONPATH=str(REPO), status=1)
     assert "already holds checkpoints" in refusal

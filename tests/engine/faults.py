@@ -43,6 +43,10 @@ class Fault(Hook):
     def sigterm(self, runner, **_):
         os.kill(os.getpid(), signal.SIGTERM)
 
+    def hang_up_launcher(self, runner, **_):
+        os.kill(os.getppid(), signal.SIGHUP)
+        time.sleep(1)
+
     def sigterm_group(self, runner, **_):
         assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
         os.killpg(os.getpid(), signal.SIGTERM)

@@ -17,7 +17,7 @@ from mmscformer.engine.accumulation import with_accumulation
 from mmscformer.errors import CheckpointError
 from mmscformer.weights.writing import save_backbone
 
-from ..helpers import REPO, assert_same_tensors, config
+from ..helpers import REPO, assert_same_tensors, config, tiny_config
 from .faults import fault
 from .test_accumulation import RECIPE, assert_same_run
 from .toy import toy_config
@@ -37,7 +37,7 @@ def recipe_config(faults=(), **keys):
 def test_every_dense_and_retrieval_config_has_both_defaults(name):
     cfg = config(name)
     assert cfg.model.backbone.init_cfg == STARTER
-    for gpus in (1, 2, 4, 8, 16):
+    for gpus in (1, 2, 4, 8) if name.startswith("agw") else (1, 2, 4, 8, 16):
         settings = dict(cfg=cfg, world_size=gpus, auto_scale_lr=cfg.auto_scale_lr)
         runner = SimpleNamespace(model=torch.nn.Identity(), **settings)
         loader, micro_batches = with_accumulation(runner, cfg.train_dataloader)
@@ -101,6 +101,16 @@ def test_resuming_a_run_from_the_starter_does_not_swallow_other_weights(made_up_
     mmscformer.train(frozen)
     with pytest.raises(CheckpointError, match=r"would ignore imagenet\.pth"):
         mmscformer.train(frozen, pretrained="imagenet.pth", resume=True)
+
+
+def test_a_whole_models_init_cfg_needs_no_starter(shapes):
+    options = {"train_cfg.max_iters": 1}
+    whole = mmscformer.train(tiny_config("seg", shapes, options)).checkpoint_hook.last_ckpt
+    options["model.backbone.init_cfg"] = STARTER  # The tiny backbone has none.
+    cfg = tiny_config("seg", shapes, options)
+    cfg.model.init_cfg = dict(type="Pretrained", checkpoint=whole)
+    record = mmscformer.train(cfg, work_dir="again").run_record
+    assert "whole model" in record["initial_weights"]["source"]
 
 
 def test_iformer_needs_one_of_the_two_flags_and_says_so_before_reading_data():

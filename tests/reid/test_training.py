@@ -125,9 +125,9 @@ def test_llcm_trains_over_iformer_and_reaches_the_table(capsys):
     assert (cell["paper"], cell["ours"]) == (65.2, round(metrics["llcm_ir_to_vis/mAP"], 2))
 
 
-@pytest.mark.parametrize(("gpus", "share"), [(2, 32), (3, 21), (8, 8)])
+@pytest.mark.parametrize(("gpus", "share"), [(2, 32), (3, 21), (5, 13), (8, 8)])
 def test_the_processes_share_the_recipes_eight_people(gpus, share):
-    shots = [("", person, 1, infrared) for person in range(20) for infrared in (False, True) * 4]
+    shots = [("", person, 1, infrared) for person in range(80) for infrared in (False, True) * 4]
     dataset = mock.MagicMock(get_data_info=lambda i: {"shot": shots[i]})
     dataset.__len__.return_value = len(shots)
     batches = []
@@ -135,7 +135,8 @@ def test_the_processes_share_the_recipes_eight_people(gpus, share):
         sampler = SimpleNamespace(dataset=dataset, world_size=gpus, rank=rank, seed=0, epoch=0)
         batches.append([shots[i] for i in next(iter(IdentityBatchSampler(sampler, share)))])
     assert [len(batch) for batch in batches] == [share] * gpus
-    assert len({person for batch in batches for _, person, *_ in batch}) == 8
+    assert len({person for batch in batches for _, person, *_ in batch}) == 8 + (gpus == 5)
+    assert len(IdentityBatchSampler(sampler, share)) == 10 + (gpus == 3)  # Of 640 images.
     assert all({infrared for *_, infrared in batch} == {False, True} for batch in batches)
 
 
