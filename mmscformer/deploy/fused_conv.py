@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..backbones.recompute import is_compiling
 
+# The private operators have crashed the process on other releases, which no check can catch.
+_TESTED_RELEASES = ("2.14.",)
 # Chosen once: comparing versions takes longer than a small conv.
 _is_autocast = (
     torch.is_autocast_cpu_enabled
@@ -114,7 +116,9 @@ class FusedConv(nn.Module):
 
 @cache
 def has_fused_kernels() -> bool:
-    """Whether this PyTorch has the private operators, and they give the public ones' results."""
+    """Whether the private operators are tested on this PyTorch, and give the right results."""
+    if not torch.__version__.startswith(_TESTED_RELEASES):
+        return False
     values = torch.arange(8 * 8 * 9, dtype=torch.float32, device="cpu").sin()
     x = values.view(1, 8, 9, 8).permute(0, 3, 1, 2)
     try:

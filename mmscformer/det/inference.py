@@ -10,9 +10,10 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from ..compat.mmcv_ext import has_compiled_ops
 from ..deploy.fused_heads import fuse_after_backbone
 from ..results.objects import Detection, DrawnObject, draw_objects, prediction_of_objects
-from ..tasks.interface import Prediction, for_one_picture
+from ..tasks.interface import Prediction
 from .large_pictures import encoded, masks_as_run_lengths
 from .lazy_masks import RunLengthMasks
 from .proposals import quicken_proposals
@@ -23,7 +24,8 @@ _DRAWN_SCORE = 0.3
 def quicken_inference(model: Any) -> None:
     parts = [getattr(model, name, None) for name in ("neck", "rpn_head", "roi_head")]
     if list(map(type, parts)) == [FPN, RPNHead, StandardRoIHead]:
-        fuse_after_backbone(model.backbone, model.neck)
+        if not has_compiled_ops():  # Their RoIAlign misreads the channels-last maps.
+            fuse_after_backbone(model.backbone, model.neck)
         quicken_proposals(model.rpn_head)
 
 
@@ -62,9 +64,6 @@ def predict_batch(
         prediction_of_objects(picture, classes, _objects(each, score_threshold), "masks" in each)
         for picture, each in zip(pictures, found, strict=True)
     ]
-
-
-predict_picture = for_one_picture(predict_batch)
 
 
 def record_prediction(sample: DetDataSample, prediction: Prediction) -> None:

@@ -65,17 +65,20 @@ def test_the_ablation_mixers():
     check(model, mmscformer.fuse(model), 1, 3, 50, 70)
 
 
-@pytest.mark.parametrize("fault", [None, "missing", "wrong"])
+@pytest.mark.parametrize("fault", [None, "missing", "wrong", "untested"])
 def test_the_private_kernels_are_used_only_if_they_work(fault, monkeypatch, request):
     request.addfinalizer(fused_conv.has_fused_kernels.cache_clear)
     fused_conv.has_fused_kernels.cache_clear()
     reorder = torch.ops.mkldnn._reorder_linear_weight
-    if fault:
+    is_tested = torch.__version__.startswith("2.14.")
+    if fault == "untested":
+        monkeypatch.setattr(torch, "__version__", "2.1.2")
+    elif fault:
         broken = None if fault == "missing" else lambda weight, rows: reorder(2 * weight, rows)
         monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", broken)
     model = tiny_backbone("SCFormer")
     check(model, fused := mmscformer.fuse(model), 1, 3, 40, 40)
-    assert (fused.stem[0]._packed is not None) == (fault is None)
+    assert (fused.stem[0]._packed is not None) == (is_tested and fault is None)
 
 
 @both_families

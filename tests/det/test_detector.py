@@ -83,3 +83,17 @@ def test_half_precision_features_do_not_change_an_rois_level():
     levels = [torch.full((1, 1, 128 >> i, 128 >> i), float(i)).half() for i in range(4)]
     # 300 pixels a side belongs to level 2, and its area is past float16.
     assert extractor(levels, torch.tensor([[0.0, 50, 50, 350, 350]])).unique().tolist() == [2]
+
+
+def test_compiled_roi_align_gets_no_channels_last_maps(shapes, monkeypatch):
+    monkeypatch.setattr("mmscformer.det.inference.has_compiled_ops", lambda: True)
+    runner = mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}))
+    predictor, are_contiguous = mmscformer.Predictor(runner.checkpoint_hook.last_ckpt), set()
+
+    def note(module, inputs):
+        if isinstance(module, RoIAlign):
+            are_contiguous.add(inputs[0].is_contiguous())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        predictor(next((shapes / "images/val").iterdir()))
+    assert are_contiguous == {True}
