@@ -67,7 +67,6 @@ def check_data(
     """
     cfg = load_config(config, cfg_options, data_root)
     task_of(cfg).settle_classes(cfg, None)
-    is_named = sheet is not None
     sheet = output_file(
         sheet or default_work_dir(cfg) / "labels.jpg",
         ".jpg",
@@ -75,7 +74,7 @@ def check_data(
         ".png",
         rule="The contact sheet must be a .jpg or .png file",
     )
-    refuse_foreign_pictures([sheet] if is_named else [])
+    refuse_foreign_pictures([sheet])
     report, seen = DataReport(), []
     scope = cfg.get("default_scope")
     with DefaultScope.overwrite_default_scope(scope):

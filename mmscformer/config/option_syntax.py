@@ -21,7 +21,7 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
                 f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before "
                 "it, and quote a value that has spaces."
             )
-        is_names = "classes" in key
+        is_names = key.rpartition(".")[2].lstrip("+") == "classes"
         if not is_names and re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
             raise ConfigError(
                 f"--cfg-options {word}: a comma makes a list. Write a number without commas and "

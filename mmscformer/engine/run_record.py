@@ -19,6 +19,7 @@ from .checkpoint_format import to_plain
 from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
+START_NAME = "start.json"  # In each start's log folder: the iteration at which it began.
 # Where the files are, and what changes speed or memory but not the result.
 _NEUTRAL_KEYS = frozenset(
     "_scope_ ann_file backend_args data_prefix data_root init_cfg metainfo with_cp".split()  # noqa: SIM905
@@ -125,3 +126,5 @@ def write_record(runner: Runner, has_ended: bool) -> None:
         is_finished = has_ended and runner.iter >= runner.max_iters
         record = {**runner.run_record, "finished": is_finished, "metrics": metrics}
         write_json(Path(runner.work_dir, RECORD_NAME), record)
+        if not has_ended:
+            write_json(Path(runner.log_dir, START_NAME), {"iter": runner.iter})

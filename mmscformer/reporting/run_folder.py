@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..engine.checkpoint_folder import outline_folder
+from ..engine.run_record import START_NAME
 from ..errors import CheckpointError, ConfigError
 
 Curves = dict[str, dict[int, float]]  # By name, then by step.
 _SCORE = re.compile(r"coco/(bbox|segm)_mAP(_50)?|pascal_voc/mAP|mIoU|aAcc|accuracy/top\d+")
-_RESUMED = re.compile(r"(?:Resumed from .* epochs, |resumed epoch: \d+, iter: )(\d+)")
 
 
 def config_in(work_dir: Path) -> Path:
@@ -40,14 +40,13 @@ def history_of(work_dir: Path) -> tuple[Curves, Curves]:
     losses: Curves = defaultdict(dict)
     scores: Curves = defaultdict(dict)
     for file in sorted(work_dir.glob("*/vis_data/scalars.json")):
-        log = "".join(each.read_text("utf-8", "replace") for each in file.parents[1].glob("*.log"))
-        if "Checkpoints will be saved" not in log:  # A test's.
+        records = _records(file)
+        if (step := _first_step(file.parents[1], records)) is None:
             continue
-        step = int(resumed[1]) if (resumed := _RESUMED.search(log)) else 0
         for curve in (*losses.values(), *scores.values()):
             for undone in [each for each in curve if each > step]:
                 del curve[undone]
-        for record in _records(file):
+        for record in records:
             is_training = "loss" in record
             # A validation's own step may be an epoch's number.
             step = max(step, int(record.get("step", 0)))
@@ -57,6 +56,14 @@ def history_of(work_dir: Path) -> tuple[Curves, Curves]:
                 elif not is_training and _SCORE.fullmatch(name):
                     scores[name][step] = value
     return {k: v for k, v in losses.items() if v}, {k: v for k, v in scores.items() if v}
+
+
+def _first_step(log_dir: Path, records: list[dict[str, float]]) -> int | None:
+    """The step at which this start of the run began, or None if it was a test."""
+    if (log_dir / START_NAME).is_file():
+        return json.loads((log_dir / START_NAME).read_bytes())["iter"]
+    # mmengine's Runner leaves no such file.
+    return next((int(record["step"]) - 1 for record in records if "loss" in record), None)
 
 
 def _records(file: Path) -> list[dict[str, float]]:

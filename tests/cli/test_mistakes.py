@@ -44,7 +44,9 @@ def test_a_wrong_value_is_named_in_a_short_message(model, capsys, monkeypatch, o
     monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
     assert main(["train", model[0], "--cfg-options", "randomness.seed=1", option]) == 1
     message = capsys.readouterr().err
-    assert option in message and len(message.splitlines()) <= 2
+    assert option in message
+    assert "randomness.seed" not in message
+    assert len(message.splitlines()) <= 2
     for path in re.findall(r"traceback is in (.*)\.$", message):
         assert Path(path).read_text().startswith("Traceback")
 
@@ -84,6 +86,7 @@ def test_another_variant_is_told_the_necks_new_widths(model):
         ("test {model} --out scores.json", ["scores.json"]),
         ("test {model} --show-dir shown", ["shown/0002.png"]),
         ("check-data {config} --sheet sheet.jpg", ["sheet.jpg"]),
+        ("check-data {config} --cfg-options work_dir=w", ["w/labels.jpg"]),
         ("table {folder} --out t.md", ["t.md", "t.json"]),
         ("export {model} -o w.safetensors", ["w.safetensors"]),
         ("export {model} -o m.onnx --backbone --fixed-size 64", ["m.onnx"]),
@@ -120,6 +123,17 @@ def test_numbers_by_class_are_not_taken_for_scores(model, theirs):
 
 def test_class_names_may_start_with_a_zero():
     assert parse_options(["metainfo.classes=01,02"]) == {"metainfo.classes": ["01", "02"]}
+
+
+def test_a_number_of_classes_is_not_read_as_a_list_of_names():
+    with pytest.raises(ConfigError, match="a comma makes a list"):
+        parse_options(["model.head.num_classes=1,000"])
+
+
+def test_an_unrelated_error_is_not_blamed_on_an_option(model, monkeypatch):
+    monkeypatch.setattr("mmscformer.apis.train.check_data_exists", lambda *_: {}["absent"])
+    with pytest.raises(KeyError, match="absent"):
+        main(["train", model[0], "--cfg-options", "randomness.seed=1"])
 
 
 def test_a_lack_of_memory_is_not_blamed_on_an_option(model):

@@ -103,10 +103,12 @@ def test_the_command_repeats_validations_score_and_replaces_only_its_own(capsys)
     assert "could overwrite" in errors and "no run's config" in errors
 
 
-def test_curves_follow_resumptions_and_forget_restarts():
+@pytest.mark.parametrize("log_level", ["INFO", "WARNING"])
+def test_curves_follow_resumptions_and_forget_restarts(log_level):
     def steps(length, **start):
         logger = dict(type="LoggerHook", interval=3)
         options = {"train_cfg.max_iters": length, "+default_hooks.logger": logger}
+        options["log_level"] = log_level
         mmscformer.train(toy_config(), cfg_options=options, **start)
         return list(history_of(Path("run"))[0]["loss"])
 
