@@ -142,6 +142,23 @@ def test_ablations(name, counts):
     assert backbone(torch.zeros(1, 3, 32, 32))[0].isfinite().all()
 
 
+def test_each_ablation_changes_what_its_name_says():
+    def built(name):
+        with torch.device("meta"):
+            return MODELS.build(config(name).model.backbone)
+
+    def depthwise_kernels(part):
+        convs = [module for module in part.modules() if isinstance(module, torch.nn.Conv2d)]
+        return {conv.kernel_size for conv in convs if conv.groups > 1}
+
+    assert depthwise_kernels(built("iformer_s_300e_in1k")) == {(3, 3)}
+    assert depthwise_kernels(built("ablations/iformer_s_5x5")) == {(5, 5)}
+    assert max(built("iformer_s_300e_in1k").arch.attention_strides) > 1
+    assert set(built("ablations/iformer_s_no_pooling").arch.attention_strides) == {1}
+    assert depthwise_kernels(built("ablations/scformer_ml_shallow").stages[0].blocks[0].ffn)
+    assert not depthwise_kernels(built("ablations/scformer_ml_no_sffn").stages[0].blocks[0].ffn)
+
+
 def test_a_list_given_for_a_tuple_becomes_one():
     options = parse_options(["val_dataloader.dataset.pipeline.1.scale=320,192"])
     cfg = config("fpn_scformer_l_40k_ade20k", options)

@@ -150,7 +150,8 @@ def test_large_maps_keep_less_and_give_the_same_gradients(with_cp, narrow, monke
     monkeypatch.setattr(recompute, "LARGE_MAP", 0)
     less, results = kept_and_results()
     assert all(map(torch.equal, results, expected))
-    assert with_cp or less < 0.9 * everything
+    if not with_cp:  # With it, the blocks keep only their inputs either way.
+        assert less < 0.9 * everything
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
