@@ -1,11 +1,7 @@
 """The SCFormer backbone for OpenMMLab. Importing this package registers it."""
 
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from . import aliases  # First, so that it sees every other module being imported.
-
-# isort: split
 from . import compat
 from .extras import require
 from .version import __version__
@@ -52,9 +48,7 @@ __all__ = ["IFormer", "SCFormer", "__version__"]
 def __getattr__(name: str) -> Any:
     if name in _MODULE_BY_NAME:
         return getattr(require(f"{__name__}.{_MODULE_BY_NAME[name]}"), name)
-    if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
-        return require(f"{__name__}.{name}")
-    return aliases.former_name(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -34,7 +34,7 @@ def imports_of(name):
 IMPORTS = {name: imports_of(name) for name in MODULES}
 
 
-def test_no_import_goes_through_an_alias_or_in_a_circle():
+def test_no_import_goes_in_a_circle():
     assert set().union(*IMPORTS.values()) <= set(MODULES)
     assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
 
@@ -47,7 +47,7 @@ def test_imports_point_down_the_documented_table():
     depth = {part: number for number, parts in enumerate(rows) for part in parts}
     upward = set()
     for name, imported in IMPORTS.items():
-        if name in ("mmscformer", "mmscformer.__main__") or name.startswith("mmscformer.aliases"):
+        if name in ("mmscformer", "mmscformer.__main__"):
             continue
         part = name.split(".")[1]
         others = {each.split(".")[1] for each in imported} - {part}

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
     # The copy in the work directory has the options applied.
     model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
-    if task_of(runner.cfg).predict_picture and runner.cfg.get("test_dataloader"):
+    if task_of(runner.cfg).predict_batch and runner.cfg.get("test_dataloader"):
         with suppress(ConfigError):  # Else the checkpoint needs its config.
             for_predicting(runner.cfg)
             model = shlex.quote(checkpoint)

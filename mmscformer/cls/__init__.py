@@ -7,7 +7,7 @@ from .classes import settle_classes
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier
 from .exporting import exportable, graph_notes
-from .inference import draw_sample, predict_batch, predict_picture, readable, record_prediction
+from .inference import draw_sample, predict_batch, readable, record_prediction
 from .judge import ClassifierJudge
 
 __all__ = ["TASK", "CheckedClassFolders", "HardDistilledClassifier"]
@@ -24,7 +24,6 @@ TASK = Task(
     published_layouts={"CheckedClassFolders": _LAYOUT},
     settle_classes=settle_classes,
     judge=ClassifierJudge,
-    predict_picture=predict_picture,
     predict_batch=predict_batch,
     record_prediction=record_prediction,
     graph_notes=graph_notes,

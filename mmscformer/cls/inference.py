@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..data.imagenet import are_wordnet_ids, is_imagenet
 from ..results.classes import best_of, draw_answers, prediction_of_scores
-from ..tasks.interface import Prediction, for_one_picture
+from ..tasks.interface import Prediction
 
 
 def readable(classes: Sequence[str]) -> Sequence[str]:
@@ -46,9 +46,6 @@ def predict_batch(
         prediction_of_scores(picture, readable(classes), _scores(sample), top_k)
         for picture, sample in zip(pictures, model.test_step(batch), strict=True)
     ]
-
-
-predict_picture = for_one_picture(predict_batch)
 
 
 def record_prediction(sample: DataSample, prediction: Prediction) -> None:

@@ -8,7 +8,6 @@ from .graph_check import check_graph
 from .inference import (
     draw_sample,
     predict_batch,
-    predict_picture,
     quicken_inference,
     record_prediction,
 )
@@ -50,7 +49,6 @@ TASK = Task(
     check_training=check_mixing,
     judge=DetectorJudge,
     enable_tta=enable_flip_tta,
-    predict_picture=predict_picture,
     predict_batch=predict_batch,
     record_prediction=record_prediction,
     exportable=exportable,

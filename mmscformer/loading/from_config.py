@@ -13,7 +13,6 @@ from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor
 
-from ..compat.device import checked_device as checked_device
 from ..config.datasets import configured_classes, leaf_datasets
 from ..config.models import bad_model_explained
 from ..config.reading import ConfigSource, load_config

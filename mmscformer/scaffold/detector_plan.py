@@ -10,8 +10,8 @@ import numpy as np
 from ..det.formats.coco_pictures import Picture
 from ..weights import Checkpoint
 from .earlier import rate_for, recorded_model, width_of
-from .object_sizes import TOO_SMALL, Measures
-from .planning import Budget, training_length, typical_size
+from .object_sizes import Measures
+from .planning import Budget, typical_size
 
 _STRIDES = (4, 8, 16, 32, 64)  # Of the neck's maps. The last is for anchors alone.
 _LARGE_ENOUGH = 16  # Where four objects in five are this many pixels across, stride 4 is left out.
@@ -55,8 +55,6 @@ class Plan:
     typical_objects: int
     detections: int
     batch: int
-    steps: int
-    too_small_share: float
     crop: tuple[int, int] | None = None  # In training, where it varies the pictures.
     norm_groups: int | None = 8  # From scratch, the neck and masks learn faster with GroupNorm.
     guesses: tuple[str, ...] = ()  # For the user to check.
@@ -120,8 +118,6 @@ def plan_detector(
         typical_objects=int(np.mean([len(picture.objects) for picture in training])),
         detections=max(100, 50 * math.ceil(1.5 * most_objects / 50)),
         batch=batch,
-        steps=training_length(len(training), batch, budget),
-        too_small_share=float(np.mean(sizes * zoom < TOO_SMALL)),
         crop=crop,
         first_level=first_level,
         shares_boxes=is_fine_tuning,

@@ -10,10 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..compat.device import gets_gpu_plan
-from ..data.bit_depth import WHITE_16_BIT, white_for
-from ..data.findings import faults_as_errors
 from ..data.holdout import Holdout
-from ..data.pictures import read_header
 from ..errors import ConfigError, some_of
 from ..files import PathLike
 
@@ -104,16 +101,6 @@ def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:
     return long, short
 
 
-def white_setting(paths: Sequence[str]) -> dict[str, int]:
-    """A data set's ``white``, if its 16-bit pictures use only part of their range."""
-    levels = []
-    for path in paths:
-        with faults_as_errors(path):
-            levels.append(read_header(path, decode=True).levels)
-    white = white_for(levels) or WHITE_16_BIT
-    return {} if white == WHITE_16_BIT else {"white": white}
-
-
 def training_length(pictures: int, batch: int, budget: Budget) -> int:
     steps = np.clip(pictures * budget.passes / batch, budget.min_steps, budget.max_steps)
     return int(round(steps, -2))
@@ -121,8 +108,6 @@ def training_length(pictures: int, batch: int, budget: Budget) -> int:
 
 def opening_settings(toolbox: str, model: str, package: str, seed: int) -> dict[str, Any]:
     """Inherits from the toolbox alone, so that the config outlives this installation."""
-    if not 0 <= seed < 2**31:
-        raise ConfigError(f"The seed must be from 0 to 2**31 - 1, not {seed}.")
     return dict(
         _base_=[f"{toolbox}::_base_/models/{model}.py", f"{toolbox}::_base_/default_runtime.py"],
         custom_imports=dict(imports=["mmscformer", f"mmscformer.{package}"]),

@@ -64,6 +64,8 @@ def init_config(
     budget = planning.budget_for(device)
     is_timed = timing and budget == planning.budget_for(None)
     _check_numbers(size, epochs, minutes, is_timed)
+    if not 0 <= seed < 2**31:
+        raise ConfigError(f"The seed must be from 0 to 2**31 - 1, not {seed}.")
     origin = choose_origin(arch, pretrained, from_checkpoint, heads_from)
     budget = budget if origin.is_random else planning.for_fine_tuning(budget)
     widths = list(resolve_arch(origin.arch, SCFORMER_VARIANTS, "SCFormer").channels)

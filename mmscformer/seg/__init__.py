@@ -7,7 +7,6 @@ from .exporting import exportable, graph_notes
 from .inference import (
     draw_sample,
     predict_batch,
-    predict_picture,
     quicken_inference,
     record_prediction,
 )
@@ -41,7 +40,6 @@ TASK = Task(
     name="segmentor",
     published_layouts=dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT),
     judge=SegmentorJudge,
-    predict_picture=predict_picture,
     predict_batch=predict_batch,
     record_prediction=record_prediction,
     graph_notes=graph_notes,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..deploy.fused_heads import fuse_after_backbone
 from ..results.regions import draw_labels, prediction_of_labels
-from ..tasks.interface import Prediction, for_one_picture
+from ..tasks.interface import Prediction
 
 
 def quicken_inference(model: Any) -> None:
@@ -71,9 +71,6 @@ def predict_batch(
         prediction_of_labels(picture, classes, _best_classes(model, scores, picture.shape[:2]))
         for scores, picture in zip(_scores(model, batch), pictures, strict=True)
     ]
-
-
-predict_picture = for_one_picture(predict_batch)
 
 
 def record_prediction(sample: SegDataSample, prediction: Prediction) -> None:

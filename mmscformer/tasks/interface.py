@@ -37,15 +37,6 @@ class Judge(Protocol):
     def draw_truth(self, index: int, picture: np.ndarray) -> Image.Image: ...
 
 
-def for_one_picture(predict_batch: Callable[..., list[Prediction]]) -> Callable[..., Prediction]:
-    def predict_picture(
-        model: BaseModel, batch: Batch, picture: np.ndarray, classes: Sequence[str], **options: Any
-    ) -> Prediction:
-        return predict_batch(model, batch, [picture], classes, **options)[0]
-
-    return predict_picture
-
-
 def configured_tta(cfg: Config) -> None:
     """Test with the config's own ``tta_model`` and ``tta_pipeline``."""
     if "tta_model" not in cfg or "tta_pipeline" not in cfg:
@@ -64,8 +55,6 @@ class Task:
             and where it is published.
         enable_tta: Turns a config into one that tests with augmentation.
         settle_classes: Fills in a config's classes, from a checkpoint or else from its data.
-        predict_picture: From (model, batch, picture, classes) and the keywords ``score_threshold``
-            and ``top_k`` to a Prediction.
         draw_sample: From (tested sample, picture, classes) to drawings by their titles.
         draw_from_metric: In its place, makes a config's metric draw into a folder.
         exportable: From a model to a module that returns a tuple of tensors, and their names.
@@ -77,7 +66,8 @@ class Task:
         hooks: For every training and test job.
         check_training: Refuses a config that the toolbox would fail on later, and obscurely.
         judge: From (validation sets, classes) to a Judge of the predictions on them.
-        predict_batch: ``predict_picture`` for a list of pictures whose inputs have one shape.
+        predict_batch: From (model, batch, images, classes) and the keywords ``score_threshold``
+            and ``top_k`` to a Prediction for each image. Their inputs must have one shape.
         graph_notes: What a user of a model's graph must know, for its metadata.
         check_graph: Where outputs cannot be compared one by one: from (graph, model, pixels) to
             the largest error. It raises ExportError if they differ.
@@ -91,7 +81,6 @@ class Task:
     published_layouts: Mapping[str, str] = field(default_factory=dict)
     enable_tta: Callable[[Config], None] = configured_tta
     settle_classes: Callable[[Config, CheckpointSource | None], None] = lambda cfg, checkpoint: None
-    predict_picture: Callable[..., Prediction] | None = None
     draw_sample: DrawSample | None = None
     draw_from_metric: Callable[[Config, Path], None] | None = None
     exportable: Callable[[BaseModel], tuple[nn.Module, list[str]]] | None = None

@@ -26,12 +26,9 @@ import mmcv._ext
 print(mmcv._ext.nms, hasattr(mmcv._ext, "roi_pool"), mmscformer.describe_environment()["ops"])
 
 del sys.modules["cv2"]
-from mmscformer.engine.config import load_config
+from mmscformer import load_config
 from mmengine.registry import RUNNERS
-print(RUNNERS.get("MMSCFormerRunner").__name__, end=" ")
-from mmscformer.jobs import test, train
-from mmscformer.weights.state import some_of
-print(test.__name__, some_of("ab"))
+print(RUNNERS.get("MMSCFormerRunner").__name__)
 """
 
 
@@ -43,4 +40,4 @@ def test_what_needs_no_toolbox(tmp_path):
     assert "4 maps" in output and "--data-root" in output  # The backbone, and --help.
     assert "[1, 10]" in output  # The timm adapter.
     assert "its own False compiled mmcv" in output  # An mmcv with its own ops is left alone.
-    assert "MMSCFormerRunner test a, b" in output  # Released paths, before the new ones.
+    assert "MMSCFormerRunner" in output  # The engine needs no OpenCV.

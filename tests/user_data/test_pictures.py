@@ -7,11 +7,11 @@ from PIL import Image, ImageOps
 from pycocotools import mask as mask_utils
 
 from mmscformer.data import fonts, rle
+from mmscformer.data.bit_depth import white_for
 from mmscformer.data.drawing import Box, class_colour, draw_overlay
 from mmscformer.data.findings import Faulty
 from mmscformer.data.inputs import find_inputs, output_stems
 from mmscformer.data.pictures import read_header, read_picture
-from mmscformer.scaffold.planning import white_setting
 
 from . import scenes
 
@@ -59,7 +59,7 @@ def test_8_12_and_16_bits(name, pixels):
     ]:
         cv2.imwrite(name, stored)
         assert np.abs(read_picture(name, white=white) - expected.astype(float)).max() <= 1
-        assert white_setting([name]).get("white", 65535) == white
+        assert (white_for([read_header(name, decode=True).levels]) or 65535) == white
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.webp"])

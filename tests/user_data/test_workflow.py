@@ -233,18 +233,22 @@ def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
 
 
 def test_init_reports_both_files_and_writes_the_options_that_settle_them():
+    def init(**files):
+        data = mmscformer.DetectionData(**files)
+        mmscformer.init_config("mine.py", data, pretrained=False, timing=False)
+
     scenes.write_instances(quirks.boxes_from_centre)
     scenes.write_instances(quirks.all_iscrowd, quirks.reordered, name="val.json")
     files = dict(train_ann="labels.json", train_images="images", val_ann="val.json")
     with pytest.raises(
         DataError, match=r"(?s)labels\.json.*--boxes-from-masks.*val\.json.*--crowd-as"
     ):
-        mmscformer.init_detector("mine.py", **files)
+        init(**files)
     with pytest.raises(DataError, match="--val-images"):
-        mmscformer.init_detector("mine.py", **files, boxes_from_masks=True, crowd_as_objects=True)
+        init(**files, boxes_from_masks=True, crowd_as_objects=True)
     assert not Path("mine.py").exists()
     files["val_images"] = "images"
-    mmscformer.init_detector("mine.py", **files, boxes_from_masks=True, crowd_as_objects=True)
+    init(**files, boxes_from_masks=True, crowd_as_objects=True)
     report = mmscformer.check_data("mine.py")
     assert not report.errors and any("shares pictures with train" in note for note in report.notes)
     assert report.surveys["val"].counts == {
