@@ -19,7 +19,7 @@ def mmengine_requirement() -> str:
 
 setup(
     # Only what the backbone needs, so that installing leaves a working environment alone.
-    install_requires=["torch>=2.1", "filelock", mmengine_requirement()],
+    install_requires=["torch>=2.1", "filelock", "tqdm", mmengine_requirement()],
     packages=[
         *find_packages(include=["mmscformer", "mmscformer.*"]),
         "mmscformer.configs",
@@ -30,9 +30,9 @@ setup(
     package_dir={"mmscformer.configs": "configs"},
     package_data={
         "mmscformer": ["py.typed"],
-        "mmscformer.checkup": ["*.npz"],
-        "mmscformer.reporting": ["*.html"],
-        "mmscformer.reproduction": ["*.json"],
-        "mmscformer.weights": ["starters/*.pth"],
+        "mmscformer.apis": ["*.html"],
+        "mmscformer.checkpoint": ["starters/*.pth"],
+        "mmscformer.experiments": ["*.json"],
+        "mmscformer.ops": ["*.npz"],
     },
 )

@@ -28,11 +28,11 @@ from sklearn.linear_model import Ridge, RidgeClassifierCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mmscformer.backbones import SCFORMER_VARIANTS, SCFormer
-from mmscformer.data.class_folders import folder_names
-from mmscformer.data.pictures import find_pictures, read_picture
-from mmscformer.loading.from_timm import Normalised, load_timm_model
-from mmscformer.weights import load_backbone
+from mmscformer.backbones.scformer import SCFORMER_VARIANTS, SCFormer
+from mmscformer.checkpoint.loading import load_backbone
+from mmscformer.data.images import find_images, read_image
+from mmscformer.data.layout import folder_names
+from mmscformer.inference.load_timm import Normalised, load_timm_model
 
 SIZE, PER_CLASS = 96, 100
 FRAME_STEP, DENSE_PENALTY = 12, 1000.0
@@ -56,7 +56,7 @@ def as_batch(bgr: list[np.ndarray]) -> torch.Tensor:
 
 
 def pooled_features(model: Backbone, paths: list[Path]) -> np.ndarray:
-    bgr = [cv2.resize(read_picture(p), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC) for p in paths]
+    bgr = [cv2.resize(read_image(p), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC) for p in paths]
     return torch.cat([model(batch)[-1].mean((2, 3)) for batch in as_batch(bgr).split(25)]).numpy()
 
 
@@ -67,7 +67,7 @@ def labelled(by_class: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def top1_scores(model: Backbone, root: Path, draws: int) -> Iterator[float]:
     classes = folder_names(root / "train")
     train, val = (
-        [pooled_features(model, find_pictures(root / split / name)[:count]) for name in classes]
+        [pooled_features(model, find_images(root / split / name)[:count]) for name in classes]
         for split, count in (("train", draws * PER_CLASS), ("val", None))
     )
     for start in range(0, draws * PER_CLASS, PER_CLASS):
@@ -78,15 +78,15 @@ def top1_scores(model: Backbone, root: Path, draws: int) -> Iterator[float]:
 
 def dense_sample(model: Backbone, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """An image's (H / 8, W / 8, channels) features, and its (H, W) labels."""
-    maps = model(as_batch([read_picture(path)]))[-3:]
+    maps = model(as_batch([read_image(path)]))[-3:]
     features = torch.cat([F.interpolate(x, maps[0].shape[2:], mode="bilinear") for x in maps], 1)
     labels = np.array(Image.open(path.parents[1] / "masks" / f"{path.stem}.png"))
     return features[0].permute(1, 2, 0), torch.from_numpy(labels).long()
 
 
 def miou_scores(model: Backbone, root: Path, draws: int, classes: int) -> Iterator[float]:
-    train = find_pictures(root / "train" / "images")
-    val = [dense_sample(model, path) for path in find_pictures(root / "val" / "images")]
+    train = find_images(root / "train" / "images")
+    val = [dense_sample(model, path) for path in find_images(root / "val" / "images")]
     for draw in range(draws):
         inputs, targets = [], []
         for path in train[draw * FRAME_STEP // draws :: FRAME_STEP]:

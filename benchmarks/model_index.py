@@ -12,8 +12,8 @@ import yaml
 from mmengine.registry import MODELS, DefaultScope
 
 import mmscformer
-from mmscformer.config.reading import bundled_configs
-from mmscformer.deploy.counting import count_macs, count_parameters
+from mmscformer.engine.config import bundled_configs
+from mmscformer.inference.measure import count_macs, count_parameters
 
 HEADER = """\
 # Written by benchmarks/model_index.py. There are no Results or Weights: no model has been trained.
@@ -30,15 +30,15 @@ COLLECTIONS = {
 SIZES = {"maskrcnn": (800, 1280), "fpn": (512, 512), "upernet": (512, 2048)}
 
 
-def run_once(model: Any, pictures: torch.Tensor) -> None:
+def run_once(model: Any, images: torch.Tensor) -> None:
     if hasattr(model, "roi_head"):
-        model.rpn_head(model.extract_feat(pictures))
-        model.roi_head.bbox_head(pictures.new_empty(1000, 256, 7, 7))
-        model.roi_head.mask_head(pictures.new_empty(100, 256, 14, 14))
+        model.rpn_head(model.extract_feat(images))
+        model.roi_head.bbox_head(images.new_empty(1000, 256, 7, 7))
+        model.roi_head.mask_head(images.new_empty(100, 256, 14, 14))
     elif hasattr(model, "infrared_stem"):
-        model.backbone(pictures)
+        model.backbone(images)
     else:
-        model(pictures)
+        model(images)
 
 
 def describe(name: str) -> dict[str, Any]:

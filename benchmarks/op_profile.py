@@ -17,10 +17,10 @@ from typing import Any
 import onnxruntime
 import torch
 
-from mmscformer.benchmarking.contenders import build_contender
-from mmscformer.data.tables import format_table
-from mmscformer.deploy.onnx_graph import to_onnx
-from mmscformer.deploy.runtimes import INPUT_NAME
+from mmscformer.experiments.benchmark_models import build_timed_model
+from mmscformer.inference.onnx_export import to_onnx
+from mmscformer.inference.runtimes import INPUT_NAME
+from mmscformer.text import format_table
 
 KINDS = ("1x1 conv", "other dense conv", "grouped conv", "GELU", "matrix product", "the rest")
 
@@ -28,8 +28,8 @@ KINDS = ("1x1 conv", "other dense conv", "grouped conv", "GELU", "matrix product
 def kind_of(node: dict[str, Any]) -> str:
     operator = node["op_name"]
     if operator.endswith("Conv"):
-        (picture,), (weight,) = (each.values() for each in node["input_type_shape"][:2])
-        if 2 * weight[1] <= picture[1]:
+        (image,), (weight,) = (each.values() for each in node["input_type_shape"][:2])
+        if 2 * weight[1] <= image[1]:
             return "grouped conv"
         return "1x1 conv" if weight[2:] == [1, 1] else "other dense conv"
     if "Gelu" in operator:
@@ -37,12 +37,12 @@ def kind_of(node: dict[str, Any]) -> str:
     return "matrix product" if "MatMul" in operator or "Gemm" in operator else "the rest"
 
 
-def profiled_session(name: str, pictures: torch.Tensor, folder: str) -> Any:
+def profiled_session(name: str, images: torch.Tensor, folder: str) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, name))
-    graph = to_onnx(build_contender(name, None, None).optimised(), pictures)
+    graph = to_onnx(build_timed_model(name, None, None).optimised(), images)
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
@@ -63,12 +63,12 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    pictures = torch.randn(1, 3, args.size, args.size)
+    images = torch.randn(1, 3, args.size, args.size)
     with tempfile.TemporaryDirectory() as folder:
-        sessions = {name: profiled_session(name, pictures, folder) for name in args.models}
+        sessions = {name: profiled_session(name, images, folder) for name in args.models}
         for _ in range(args.rounds):
             for session in sessions.values():
-                session.run(None, {INPUT_NAME: pictures.numpy()})
+                session.run(None, {INPUT_NAME: images.numpy()})
         rows = [[name, *cells(session)] for name, session in sessions.items()]
     print(format_table(["model", *KINDS, "in all"], rows))
 

@@ -1,6 +1,6 @@
 """Times our COCO reader against mmdet's, on a sample repeated up to COCO train's size.
 
-python benchmarks/read_coco.py data/coco --pictures 118000 --objects 860000
+python benchmarks/read_coco.py data/coco --images 118000 --objects 860000
 """
 
 import argparse
@@ -11,24 +11,23 @@ import tempfile
 import time
 from pathlib import Path
 
-from mmscformer.det import CheckedCocoDataset
-from mmscformer.det.dataset import CocoDataset
+from mmscformer.det.dataset import CheckedCocoDataset, CocoDataset
 
 
-def write_repeated(root: Path, folder: Path, pictures: int, objects: int) -> None:
-    """Write labels.json, and a link for each picture, so that each has a name of its own."""
+def write_repeated(root: Path, folder: Path, count: int, objects: int) -> None:
+    """Write labels.json, and a link for each image, so that each has a name of its own."""
     sample = json.loads((root / "annotations/instances_train2017.json").read_text())
     by_image: dict[int, list[dict[str, object]]] = {}
     for record in sample["annotations"]:
         by_image.setdefault(record["image_id"], []).append(record)
     originals = [image for image in sample["images"] if image["id"] in by_image]
     images, annotations = [], []
-    for number in range(pictures):
+    for number in range(count):
         image = originals[number % len(originals)]
         (folder / f"{number}.jpg").symlink_to(root.resolve() / "train2017" / image["file_name"])
         images.append({**image, "id": number, "file_name": f"{number}.jpg"})
         records = by_image[image["id"]]
-        while len(annotations) < objects * (number + 1) // pictures:
+        while len(annotations) < objects * (number + 1) // count:
             record = records[len(annotations) % len(records)]
             annotations.append({**record, "id": len(annotations) + 1, "image_id": number})
     coco = {**sample, "images": images, "annotations": annotations}
@@ -45,19 +44,19 @@ def measure(kind: type, folder: Path) -> None:
     )
     seconds = time.perf_counter() - start
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"{kind.__name__}: {len(dataset):,} pictures, {seconds:.1f} s, {megabytes:.0f} MB")
+    print(f"{kind.__name__}: {len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", type=Path)
-    parser.add_argument("--pictures", type=int, default=118_000)
+    parser.add_argument("--images", type=int, default=118_000)
     parser.add_argument("--objects", type=int, default=860_000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for target, arguments in (
-            (write_repeated, (args.coco, folder, args.pictures, args.objects)),
+            (write_repeated, (args.coco, folder, args.images, args.objects)),
             (measure, (CocoDataset, folder)),
             (measure, (CheckedCocoDataset, folder)),
         ):

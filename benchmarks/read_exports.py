@@ -1,8 +1,8 @@
-"""Times the reading of YOLO, Pascal VOC and LabelMe exports of many pictures.
+"""Times the reading of YOLO, Pascal VOC and LabelMe exports of many images.
 
-    python benchmarks/read_exports.py PHOTO --pictures 5000 50000
+    python benchmarks/read_exports.py PHOTO --images 5000 50000
 
-Each picture is a link to PHOTO, with seven made-up boxes. The time is the CPU's, for building a
+Each image is a link to PHOTO, with seven dummy boxes. The time is the CPU's, for building a
 training set with nothing remembered. Needs Linux.
 """
 
@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mmscformer.det import CheckedCocoDataset
+from mmscformer.det.dataset import CheckedCocoDataset
 
 CLASSES = list("abcdefg")
 
@@ -48,12 +48,12 @@ def labelme(boxes: np.ndarray, size: tuple[int, int], name: str) -> str:
 FORMATS = {"yolo": (yolo, ".txt"), "voc": (voc, ".xml"), "labelme": (labelme, ".json")}
 
 
-def write_export(folder: Path, label_format: str, photo: Path, pictures: int) -> None:
+def write_export(folder: Path, label_format: str, photo: Path, images: int) -> None:
     as_text, suffix = FORMATS[label_format]
     size, random = Image.open(photo).size, np.random.default_rng(0)
     folder.mkdir()
     (folder / "classes.txt").write_text("\n".join(CLASSES))
-    for number in range(pictures):
+    for number in range(images):
         link = folder / f"{number}{photo.suffix}"
         link.symlink_to(photo.resolve())
         boxes = random.integers(2, min(size) // 2, (len(CLASSES), 2, 2)).cumsum(axis=1)
@@ -68,19 +68,19 @@ def measure(folder: Path, label_format: str) -> None:
     )
     seconds = time.process_time() - start
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"{label_format}: {len(dataset):,} pictures, {seconds:.1f} s, {megabytes:.0f} MB")
+    print(f"{label_format}: {len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", type=Path)
-    parser.add_argument("--pictures", type=int, nargs="+", default=[5_000, 50_000])
+    parser.add_argument("--images", type=int, nargs="+", default=[5_000, 50_000])
     args = parser.parse_args()
     for label_format in FORMATS:
-        for pictures in args.pictures:
+        for images in args.images:
             with tempfile.TemporaryDirectory() as name:
                 folder = Path(name, "export")
-                write_export(folder, label_format, args.photo, pictures)
+                write_export(folder, label_format, args.photo, images)
                 # A process each, so that each has a peak memory of its own.
                 context = multiprocessing.get_context("fork")
                 process = context.Process(target=measure, args=(folder, label_format))

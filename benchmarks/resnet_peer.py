@@ -20,8 +20,8 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 import mmscformer
-from mmscformer.cli.process import command_process
-from mmscformer.scaffold.rehearsal import rehearsed_model, training_step
+from mmscformer.apis.init.dry_run import dry_run_model, training_step
+from mmscformer.cli import command_process
 
 
 @MODELS.register_module()
@@ -54,7 +54,7 @@ def seconds(step: Callable[[], None]) -> float:
 
 
 def steps_in_equal_time(ours: Config, peer: Config) -> int:
-    with rehearsed_model(ours) as first, rehearsed_model(peer) as second:
+    with dry_run_model(ours) as first, dry_run_model(peer) as second:
         steps = training_step(first, ours), training_step(second, peer)
         ratios = [seconds(steps[0]) / seconds(steps[1]) for _ in range(6)][1:]
     return math.ceil(ours.train_cfg.max_iters * median(ratios))

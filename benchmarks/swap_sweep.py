@@ -18,8 +18,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import mmscformer
+from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
 from mmscformer.errors import UserError
-from mmscformer.swapping.source import TOOLBOXES, stock_folder
 
 RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
 # Not whole configs, or not ones that train.

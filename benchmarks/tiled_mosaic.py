@@ -1,9 +1,9 @@
-"""What ``--tile`` costs: a model's mask AP50 on square pictures, and on one large picture of them.
+"""What ``--tile`` costs: a model's mask AP50 on square images, and on one large image of them.
 
-    python benchmarks/tiled_mosaic.py MODEL ANNOTATIONS PICTURES OUT.png [--side 4096]
+    python benchmarks/tiled_mosaic.py MODEL ANNOTATIONS IMAGES OUT.png [--side 4096]
 
-The pictures are pasted edge to edge, and repeat until it is full. Tiles are of their size, and
-because they overlap, most of them lie across several pictures.
+The images are pasted edge to edge, and repeat until it is full. Tiles are of their size, and
+because they overlap, most of them lie across several images.
 """
 
 import argparse
@@ -26,7 +26,7 @@ Records = list[dict[str, Any]]
 
 
 def mask_ap50(truth: Records, found: Records, side: int) -> float:
-    """Of one class, with no limit on the objects in a picture."""
+    """Of one class, with no limit on the objects in an image."""
     coco = COCO()
     coco.dataset = {
         "info": {},
@@ -49,14 +49,14 @@ def mask_ap50(truth: Records, found: Records, side: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "annotations", "pictures", "out"):
+    for name in ("model", "annotations", "images", "out"):
         parser.add_argument(name)
     parser.add_argument("--side", type=int, default=4096)
     args = parser.parse_args()
     coco, predictor = COCO(args.annotations), Predictor(args.model, score_threshold=0.05)
     images = list(coco.imgs.values())
     tile, size = images[0]["width"], (args.side, args.side)
-    paths = [Path(args.pictures, each["file_name"]) for each in images]
+    paths = [Path(args.images, each["file_name"]) for each in images]
     alone = [each.objects for each in predictor(paths)]
     mosaic, truth, found, pasted = Image.new("RGB", size), [], [], []
     for cell, (top, left) in enumerate(itertools.product(range(0, args.side, tile), repeat=2)):

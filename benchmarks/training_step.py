@@ -23,7 +23,8 @@ WARM_UP, MARK = 2, "step took"
 
 def serve(arguments: list[str]) -> None:
     """Before each step, say what the last one took and wait for a turn."""
-    from mmscformer.cli import main, process
+    from mmscformer import cli as process
+    from mmscformer.cli import main
 
     started = time.perf_counter()
 

@@ -3,7 +3,7 @@
     python benchmarks/warm_start_gain.py cifar10 data/cifar10 --seed 0
     python benchmarks/warm_start_gain.py nuclei data/nuclei --seed 0
 
-The warm start sees the training pictures only. Times are CPU seconds, so run it on one thread.
+The warm start sees the training images only. Times are CPU seconds, so run it on one thread.
 """
 
 import argparse
@@ -19,9 +19,9 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 import mmscformer
-from mmscformer.config.reading import BUNDLED_DIR
-from mmscformer.data.pictures import find_pictures
-from mmscformer.pretraining.job import DEFAULT_TEACHER
+from mmscformer.bundled import BUNDLED_DIR
+from mmscformer.data.images import find_images
+from mmscformer.pretraining.train import DEFAULT_TEACHER
 
 LABELS_PER_CLASS = 50
 TEACHER = dict(type="mmpretrain.TIMMBackbone", model_name=DEFAULT_TEACHER, pretrained=True)
@@ -31,7 +31,7 @@ def cifar10(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
     few = scratch_dir / "few"
     for folder in (root / "train").iterdir():
         (few / folder.name).mkdir(parents=True, exist_ok=True)
-        for path in find_pictures(folder)[:LABELS_PER_CLASS]:
+        for path in find_images(folder)[:LABELS_PER_CLASS]:
             shutil.copy(path, few / folder.name)
     cfg = mmscformer.load_config(BUNDLED_DIR / "examples/scformer_xxs_cifar10.py", None, root)
     cfg.train_dataloader.update(batch_size=32, sampler=dict(type="InfiniteSampler"))

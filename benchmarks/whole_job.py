@@ -1,6 +1,6 @@
 """Times `mmscformer predict` from files to written results, for runs that take turns.
 
-    python benchmarks/whole_job.py PICTURES model.pth "model.onnx --runtime openvino" \\
+    python benchmarks/whole_job.py IMAGES model.pth "model.onnx --runtime openvino" \\
         "mine.py model.pth @../earlier_checkout"
 
 A run is predict's arguments. With @FOLDER it uses the package in that checkout. The rate is read
@@ -20,12 +20,12 @@ from runs import arguments_and_environment
 WARM_UP = 5
 
 
-def timed(run: str, pictures: str) -> tuple[float, float]:
-    """Pictures a second, and the seconds from the command's start to its first result."""
+def timed(run: str, images: str) -> tuple[float, float]:
+    """Images a second, and the seconds from the command's start to its first result."""
     words, environment = arguments_and_environment(run)
     flags = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [*words[:flags], pictures, *words[flags:], "--out-dir", folder]
+        arguments = [*words[:flags], images, *words[flags:], "--out-dir", folder]
         # Unlike `python -m`, the script does not look for the package in the current folder.
         command = [Path(sys.executable).with_name("mmscformer"), "predict", *arguments]
         started = time.time()
@@ -34,22 +34,22 @@ def timed(run: str, pictures: str) -> tuple[float, float]:
             sys.exit(f"{run} failed:\n{done.stderr}")
         written = sorted(path.stat().st_mtime for path in Path(folder).glob("overlays/**/*.jpg"))
     if len(written) < 4 * WARM_UP:
-        sys.exit(f"Give {4 * WARM_UP} pictures or more.")
+        sys.exit(f"Give {4 * WARM_UP} images or more.")
     steady = written[WARM_UP:]
     return (len(steady) - 1) / (steady[-1] - steady[0]), written[0] - started
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pictures")
+    parser.add_argument("images")
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    rounds = [[timed(run, args.pictures) for run in args.runs] for _ in range(args.rounds)]
+    rounds = [[timed(run, args.images) for run in args.runs] for _ in range(args.rounds)]
     for run, record in zip(args.runs, zip(*rounds, strict=True), strict=True):
         rates, waits = zip(*record, strict=True)
         print(
-            f"{run}: {statistics.median(rates):.1f} pictures a second ({min(rates):.1f} to "
+            f"{run}: {statistics.median(rates):.1f} images a second ({min(rates):.1f} to "
             f"{max(rates):.1f}); the first after {statistics.median(waits):.1f} s"
         )
 

@@ -1,7 +1,5 @@
 """The errors that a user can put right. The commands print them without a traceback."""
 
-from collections.abc import Iterable
-
 NO_MIXED_PRECISION = (
     "--amp needs a CUDA GPU, or a CPU with bfloat16 instructions, and this device has neither. "
     "Leave it out. For speed on a CPU, try `mmscformer export --int8`."
@@ -23,7 +21,7 @@ class ConfigError(UserError, ValueError):
 
 
 class DataError(UserError):
-    """A data set is missing or unusable."""
+    """A dataset is missing or unusable."""
 
 
 class CheckpointError(UserError):
@@ -44,10 +42,3 @@ class DivergenceError(UserError):
 
 class ExportError(UserError):
     """An exported model does not compute what the original does."""
-
-
-def some_of(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return (", ".join(names[:limit]) or "none") + more

@@ -38,12 +38,12 @@ _REQUIREMENT_BY_MODULE = {
 
 def require(module: str) -> ModuleType:
     """Import ``module``. If it or something that it needs is missing, say what installs it."""
-    with missing_packages_explained():
+    with explain_missing_packages():
         return importlib.import_module(module)
 
 
 @contextmanager
-def missing_packages_explained() -> Iterator[None]:
+def explain_missing_packages() -> Iterator[None]:
     try:
         yield
     except ImportError as error:

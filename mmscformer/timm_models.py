@@ -12,12 +12,15 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
-from .backbones import BACKBONES, IFormer, PooledLayerNorm
+from .backbones import BACKBONES
+from .backbones.iformer import IFormer
+from .backbones.layers import PooledLayerNorm
+from .checkpoint.loading import load_backbone
+from .checkpoint.reading import Checkpoint
+from .checkpoint.starter import starter_file
+from .checkpoint.state import matching_tensors
 from .errors import ConfigError
 from .extras import require
-from .weights import Checkpoint, load_backbone
-from .weights.starter import starter_file
-from .weights.state import what_fits
 
 _timm, _features = require("timm.models"), require("timm.models._features")
 # timm has an iformer_s and an iformer_l of its own, from another paper. These are the authors'.
@@ -165,7 +168,7 @@ def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
     load_backbone(model.backbone, checkpoint)
     head = [key for key in model.state_dict() if not key.startswith("backbone.")]
     given = {key: tensor for key, tensor in checkpoint.state.items() if key in head}
-    model.load_state_dict(fitting := what_fits(given, model, checkpoint.name), strict=False)
+    model.load_state_dict(fitting := matching_tensors(given, model, checkpoint.name), strict=False)
     if new := [key for key in head if key not in fitting]:
         message = f"These start new, as {checkpoint.name} has none of their shape: {new}."
         print_log(message, "current")

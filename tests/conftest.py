@@ -6,15 +6,14 @@ import pytest
 import torch
 
 import mmscformer  # Before any toolbox, which needs its fallback ops.
-from mmscformer.compat.cuda_build import cuda_problem
 from mmscformer.errors import CheckpointError
-from mmscformer.loading.from_timm import load_timm_model
+from mmscformer.inference.load_timm import load_timm_model
 
 from . import shortcuts
 from .helpers import REPO, randomise, saved
 
-if not torch.cuda.is_available() and cuda_problem():  # Or training would refuse the CPU.
-    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# The tests assume a CPU. CUDA reads this at its first use, and child processes inherit it.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 def pytest_runtest_logstart():
@@ -34,7 +33,7 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    from mmscformer.demo.shapes import draw_dataset
+    from mmscformer.apis.demo import draw_dataset
 
     root = tmp_path_factory.mktemp("shapes")
     draw_dataset(root, train=6, val=3, size=64)
@@ -78,7 +77,8 @@ def files_read(monkeypatch):
     names, load = [], torch.load
 
     def noting(file, *arguments, **options):
-        names.append(Path(getattr(file, "name", file)).name)
+        if arguments[:1] != ("meta",):  # That reads no tensor.
+            names.append(Path(getattr(file, "name", file)).name)
         return load(file, *arguments, **options)
 
     monkeypatch.setattr(torch, "load", noting)
@@ -86,9 +86,9 @@ def files_read(monkeypatch):
 
 
 @pytest.fixture
-def made_up_starter(monkeypatch, tmp_path):
+def dummy_starter(monkeypatch, tmp_path):
     """Starter weights for XXS alone, whichever the package has. Gives their state dict."""
-    from mmscformer.weights import starter, writing
+    from mmscformer.checkpoint import starter, writing
 
     monkeypatch.setattr(starter, "FOLDER", tmp_path / "starters")
     path = starter.FOLDER / "scformer_xxs.pth"

@@ -1,4 +1,4 @@
-"""Spares the tests what mmengine repeats for every config, Runner and data set.
+"""Spares the tests what mmengine repeats for every config, Runner and dataset.
 
 Importing this applies it. None of it changes a result.
 """
@@ -22,6 +22,6 @@ format_with_yapf, config.FormatCode = config.FormatCode, lambda text, **_: (text
 
 
 def freeze_survivors():
-    """mmengine collects garbage for each data set, and would walk all of these every time."""
+    """mmengine collects garbage for each dataset, and would walk all of these every time."""
     gc.collect()
     gc.freeze()

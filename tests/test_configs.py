@@ -5,8 +5,8 @@ import torch
 from mmengine.registry import MODELS, DefaultScope
 
 import mmscformer
-from mmscformer.config.option_syntax import parse_options
-from mmscformer.config.reading import bundled_configs
+from mmscformer.cli.arguments import parse_options
+from mmscformer.engine.config import bundled_configs
 from mmscformer.errors import ConfigError
 
 from .helpers import VARIANTS, config, tiny_config
@@ -76,7 +76,7 @@ def test_ade20k_recipe():
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
-def test_ade20k_stretches_the_picture_and_not_the_labels(shared_data, split):
+def test_ade20k_stretches_the_image_and_not_the_labels(shared_data, split):
     from mmseg.registry import DATASETS
     from PIL import Image
 
@@ -85,8 +85,8 @@ def test_ade20k_stretches_the_picture_and_not_the_labels(shared_data, split):
         sample = DATASETS.build(cfg[f"{split}_dataloader"].dataset)[0]
     height, width = sample["inputs"].shape[1:]
     assert min(height, width) == 512 and max(height, width) % 32 == 0
-    with Image.open(sample["data_samples"].img_path) as picture:
-        assert sample["data_samples"].gt_sem_seg.shape == picture.size[::-1]
+    with Image.open(sample["data_samples"].img_path) as image:
+        assert sample["data_samples"].gt_sem_seg.shape == image.size[::-1]
 
 
 def test_upernet_recipe():

@@ -14,7 +14,7 @@ import pytest
 
 import mmscformer
 from mmscformer.apis import download as module
-from mmscformer.apis.job_setup import check_data_exists
+from mmscformer.apis.common import check_data_exists
 from mmscformer.cli import main
 from mmscformer.errors import DataError
 

@@ -26,9 +26,9 @@ def test_test_loads_what_train_saved_and_needs_no_training_data(trained, shapes)
     metrics = mmscformer.test(cfg, checkpoint, data_root="moved", out="a/m.json", show_dir="drawn")
     assert metrics and metrics == {name: validated[name] for name in metrics}
     assert json.loads(Path("a/m.json").read_text()) == metrics
-    pictures = sorted(Path("drawn").iterdir())
-    assert [path.name for path in pictures] == [f"000{i}.png" for i in (1, 2, 3)]
-    assert Image.open(pictures[0]).width > 2 * 512
+    images = sorted(Path("drawn").iterdir())
+    assert [path.name for path in images] == [f"000{i}.png" for i in (1, 2, 3)]
+    assert Image.open(images[0]).width > 2 * 512
 
 
 def test_checkpoint_is_plain_data_that_names_its_model(trained):
@@ -157,7 +157,7 @@ def test_an_empty_data_set_says_what_it_looked_for(shapes, serialize):
 
 
 def test_demo_trains_scores_and_draws(monkeypatch):
-    from mmscformer.demo import shapes
+    from mmscformer.apis import demo as shapes
 
     monkeypatch.setattr(shapes.draw_dataset, "__defaults__", (8, 2, 64, 0))
     results = mmscformer.run_demo("demo", iterations=1)

@@ -7,9 +7,13 @@ from mmengine.optim import LinearLR
 from torch import nn
 
 from mmscformer.errors import ConfigError
-from mmscformer.optim import BFloat16OptimWrapper, HoldThenDecayLR, MuonWithAdamW
-from mmscformer.optim.muon import orthogonalised
-from mmscformer.optim.precision import cpu_has_bfloat16
+from mmscformer.optim import (
+    BFloat16OptimWrapper,
+    HoldThenDecayLR,
+    MuonWithAdamW,
+    cpu_has_bfloat16,
+    orthogonalised,
+)
 
 
 def by_singular_values(matrix):
@@ -49,7 +53,7 @@ def network():
 
 
 def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
-    monkeypatch.setattr("mmscformer.optim.muon.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: False)
     theirs = copy.deepcopy(ours := network())
     optimisers = MuonWithAdamW(ours.parameters(), 0.1), torch.optim.AdamW(theirs.parameters(), 0.1)
     expected, momentum = ours[2].weight.detach().flatten(1).clone(), 0
@@ -70,7 +74,7 @@ def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
 
 
 def test_matrices_with_a_period_take_turns_and_go_as_far(monkeypatch):
-    monkeypatch.setattr("mmscformer.optim.muon.cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: False)
     matrices = [nn.Parameter(torch.ones(8, 16)) for _ in range(4)]
     groups = [dict(params=matrices[:3], period=3), dict(params=matrices[3:])]
     optimiser, momentum, moved = MuonWithAdamW(groups, 0.1), 0, []
@@ -140,7 +144,7 @@ def test_the_rate_warms_up_holds_and_falls():
 
 @pytest.mark.parametrize(("has_it", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_it, dtype):
-    monkeypatch.setattr("mmscformer.optim.precision.cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: has_it)
     model = network()
     with BFloat16OptimWrapper(MuonWithAdamW(model.parameters())).optim_context(model):
         assert model(torch.ones(1, 3, 6, 6)).dtype == dtype

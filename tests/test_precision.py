@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 import mmscformer
 
 from .helpers import TINY_BACKBONE, config, tiny_config
-from .user_data.test_planning import init, instances, regions, sparse_pictures
+from .user_data.test_planning import init, instances, regions, sparse_images
 
 pytestmark = [
     pytest.mark.skipif(torch.__version__ < "2.4", reason="no float16 autocast for the CPU"),
@@ -62,10 +62,10 @@ def assert_takes_a_step(cfg, options):
 
 
 @pytest.mark.parametrize(
-    "data", [instances, regions, lambda: sparse_pictures((96, 64), (9, 9, 9, 9))]
+    "data", [instances, regions, lambda: sparse_images((96, 64), (9, 9, 9, 9))]
 )
 @pytest.mark.parametrize("pretrained", [True, False])
-def test_inits_configs(made_up_starter, data, pretrained):
+def test_inits_configs(dummy_starter, data, pretrained):
     cfg, _ = init(data(), arch="xxs", size=64, pretrained=pretrained)
     cfg.model.backbone.pop("init_cfg", None)
     few = {"model.train_cfg.rcnn.sampler.num": 4} if "rpn_head" in cfg.model else {}

@@ -8,7 +8,7 @@ import yaml
 
 import mmscformer
 from mmscformer.cli import build_parser, main
-from mmscformer.config.reading import bundled_configs
+from mmscformer.engine.config import bundled_configs
 from mmscformer.engine.run_record import recipe_of
 from mmscformer.errors import ConfigError, DataError
 
@@ -37,7 +37,7 @@ def test_the_papers_plan_is_in_order_and_divides_each_batch():
 
 
 def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own(monkeypatch):
-    monkeypatch.setattr("mmscformer.reproduction.plan.starter_names", lambda: ["scformer_m"])
+    monkeypatch.setattr("mmscformer.experiments.recipes.starter_names", lambda: ["scformer_m"])
     with pytest.raises(ConfigError, match="no starter weights for scformer_l"):
         mmscformer.plan_table(8, ["m", "l"], weights="starter")
     jobs = {}

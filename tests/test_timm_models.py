@@ -6,7 +6,7 @@ import torch
 import mmscformer
 import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
-from mmscformer.loading.from_config import load_trained
+from mmscformer.inference.load_model import load_trained
 
 from .helpers import assert_same_tensors, config, randomise
 

@@ -28,7 +28,7 @@ pack = dict(type="PackInputs", meta_keys=("shot",))
 
 data_root = "data/SYSU-MM01"
 train_dataloader = dict(
-    batch_size=64,  # 8 people, each in 4 visible and 4 infrared pictures.
+    batch_size=64,  # 8 people, each in 4 visible and 4 infrared images.
     num_workers=4,
     sampler=dict(type="DefaultSampler"),
     batch_sampler=dict(type="IdentityBatchSampler", per_modality=4),

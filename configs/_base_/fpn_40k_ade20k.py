@@ -43,7 +43,7 @@ optimizer = dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4)
 optim_wrapper = dict(optimizer=optimizer)
 # Without an `end`, the decay follows train_cfg.max_iters.
 param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=0.0, by_epoch=False)]
-# The recipe's total batch: 8 GPUs with 4 pictures each.
+# The recipe's total batch: 8 GPUs with 4 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=32)
 # While the batch size is still this, training reaches that total on any number of devices.
 default_batch_size = 4

@@ -31,7 +31,7 @@ val_evaluator = dict(type="CheckedCocoMetric")
 test_evaluator = dict(type="CheckedCocoMetric")
 
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4))
-# The recipe's total batch: 8 GPUs with 2 pictures each.
+# The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
 # While the batch size is still this, training reaches that total on any number of devices.
 default_batch_size = 2

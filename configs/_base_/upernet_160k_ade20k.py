@@ -37,7 +37,7 @@ param_scheduler = [
     dict(type="LinearLR", start_factor=1e-6, by_epoch=False, end=1500),
     dict(type="PolyLR", power=1.0, eta_min=0.0, by_epoch=False),
 ]
-# The recipe's total batch: 8 GPUs with 2 pictures each.
+# The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
 # While the batch size is still this, training reaches that total on any number of devices.
 default_batch_size = 2

@@ -1,8 +1,8 @@
-# A check that labels reach the loss intact: memorise six ADE20K training pictures, without
+# A check that labels reach the loss intact: memorise six ADE20K training images, without
 # augmentation, and score on those same six. It measures no generalisation.
 _base_ = ["../_base_/fpn_small.py"]
 
-six_pictures = dict(
+six_images = dict(
     indices=6,
     data_prefix=dict(img_path="images/training", seg_map_path="annotations/training"),
 )
@@ -13,7 +13,7 @@ train_dataloader = dict(
     num_workers=0,
     persistent_workers=False,
     dataset=dict(
-        **six_pictures,
+        **six_images,
         pipeline=[
             dict(type="LoadImageFromFile"),
             dict(type="LoadAnnotations"),
@@ -26,7 +26,7 @@ val_dataloader = dict(
     num_workers=0,
     persistent_workers=False,
     dataset=dict(
-        **six_pictures,
+        **six_images,
         pipeline=[
             dict(type="LoadImageFromFile"),
             dict(type="Resize", scale=(160, 160)),

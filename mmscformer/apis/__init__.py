@@ -1,1 +1,1 @@
-"""The commands as functions, one module each. ``mmscformer`` exports them."""
+"""The commands as Python functions. ``mmscformer`` exports them."""

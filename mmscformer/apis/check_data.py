@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from mmengine.registry import DATASETS, DefaultScope
 
-from ..config.datasets import SPLITS, is_dataset_of, leaf_datasets
-from ..config.reading import ConfigSource, default_work_dir, load_config
 from ..data.classes import check_head_sizes
-from ..data.copies import overlap_note
-from ..data.drawing import draw_sheet, refuse_foreign_pictures, save_drawing
-from ..data.survey import Checked, Survey
-from ..data.tables import format_table
-from ..errors import ConfigError, some_of
-from ..files import PathLike, output_file
+from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
+from ..data.splits import describe_overlap
+from ..data.validation import CheckedDataset, DatasetStats
+from ..engine.config import ConfigSource, default_work_dir, load_config
+from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets
+from ..errors import ConfigError
+from ..fileio import PathLike, expands_home, output_file
 from ..tasks import task_of
+from ..text import format_list, format_table
 
 _TILES_PER_SPLIT, _COLUMNS, _TILE_SIDE = 8, 4, 540
 
@@ -29,13 +29,13 @@ class DataReport:
     Attributes:
         errors: Faults that stop training.
         notes: Repairs, and things worth a look.
-        surveys: Each split's pictures, classes and counts.
+        surveys: Each split's images, classes and counts.
         sheet: The contact sheet, if there was anything to draw.
     """
 
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    surveys: dict[str, Survey] = field(default_factory=dict)
+    surveys: dict[str, DatasetStats] = field(default_factory=dict)
     sheet: Path | None = None
 
     def __str__(self) -> str:
@@ -43,13 +43,14 @@ class DataReport:
         for split, survey in self.surveys.items():
             rows = zip(survey.classes, *survey.counts.values(), strict=True)
             table = format_table(["class", *survey.counts], rows)
-            parts.append(f"{split}: {len(survey.paths):,} usable pictures\n{table}\n")
+            parts.append(f"{split}: {len(survey.paths):,} usable images\n{table}\n")
         parts += [f"note: {note}" for note in self.notes]
         parts += [f"error: {error}" for error in self.errors]
         parts += [f"The labels are drawn in {self.sheet}"] if self.sheet else []
         return "\n".join([*parts, f"{len(self.errors)} errors, {len(self.notes)} notes."])
 
 
+@expands_home
 def check_data(
     config: ConfigSource,
     *,
@@ -57,7 +58,7 @@ def check_data(
     sheet: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> DataReport:
-    """Read every picture and label of every split, and list all that is wrong.
+    """Read every image and label of every split, and list all that is wrong.
 
     Args:
         config: A path, a bundled config's name, or a Config.
@@ -66,7 +67,7 @@ def check_data(
         cfg_options: Values by dotted key.
     """
     cfg = load_config(config, cfg_options, data_root)
-    task_of(cfg).settle_classes(cfg, None)
+    task_of(cfg).resolve_classes(cfg, None)
     sheet = output_file(
         sheet or default_work_dir(cfg) / "labels.jpg",
         ".jpg",
@@ -74,7 +75,7 @@ def check_data(
         ".png",
         rule="The contact sheet must be a .jpg or .png file",
     )
-    refuse_foreign_pictures([sheet])
+    check_overwrite_images([sheet])
     report, seen = DataReport(), []
     scope = cfg.get("default_scope")
     with DefaultScope.overwrite_default_scope(scope):
@@ -86,11 +87,11 @@ def check_data(
                         dataset_cfg, scope
                     )
     if not report.surveys:
-        raise ConfigError(f"{cfg.filename or 'The config'} names no data set.")
+        raise ConfigError(f"{cfg.filename or 'The config'} names no dataset.")
 
     for survey in report.surveys.values():
-        report.errors += survey.findings.errors
-        report.notes += survey.findings.notes
+        report.errors += survey.issues.errors
+        report.notes += survey.issues.notes
         try:
             check_head_sizes(cfg.get("model"), survey.classes)
         except ConfigError as error:
@@ -103,8 +104,8 @@ def check_data(
     return report
 
 
-def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> Survey:
-    if not is_dataset_of(Checked, dataset_cfg, scope):
+def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> DatasetStats:
+    if not is_dataset_of(CheckedDataset, dataset_cfg, scope):
         raise ConfigError(
             f"check-data cannot vouch for how {dataset_cfg['type']} reads its files. Use "
             "type='CheckedCocoDataset', 'CheckedSegDataset' or 'CheckedClassFolders'."
@@ -116,15 +117,17 @@ def _compare_splits(report: DataReport) -> None:
     if (training := report.surveys.get("train")) is None:
         return
     absent = [
-        name for name, n in zip(training.classes, training.counts["pictures"], strict=True) if not n
+        name for name, n in zip(training.classes, training.counts["images"], strict=True) if not n
     ]
     if absent and training.paths:
-        report.notes.append(f"Classes with no training picture: {some_of(map(repr, absent), 10)}.")
+        report.notes.append(
+            f"Classes with no training image: {format_list(map(repr, absent), 10)}."
+        )
     for split, survey in report.surveys.items():
         if list(survey.classes) != list(training.classes):
             report.errors.append(f"{split} has other classes than train. Give both one metainfo.")
         if not split.startswith("train"):
-            report.notes += filter(None, [overlap_note(training.paths, survey.paths, split)])
+            report.notes += filter(None, [describe_overlap(training.paths, survey.paths, split)])
 
 
 def _draw(report: DataReport, sheet: Path) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ..data.progress import with_progress
+from ..console import with_progress
 from ..errors import ConfigError, DataError
 from ..extras import require
-from ..files import PathLike, sole_use_of
+from ..fileio import PathLike, expands_home, lock_folder
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ _SCRATCH = ".mmscformer_download"
 _RUN_AGAIN = "Run the command again to continue."
 
 
+@expands_home
 def download(dataset: str, data_root: PathLike | None = None) -> Path:
     """Download, unpack and verify what is missing of a dataset, and return its folder.
 
@@ -85,11 +86,11 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
     if dataset not in DATASETS:
         raise ConfigError(f"There is no dataset {dataset!r}. Use {' or '.join(DATASETS)}.")
     default_root, archives = DATASETS[dataset]
-    root = Path(data_root or default_root).expanduser()
+    root = Path(data_root or default_root)
     if not (missing := [archive for archive in archives if _shortfall(archive, root)]):
         return root
     scratch = root / _SCRATCH
-    with sole_use_of(scratch, "--data-root"):
+    with lock_folder(scratch, "--data-root"):
         to_fetch = [archive for archive in missing if not (root / archive.name).is_file()]
         sizes = {archive.name: _remote_size(archive, root) for archive in to_fetch}
         fetched = sum(file.stat().st_size for file in scratch.glob("*.zip"))

@@ -7,10 +7,9 @@ from importlib.util import find_spec
 
 import torch
 
-from ..compat.cuda_build import cuda_problem
-from ..compat.mmcv_ext import has_compiled_ops
-from ..compat.refusal import FALLBACK_OPS
-from ..compat.start_up import hook_file
+from ..compat import hook_file
+from ..engine.device import cuda_problem
+from ..ops import FALLBACK_OPS, has_compiled_ops
 from ..version import __version__
 
 _PACKAGES = {

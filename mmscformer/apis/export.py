@@ -6,23 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backbones import StagedBackbone
-from ..config.reading import ConfigSource, load_config
-from ..deploy.runtimes import chosen_runtime
+from ..backbones.base import StagedBackbone
+from ..checkpoint.loading import arch_of
+from ..checkpoint.reading import Checkpoint
+from ..checkpoint.writing import save_backbone, save_weights
+from ..engine.config import ConfigSource, load_config
 from ..errors import ConfigError
 from ..extras import require
-from ..files import PathLike, output_file, refuse_foreign
-from ..inference.best_threshold import reported_threshold
-from ..inference.model_file import config_and_model, is_onnx
-from ..loading.from_config import Trained, load_trained
-from ..loading.stored_config import as_text, config_and_weights, for_predicting
-from ..weights import Checkpoint
-from ..weights.whole_model import arch_of
-from ..weights.writing import save_backbone, save_weights
-from .graph_export import INPUT_NOTE, export_graph
-from .graph_export import Exported as Exported
+from ..fileio import PathLike, check_overwrite, expands_home, output_file
+from ..inference.backend import config_and_model, is_onnx, reported_threshold
+from ..inference.load_model import TrainedModel, load_trained
+from ..inference.runtimes import choose_runtime
+from ..inference.stored_config import as_text, config_and_weights, for_predicting
+from .export_onnx import INPUT_DESCRIPTION, Exported, export_graph
 
 
+@expands_home
 def export(
     config: ConfigSource,
     checkpoint: PathLike | None = None,
@@ -48,7 +47,7 @@ def export(
         backbone: Export only the backbone's graph.
         fixed_size: The one (height, width) that the graph takes, at a batch of 1.
         cfg_options: Values by dotted key.
-        int8: Calibrate on the config's training pictures, and score and time the graph before and
+        int8: Calibrate on the config's training images, and score and time the graph before and
             after. It warns if more than a point is lost, or no time is gained.
         runtime: The one that an int8 graph is made for: 'onnxruntime' or 'openvino'.
         data_root: For int8, replaces the config's data folder.
@@ -64,9 +63,9 @@ def export(
     if is_onnx(source):
         raise ConfigError(f"{source} is exported already. Give the checkpoint that it came from.")
     path = output_file(output, *_IS_OURS)
-    if path.resolve() == Path(source).expanduser().resolve():
+    if path.resolve() == Path(source).resolve():
         raise ConfigError(f"The output would replace the checkpoint {path}. Choose another name.")
-    refuse_foreign(path, _IS_OURS[kind := path.suffix.lower()])
+    check_overwrite(path, _IS_OURS[kind := path.suffix.lower()])
     if fixed_size and kind != ".onnx":
         raise ConfigError("--fixed-size is for .onnx files. Weights take any size.")
     if backbone and kind == ".pth":
@@ -79,9 +78,9 @@ def export(
                 "--int8 calibrates and scores on your data, so give the config before the "
                 "checkpoint: export CONFIG CHECKPOINT --int8 -o model.onnx"
             )
-        from . import int8_export  # It brings in the benchmark, and so matplotlib.
+        from . import export_int8 as int8_export  # It brings in the benchmark, and so matplotlib.
 
-        data, made_for = load_config(given, cfg_options, data_root), chosen_runtime(runtime)
+        data, made_for = load_config(given, cfg_options, data_root), choose_runtime(runtime)
         int8_export.check_int8_possible(data, made_for)
         given, cfg_options = copy.deepcopy(data), None
     elif runtime or data_root:
@@ -105,7 +104,7 @@ def export(
     return Exported(path)
 
 
-def _save_slim(trained: Trained, path: Path, threshold: float | None) -> None:
+def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> None:
     try:
         settings = for_predicting(trained.cfg)
     except ConfigError as error:
@@ -121,7 +120,7 @@ def _save_slim(trained: Trained, path: Path, threshold: float | None) -> None:
 
 def _is_our_graph(path: Path) -> bool:
     notes = require("onnx").load(path, load_external_data=False).metadata_props
-    return any((note.key, note.value) == ("input", json.dumps(INPUT_NOTE)) for note in notes)
+    return any((note.key, note.value) == ("input", json.dumps(INPUT_DESCRIPTION)) for note in notes)
 
 
 def _are_exported_weights(path: Path) -> bool:

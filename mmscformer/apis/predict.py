@@ -1,4 +1,4 @@
-"""Predicts on many pictures, and writes the results: what the ``predict`` command calls."""
+"""Predicts on many images, and writes the results: what the ``predict`` command calls."""
 
 import signal
 import sys
@@ -9,22 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..data.inputs import VIDEO_SUFFIXES, find_inputs, output_stems
-from ..data.pictures import PICTURE_SUFFIXES
-from ..data.progress import with_progress
+from ..console import with_progress
+from ..data.images import IMAGE_SUFFIXES
+from ..data.layout import VIDEO_SUFFIXES, find_inputs, output_stems
+from ..data.predictions import Prediction
 from ..errors import ConfigError, DataError
-from ..files import PathLike, path_list, sole_use_of
-from ..inference.coco_ids import read_ids
-from ..inference.model_file import config_and_model
-from ..inference.output_folder import OutputFolder
+from ..fileio import PathLike, expands_home, lock_folder, path_list
+from ..inference.backend import config_and_model
+from ..inference.output import OutputFolder, read_ids
 from ..inference.predictor import Predictor
-from ..inference.streams import MOST_STREAMS, batches_of, in_order
+from ..inference.streams import MAX_STREAMS, batched, ordered_map
 from ..inference.video import predict_video
-from ..process.signals import StopRequest
-from ..results.prediction import Prediction
+from ..signals import StopRequest
 
 if TYPE_CHECKING:
-    from ..config.reading import ConfigSource
+    from ..engine.config import ConfigSource
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ class PredictionRun:
     frames: dict[str, int] = field(default_factory=dict)
 
 
+@expands_home
 def predict(
     config: "ConfigSource",
     checkpoint: Any = None,
@@ -65,28 +65,28 @@ def predict(
     if inputs is None or out_dir is None:
         raise ConfigError("predict needs a model, inputs and an out_dir.")
     config_and_model(config, checkpoint)
-    out = OutputFolder(Path(out_dir).expanduser())
-    suffixes = PICTURE_SUFFIXES | VIDEO_SUFFIXES
+    out = OutputFolder(Path(out_dir))
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
     names, empty = find_inputs(path_list(inputs), out.earlier_outputs(), suffixes)
     if not names:
-        raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
+        raise DataError(f"There are no images at {', '.join(empty)}. Check the path.")
     videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
     out.refuse_overwriting(names, bool(videos))
     if options.get("streams") is None:
-        enough = MOST_STREAMS if videos or options.get("tile") else len(names) // 2
-        options["streams"] = max(1, min(MOST_STREAMS, enough))
+        enough = MAX_STREAMS if videos or options.get("tile") else len(names) // 2
+        options["streams"] = max(1, min(MAX_STREAMS, enough))
     predictor = Predictor(config, checkpoint, **options)
-    pictures = [path for path in names if path not in videos]
-    ids = read_ids(Path(ids_from).expanduser(), pictures, predictor.classes) if ids_from else None
+    images = [path for path in names if path not in videos]
+    ids = read_ids(Path(ids_from), images, predictor.classes) if ids_from else None
     run = PredictionRun(out.coco, [])
     for given in empty:
-        _fail(run, f"There are no pictures at {given}.")
+        _fail(run, f"There are no images at {given}.")
     stems: dict[Path, str] = {}
-    for kind in (pictures, sorted(videos)):
+    for kind in (images, sorted(videos)):
         stems.update(zip(kind, output_stems(map(names.__getitem__, kind)), strict=True))
     left = len(stems)
-    ready = _predicted(predictor, pictures)
-    with sole_use_of(out.path, "--out-dir"), StopRequest() as stop, closing(ready):
+    ready = _predicted(predictor, images)
+    with lock_folder(out.path, "--out-dir"), StopRequest() as stop, closing(ready):
         out.begin(predictor.classes, ids and ids.categories)
         try:
             for path, stem in with_progress(stems.items(), "Predicting"):
@@ -112,23 +112,23 @@ def predict(
 
 
 def _predicted(
-    predictor: Predictor, pictures: list[Path]
+    predictor: Predictor, images: list[Path]
 ) -> Generator[Prediction | DataError, None, None]:
-    batches = batches_of(pictures, predictor.batch_size)
+    batches = batched(images, predictor.batch_size)
     work = partial(_outcomes, predictor)
-    with closing(in_order(work, batches, predictor.picture_streams)) as done:
+    with closing(ordered_map(work, batches, predictor.image_streams)) as done:
         for outcomes in done:
             yield from outcomes
 
 
-def _outcomes(predictor: Predictor, pictures: list[Path]) -> list[Prediction | DataError]:
+def _outcomes(predictor: Predictor, images: list[Path]) -> list[Prediction | DataError]:
     """After a fault in a batch, each is tried alone."""
     try:
-        return list(predictor(pictures)) if len(pictures) > 1 else [predictor(pictures[0])]
+        return list(predictor(images)) if len(images) > 1 else [predictor(images[0])]
     except DataError as error:
-        if len(pictures) == 1:
+        if len(images) == 1:
             return [error]
-    return [each for path in pictures for each in _outcomes(predictor, [path])]
+    return [each for path in images for each in _outcomes(predictor, [path])]
 
 
 def _fail(run: PredictionRun, message: str) -> None:

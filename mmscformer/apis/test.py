@@ -1,31 +1,46 @@
 """What the ``test`` command calls."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.evaluator import Evaluator
 from mmengine.hooks import Hook
+from mmengine.logging import print_log
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement
 
-from ..config.reading import ConfigSource
-from ..deploy.fusing_hook import FuseHook
+from ..checkpoint.reading import Checkpoint
+from ..console import with_progress
+from ..data.bit_depth import WHITE_16_BIT
+from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
+from ..data.images import read_as_dataset, read_image
+from ..data.layout import output_stems
+from ..engine.checkpointing import class_names
+from ..engine.config import ConfigSource
+from ..engine.datasets import build_dataset, data_paths, leaf_datasets, metric_configs
+from ..engine.distributed import on_main_rank
 from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
-from ..files import PathLike, json_that, output_file, refuse_foreign, write_json
-from ..inference.model_file import is_onnx
-from ..optim.precision import check_mixed_precision, mixed_precision
-from ..tasks import task_of
-from ..weights import Checkpoint
-from .drawing_hook import DrawPredictionsHook
-from .graph_scoring import score_graph
-from .job_setup import build_runner, check_data_exists, job_config, require_parts
+from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
+from ..inference.backend import is_onnx
+from ..inference.fuse import fuse_in_place
+from ..inference.onnx_backend import OnnxBackend
+from ..optim import check_mixed_precision, mixed_precision
+from ..tasks import PredictionTask, task_of
+from ..text import format_list, normalize_name
+from .common import build_runner, check_data_exists, job_config, require_parts
 
 _NOT_FOR_METRICS = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
+_MAX_SIDE = 1600
 
 
+@expands_home
 def test(
     config: ConfigSource,
     checkpoint: PathLike,
@@ -50,7 +65,7 @@ def test(
         work_dir: For the log. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
         out: A file for the metrics, as flat JSON.
-        show_dir: A folder for a picture of each prediction.
+        show_dir: A folder for an image of each prediction.
         tta: Use test-time augmentation.
         fuse: Run the backbone in its faster form for inference.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
@@ -69,7 +84,7 @@ def test(
         out = output_file(
             out, refused=_NOT_FOR_METRICS, rule="--out takes a file for the metrics as JSON"
         )
-        refuse_foreign(out, json_that(_are_metrics))
+        check_overwrite(out, json_matching(_are_metrics))
     if is_onnx(checkpoint):
         if tta or show_dir or cfg.launcher != "none" or device not in (None, "cpu"):
             raise ConfigError(
@@ -92,7 +107,7 @@ def test(
         return name in metrics or "/" in name or name == "aAcc"
 
     if out is not None and is_main_process():
-        refuse_foreign(Path(out), json_that(lambda old: not old or any(map(is_score, old))))
+        check_overwrite(Path(out), json_matching(lambda old: not old or any(map(is_score, old))))
         write_json(Path(out), metrics)
     return metrics
 
@@ -104,7 +119,7 @@ def _score_checkpoint(
     cfg: Config, checkpoint: PathLike, show_dir: PathLike | None, tta: bool, fuse: bool, amp: bool
 ) -> dict[str, Any]:
     weights = Checkpoint.read(checkpoint)
-    task_of(cfg).settle_classes(cfg, weights)
+    task_of(cfg).resolve_classes(cfg, weights)
     cfg.load_from, cfg.resume = weights.name, False
     if tta:
         task_of(cfg).enable_tta(cfg)
@@ -131,9 +146,85 @@ def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
     if show_dir is None:
         return []
     task = task_of(cfg)
-    if task.draw_sample:
-        return [DrawPredictionsHook(Path(show_dir).expanduser(), task.draw_sample)]
-    if task.draw_from_metric is None:
-        raise ConfigError("--show-dir draws for mmdet, mmseg and mmpretrain configs only.")
-    task.draw_from_metric(cfg, Path(show_dir).expanduser())
+    if isinstance(task, PredictionTask):
+        return [DrawPredictionsHook(Path(show_dir), task)]
+    task.draw_in_metric(cfg, Path(show_dir))
     return []
+
+
+def score_graph(
+    cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
+) -> dict[str, Any]:
+    graph, task = OnnxBackend(path, runtime, 1, None, amp=amp), task_of(cfg)
+    if not isinstance(task, PredictionTask) or graph.task != task.name:
+        raise ConfigError(f"{path} is a {graph.task}, and the config is not for one.")
+    task.resolve_classes(cfg, Checkpoint(str(path), {"meta": {"classes": graph.classes}}))
+    reading = next(leaf_datasets(cfg.test_dataloader))
+    with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        dataset = build_dataset(cfg.test_dataloader.dataset)
+        classes = class_names(dataset) or graph.classes
+        if list(map(normalize_name, classes)) != list(map(normalize_name, graph.classes)):
+            raise ConfigError(
+                f"{path} has the classes {format_list(graph.classes, 10)}, and the data "
+                f"{format_list(classes, 10)}. Give the config that it was trained with."
+            )
+        evaluator = Evaluator(metric_configs(cfg.test_evaluator))
+        evaluator.dataset_meta = dataset.metainfo
+        for index in with_progress(range(len(dataset)), "Scoring"):
+            sample = dataset[index]["data_samples"]
+            image = read_as_dataset(reading, sample.img_path)
+            task.record_prediction(sample, graph.predict([image], 0, len(classes))[0])
+            evaluator.process([sample], {})
+        metrics = evaluator.evaluate(len(dataset))
+    print_log("  ".join(f"{name}: {value}" for name, value in metrics.items()), "current")
+    return metrics
+
+
+class FuseHook(Hook):
+    """Fuses the model once its weights are loaded. The Runner can then only test."""
+
+    def before_test(self, runner: Runner) -> None:
+        fuse_in_place(runner.model)
+
+
+class DrawPredictionsHook(Hook):
+    """Draws each test image's labels beside its prediction, under the image's own name."""
+
+    def __init__(self, out_dir: Path, task: PredictionTask) -> None:
+        self.out_dir = out_dir
+        self.task = task
+
+    def before_test(self, runner: Runner) -> None:
+        configs = list(leaf_datasets(runner.cfg.test_dataloader))
+        self.reading = configs[0].get("ignore_exif", False), configs[0].get("white", WHITE_16_BIT)
+        folders = [path.absolute() for each in configs for path in data_paths(each)]
+        is_apart = "work_dirs" in self.out_dir.parts  # No export is read from there.
+        if not is_apart and any(map(self.out_dir.absolute().is_relative_to, folders)):
+            raise ConfigError(
+                f"--show-dir {self.out_dir} is among the data. Choose another folder."
+            )
+
+        def name_of(path: Path) -> Path:
+            below = [path.relative_to(folder) for folder in folders if path.is_relative_to(folder)]
+            return below[0] if below and ".." not in below[0].parts else Path(path.name)
+
+        dataset = runner.test_dataloader.dataset
+        paths = [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
+        stems = output_stems(name_of(Path(path).absolute()) for path in paths)
+        self.stems = dict(zip(paths, stems, strict=True))
+        on_main_rank(lambda: check_overwrite_images(self.out_dir / f"{s}.png" for s in stems))
+        self.classes = class_names(dataset) or []
+
+    def after_test_iter(
+        self,
+        runner: Runner,
+        batch_idx: int,
+        data_batch: object = None,
+        outputs: Sequence[BaseDataElement] | None = None,
+    ) -> None:
+        for sample in outputs or ():
+            tiles = self.task.draw_sample(
+                sample, read_image(sample.img_path, *self.reading), self.classes
+            )
+            target = self.out_dir / f"{self.stems[sample.img_path]}.png"
+            save_drawing(draw_sheet(tiles.items(), len(tiles), _MAX_SIDE), target)

@@ -6,27 +6,24 @@ from typing import Any
 
 from mmengine.config import Config
 
-from ..compat.device import device_kind, running_on
-from ..config.datasets import (
-    configured_classes,
-    is_dataset_of,
-    leaf_datasets,
-)
-from ..config.reading import ConfigSource, load_config
+from ..checkpoint.starter import STARTER
 from ..data.classes import check_head_sizes
-from ..data.survey import Checked
-from ..engine import MMSCFormerRunner
-from ..engine.runner import check_amp_device
-from ..errors import ConfigError, UserError, some_of
+from ..data.validation import CheckedDataset
+from ..engine.config import ConfigSource, load_config
+from ..engine.datasets import configured_classes, is_dataset_of, leaf_datasets
+from ..engine.device import device_kind, use_device
+from ..engine.runner import MMSCFormerRunner, check_amp_device
+from ..errors import ConfigError, UserError
 from ..extras import require
-from ..files import PathLike
-from ..optim.precision import cpu_has_bfloat16
-from ..reporting import report
+from ..fileio import PathLike, expands_home
+from ..optim import cpu_has_bfloat16
 from ..tasks import task_of
-from ..weights.starter import STARTER
-from .job_setup import build_runner, check_data_exists, job_config, require_parts
+from ..text import format_list
+from .common import build_runner, check_data_exists, job_config, require_parts
+from .report import report
 
 
+@expands_home
 def train(
     config: ConfigSource,
     *,
@@ -71,7 +68,7 @@ def train(
         TrainingStopped: SIGTERM or Ctrl-C ended the run, after saving it.
     """
     if amp:
-        with running_on(device):
+        with use_device(device):
             wrapper = _mixed_precision_wrapper()
         config = load_config(config)
         _enable_amp(config, wrapper)  # First, so that the options may set the wrapper's arguments.
@@ -95,7 +92,7 @@ def train(
         _add_tensorboard(cfg)
     task_of(cfg).check_training(cfg)
     check_data_exists(cfg, ("train", "val"))
-    task_of(cfg).settle_classes(cfg, None)
+    task_of(cfg).resolve_classes(cfg, None)
     _check_classes(cfg)
     runner = build_runner(cfg)
     runner.train()
@@ -169,13 +166,13 @@ def _check_classes(cfg: Config) -> None:
         classes
         for split in ("train", "val")
         for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
-        if is_dataset_of(Checked, dataset, cfg.get("default_scope"))
+        if is_dataset_of(CheckedDataset, dataset, cfg.get("default_scope"))
         and (classes := configured_classes(dataset, cfg.get("default_scope")))
     ]
     for classes in named:
         if classes != named[0]:
             raise ConfigError(
-                f"The data sets have different classes: {some_of(named[0], 5)} against "
-                f"{some_of(classes, 5)}. Give them all the same metainfo."
+                f"The datasets have different classes: {format_list(named[0], 5)} against "
+                f"{format_list(classes, 5)}. Give them all the same metainfo."
             )
         check_head_sizes(cfg.model, classes)

@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from .iformer import IFormer
-from .iformer_arch import IFORMER_VARIANTS, IFormerArch
-from .pooled_norm import PooledLayerNorm
-from .scformer import SCFormer
-from .scformer_arch import SCFORMER_VARIANTS, SCFormerArch
-from .staged import StagedBackbone
+from .base import StagedBackbone
+from .iformer import IFORMER_VARIANTS, IFormer, IFormerArch
+from .layers import PooledLayerNorm
+from .scformer import SCFORMER_VARIANTS, SCFormer, SCFormerArch
 
 __all__ = [
     "ARCH_NAMES",

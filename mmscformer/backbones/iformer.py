@@ -2,21 +2,133 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from .archs import name_variant
-from .iformer_arch import IFORMER_VARIANTS, IFormerArch
-from .inception_mixer import InceptionMixer
-from .layers import DropPath
-from .norms import ChannelLayerNorm, NormFactory
-from .staged import StagedBackbone
+from ..errors import ConfigError
+from .arguments import are_positive_ints, check_per_stage, invalid_field, name_variant
+from .base import StagedBackbone
+from .layers import ChannelLayerNorm, DropPath, NormFactory, depthwise_conv
 
+HEAD_WIDTH = 32
 _POSITION_SIDES = (56, 28, 14, 7)
 _FIRST_SCALED_STAGE = 2
+
+
+@dataclass(frozen=True)
+class IFormerArch:
+    """The shape of a network. Tuples hold one entry for each of the four stages.
+
+    Attributes:
+        channels: The widths.
+        attention_heads: For each block, how many heads of 32 channels go to attention. The
+            other channels go to the conv and the max-pool.
+        attention_strides: How far the map is pooled for attention.
+        kernel_size: Of the depthwise convs.
+    """
+
+    channels: tuple[int, ...]
+    attention_heads: tuple[tuple[int, ...], ...]
+    attention_strides: tuple[int, ...] = (2, 2, 1, 1)
+    kernel_size: int = 3
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return tuple(map(len, self.attention_heads))
+
+    def __post_init__(self) -> None:
+        check_per_stage(self, "channels", "attention_strides")
+        if type(self.kernel_size) is not int or self.kernel_size < 1 or not self.kernel_size % 2:
+            raise invalid_field(self, "kernel_size", "a positive odd integer")
+        stages = self.attention_heads
+        if not (
+            isinstance(stages, tuple)
+            and len(stages) == 4
+            and all(isinstance(s, tuple) and s and are_positive_ints(s, len(s)) for s in stages)
+        ):
+            raise invalid_field(
+                self, "attention_heads", "four lists of positive integers, one a block"
+            )
+        for stage, (width, heads) in enumerate(zip(self.channels, stages, strict=True)):
+            if width % 2 or width <= HEAD_WIDTH * max(heads):
+                raise ConfigError(
+                    f"arch: stage {stage} has {width} channels, which must be even, and more than "
+                    f"its {max(heads)} heads of {HEAD_WIDTH}. Change 'channels' or "
+                    "'attention_heads'."
+                )
+
+
+IFORMER_VARIANTS = {
+    "s": IFormerArch((96, 192, 320, 384), ((1,) * 3, (3,) * 3, (7,) * 4 + (9,) * 5, (11,) * 3)),
+    "b": IFormerArch((96, 192, 384, 512), ((1,) * 4, (3,) * 6, (8,) * 7 + (10,) * 7, (15,) * 6)),
+    "l": IFormerArch((96, 192, 448, 640), ((1,) * 4, (3,) * 6, (10,) * 9 + (12,) * 9, (19,) * 8)),
+}
+
+
+class HighFrequencyMixer(nn.Module):
+    """Doubles its channels: half go through a depthwise conv, and half through a max-pool."""
+
+    def __init__(self, width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.half_width = width // 2
+        self.conv1 = nn.Conv2d(self.half_width, width, 1, bias=False)
+        self.proj1 = depthwise_conv(width, (kernel_size, kernel_size))
+        self.proj2 = nn.Conv2d(self.half_width, width, 1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        for_conv, for_pool = x.split([self.half_width] * 2, dim=1)
+        return (
+            F.gelu(self.proj1(self.conv1(for_conv))),
+            F.gelu(self.proj2(F.max_pool2d(for_pool, 3, stride=1, padding=1))),
+        )
+
+
+class LowFrequencyMixer(nn.Module):
+    """Self-attention over a map pooled by ``stride``, spread back to the map's size."""
+
+    def __init__(self, heads: int, stride: int) -> None:
+        super().__init__()
+        self.heads, self.stride = heads, stride
+        self.qkv = nn.Linear(heads * HEAD_WIDTH, 3 * heads * HEAD_WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        if self.stride > 1:
+            x = F.avg_pool2d(x, self.stride, ceil_mode=True, count_include_pad=False)
+        tokens = self.qkv(x.flatten(2).transpose(1, 2))
+        qkv = tokens.reshape(batch, -1, 3, self.heads, HEAD_WIDTH).permute(2, 0, 3, 1, 4)
+        # The fused kernel never holds the tokens x tokens matrix.
+        mixed = F.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2)
+        mixed = mixed.reshape(batch, x.shape[2], x.shape[3], channels)
+        if self.stride > 1:  # Enlarges and crops at once, so a graph serves odd and even sizes.
+            for axis, length in ((2, width), (1, height)):
+                cells = torch.arange(length, device=x.device) // self.stride
+                mixed = mixed.index_select(axis, cells)
+        return mixed.permute(0, 3, 1, 2)
+
+
+class InceptionMixer(nn.Module):
+    def __init__(self, width: int, heads: int, attention_stride: int, kernel_size: int) -> None:
+        super().__init__()
+        low = heads * HEAD_WIDTH
+        self.shares = [width - low, low]
+        joined = 2 * self.shares[0] + low
+        self.high_mixer = HighFrequencyMixer(self.shares[0], kernel_size)
+        self.low_mixer = LowFrequencyMixer(heads, attention_stride)
+        self.conv_fuse = depthwise_conv(joined, (kernel_size, kernel_size))
+        self.proj = nn.Conv2d(joined, width, 1)
+
+    def branches(self, x: Tensor) -> Tensor:
+        high, low = x.split(self.shares, dim=1)
+        return torch.cat([*self.high_mixer(high), self.low_mixer(low)], dim=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = self.branches(x)
+        return self.proj(joined + self.conv_fuse(joined))
 
 
 class Stem(nn.Module):
@@ -94,7 +206,7 @@ class IFormer(StagedBackbone):
     memory_format = torch.channels_last  # LayerNorm and Linear give it in any case.
 
     # The keys count stages from 1.
-    def _build_trunk(self, norm: NormFactory, drop_path_rates: list[list[float]]) -> None:
+    def _build_stages(self, norm: NormFactory, drop_path_rates: list[list[float]]) -> None:
         widths = self.arch.channels
         self.patch_embed = Stem(self.in_channels, widths[0], norm)
         for i, rates in enumerate(drop_path_rates):
@@ -110,14 +222,14 @@ class IFormer(StagedBackbone):
         return ChannelLayerNorm(self.arch.channels[stage])
 
     @staticmethod
-    def _initialise(module: nn.Module) -> None:
+    def _init_module(module: nn.Module) -> None:
         if isinstance(module, nn.Conv2d | nn.Linear):
             _truncated_normal(module.weight)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    @staticmethod
-    def name_variant(state: Mapping[str, Tensor]) -> str:
+    @classmethod
+    def name_variant(cls, state: Mapping[str, Tensor]) -> str:
         return name_variant(
             state, r"blocks(\d)\.(\d+)\.mlp\.fc2\.bias", IFORMER_VARIANTS, "IFormer"
         )

@@ -1,19 +1,22 @@
 """Small layers that several blocks use."""
 
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from mmengine.registry import MODELS
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
 
-from .norms import NormFactory
-from .recompute import is_compiling
+from ..errors import ConfigError
 
-
-def gelu(x: Tensor) -> Tensor:
-    """PyTorch's CPU kernel is several times slower on a channels-last map than on a flat one."""
-    if not x.is_cpu or is_compiling() or torch.jit.is_tracing() or x.is_contiguous():
-        return F.gelu(x)
-    pixels = x.permute(0, 2, 3, 1)
-    return F.gelu(pixels.reshape(-1)).view(pixels.shape).permute(0, 3, 1, 2)
+is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+NormFactory = Callable[[int], nn.Module]
 
 
 def depthwise_conv(width: int, kernel: tuple[int, int]) -> nn.Conv2d:
@@ -51,7 +54,7 @@ class Downsample(ConvNorm):
         super().__init__(in_channels, out_channels, 3, norm, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return gelu(super().forward(x))
+        return F.gelu(super().forward(x))
 
 
 class DropPath(nn.Module):
@@ -72,3 +75,109 @@ class DropPath(nn.Module):
 
     def extra_repr(self) -> str:
         return f"rate={self.rate:.3f}"
+
+
+class _ScratchStatistics:
+    """Lets the block's BatchNorms update copies of their buffers, which are then dropped.
+
+    A class, since a graph that is kept enters it again in each backward pass.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.block = block
+
+    def __enter__(self) -> None:
+        self.originals = [
+            (norm, name, buffer)
+            for norm in self.block.modules()
+            if isinstance(norm, _BatchNorm) and norm.training
+            for name, buffer in norm.named_buffers()
+        ]
+        for norm, name, buffer in self.originals:
+            setattr(norm, name, buffer.clone())
+
+    def __exit__(self, *exception: object) -> None:
+        for norm, name, buffer in self.originals:
+            setattr(norm, name, buffer)
+
+
+def run_with_recompute(block: nn.Module, x: Tensor) -> Tensor:
+    """Return ``block(x)``, keeping none of its maps. BatchNorms count each batch once."""
+    if is_compiling():  # The compiler applies the update of the statistics once by itself.
+        return checkpoint(block, x, use_reentrant=False)
+    contexts = nullcontext(), _ScratchStatistics(block)
+    return checkpoint(block, x, use_reentrant=False, context_fn=lambda: contexts)
+
+
+class GroupNorm(nn.GroupNorm):
+    """GroupNorm with ``gcd(num_groups, width)`` groups, as 32 divides few of our widths."""
+
+    def __init__(
+        self, width: int, num_groups: int = 32, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        super().__init__(math.gcd(num_groups, width), width, eps, affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # nn.GroupNorm refuses a group of one value, which a 1x1 map gives.
+        return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class ChannelLayerNorm(nn.LayerNorm):
+    """LayerNorm over the channels of an NCHW map."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+_NORMS: dict[str, Callable[..., nn.Module]] = {
+    "BN": nn.BatchNorm2d,
+    "BN2d": nn.BatchNorm2d,
+    "SyncBN": nn.SyncBatchNorm,
+    "GN": GroupNorm,
+}
+
+
+def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
+    """Return a function from a width to a new norm layer.
+
+    Args:
+        norm_cfg: ``type`` (BN, SyncBN or GN), optionally ``requires_grad``, and that layer's own
+            arguments. None is BN.
+    """
+    if norm_cfg is not None and not isinstance(norm_cfg, Mapping):
+        raise ConfigError(f"norm_cfg must be a dict such as dict(type='BN'), not {norm_cfg!r}.")
+    options = {"type": "BN"} if norm_cfg is None else dict(norm_cfg)
+    kind = options.pop("type", None)
+    trainable = bool(options.pop("requires_grad", True))
+    if kind not in _NORMS:
+        raise ConfigError(f"norm_cfg has type {kind!r}. Use 'BN', 'SyncBN' or 'GN'.")
+    layer = _NORMS[kind]
+    accepted = list(inspect.signature(layer).parameters)[1:]
+    if unknown := sorted(set(options) - set(accepted)):
+        raise ConfigError(
+            f"norm_cfg of type {kind!r} has no option {unknown}. It takes {accepted}."
+        )
+    return lambda width: layer(width, **options).requires_grad_(trainable)
+
+
+def is_single_value_norm_error(error: ValueError) -> bool:
+    """Whether a BatchNorm raised it because it was to train on one value per channel."""
+    return str(error).startswith("Expected more than 1 value per channel")
+
+
+@MODELS.register_module()
+class PooledLayerNorm(nn.Module):
+    """The last map's mean, then LayerNorm, as in SCFormer. ``norm_first`` is iFormer's order."""
+
+    def __init__(self, in_channels: int, norm_first: bool = False, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(in_channels, eps)
+        self.norm_first = norm_first
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor]:
+        if self.norm_first:
+            return (self.norm(maps[-1].permute(0, 2, 3, 1)).mean((1, 2)),)
+        return (self.norm(maps[-1].mean((2, 3))),)

@@ -1,58 +1,62 @@
-"""The ``mmscformer`` command. Each subcommand is a module with ``add_arguments`` and ``run``.
+"""The ``mmscformer`` command.
 
-``run`` imports what it calls, so that ``--help`` and the other commands need none of its packages.
+Each subcommand has two functions: one adds its arguments, and one runs it. The second imports what
+it calls, so that ``--help`` and the other commands do not need those packages.
 """
 
 import argparse
 import os
+import re
 import signal
 import sys
-from collections.abc import Sequence
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from ..errors import UserError
-from ..extras import missing_packages_explained
+from ..extras import explain_missing_packages
 from ..version import __version__
-from . import (
-    analyze,
-    arguments,
-    benchmark,
-    check_data,
-    demo,
-    download,
-    env,
-    export,
-    init,
-    predict,
-    report,
-    robustness,
-    swap,
-    table,
-    test,
-    train,
-    warm_start,
-)
+from . import arguments, configs, environment, experiments, inference, training
 from .launch import launch, process_count
-from .mistakes import blame_options
-from .process import command_process
 
 _COMMANDS = {
-    "init": init,
-    "swap": swap,
-    "check-data": check_data,
-    "warm-start": warm_start,
-    "download": download,
-    "train": train,
-    "test": test,
-    "report": report,
-    "predict": predict,
-    "export": export,
-    "benchmark": benchmark,
-    "robustness": robustness,
-    "table": table,
-    "analyze": analyze,
-    "demo": demo,
-    "env": env,
+    "init": (configs.add_init_arguments, configs.run_init_command),
+    "swap": (configs.add_swap_arguments, configs.run_swap_command),
+    "check-data": (configs.add_check_data_arguments, configs.run_check_data_command),
+    "warm-start": (training.add_warm_start_arguments, training.run_warm_start_command),
+    "download": (training.add_download_arguments, training.run_download_command),
+    "train": (training.add_train_arguments, training.run_train_command),
+    "test": (training.add_test_arguments, training.run_test_command),
+    "report": (training.add_report_arguments, training.run_report_command),
+    "predict": (inference.add_predict_arguments, inference.run_predict_command),
+    "export": (inference.add_export_arguments, inference.run_export_command),
+    "benchmark": (experiments.add_benchmark_arguments, experiments.run_benchmark_command),
+    "robustness": (experiments.add_robustness_arguments, experiments.run_robustness_command),
+    "table": (experiments.add_table_arguments, experiments.run_table_command),
+    "analyze": (experiments.add_analyze_arguments, experiments.run_analyze_command),
+    "demo": (environment.add_demo_arguments, environment.run_demo_command),
+    "env": (environment.add_env_arguments, environment.run_env_command),
 }
+
+# The stock stack's warnings about itself, on which a user cannot act.
+_STACK_NOISE = (
+    "pkg_resources is deprecated",
+    "`reduce_zero_label` will be deprecated",
+    "``build_loss`` would be deprecated",
+    "Default ``avg_non_ignore`` is False",
+    "The draw is False",
+    "`torch.cuda.amp.",
+    "`torch.jit.",
+    "torch.meshgrid: in an upcoming release",
+    "Failed to add <class 'mmengine.visualization",
+    "Converting a tensor with requires_grad=True to a scalar",
+    "DeprecationWarning: .* is deprecated",
+    "In MMCV v1.4.4",
+    "Setting (OMP|MKL)_NUM_THREADS",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -61,10 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
+    for name, (add_arguments, run) in _COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=run.__doc__, description=run.__doc__))
     return parser
 
 
@@ -74,10 +76,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     arguments.expand_homes(args)
     try:
-        with command_process(), missing_packages_explained():
+        with command_process(), explain_missing_packages():
             if (processes := process_count(args)) > 1:
                 return launch(processes, argv)
-            return _COMMANDS[args.command].run(args) or 0
+            _, run = _COMMANDS[args.command]
+            return run(args) or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
@@ -91,3 +94,56 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def command_process() -> Iterator[None]:
+    # Huge pages for large CPU tensors: see docs/speed.md. PyTorch reads it at the first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # By default OpenMP's idle threads spin 30 times as long, which slows a shared machine.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    for message in _STACK_NOISE:
+        warnings.filterwarnings("ignore", message)
+    # Not after an error: NCCL would wait for ranks that are waiting for this one.
+    try:
+        yield
+    except SystemExit:
+        _leave_process_group()
+        raise
+    _leave_process_group()
+
+
+def _leave_process_group() -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def blame_options(error: Exception, options: Sequence[str]) -> str | None:
+    """mmengine and the toolboxes check few values, and fail only where they use one.
+
+    Gives None unless the error, or the lines that raised it, mention an option's key or value.
+    """
+    lines = traceback.format_exception(error)
+    words = set(re.findall(r"\w+", "".join(lines[-3:])))
+
+    def is_mentioned(option: str) -> bool:
+        key, _, value = option.partition("=")
+        name = key.rpartition(".")[2]
+        return (name != "type" and name in words) or (value.isidentifier() and value in words)
+
+    suspects = list(filter(is_mentioned, options))
+    if not suspects:
+        return None
+    with tempfile.NamedTemporaryFile(prefix="mmscformer_", suffix=".txt", delete=False) as file:
+        file.write("".join(lines).encode(errors="backslashreplace"))
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    # A data worker's error has that one's traceback above its message.
+    text = str(error).strip().split("\n")[-1 if "DataLoader worker" in str(error) else 0]
+    named = " or ".join(suspects)
+    return (
+        f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: "
+        f"{text or place.line}\nThe likely cause is --cfg-options {named}. "
+        f"Check that value, and those that must fit it. The traceback is in {file.name}."
+    )

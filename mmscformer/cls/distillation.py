@@ -9,8 +9,8 @@ from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from ..errors import ConfigError
-from ..loading.from_config import normalisation_of
-from ..loading.from_timm import Teacher
+from ..inference.load_model import normalisation_of
+from ..inference.load_timm import Teacher
 
 
 @MODELS.register_module()

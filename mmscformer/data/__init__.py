@@ -1,1 +1,1 @@
-"""What every task needs to read a user's files: pictures, problem reports, drawing."""
+"""What every task needs to read and draw a dataset. Importing this package imports no torch."""

@@ -1,4 +1,4 @@
-"""How 16-bit pictures, which often use only part of their range, become 8-bit ones."""
+"""How 16-bit images, which often use only part of their range, become 8-bit ones."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,18 +6,18 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from .findings import Fault, Faulty, Severity
+from .validation import BadSample, Issue, Severity
 
 WHITE_16_BIT = 65535
-TOO_BRIGHT = Fault(
+TOO_BRIGHT = Issue(
     Severity.RECORD,
-    "16-bit pictures that are brighter than the data set's `white`, and would lose their detail",
-    "Rescale them to the training pictures' range, or give their data set a higher `white`.",
+    "16-bit images that are brighter than the dataset's `white`, and would lose their detail",
+    "Rescale them to the training images' range, or give their dataset a higher `white`.",
 )
-NEARLY_BLACK = Fault(
+NEARLY_BLACK = Issue(
     Severity.NOTE,
-    "16-bit pictures that use a sixteenth of the range or less, and so are nearly black",
-    "If they have fewer bits than the others, rescale them, or give their data set a lower "
+    "16-bit images that use a sixteenth of the range or less, and so are nearly black",
+    "If they have fewer bits than the others, rescale them, or give their dataset a lower "
     "`white`, such as 4095 for 12 bits.",
 )
 _SENSOR_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
@@ -29,7 +29,7 @@ class Levels(NamedTuple):
 
 
 def levels_of(pixels: np.ndarray) -> Levels | None:
-    """None for an 8-bit picture."""
+    """None for an 8-bit image."""
     if pixels.dtype == np.uint8:
         return None
     step = max(1, int(pixels.size**0.5) // 512)
@@ -44,7 +44,7 @@ def white_for(levels: Iterable[Levels | None]) -> int | None:
 
 def refuse_too_bright(levels: Levels | None, white: int) -> None:
     if levels and levels.bright > white:
-        raise Faulty(TOO_BRIGHT, f"up to {levels.top}, with white={white}")
+        raise BadSample(TOO_BRIGHT, f"up to {levels.top}, with white={white}")
 
 
 def is_nearly_black(levels: Levels | None, white: int) -> bool:

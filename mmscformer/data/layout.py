@@ -1,25 +1,41 @@
-"""The files of a data set as it was downloaded, and which split each belongs to."""
+"""Finds the files of a dataset, their splits, and the inputs of a command."""
 
+import glob
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from .findings import Fault, Faulty, Severity
-from .pictures import PICTURE_SUFFIXES
+from ..text import normalize_name
+from .images import IMAGE_SUFFIXES, find_images
+from .validation import BadSample, Issue, IssueLog, Severity
 
-NOT_TEXT = Fault(Severity.RECORD, "label files that are not UTF-8 text", "Save them as UTF-8.")
-UNREADABLE_LABELS = Fault(Severity.RECORD, "label files that cannot be read", "Restore them.")
-
+NOT_TEXT = Issue(Severity.RECORD, "label files that are not UTF-8 text", "Save them as UTF-8.")
+UNREADABLE_LABELS = Issue(Severity.RECORD, "label files that cannot be read", "Restore them.")
 _SPLIT_BY_WORD = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _NOT_DATA = ("__MACOSX", "work_dirs")
+NO_FOLDER = Issue(Severity.FATAL, "there is no such folder", "Check the path.")
+NO_CLASSES = Issue(
+    Severity.FATAL,
+    "there are no class folders with images",
+    "Sort the images into one folder a class.",
+)
+LOOSE = Issue(Severity.RECORD, "images outside any class folder", "Move each into its class.")
+UNKNOWN_CLASS = Issue(
+    Severity.FATAL,
+    "folders that are not among the classes",
+    "Name each folder exactly as its class is named, or remove it.",
+)
+VIDEO_SUFFIXES = frozenset(
+    [".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"]
+)
 
 
 def folded(name: str) -> str:
@@ -49,14 +65,11 @@ def base_of(name: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise Faulty(NOT_TEXT, f"at byte {error.start}") from error
+        raise BadSample(NOT_TEXT, f"at byte {error.start}") from error
     except OSError as error:
-        raise Faulty(UNREADABLE_LABELS, error.strerror or "") from error
-    if "\0" in text:
-        raise Faulty(NOT_TEXT, "it holds zero bytes")
-    return text
+        raise BadSample(UNREADABLE_LABELS, error.strerror or "") from error
 
 
 class Tree:
@@ -84,16 +97,16 @@ class Tree:
         return sorted(name for suffix in suffixes for name in self._by_suffix.get(suffix, ()))
 
     @cached_property
-    def pictures(self) -> list[str]:
-        return self.ending_in(*PICTURE_SUFFIXES)
+    def images(self) -> list[str]:
+        return self.ending_in(*IMAGE_SUFFIXES)
 
     @cached_property
-    def pictures_by_name(self) -> dict[str, list[str]]:
+    def images_by_name(self) -> dict[str, list[str]]:
         """By their folded names, with and without the suffix."""
         index = defaultdict(list)
-        for picture in self.pictures:
-            index[name := folded(base_of(picture))].append(picture)
-            index[stem_and_suffix(name)[0]].append(picture)
+        for image in self.images:
+            index[name := folded(base_of(image))].append(image)
+            index[stem_and_suffix(name)[0]].append(image)
         return dict(index)
 
 
@@ -116,3 +129,111 @@ def validation_split(splits: Iterable[str]) -> tuple[str | None, list[str]]:
         "There is no validation split, so the test split picks the best checkpoint. Its score is "
         "then a little high."
     ]
+
+
+def _is_visible(path: Path) -> bool:
+    return not path.name.startswith(".") and path.name != "__MACOSX"
+
+
+def folder_names(root: Path) -> list[str]:
+    """The classes under ``root``, sorted as torchvision and mmpretrain sort them."""
+    if not root.is_dir():
+        return []
+    return sorted(path.name for path in root.iterdir() if path.is_dir() and _is_visible(path))
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """Each split's folder of class folders. Without a training split, ``root`` is that."""
+    names = folder_names(root)
+    if len(names) == 1 and folder_names(root / names[0]) and not split_of(names[0]):
+        return split_folders(root / names[0])  # As an archive unpacks.
+    splits = {split: root / n for n in names if (split := split_of(n)) and folder_names(root / n)}
+    return splits if "train" in splits else {"train": root}
+
+
+def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> list[tuple[str, int]]:
+    """Each image and its label, which goes by the folder's name: a split may lack classes."""
+    if not root.is_dir():
+        issues.add(NO_FOLDER)
+        return []
+    label_of = {normalize_name(name): label for label, name in enumerate(classes)}
+    samples = []
+    for name in folder_names(root):
+        paths = find_images(root / name)
+        if (label := label_of.get(normalize_name(name))) is not None:
+            samples += [(str(path), label) for path in paths]
+        elif paths:
+            issues.add(UNKNOWN_CLASS, repr(name))
+    if not samples and not issues.count(UNKNOWN_CLASS):
+        issues.add(NO_CLASSES)
+        return []
+    for path in sorted(root.iterdir()):
+        if path.suffix.lower() in IMAGE_SUFFIXES and _is_visible(path) and path.is_file():
+            issues.add(LOOSE, path.name)
+    return samples
+
+
+def find_inputs(
+    inputs: Iterable[str | os.PathLike[str]],
+    excluded: Iterable[Path] = (),
+    suffixes: Collection[str] = IMAGE_SUFFIXES,
+) -> tuple[dict[Path, Path], list[str]]:
+    """Return each image with its path below the inputs' common folder, and the inputs with none.
+
+    Folders and globs do not reach into ``excluded``; a file that is named outright is always taken.
+    """
+    images: dict[Path, None] = {}
+    roots, empty = [], []
+    excluded = [folder.resolve() for folder in excluded]
+    for given in (os.fspath(each) for each in inputs):
+        path = Path(os.path.normpath(Path(given).absolute()))
+        if path.is_file():
+            root, found = path.parent, [path]
+        else:
+            root, found = (
+                (path, find_images(path, suffixes)) if path.is_dir() else _expand(path, suffixes)
+            )
+            found = [
+                each for each in found if not any(map(each.resolve().is_relative_to, excluded))
+            ]
+        if found:
+            roots.append(root)
+            images.update(dict.fromkeys(found))
+        else:
+            empty.append(given)
+    base = os.path.commonpath(roots) if roots else ""
+    return {path: path.relative_to(base) for path in images}, empty
+
+
+def _expand(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
+    root = next(parent for parent in pattern.parents if parent.is_dir())
+    below = pattern.relative_to(root)
+    if below.suffix.lower() in suffixes:  # So that *.jpg finds .JPG too.
+        either = "".join(f"[{c.lower()}{c.upper()}]" for c in below.suffix[1:])
+        below = below.with_suffix(f".{either}")
+    found = []
+    for match in sorted(glob.glob(str(below), root_dir=root, recursive=True)):  # noqa: PTH207
+        path = root / match
+        if path.is_dir():
+            found += find_images(path, suffixes)
+        elif path.suffix.lower() in suffixes:
+            found.append(path)
+    return root, found
+
+
+def output_stems(names: Iterable[Path]) -> list[str]:
+    """Each name less its extension, or with it where that would collide, in any letter case."""
+    names = list(names)
+    stems = [name.with_suffix("").as_posix() for name in names]
+    uses = Counter(stem.casefold() for stem in stems)
+    taken: set[str] = set()
+    unique = []
+    for name, stem in zip(names, stems, strict=True):
+        wanted = stem if uses[stem.casefold()] == 1 else name.as_posix()
+        candidate, number = wanted, 1
+        while candidate.casefold() in taken:
+            number += 1
+            candidate = f"{wanted}_{number}"
+        taken.add(candidate.casefold())
+        unique.append(candidate)
+    return unique

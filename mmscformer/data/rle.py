@@ -1,6 +1,6 @@
 """COCO's run-length masks."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -21,13 +21,9 @@ def encode(mask: np.ndarray) -> Rle:
     return {"size": list(mask.shape), "counts": counts.decode()}
 
 
-def with_text_counts(mask: Rle) -> Rle:
-    """pycocotools gives bytes."""
-    counts = mask["counts"]
-    return {
-        "size": mask["size"],
-        "counts": counts.decode() if isinstance(counts, bytes) else counts,
-    }
+def from_pycocotools(mask: Any) -> Rle:
+    """pycocotools returns the counts as bytes, which JSON cannot hold."""
+    return {"size": mask["size"], "counts": mask["counts"].decode()}
 
 
 def run_lengths(text: str) -> np.ndarray:
@@ -48,7 +44,7 @@ def run_lengths(text: str) -> np.ndarray:
 
 def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
     """The rows and columns that bound a mask, and its pixels there. No others are made."""
-    height, runs = mask["size"][0], run_lengths(with_text_counts(mask)["counts"])
+    height, runs = mask["size"][0], run_lengths(mask["counts"])
     runs = runs[: len(runs) // 2 * 2]  # Without any zeros at the end.
     if not runs[1::2].any():
         return (slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool)
@@ -73,8 +69,8 @@ def encode_window(pixels: np.ndarray, top: int, left: int, size: tuple[int, int]
     places = places[(counts == 1) & (places < height * width)]
     runs = np.diff(places, prepend=0, append=height * width).tolist()
     whole = {"size": [height, width], "counts": runs}
-    return with_text_counts(require("pycocotools.mask").frPyObjects(whole, height, width))
+    return from_pycocotools(require("pycocotools.mask").frPyObjects(whole, height, width))
 
 
 def union(masks: list[Rle]) -> Rle:
-    return with_text_counts(require("pycocotools.mask").merge(masks))
+    return from_pycocotools(require("pycocotools.mask").merge(masks))

@@ -1,18 +1,20 @@
-"""The pipeline step that loads a picture, and the swap that puts our steps into a pipeline."""
+"""Pipeline steps that the tasks share."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import cv2
 import numpy as np
 from mmengine.registry import TRANSFORMS
 
-from .findings import faults_as_errors
-from .pictures import WHITE_16_BIT, read_picture
+from .bit_depth import WHITE_16_BIT
+from .images import read_image
+from .validation import raising_data_errors
 
 
 @TRANSFORMS.register_module()
-class LoadPicture:
-    """LoadImageFromFile, reading as the checks and ``predict`` do. See ``read_picture``."""
+class LoadImage:
+    """LoadImageFromFile, reading as the checks and ``predict`` do. See ``read_image``."""
 
     def __init__(
         self, to_float32: bool = False, ignore_exif: bool = False, white: int = WHITE_16_BIT
@@ -20,13 +22,13 @@ class LoadPicture:
         self.to_float32, self.ignore_exif, self.white = to_float32, ignore_exif, white
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        with faults_as_errors(results["img_path"]):
-            picture = read_picture(results["img_path"], self.ignore_exif, self.white)
-        return self.attach(picture, results)
+        with raising_data_errors(results["img_path"]):
+            image = read_image(results["img_path"], self.ignore_exif, self.white)
+        return self.attach(image, results)
 
-    def attach(self, picture: np.ndarray, results: dict[str, Any]) -> dict[str, Any]:
-        results["img"] = picture.astype(np.float32) if self.to_float32 else picture
-        results["img_shape"] = results["ori_shape"] = picture.shape[:2]
+    def attach(self, image: np.ndarray, results: dict[str, Any]) -> dict[str, Any]:
+        results["img"] = image.astype(np.float32) if self.to_float32 else image
+        results["img_shape"] = results["ori_shape"] = image.shape[:2]
         return results
 
 
@@ -58,6 +60,15 @@ def replace_steps(
     return pipeline
 
 
-def with_our_loader(pipeline: Any, ignore_exif: bool, white: int) -> Any:
-    loader = dict(type="LoadPicture", ignore_exif=ignore_exif, white=white)
+def replace_image_loader(pipeline: Any, ignore_exif: bool, white: int) -> Any:
+    loader = dict(type="LoadImage", ignore_exif=ignore_exif, white=white)
     return replace_steps(pipeline, "LoadImageFromFile", loader, kept=("to_float32",))
+
+
+def resize_labels(labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The nearest label to each new pixel's centre.
+
+    The toolboxes take the one nearest to its corner, while the image goes by centres. That moves
+    every outline half a pixel down and to the right, which small objects cannot afford.
+    """
+    return cv2.resize(labels, (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)

@@ -1,4 +1,4 @@
-"""mmdet's COCO data set, on our reader."""
+"""mmdet's COCO dataset, on our reader."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,18 +10,20 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS
 from PIL import Image
 
-from ..data.classes import checked_classes
-from ..data.findings import raise_errors
-from ..data.holdout import Holdout
-from ..data.pictures import WHITE_16_BIT, read_picture
-from ..data.remembered import checked_once
-from ..data.survey import Survey
-from ..data.transforms import replace_steps, with_our_loader
+from ..data.bit_depth import WHITE_16_BIT
+from ..data.classes import check_class_names
+from ..data.images import read_image
+from ..data.predictions import DrawnObject, draw_objects
+from ..data.splits import Holdout
+from ..data.transforms import replace_image_loader, replace_steps
+from ..data.validation import DatasetStats, raise_errors
+from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
-from .formats.coco_pictures import Object, Picture
-from .formats.coco_reader import Coco, CocoSource, no_cycle_collection, read_coco, require_objects
-from .lazy_masks import LoadLazyAnnotations
-from .objects import draw_labelled
+from .formats.images import LabelledImage, Object
+from .formats.reader import Coco, no_cycle_collection, read_coco, require_objects
+from .formats.records import CocoSource
+from .formats.shapes import to_rle
+from .transforms import LoadLazyAnnotations
 
 SOURCE_KEY = "coco_source"
 
@@ -56,7 +58,7 @@ class CheckedCocoDataset(CocoDataset):
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        steps = with_our_loader(pipeline, ignore_exif, white)
+        steps = replace_image_loader(pipeline, ignore_exif, white)
         kept = ("with_bbox", "with_label", "with_mask", "poly2mask", "box_type")
         steps = replace_steps(steps, "LoadAnnotations", {"type": LoadLazyAnnotations}, kept)
         super().__init__(pipeline=steps, lazy_init=True, **kwargs)
@@ -69,7 +71,7 @@ class CheckedCocoDataset(CocoDataset):
         self.source = CocoSource(
             self.ann_file,
             self.data_prefix.get("img", "") if label_format == "coco" else None,
-            checked_classes(self._metainfo.get("classes")),
+            check_class_names(self._metainfo.get("classes")),
             masks=any(isinstance(step, Mapping) and step.get("with_mask") for step in pipeline),
             boxes_from_masks=boxes_from_masks,
             crowd_as_objects=crowd_as_objects,
@@ -99,18 +101,16 @@ class CheckedCocoDataset(CocoDataset):
         return coco
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with checked_once(*self.source.place) as checks:
+        with validation_cache(*self.source.place) as checks:
             coco = self._read()
         self.files_digest = checks.digest
         if self.source.label_format != "coco":  # There is no one file that would show a change.
-            self.files_digest += _digest_of_labels(coco.pictures)
-        raise_errors(coco.findings)
-        coco.findings.log_notes()
+            self.files_digest += _digest_of_labels(coco.images)
+        raise_errors(coco.issues)
+        coco.issues.log_notes()
         self.cat_ids = coco.category_ids
-        self._labelled_ids = {picture.id for picture in coco.pictures if picture.objects}
-        return [
-            _data_info(picture) for picture in coco.pictures if self.test_mode or picture.can_train
-        ]
+        self._labelled_ids = {image.id for image in coco.images if image.objects}
+        return [_data_info(image) for image in coco.images if self.test_mode or image.can_train]
 
     def filter_data(self) -> list[dict[str, Any]]:
         rules = {} if self.test_mode else self.filter_cfg or {}
@@ -121,37 +121,37 @@ class CheckedCocoDataset(CocoDataset):
             and min(info["width"], info["height"]) >= rules.get("min_size", 0)
         ]
 
-    def survey(self) -> Survey:
-        """Read everything, every picture's pixels included, without raising for faults."""
+    def survey(self) -> DatasetStats:
+        """Read everything, every image's pixels included, without raising for faults."""
         coco = self._read(decode=True)
         require_objects(coco)
         counts = np.zeros((3, len(coco.classes)), int)
-        for picture in coco.pictures:
-            counts[0, list({each.label for each in picture.trained_objects})] += 1
-            for each in picture.objects:
+        for image in coco.images:
+            counts[0, list({each.label for each in image.trained_objects})] += 1
+            for each in image.objects:
                 counts[1 + each.is_crowd, each.label] += each.is_crowd or each.is_learnable
-        pictures = [each for each in coco.pictures if self.test_mode or self._trains(each)]
-        return Survey(
-            coco.findings,
-            [picture.path for picture in pictures],
+        images = [each for each in coco.images if self.test_mode or self._trains(each)]
+        return DatasetStats(
+            coco.issues,
+            [image.path for image in images],
             coco.classes,
-            dict(zip(("pictures", "objects", "crowd regions"), counts.tolist(), strict=True)),
-            lambda index: self._draw(pictures[index], coco.classes),
+            dict(zip(("images", "objects", "crowd regions"), counts.tolist(), strict=True)),
+            lambda index: self._draw(images[index], coco.classes),
         )
 
-    def _trains(self, picture: Picture) -> bool:
+    def _trains(self, image: LabelledImage) -> bool:
         skips_empty = (self.filter_cfg or {}).get("filter_empty_gt")
-        return bool(picture.objects) if skips_empty else picture.can_train
+        return bool(image.objects) if skips_empty else image.can_train
 
-    def _draw(self, picture: Picture, classes: Sequence[str]) -> Image.Image:
-        pixels = read_picture(picture.path, self.source.ignore_exif, self.white)
-        return draw_labelled(pixels, picture, classes, self.source.masks)
+    def _draw(self, image: LabelledImage, classes: Sequence[str]) -> Image.Image:
+        pixels = read_image(image.path, self.source.ignore_exif, self.white)
+        return draw_labelled(pixels, image, classes, self.source.masks)
 
 
-def _digest_of_labels(pictures: list[Picture]) -> str:
+def _digest_of_labels(images: list[LabelledImage]) -> str:
     digest = hashlib.sha256()
-    for picture in pictures:
-        digest.update(ascii(picture.objects).encode())
+    for image in images:
+        digest.update(ascii(image.objects).encode())
     return digest.hexdigest()
 
 
@@ -164,13 +164,30 @@ def _instance(found: Object) -> dict[str, Any]:
     return instance if found.mask is None else {**instance, "mask": found.mask}
 
 
-def _data_info(picture: Picture) -> dict[str, Any]:
-    objects, picture.objects = picture.objects + picture.ignored, []  # Freed picture by picture.
+def _data_info(image: LabelledImage) -> dict[str, Any]:
+    objects, image.objects = image.objects + image.ignored, []  # Freed image by image.
     return {
-        "img_path": picture.path,
-        "img_id": picture.id,
+        "img_path": image.path,
+        "img_id": image.id,
         "seg_map_path": None,
-        "height": picture.height,
-        "width": picture.width,
+        "height": image.height,
+        "width": image.width,
         "instances": [_instance(each) for each in objects if each.is_learnable],
     }
+
+
+def draw_labelled(
+    pixels: np.ndarray, image: LabelledImage, classes: Sequence[str], masks: bool
+) -> Image.Image:
+    regions = [each._replace(label=len(classes), is_crowd=False) for each in image.ignored]
+    objects = [
+        DrawnObject(
+            each.label,
+            each.corners,
+            to_rle(each.mask, image.width, image.height) if each.mask and masks else None,
+            "(ignored)" if each.is_crowd else "",
+        )
+        for each in image.objects + regions
+    ]
+    names = [*classes, "(ignored)"] if regions else classes
+    return draw_objects(pixels, names, objects, always_boxes=True)

@@ -1,7 +1,7 @@
 """Our Runner, its loops and hooks. Importing this registers them."""
 
-from ..config.reading import load_config
-from ..process.signals import TrainingStopped
+from ..signals import TrainingStopped
+from .config import load_config
 from .runner import MMSCFormerRunner
 
 __all__ = ["MMSCFormerRunner", "TrainingStopped", "load_config"]

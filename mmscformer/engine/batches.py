@@ -1,20 +1,57 @@
-"""Training batches that can start at any step without loading the ones before it."""
+"""Training batches: seeded by step, resumable at any step, and accumulated."""
 
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sized
+from enum import IntEnum
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+import torch
 from mmengine.dist import get_rank, get_world_size
+from mmengine.model import BaseModel
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 from torch.utils.data import DataLoader, Dataset
 
-from ..errors import DataError
-from ..process.signals import shielded, stop_signals_deferred
-from .seeding import Purpose, reseed
+from ..errors import ConfigError, DataError
+from ..signals import ignoring_stop_signals, stop_signals_deferred
+from .runner_utils import (
+    bare_model,
+    batch_size_of,
+    begin_update,
+    recipe_batch,
+    replace_train_loader,
+)
 
 Indices = list[Any]
 Batch = Any  # Whatever the loader's collate_fn gives.
 LoaderSource = DataLoader | dict[str, Any]
+UNSUITED = (
+    "--accumulate needs an epoch or iteration loop of mmengine's or ours, and no "
+    "optim_wrapper.accumulative_counts. Remove one or the other."
+)
+
+
+class Purpose(IntEnum):
+    """Keeps the streams apart. The values are part of the checkpoint format."""
+
+    SAMPLER = 0
+    BATCH = 1
+    STEP = 2
+
+
+def reseed(seed: int, purpose: Purpose, rank: int, step: int, piece: int = 0) -> None:
+    """Seed Python's, NumPy's and PyTorch's global generators."""
+    place = [seed, int(purpose), rank, step, *([piece] if piece else [])]
+    words = np.random.SeedSequence(place).generate_state(6)
+    python_seed, _, torch_seed = words.view(np.uint64).tolist()
+    random.seed(python_seed)
+    np.random.seed(words[2:4])
+    torch.default_generator.manual_seed(torch_seed)
+    if purpose is Purpose.STEP and torch.cuda.is_initialized():
+        torch.cuda.manual_seed(torch_seed)
 
 
 class _Piece(NamedTuple):
@@ -74,10 +111,6 @@ def epoch_indices(loader: DataLoader, epoch: int) -> Iterator[Indices]:
         raise too_small_for_a_batch(loader)
 
 
-def batch_size_of(loader: DataLoader) -> int:
-    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
-
-
 def too_small_for_a_batch(loader: DataLoader) -> DataError:
     return DataError(
         f"The training set has {len(cast(Sized, loader.dataset))} samples, fewer than the total "
@@ -106,9 +139,73 @@ def load_batches(
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
-        worker_init_fn=shielded(loader.worker_init_fn),
+        worker_init_fn=ignoring_stop_signals(loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=loader.prefetch_factor,
     )
     with stop_signals_deferred():
         return _whole_steps(iter(feed))
+
+
+def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:
+    """The loader for one process's share of an update, and the micro-batches in that share."""
+    requested = runner.cfg.get("accumulate")
+    total = _default_total_batch(runner, loader) if requested is None else None
+    if total is None and requested in (None, 1):
+        return loader, 1
+    if not isinstance(loader, dict) or _uses_stock_accumulation(runner):
+        raise ConfigError(UNSUITED)
+    size = loader.get("batch_size", 1)
+    if requested == "auto" and (total := recipe_batch(runner)) is None:
+        raise ConfigError(
+            "accumulate='auto' needs the recipe's total batch, and the config has no "
+            "auto_scale_lr.base_batch_size. Set that, or give a number."
+        )
+    if total is not None:
+        share = max(1, round(total / runner.world_size))  # As near as the processes divide it.
+    elif type(requested) is int and requested > 0:
+        share = size * requested
+    else:
+        raise ConfigError(f"accumulate must be 'auto' or a positive integer, not {requested!r}.")
+    replace_train_loader(runner, resized := {**loader, "batch_size": share})
+    needs_whole_batch = getattr(bare_model(runner), "needs_whole_batch", False)
+    return resized, 1 if needs_whole_batch else math.ceil(share / size)
+
+
+def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
+    """The total batch to reach unasked, or None where the user has chosen a batch of their own.
+
+    A recipe's config repeats its batch size as ``default_batch_size``, which shows a change.
+    """
+    is_default = (
+        isinstance(loader, dict)
+        and loader.get("batch_size", 1) == runner.cfg.get("default_batch_size")
+        and not (runner.auto_scale_lr or {}).get("enable")
+        and not _uses_stock_accumulation(runner)
+    )
+    if not is_default:
+        return None
+    start = getattr(runner, "start", None)  # mmengine's Runner has none.
+    return start.total_batch if start and start.resume_from else recipe_batch(runner)
+
+
+def _uses_stock_accumulation(runner: Runner) -> bool:
+    return (runner.cfg.get("optim_wrapper") or {}).get("accumulative_counts", 1) > 1
+
+
+def accumulated_step(
+    model: BaseModel, pieces: list[Batch], wrapper: OptimWrapper
+) -> dict[str, torch.Tensor]:
+    """Make one update from all the pieces, and return the mean of what they log."""
+    begin_update(wrapper, len(pieces))  # An epoch's last update may have fewer pieces.
+    logs: dict[str, list[torch.Tensor]] = {}
+    for piece in pieces:
+        for name, value in model.train_step(piece, optim_wrapper=wrapper).items():
+            logs.setdefault(name, []).append(torch.as_tensor(value).detach().float().mean())
+    begin_update(wrapper, 1)
+    return {name: torch.stack(values).mean() for name, values in logs.items()}
+
+
+def is_between_updates(wrapper: OptimWrapper) -> bool:
+    """Whether mmengine's own accumulation holds gradients, which no checkpoint can."""
+    return not getattr(wrapper, "should_update", lambda: True)()

@@ -1,18 +1,115 @@
-"""Builds a data set, and explains an empty one."""
+"""Finds the datasets in a config, moves their root, and builds them."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS
 
-from ..config.datasets import data_paths, leaf_datasets
-from ..errors import DataError, UserError, some_of
+from ..errors import ConfigError, DataError, UserError
+from ..text import format_list
+
+SPLITS = ("train", "val", "test")
+
+
+def leaf_datasets(node: ConfigDict | None) -> Iterator[ConfigDict]:
+    """The configs of the datasets that read files, under a loader or any wrappers."""
+    if not node:
+        return
+    inner = [node["dataset"]] if "dataset" in node else node.get("datasets")
+    if inner is None:
+        yield node
+    for child in inner or ():
+        yield from leaf_datasets(child)
+
+
+def metric_configs(evaluator: ConfigDict | list[ConfigDict] | None) -> list[ConfigDict]:
+    if isinstance(evaluator, Mapping):
+        return metric_configs(evaluator["metrics"]) if "metrics" in evaluator else [evaluator]
+    return list(evaluator or [])
+
+
+def data_paths(dataset: Mapping[str, Any]) -> list[Path]:
+    """The annotation file and the folders that a dataset's config names."""
+    prefix = dataset.get("data_prefix") or {}
+    names = [
+        dataset.get("ann_file"),
+        *(prefix.values() if isinstance(prefix, Mapping) else [prefix]),
+    ]
+    root = dataset.get("data_root") or ""
+    if dataset.get("backend_args") or "://" in f"{root}{names}":
+        return []
+    return [Path(root, name) for name in names if name and isinstance(name, str)]
+
+
+def dataset_class(dataset: Mapping[str, Any], scope: str | None) -> type | None:
+    with DATASETS.switch_scope_and_registry(scope) as registry:
+        return (
+            registry.get(dataset["type"]) if isinstance(dataset["type"], str) else dataset["type"]
+        )
+
+
+def configured_classes(dataset: Mapping[str, Any], scope: str | None) -> list[str] | None:
+    """The class names that a dataset's config gives or its type has, without reading any file."""
+    built_in = getattr(dataset_class(dataset, scope), "METAINFO", {})
+    classes = {**built_in, **(dataset.get("metainfo") or {})}.get("classes")
+    return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
+
+
+def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
+    """Point every loader and evaluator at ``data_root``, in place of the config's own."""
+    datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]
+    roots = {
+        os.path.normpath(each.get("data_root") or cfg.get("data_root") or "") for each in datasets
+    }
+    if len(roots) != 1 or not all(
+        each.get("data_root") or cfg.get("data_root") for each in datasets
+    ):
+        raise ConfigError(
+            "--data-root needs a config whose datasets share one data_root, and this one has "
+            f"{sorted(roots)}. Set each path with --cfg-options instead."
+        )
+    old_root, new_root = Path(roots.pop()).absolute(), Path(data_root).absolute()
+
+    def move(node: ConfigDict, key: str) -> bool:
+        path = Path(os.path.normpath(node[key])).absolute()
+        if path.is_relative_to(old_root):
+            node[key] = str(new_root / path.relative_to(old_root))
+        return path.is_relative_to(old_root)
+
+    for dataset in datasets:
+        prefix = dataset.get("data_prefix")
+        fields = [(dataset, "ann_file"), (dataset, "data_prefix")]
+        fields += [(prefix, key) for key in prefix] if isinstance(prefix, Mapping) else []
+        for node, key in fields:
+            is_path = isinstance(node.get(key), str) and node[key]
+            if is_path and (Path(node[key]).is_absolute() or not dataset.get("data_root")):
+                move(node, key)
+        if dataset.get("data_root"):
+            dataset["data_root"] = str(new_root)
+    for name in ("val_evaluator", "test_evaluator"):
+        for metric in metric_configs(cfg.get(name)):
+            for key in ("ann_file", "seg_prefix"):
+                if metric.get(key) and not move(metric, key):
+                    raise ConfigError(
+                        f"--data-root cannot move {name}.{key}={metric[key]!r}, which is outside "
+                        f"the config's data root {old_root}. Set the paths with --cfg-options."
+                    )
+    cfg.data_root = str(new_root)
+
+
+def is_dataset_of(kind: type, dataset: Mapping[str, Any], scope: str | None) -> bool:
+    """Whether the config builds a ``kind``, under whatever name."""
+    found = dataset_class(dataset, scope)
+    return isinstance(found, type) and issubclass(found, kind)
 
 
 def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
-    """Build a data set, and refuse an empty one, on which mmengine fails obscurely or hangs."""
+    """Build a dataset, and refuse an empty one, on which mmengine fails obscurely or hangs."""
     try:
         dataset = _built(dataset_cfg)
     except ValueError as error:
@@ -22,7 +119,7 @@ def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
     if len(dataset) == 0:
         described = "\n".join(map(_describe, leaf_datasets(dataset_cfg)))
         raise DataError(
-            f"The data set has no samples.\n{described}\nCheck that the folders hold files with "
+            f"The dataset has no samples.\n{described}\nCheck that the folders hold files with "
             "that suffix, and that the classes are spelt as in the annotations."
         )
     return dataset
@@ -49,9 +146,9 @@ def _describe(dataset_cfg: Mapping[str, Any]) -> str:
     except TypeError:  # It is no BaseDataset.
         return lines[0]
     if suffix := getattr(dataset, "img_suffix", None):
-        lines.append(f"  picture suffix: {suffix}")
+        lines.append(f"  image suffix: {suffix}")
     if classes := dataset.metainfo.get("classes"):
-        lines.append(f"  classes: {some_of(map(repr, classes), 10)}")
+        lines.append(f"  classes: {format_list(map(repr, classes), 10)}")
     if dataset_cfg.get("filter_cfg"):
         lines.append(f"  filter: {dict(dataset_cfg['filter_cfg'])}")
     return "\n".join(lines)

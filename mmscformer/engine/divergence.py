@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..errors import DivergenceError, some_of
-from ..weights.state import non_finite
+from ..checkpoint.state import non_finite
+from ..errors import DivergenceError
+from ..text import format_list
 from .distributed import largest_over_ranks
 
 # The fp16 scaler skips a bad step and halves its scale. This many in a row is no passing overflow.
@@ -40,5 +41,5 @@ def check_weights(model: nn.Module, step: int) -> None:
     """Raise DivergenceError if any rank has a weight or statistic that is not finite."""
     keys = non_finite(model.state_dict())
     if largest_over_ranks(len(keys))[0]:
-        where = some_of(keys) if keys else "another process"
+        where = format_list(keys) if keys else "another process"
         raise divergence(f"there are non-finite weights in {where}", step)

@@ -1,12 +1,19 @@
-"""Keeps a run's console short, and its user informed of its progress."""
+"""What a training run logs: a summary before its first step, then its progress."""
 
 import logging
+import math
 import time
 from typing import Any
 
-from mmengine.hooks import LoggerHook
+import torch
+from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+from ..backbones import backbones_in
+from ..checkpoint.starter import STARTER
+from .device import device_kind
+from .runner_utils import batches_per_update
 
 _SILENCE_SECONDS, _TIMED_STEPS = 30, 50
 _FILE_ONLY = (
@@ -15,6 +22,94 @@ _FILE_ONLY = (
     "Hooks will be executed",
     "\n" + "-" * 60 + "\nSystem environment",
 )
+
+
+def log_summary(runner: Runner, is_resumed: bool) -> None:
+    _log_devices(runner)
+    _log_batch(runner, is_resumed)
+    if not is_resumed:
+        _log_weights(runner)
+    _warn_of_stale_ema(runner)
+
+
+def _log_devices(runner: Runner) -> None:
+    processes, kind = runner.world_size, device_kind()
+    if kind == "cuda":
+        devices = f"{processes} x {torch.cuda.get_device_name()}"
+    elif kind == "cpu":
+        devices = f"the CPU ({processes} process(es) x {torch.get_num_threads()} thread(s))"
+    else:
+        devices = f"{processes} x {kind}"
+    length = f"{runner.max_iters:,} steps"
+    if isinstance(runner.train_loop, EpochBasedTrainLoop):
+        length = f"{runner.max_epochs} epoch(s), {length}"
+    images = len(runner.train_dataloader.dataset)
+    runner.logger.info(f"Training on {devices}: {images:,} images, {length}.")
+    is_chosen = ":" in (runner.run_device or "")
+    if kind == "cuda" and not is_chosen and processes < (visible := torch.cuda.device_count()):
+        runner.logger.warning(
+            f"{visible - processes} of the {visible} visible GPUs will stand idle. To use them, "
+            "give `mmscformer train` the flag --gpus all."
+        )
+
+
+def _log_batch(runner: Runner, is_resumed: bool) -> None:
+    logger, total, recipe = runner.logger, runner.total_batch, runner.recipe_batch
+    per_process = math.ceil(total / runner.world_size / runner.accumulate)
+    message = (
+        f"Total batch: {total} ({runner.world_size} process(es) x {per_process} images x "
+        f"{runner.accumulate} accumulated)."
+    )
+    if recipe is None or total == recipe:
+        logger.info(message + (f" The recipe's is {recipe}." if recipe else ""))
+    elif runner.auto_scale_lr.get("enable"):
+        logger.info(f"{message} The recipe's is {recipe}; the learning rate is scaled to match.")
+    elif is_resumed:
+        logger.info(f"{message} The recipe's is {recipe}, but a resumed run keeps its own.")
+    elif total == runner.world_size * max(1, round(recipe / runner.world_size)):
+        logger.info(f"{message} No nearer to the recipe's {recipe} divides among the processes.")
+    else:
+        can_accumulate = not getattr(runner.bare_model, "needs_whole_batch", False)
+        remedy = "--accumulate auto" if can_accumulate else "The config's own batch size"
+        logger.warning(
+            f"{message} The recipe's is {recipe}, and its learning rate assumes that. "
+            f"{remedy} restores it; --auto-scale-lr scales the learning rate instead."
+        )
+    if batches_per_update(runner.optim_wrapper) > 1:
+        logger.warning(
+            "optim_wrapper.accumulative_counts divides the number of updates, as lengths and "
+            "schedules still count single batches. --accumulate keeps the recipe unchanged."
+        )
+
+
+def _log_weights(runner: Runner) -> None:
+    source = (runner.run_record["initial_weights"] or {}).get("source")
+    backbones = backbones_in(runner.model)
+    if not all(backbone.has_loaded_weights for backbone in backbones):
+        if not runner.cfg.get("pretraining"):
+            runner.logger.warning(
+                "Training from scratch: the backbone has random weights. The paper's figures "
+                "assume ImageNet pre-training, so expect much lower accuracy."
+            )
+    elif source == STARTER and runner.recipe_batch:  # A published recipe, not one of init's.
+        arch = runner.run_record["arch"]
+        runner.logger.info(
+            "Weights: the starter weights. The paper's figures need ImageNet weights, which "
+            f"`mmscformer train scformer_{arch['name']}_300e_in1k` makes, for --pretrained."
+        )
+    elif source:
+        runner.logger.info(f"Weights: {'the starter weights' if source == STARTER else source}.")
+
+
+def _warn_of_stale_ema(runner: Runner) -> None:
+    for hook in runner.hooks:
+        momentum = hook.ema_cfg.get("momentum", 2e-4) if isinstance(hook, EMAHook) else 1
+        if (stale := (1 - momentum) ** runner.max_iters) > 0.01:
+            runner.logger.warning(
+                f"After this run's {runner.max_iters} steps, the averaged weights, which are the "
+                f"ones scored and saved, will still be {stale:.0%} the initial ones. Raise the "
+                f"EMAHook's momentum to about {min(0.5, 20 / runner.max_iters):.2g}."
+            )
 
 
 def shorten_console(logger: logging.Logger) -> None:

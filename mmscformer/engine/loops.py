@@ -16,21 +16,29 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..backbones.norms import is_from_one_value_norm
+from ..backbones.layers import is_single_value_norm_error
+from ..checkpoint.reading import meta_of
+from ..checkpoint.records import Meta
 from ..errors import ConfigError, DataError, UserError
-from ..process.signals import StopRequest, TrainingStopped
-from ..weights.reading import meta_of
-from ..weights.records import Meta
+from ..signals import StopRequest, TrainingStopped
 from . import divergence
-from .accumulation import accumulated_step, is_between_updates, with_accumulation
-from .batches import Batch, Indices, LoaderSource, endless_indices, epoch_indices, load_batches
-from .checkpoint_hook import checkpoint_hook_of
-from .distributed import largest_over_ranks
-from .mmengine_private import set_position
-from .parts import bare_model
-from .resuming import restore_position
-from .seeding import Purpose, reseed
-from .side_channel import exit_if_a_rank_fails
+from .batches import (
+    Batch,
+    Indices,
+    LoaderSource,
+    Purpose,
+    accumulated_step,
+    endless_indices,
+    epoch_indices,
+    is_between_updates,
+    load_batches,
+    reseed,
+    with_accumulation,
+)
+from .checkpointing import checkpoint_hook_of
+from .distributed import exit_if_a_rank_fails, largest_over_ranks
+from .resume import restore_position
+from .runner_utils import bare_model, set_position
 
 _BAD_DATA = 255  # Among the ranks it stands in for a signal's number, and outranks any.
 
@@ -151,7 +159,7 @@ class SafeLoop:
                 return accumulated_step(model, pieces, wrapper)
             return model.train_step(pieces[0], optim_wrapper=wrapper)
         except ValueError as error:
-            if not is_from_one_value_norm(error):
+            if not is_single_value_norm_error(error):
                 raise
             raise ConfigError(
                 "A BatchNorm got one value a channel to train on, as UperNet's pooled branch does "
@@ -284,7 +292,7 @@ class ResumableIterLoop(SafeLoop, IterBasedTrainLoop):
 
 
 class _Idle(list[Batch]):
-    """A loader with a data set and no batches."""
+    """A loader with a dataset and no batches."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset

@@ -11,11 +11,11 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
-from ..files import write_json
-from ..weights.checkpoint import run_of
-from ..weights.records import InitialWeights, Meta, RunRecord
-from ..weights.whole_model import arch_of
-from .checkpoint_format import to_plain
+from ..checkpoint.loading import arch_of
+from ..checkpoint.reading import run_of
+from ..checkpoint.records import InitialWeights, Meta, RunRecord
+from ..fileio import write_json
+from .checkpointing import to_plain
 from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
@@ -94,7 +94,7 @@ def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
 
 
 def _digest(dataset: object) -> str:
-    """Of the annotation files, and of what our readers found in the pictures, wherever they lie."""
+    """Of the annotation files, and of what our readers found in the images, wherever they lie."""
     inner = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
     parts = [_digest(each) for each in inner if each is not None]
     digest = hashlib.sha256(repr([*parts, getattr(dataset, "files_digest", "")]).encode())

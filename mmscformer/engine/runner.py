@@ -1,7 +1,7 @@
 """The Runner that bundled configs name in ``runner_type``."""
 
+import glob
 import os
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,49 +20,54 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..backbones import backbones_in
-from ..backbones.compiling import compile_backbones
-from ..compat.device import check_gpu_works, device_kind, running_on
-from ..config.models import bad_model_explained, check_neck_fits
-from ..config.reading import escape_templates
+from ..checkpoint import transfer
+from ..checkpoint.loading import check_same_classes, state_for_model
+from ..checkpoint.pretrained_init import checked_pretrained_init
+from ..checkpoint.reading import Checkpoint, CheckpointSource, MapLocation
+from ..checkpoint.records import Meta, RunRecord
+from ..checkpoint.state import State, with_keys_revised
 from ..errors import ConfigError
-from ..files import atomic_write, json_that, refuse_foreign, sole_use_of
-from ..optim.adamw import with_our_adamw
-from ..optim.layer_decay import StagedLayerDecay, is_stock_layer_decay
-from ..optim.precision import SafeAmpOptimWrapper
-from ..process.signals import shielded
-from ..weights import Checkpoint, CheckpointSource, transfer
-from ..weights.pretrained_init import checked_pretrained_init
-from ..weights.reading import MapLocation
-from ..weights.records import Meta, RunRecord
-from ..weights.state import State, with_keys_revised
-from ..weights.whole_model import check_same_classes, state_for
-from . import accumulation, distributed, logs, parts, resuming, saving, schedule
-from .batches import LoaderSource, too_small_for_a_batch
-from .checkpoint_folder import set_aside
-from .checkpoint_format import class_names, to_plain
-from .checkpoint_hook import SafeCheckpointHook, checkpoint_hook_of
+from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
+from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
+from ..signals import ignoring_stop_signals
+from .batches import UNSUITED, LoaderSource, Purpose, reseed, too_small_for_a_batch
+from .checkpointing import (
+    SafeCheckpointHook,
+    checkpoint_hook_of,
+    class_names,
+    save_checkpoint,
+    to_plain,
+)
+from .compile import compile_backbones
+from .config import check_neck_fits, escape_templates, explain_build_errors
+from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
+from .device import check_gpu_works, device_kind, use_device
+from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
+from .logs import PacedLoggerHook, log_summary, shorten_console
 from .loops import ResumableEpochLoop, ResumableIterLoop, SafeLoop
-from .mmengine_private import OpenRunner
-from .run_record import RECORD_NAME, begin_record, write_record
-from .seeding import Purpose, reseed
-from .side_channel import all_ranks_here
-from .start import (
+from .resume import (
     Start,
     check_can_resume,
     check_initial_weights,
+    describe_schedule,
     fine_tunes,
     loads_whole_model,
     plan_start,
+    restore_message_hub,
+    restore_position,
+    restore_schedule,
 )
-from .summary import log_summary
+from .run_record import RECORD_NAME, begin_record, write_record
+from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
+from .work_dir import set_aside
 
 # Configs keep mmengine's names, so that any config gains these by naming this Runner.
 REPLACEMENTS = {
     "EpochBasedTrainLoop": ResumableEpochLoop,
     "IterBasedTrainLoop": ResumableIterLoop,
     "CheckpointHook": SafeCheckpointHook,
-    "LoggerHook": logs.PacedLoggerHook,
+    "LoggerHook": PacedLoggerHook,
     "AmpOptimWrapper": SafeAmpOptimWrapper,
 }
 
@@ -101,37 +106,40 @@ class MMSCFormerRunner(OpenRunner):
     _resumed_meta: Meta | None = None
     start: Start | None = None  # Set once training is under way.
 
-    bare_model = property(parts.bare_model)
-    total_batch = property(parts.total_batch)
-    recipe_batch = property(parts.recipe_batch)
+    bare_model = property(bare_model)
+    total_batch = property(total_batch)
+    recipe_batch = property(recipe_batch)
     checkpoint_hook = property(checkpoint_hook_of)
-    save_checkpoint = saving.save_checkpoint
+    save_checkpoint = save_checkpoint
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.run_device = (kwargs.get("cfg") or {}).get("run_device")
         if self.run_device in (None, "cuda"):
             check_gpu_works()
-        with running_on(self.run_device):
+        with use_device(self.run_device):
             super().__init__(*args, **kwargs)
 
     @property
     def config_copy(self) -> Path:
-        """Where training writes the config in full: never over the user's own file."""
+        """The run's full config: in the work directory, unless a user's file has that name.
+
+        Each start also keeps a copy in its log folder. That tells ours from a user's.
+        """
         source = Path(self.cfg.filename or "config.py")
         copy = Path(self.work_dir, source.name).with_suffix(".py")
-        may_be_theirs = copy.resolve() == source.resolve() or not self.cfg.filename
-        if copy.is_file():  # A copy has no bases or comments, and names its work directory.
-            starts = set(re.findall(rb"^(_base_|#|work_dir)", copy.read_bytes(), re.MULTILINE))
-            may_be_theirs |= starts != {b"work_dir"}
-        return Path(self.log_dir, copy.name) if may_be_theirs else copy
+        is_free = self.cfg.filename and copy.resolve() != source.resolve()
+        if is_free and copy.is_file():
+            kept = Path(self.work_dir).glob(f"[0-9]*/{glob.escape(copy.name)}")
+            is_free = copy.read_bytes() in (path.read_bytes() for path in kept)
+        return copy if is_free else Path(self.log_dir, copy.name)
 
     # Building
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed and not is_distributed():
-            distributed.check_launcher(self.launcher)
+            check_launcher(self.launcher)
             if device_kind() == "cpu":
-                distributed.start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
+                start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
         super().setup_env(env_cfg)
         self.make_timestamp_unique()
 
@@ -148,7 +156,7 @@ class MMSCFormerRunner(OpenRunner):
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
-        logs.shorten_console(logger)
+        shorten_console(logger)
         return logger
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
@@ -163,7 +171,7 @@ class MMSCFormerRunner(OpenRunner):
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_model(self, model: nn.Module | dict[str, Any]) -> BaseModel:
-        with bad_model_explained():
+        with explain_build_errors():
             built = super().build_model(model)
         check_neck_fits(built)
         return built
@@ -185,7 +193,7 @@ class MMSCFormerRunner(OpenRunner):
         if isinstance(settings["dataset"], dict):
             settings["dataset"] = _Uncopied(build_dataset(settings["dataset"]))
         loader = Runner.build_dataloader(settings, seed, diff_rank_seed)
-        loader.worker_init_fn = shielded(loader.worker_init_fn)
+        loader.worker_init_fn = ignoring_stop_signals(loader.worker_init_fn)
         return loader
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
@@ -195,18 +203,18 @@ class MMSCFormerRunner(OpenRunner):
             loop = dict(loop)
             loop["type"] = "EpochBasedTrainLoop" if loop.pop("by_epoch") else "IterBasedTrainLoop"
         reseed(self.seed, Purpose.SAMPLER, self.rank, 0)
-        with all_ranks_here():
+        with on_all_ranks():
             built = super().build_train_loop(_with_our_type(loop))
         if isinstance(built, SafeLoop):
             self.accumulate = built.accumulate
         elif self.cfg.get("accumulate") not in (None, 1):
-            raise ConfigError(accumulation.UNSUITED)
+            raise ConfigError(UNSUITED)
         if isinstance(loader := built.dataloader, DataLoader) and len(loader) == 0:
             raise too_small_for_a_batch(loader)  # Before a scheduler divides by its length.
         return built
 
-    build_val_loop = all_ranks_here()(Runner.build_val_loop)
-    build_test_loop = all_ranks_here()(Runner.build_test_loop)
+    build_val_loop = on_all_ranks()(Runner.build_val_loop)
+    build_test_loop = on_all_ranks()(Runner.build_test_loop)
 
     def build_optim_wrapper(self, optim_wrapper: OptimWrapper | dict[str, Any]) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
@@ -214,7 +222,7 @@ class MMSCFormerRunner(OpenRunner):
         is_for_others = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
         if is_for_others and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
-        return super().build_optim_wrapper(with_our_adamw(_with_our_type(optim_wrapper)))
+        return super().build_optim_wrapper(_with_our_type(optim_wrapper))
 
     def dump_config(self) -> None:
         """Copy the config into the work directory, once a training run is sure to start."""
@@ -223,27 +231,31 @@ class MMSCFormerRunner(OpenRunner):
         portable = self.cfg.copy()
         for key in ("resume", "restart", "launcher", "run_device"):  # Of this start alone.
             portable.pop(key, None)
-        with atomic_write(self.config_copy) as file:
-            file.write(escape_templates(portable.pretty_text).encode())
+        text, copy = escape_templates(portable.pretty_text), self.config_copy
+        for path in (Path(self.log_dir, copy.name), copy):
+            with atomic_write(path) as file:
+                file.write(text.encode())
 
     # Starting
 
     def train(self) -> nn.Module:
-        with ExitStack() as locks, running_on(self.run_device):
-            distributed.on_main_rank(lambda: self._claim_folders(locks))
+        with ExitStack() as locks, use_device(self.run_device):
+            on_main_rank(lambda: self._claim_folders(locks))
             return self._train()
 
     def test(self) -> dict[str, Any]:
-        with running_on(self.run_device):
+        with use_device(self.run_device):
             return super().test()
 
     def _claim_folders(self, locks: ExitStack) -> None:
         for folder in {Path(self.work_dir).resolve(), self.checkpoint_hook.folder(self).resolve()}:
-            locks.enter_context(sole_use_of(folder, "--work-dir"))
-        refuse_foreign(Path(self.work_dir, RECORD_NAME), json_that(lambda run: "recipe" in run))
+            locks.enter_context(lock_folder(folder, "--work-dir"))
+        check_overwrite(
+            Path(self.work_dir, RECORD_NAME), json_matching(lambda run: "recipe" in run)
+        )
 
     def _train(self) -> nn.Module:
-        self.start = distributed.on_main_rank(self._plan_start)
+        self.start = on_main_rank(self._plan_start)
         self.resume_setting = self.start.resume_from is not None
         if (seed := self.start.seed) is not None:  # Before the sampler is built from it.
             if self._seeding[0] not in (None, seed):
@@ -251,6 +263,8 @@ class MMSCFormerRunner(OpenRunner):
             self.set_randomness(seed, *self._seeding[1:])
         if options := self.cfg.get("compile_backbone"):
             compile_backbones(self.bare_model, **({} if options is True else options))
+        else:
+            optimize_for_cpu_training(self.bare_model)
         model = super().train()
         write_record(self, has_ended=True)
         return model
@@ -284,14 +298,14 @@ class MMSCFormerRunner(OpenRunner):
             return
         if self.initial_schedule is not None:
             return
-        self.initial_schedule = to_plain(schedule.describe_schedule(self))
+        self.initial_schedule = to_plain(describe_schedule(self))
         if self.start.resume_from:
             self.resume(self.start.resume_from, *self._resumed_parts)
         elif not self._is_loaded:
             self._load_earlier_model()
         if files := self.start.to_set_aside:
             barrier()  # Another rank may still be loading one of them.
-            distributed.on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
+            on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
         self.run_record = begin_record(self, self._resumed_meta)
         write_record(self, has_ended=False)
@@ -332,7 +346,7 @@ class MMSCFormerRunner(OpenRunner):
         """Load a whole model's weights. Unless ``strict``, parts after the backbone may differ."""
         checkpoint = self._read(filename, map_location)
         revised = checkpoint.with_state(with_keys_revised(checkpoint.state, revise_keys))
-        state = state_for(self.bare_model, revised, allow_new_heads=not strict)
+        state = state_for_model(self.bare_model, revised, allow_new_heads=not strict)
         for loop in self.built_loops if strict else ():
             check_same_classes(checkpoint, class_names(loop.dataloader.dataset))
         return self._take(checkpoint, state)
@@ -365,14 +379,14 @@ class MMSCFormerRunner(OpenRunner):
         check_can_resume(checkpoint, resume_optimizer)
         self.load_checkpoint(checkpoint)
         self._resumed_meta = checkpoint.meta
-        resuming.restore_position(self, checkpoint.meta, name)
-        resuming.restore_message_hub(self, checkpoint.contents)
-        schedule.restore_schedule(self, checkpoint, resume_optimizer, resume_param_scheduler)
+        restore_position(self, checkpoint.meta, name)
+        restore_message_hub(self, checkpoint.contents)
+        restore_schedule(self, checkpoint, resume_optimizer, resume_param_scheduler)
         self.logger.info(f"Resumed from {name} after {self.epoch} epochs, {self.iter} iterations.")
 
 
 class _Uncopied:
-    """Carries a built data set through mmengine's deep copy of the loader's settings."""
+    """Carries a built dataset through mmengine's deep copy of the loader's settings."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset

@@ -1,1 +1,1 @@
-"""A trained model, ready for new pictures."""
+"""Runs, fuses and exports a trained model. The ONNX path imports no torch."""

@@ -1,40 +1,37 @@
-"""A trained model, ready for new pictures."""
+"""A trained model, ready for new images."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
-from ..data.log import warn
-from ..data.progress import with_progress
+from ..console import warn, with_progress
+from ..data.bit_depth import NEARLY_BLACK
+from ..data.images import checked_header, from_pillow, read_image
+from ..data.predictions import Prediction, detection_prediction, segmentation_prediction
+from ..data.validation import IssueLog, raising_data_errors
 from ..errors import ConfigError, DataError
-from ..extras import missing_packages_explained
-from ..files import PathLike
-from ..results.objects import prediction_of_objects
-from ..results.prediction import Prediction
-from ..results.regions import prediction_of_labels
-from . import tiles
-from .backend import WHITE_OPTION, Backend
-from .merging import merged_objects
-from .model_file import config_and_model, is_onnx
+from ..extras import explain_missing_packages
+from ..fileio import PathLike, expands_home
+from .backend import WHITE_OPTION, Backend, config_and_model, is_onnx
 from .onnx_backend import OnnxBackend
-from .sources import as_picture, is_several
-from .streams import batches_of, in_order
+from .streams import batched, ordered_map
+from .tiling import joined_labels, merged_objects, predicted_tiles, tiles_of
 
 if TYPE_CHECKING:
-    from ..config.reading import ConfigSource
+    from ..engine.config import ConfigSource
 
 _SMALLEST_TILE = 32
 _MUCH_SHRUNK = 0.4
 
 
 class Predictor:
-    """Loads a model once, to be called on pictures. It needs none of the data.
+    """Loads a model once, to be called on images. It needs none of the data.
 
     Give it one file, ``Predictor("model.pth")`` or ``Predictor("model.onnx")``, or a config and
-    its checkpoint. Threads may share it: they read their pictures at once, and as many as there
+    its checkpoint. Threads may share it: they read their images at once, and as many as there
     are streams run the model.
 
     Args:
@@ -49,12 +46,13 @@ class Predictor:
         runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed,
             or with ``amp`` the second.
         tile: Predict in overlapping squares of this many pixels, and merge them.
-        batch_size: The most pictures or tiles at once. By default 8 on a GPU, else 1.
-        streams: Divide a CPU's cores between up to this many pictures or tiles. Each then takes
+        batch_size: The most images or tiles at once. By default 8 on a GPU, else 1.
+        streams: Divide a CPU's cores between up to this many images or tiles. Each then takes
             longer, and a list less time.
         amp: Mixed precision, on a GPU or a CPU with bfloat16.
     """
 
+    @expands_home
     def __init__(
         self,
         config: "ConfigSource",
@@ -88,22 +86,22 @@ class Predictor:
         elif runtime:
             raise ConfigError(f"A runtime is for an .onnx file. Export {model} to one first.")
         else:
-            with missing_packages_explained():
+            with explain_missing_packages():
                 from .torch_backend import TorchBackend
             self._backend = TorchBackend(
                 given, model, device, threshold, fuse, cfg_options, streams, amp
             )
         self.task, self.classes = self._backend.task, self._backend.classes
         if tile and self.task == "classifier":
-            raise ConfigError("A classifier judges a whole picture. Leave --tile out.")
+            raise ConfigError("A classifier judges a whole image. Leave --tile out.")
         self.score_threshold, self.top_k = self._backend.score_threshold, top_k
         self.tile, self.batch_size = tile, batch_size or (8 if self._backend.is_on_gpu else 1)
         self.streams = self._backend.streams
         self.warns_of_shrinking = self.task != "classifier"
 
     @property
-    def picture_streams(self) -> int:
-        """How many batches of pictures to give it at once. Tiles take the streams themselves."""
+    def image_streams(self) -> int:
+        """How many batches of images to give it at once. Tiles take the streams themselves."""
         return 1 if self.tile else self.streams
 
     @property
@@ -116,57 +114,55 @@ class Predictor:
         self._backend.model = model
 
     @overload
-    def __call__(self, picture: PathLike | np.ndarray | Image.Image) -> Prediction: ...
+    def __call__(self, image: PathLike | np.ndarray | Image.Image) -> Prediction: ...
     @overload
-    def __call__(self, picture: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
+    def __call__(self, image: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
     @overload
-    def __call__(self, picture: Any) -> Any: ...
+    def __call__(self, image: Any) -> Any: ...
 
-    def __call__(self, picture: Any) -> Any:
-        """Predict on a picture, or on a list of them, which gives a list.
+    def __call__(self, image: Any) -> Any:
+        """Predict on an image, or on a list of them, which gives a list.
 
-        A picture is a file or a PIL image, turned upright by its EXIF; an (H, W, 3) 8-bit **RGB**
+        An image is a file or a PIL image, turned upright by its EXIF; an (H, W, 3) 8-bit **RGB**
         array; or a (3, H, W) RGB tensor, of 8 bits or from 0 to 1. (N, 3, H, W) is a list.
         """
-        sources = picture if is_several(picture) else [picture]
-        batches = list(batches_of(sources, self.batch_size))
-        streams = self.picture_streams if len(batches) > 1 else 1
-        predictions = [each for some in in_order(self._batch, batches, streams) for each in some]
-        return predictions if is_several(picture) else predictions[0]
+        sources = image if is_several(image) else [image]
+        batches = list(batched(sources, self.batch_size))
+        streams = self.image_streams if len(batches) > 1 else 1
+        predictions = [each for some in ordered_map(self._batch, batches, streams) for each in some]
+        return predictions if is_several(image) else predictions[0]
 
     def _batch(self, sources: Sequence[Any]) -> list[Prediction]:
-        pixels = [as_picture(each, self._backend.white) for each in sources]
+        pixels = [as_image(each, self._backend.white) for each in sources]
         try:
             return list(map(self._in_tiles, pixels)) if self.tile else self._whole(pixels)
         except DataError as error:
             names = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
             raise DataError(": ".join([" or ".join(names), str(error)][not names :])) from error
 
-    def _whole(self, pictures: Sequence[np.ndarray]) -> list[Prediction]:
-        predictions = self._backend.predict(pictures, self.score_threshold, self.top_k)
+    def _whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
+        predictions = self._backend.predict(images, self.score_threshold, self.top_k)
         least = min(predictions, key=lambda each: each.zoom)
         if self.warns_of_shrinking and least.zoom < _MUCH_SHRUNK and not self.tile:
             self.warns_of_shrinking = False
             warn(
-                f"A picture of {least.width}x{least.height} is shrunk to "
+                f"An image of {least.width}x{least.height} is shrunk to "
                 f"{least.zoom * max(least.width, least.height):.0f} pixels, where small things "
-                "vanish. Unless the training pictures were as large, give --tile PX (in Python, "
+                "vanish. Unless the training images were as large, give --tile PX (in Python, "
                 "tile=PX), with about their size."
             )
         return predictions
 
-    def _in_tiles(self, picture: np.ndarray) -> Prediction:
+    def _in_tiles(self, image: np.ndarray) -> Prediction:
         assert self.tile
-        size, grid = (picture.shape[0], picture.shape[1]), tiles.tiles_of(picture, self.tile)
+        size, grid = (image.shape[0], image.shape[1]), tiles_of(image, self.tile)
         if len(grid) == 1:
-            return self._whole([picture])[0]
+            return self._whole([image])[0]
         remaining = with_progress(grid, "Tiles")
-        predicted = tiles.predicted_tiles(
-            self._whole, picture, remaining, self.batch_size, self.streams
-        )
+        predicted = predicted_tiles(self._whole, image, remaining, self.batch_size, self.streams)
         if self.task == "segmentor":
-            return prediction_of_labels(picture, self.classes, tiles.joined_labels(predicted, size))
-        return prediction_of_objects(picture, self.classes, *merged_objects(predicted, size))
+            return segmentation_prediction(image, self.classes, joined_labels(predicted, size))
+        return detection_prediction(image, self.classes, *merged_objects(predicted, size))
 
 
 def _white(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | None:
@@ -178,3 +174,55 @@ def _white(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | N
     if options:
         raise ConfigError(f"An .onnx file has {min(options)[1:]} built in. Give it to export.")
     return white
+
+
+def is_several(source: object) -> bool:
+    return isinstance(source, list | tuple) or (_is_tensor(source) and source.ndim == 4)  # type: ignore[attr-defined]
+
+
+def _is_tensor(source: object) -> bool:
+    return hasattr(source, "detach")  # Without importing torch.
+
+
+def as_image(source: Any, white: int) -> np.ndarray:
+    if isinstance(source, str | os.PathLike):
+        return _read(os.fspath(source), white)
+    if isinstance(source, Image.Image):
+        with raising_data_errors("The PIL image"):
+            source = from_pillow(ImageOps.exif_transpose(source), white)[..., ::-1]
+    elif _is_tensor(source):
+        source = _from_tensor(source.detach().cpu())
+    elif not isinstance(source, np.ndarray):
+        raise DataError(
+            f"Expected a path, an array, a PIL image or a tensor, not {type(source).__name__}."
+        )
+    if source.ndim != 3 or source.shape[2] != 3 or source.dtype != np.uint8 or not source.size:
+        raise DataError(f"Expected (H, W, 3) uint8 RGB, not {source.shape} {source.dtype}.")
+    return np.ascontiguousarray(source[..., ::-1])
+
+
+def _from_tensor(tensor: Any) -> np.ndarray:
+    if tensor.ndim != 3 or len(tensor) not in (1, 3) or not tensor.numel():
+        raise DataError(f"Expected a (3, H, W) RGB tensor, not {tuple(tensor.shape)}.")
+    if tensor.is_floating_point():
+        least, most = float(tensor.min()), float(tensor.max())
+        if not -0.01 <= least <= most <= 1.01:
+            raise DataError(
+                f"A floating-point tensor must run from 0 to 1, not from {least:.3g} to "
+                f"{most:.3g}. The model does its own normalising."
+            )
+        tensor = (tensor.float().clamp(0, 1) * 255).round().byte()
+    return tensor.expand(3, -1, -1).permute(1, 2, 0).numpy()
+
+
+def _read(path: str, white: int) -> np.ndarray:
+    with raising_data_errors(path):
+        issues = IssueLog(path)
+        checked_header(path, "", True, white, issues)
+        if issues.count(NEARLY_BLACK):
+            warn(
+                f"{path} uses a sixteenth of the 16-bit range or less, so it is nearly black to "
+                "this model. If it has fewer bits than the training images, say 12, give "
+                f"--cfg-options {WHITE_OPTION}=4095."
+            )
+        return read_image(path, white=white)

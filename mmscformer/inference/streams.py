@@ -1,17 +1,18 @@
-"""Runs pictures side by side. Cores do more on a picture each than together on one."""
+"""Runs images side by side. Cores do more on an image each than together on one."""
 
 import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Item = TypeVar("Item")
-
-MOST_STREAMS = 4  # By default. Each holds a picture's maps, and all share Python's lock.
+MAX_STREAMS = 4  # By default. Each holds an image's maps, and all share Python's lock.
 
 
 def asked_threads() -> int:
@@ -32,13 +33,13 @@ def fitting_streams(most: int, cores: int) -> int:
     return min(counts, key=lambda count: cores % count)
 
 
-def batches_of(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     rest = iter(items)
     while some := list(itertools.islice(rest, size)):
         yield some
 
 
-def in_order(
+def ordered_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], streams: int
 ) -> Generator[Result, None, None]:
     """``map`` on that many threads, which stays only a few jobs ahead of its reader."""
@@ -56,3 +57,20 @@ def in_order(
             yield ahead.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Pool(Generic[Item]):
+    """Lends each of its items to one thread at a time."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._idle: SimpleQueue[Item] = SimpleQueue()
+        for item in items:
+            self._idle.put(item)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Item]:
+        item = self._idle.get()
+        try:
+            yield item
+        finally:
+            self._idle.put(item)

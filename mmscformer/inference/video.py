@@ -11,12 +11,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from ..data.log import warn
-from ..data.progress import with_progress
+from ..console import warn, with_progress
+from ..data.predictions import Prediction
 from ..errors import DataError
-from ..results.prediction import Prediction
 from .predictor import Predictor
-from .streams import batches_of, in_order
+from .streams import batched, ordered_map
 
 _USUAL_RATE, _FASTEST_RATE = 25.0, 1000
 _ENOUGH_FRAMES = 0.9  # Of those that the file claims, which is often only an estimate.
@@ -48,8 +47,8 @@ def predict_video(
             raise DataError(f"{path}: OpenCV cannot write {stem}.mp4 at {size[0]}x{size[1]}.")
         lines = opened.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
         count, frames = 0, itertools.chain([first], frames)
-        batches = batches_of(frames, predictor.batch_size)
-        predicted = in_order(partial(_with_times, predictor), batches, predictor.picture_streams)
+        batches = batched(frames, predictor.batch_size)
+        predicted = ordered_map(partial(_with_times, predictor), batches, predictor.image_streams)
         opened.enter_context(closing(predicted))
         while not is_stopped() and (some := next(predicted, None)):
             for seconds, each in some:

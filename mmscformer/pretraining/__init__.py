@@ -1,7 +1,7 @@
-"""Starting weights from unlabelled pictures and a public teacher. It needs timm, and no toolbox."""
+"""Starting weights from unlabelled images and a public teacher. It needs timm, and no toolbox."""
 
 from .crops import GrowingCrops, UnlabelledCrops
 from .distiller import FeatureDistiller
-from .job import warm_start
+from .train import warm_start
 
 __all__ = ["FeatureDistiller", "GrowingCrops", "UnlabelledCrops", "warm_start"]

@@ -1,4 +1,4 @@
-"""Random crops of unlabelled pictures."""
+"""Random crops of unlabelled images."""
 
 import logging
 import math
@@ -17,53 +17,53 @@ from mmengine.registry import DATA_SAMPLERS, DATASETS, DefaultScope
 from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
-from ..config.datasets import leaf_datasets
-from ..config.reading import load_config
-from ..data.findings import Faulty, Findings
-from ..data.inputs import find_inputs
-from ..data.pictures import WHITE_16_BIT, read_header, read_picture
-from ..data.progress import with_progress
-from ..engine.datasets import build_dataset
+from ..console import with_progress
+from ..data.bit_depth import WHITE_16_BIT
+from ..data.images import read_header, read_image
+from ..data.layout import find_inputs
+from ..data.validation import BadSample, IssueLog
+from ..engine.config import load_config
+from ..engine.datasets import build_dataset, leaf_datasets
 from ..errors import ConfigError, DataError
 
 _SMALLEST_CROP = 64
-_MAX_ZOOM_OUT = 6  # A picture is shrunk until its short side is at most this many crops.
+_MAX_ZOOM_OUT = 6  # An image is shrunk until its short side is at most this many crops.
 _CACHE_BYTES = 512 * 2**20  # In each process. Decoding a photo takes longer than training on it.
 
 
-def list_pictures(sources: Sequence[str]) -> dict[str, int]:
-    """Each picture with its 16-bit white, from folders, files, globs and configs (.py).
+def list_images(sources: Sequence[str]) -> dict[str, int]:
+    """Each image with its 16-bit white, from folders, files, globs and configs (.py).
 
-    A config gives its training pictures only, so that its validation set stays unseen.
+    A config gives its training images only, so that its validation set stays unseen.
     """
     configs = [source for source in sources if source.endswith(".py")]
     found, empty = find_inputs(source for source in sources if source not in configs)
     if empty:
-        raise DataError(f"There are no pictures at {', '.join(empty)}. Check the path.")
-    pictures = dict.fromkeys(map(str, found), WHITE_16_BIT)
+        raise DataError(f"There are no images at {', '.join(empty)}. Check the path.")
+    images = dict.fromkeys(map(str, found), WHITE_16_BIT)
     for config in configs:
         cfg = load_config(config)
         if not cfg.get("train_dataloader"):
-            raise ConfigError(f"{config} has no train_dataloader. Give a folder of pictures.")
+            raise ConfigError(f"{config} has no train_dataloader. Give a folder of images.")
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
             for settings in leaf_datasets(cfg.train_dataloader):
                 dataset, white = build_dataset(settings), settings.get("white", WHITE_16_BIT)
                 for index in range(len(dataset)):
-                    pictures[str(Path(dataset.get_data_info(index)["img_path"]).absolute())] = white
-    return pictures
+                    images[str(Path(dataset.get_data_info(index)["img_path"]).absolute())] = white
+    return images
 
 
 @DATASETS.register_module()
 class UnlabelledCrops(Dataset[dict[str, Tensor]]):
-    """A random square of each picture, as 8-bit RGB, mirrored half of the time.
+    """A random square of each image, as 8-bit RGB, mirrored half of the time.
 
     Args:
-        images: See ``list_pictures``. Unreadable pictures are reported and left out.
-        crop_size: The side of a crop. By default ``max_crop_size``, or less for tiny pictures.
+        images: See ``list_images``. Unreadable images are reported and left out.
+        crop_size: The side of a crop. By default ``max_crop_size``, or less for tiny images.
         max_crop_size: What the device can afford.
-        min_share: The smallest part of a picture's short side that a crop covers, unless
+        min_share: The smallest part of an image's short side that a crop covers, unless
             that would enlarge it.
-        shares: For each of ``images``, its part of the crops. By default every picture is equal.
+        shares: For each of ``images``, its part of the crops. By default every image is equal.
     """
 
     def __init__(
@@ -81,17 +81,17 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
                 f"--shares takes a positive number for each of the {len(images)} --images, "
                 f"not {list(shares)}."
             )
-        groups = [list_pictures([each]) for each in images] if shares else [list_pictures(images)]
+        groups = [list_images([each]) for each in images] if shares else [list_images(images)]
         self.whites = {path: white for group in groups for path, white in group.items()}
-        findings, short_sides = Findings(", ".join(images), skip_bad=True), {}
-        for path in with_progress(self.whites, "Checking pictures"):
+        issues, short_sides = IssueLog(", ".join(images), skip_bad=True), {}
+        for path in with_progress(self.whites, "Checking images"):
             try:
                 short_sides[path] = min(read_header(path).stored_size)
-            except Faulty as error:
-                findings.file(error, path)
-        findings.log_notes()
+            except BadSample as error:
+                issues.file(error, path)
+        issues.log_notes()
         if not short_sides:
-            raise DataError(" ".join(["None of the pictures can be read.", *findings.notes]))
+            raise DataError(" ".join(["None of the images can be read.", *issues.notes]))
         self.paths = list(short_sides)
         self._cumulative_shares = shares and _cumulative_shares(self.paths, groups, shares)
         # A resumed run compares this, and says if the shares have changed.
@@ -107,17 +107,17 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         return len(self.paths)
 
     def __getitem__(self, request: int | tuple[int, int]) -> dict[str, Tensor]:
-        """``request`` is a picture's index, alone or with the crop's side."""
+        """``request`` is an image's index, alone or with the crop's side."""
         index, size = request if isinstance(request, tuple) else (request, self.crop_size)
         if self._cumulative_shares:
             (index,) = random.choices(range(len(self)), cum_weights=self._cumulative_shares)
-        picture = self._first_readable(index)
-        height, width = picture.shape[:2]
+        image = self._first_readable(index)
+        height, width = image.shape[:2]
         largest = min(height, width)
         smallest = min(self.min_share * largest, size)
         side = max(1, round(smallest * (largest / smallest) ** random.random()))
         top, left = random.randint(0, height - side), random.randint(0, width - side)
-        crop = _resized(picture[top : top + side, left : left + side], (size, size))
+        crop = _resized(image[top : top + side, left : left + side], (size, size))
         crop = crop[:, :: random.choice((1, -1)), ::-1]
         return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
 
@@ -127,21 +127,21 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
             path = self.paths[(index + step) % len(self)]
             try:
                 return self._read(path)
-            except Faulty as error:
+            except BadSample as error:
                 print_log(f"Passing over {path}: {error}", "current", logging.WARNING)
-        raise DataError("None of the pictures can be decoded. Replace them.")
+        raise DataError("None of the images can be decoded. Replace them.")
 
     def _read(self, path: str) -> np.ndarray:
         if path in self._cache:
             return self._cache[path]
-        picture = read_picture(path, white=self.whites[path])
-        scale = _MAX_ZOOM_OUT * self.crop_size / min(picture.shape[:2])
+        image = read_image(path, white=self.whites[path])
+        scale = _MAX_ZOOM_OUT * self.crop_size / min(image.shape[:2])
         if scale < 1:
-            picture = _resized(picture, [round(side * scale) for side in picture.shape[1::-1]])
-        if self._cached_bytes + picture.nbytes <= _CACHE_BYTES:
-            self._cache[path] = picture
-            self._cached_bytes += picture.nbytes
-        return picture
+            image = _resized(image, [round(side * scale) for side in image.shape[1::-1]])
+        if self._cached_bytes + image.nbytes <= _CACHE_BYTES:
+            self._cache[path] = image
+            self._cached_bytes += image.nbytes
+        return image
 
 
 @DATA_SAMPLERS.register_module()
@@ -185,6 +185,6 @@ def _cumulative_shares(
     return list(accumulate(weights.values()))
 
 
-def _resized(picture: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    method = cv2.INTER_AREA if size[0] < picture.shape[1] else cv2.INTER_CUBIC
-    return cv2.resize(picture, tuple(size), interpolation=method)
+def _resized(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    method = cv2.INTER_AREA if size[0] < image.shape[1] else cv2.INTER_CUBIC
+    return cv2.resize(image, tuple(size), interpolation=method)

@@ -9,10 +9,9 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from ..backbones.sca import SpatialCoordinationAttention
-from ..backbones.sffn import SwitchableFeedForward
+from ..backbones.scformer import SpatialCoordinationAttention, SwitchableFeedForward
 from ..errors import ConfigError
-from ..loading.from_timm import Normalised, Teacher
+from ..inference.load_timm import Normalised, Teacher
 
 # The normalisation of every bundled config.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

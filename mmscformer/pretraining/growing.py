@@ -15,12 +15,17 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
-from ..backbones import SCFORMER_VARIANTS, SCFormer, SCFormerArch
-from ..backbones.sca import SpatialCoordinationAttention
-from ..backbones.scformer_stage import Block
+from ..backbones.scformer import (
+    SCFORMER_VARIANTS,
+    Block,
+    SCFormer,
+    SCFormerArch,
+    SpatialCoordinationAttention,
+)
+from ..checkpoint.loading import load_backbone
+from ..checkpoint.reading import Checkpoint
+from ..checkpoint.starter import STARTER
 from ..errors import CheckpointError, ConfigError
-from ..weights import Checkpoint, load_backbone
-from ..weights.starter import STARTER
 
 # Copies of a channel would get equal gradients for ever without it. Relative to the weights' std.
 _NOISE = 0.5

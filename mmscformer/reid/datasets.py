@@ -1,27 +1,189 @@
-"""The two data sets, for a config."""
+"""SYSU-MM01 and LLCM as they are published, and their test protocols."""
 
-from collections.abc import Sequence
-from typing import Any
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS
+from torch import Tensor
 
-from ..config.datasets import dataset_class
-from ..data.pictures import WHITE_16_BIT
-from ..data.transforms import with_our_loader
-from ..errors import ConfigError, DataError, some_of
-from ..weights import Checkpoint, CheckpointSource
-from .layouts import Layout, LlcmLayout, SysuLayout
+from ..data.bit_depth import WHITE_16_BIT
+from ..data.images import find_images
+from ..data.transforms import replace_image_loader
+from ..errors import DataError
+from ..text import format_list
+
+TRIALS = 10
+
+
+class Shot(NamedTuple):
+    """One image of a person. ``camera`` is 0 where a list does not give it."""
+
+    path: str
+    identity: int
+    camera: int
+    infrared: bool
+
+
+class Layout:
+    """A dataset's folder. Every fault is reported with the layout that was expected."""
+
+    title: str
+    tree: str
+    marker: str  # A folder that only the right root holds.
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root).expanduser()
+
+    def training(self) -> list[Shot]:
+        raise NotImplementedError
+
+    def testing(self) -> list[Shot]:
+        raise NotImplementedError
+
+    def _fault(self, problem: str) -> DataError:
+        nested = sorted(self.root.glob(f"*/{self.marker}"))
+        remedy = (
+            f"Try --data-root {nested[0].parent}" if nested else "--data-root gives its folder."
+        )
+        return DataError(
+            f"{problem}\n{self.title}, which its authors give out on request, is laid out as:\n"
+            f"  {self.root}/\n{self.tree}\n{remedy}"
+        )
+
+    def _text(self, name: str) -> str:
+        path = self.root / name
+        if not path.is_file():
+            raise self._fault(f"There is no file {path}.")
+        data = path.read_bytes()
+        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
+
+    def _identities(self, name: str) -> set[int]:
+        words = re.findall(r"[^\s,]+", self._text(name))
+        bad = [repr(word[:20]) for word in words if not word.isdecimal()]
+        if bad or not words:
+            raise self._fault(
+                f"{self.root / name} must hold numbers between commas, not {format_list(bad)}."
+            )
+        return set(map(int, words))
+
+    def _in_folders(self, cameras: Mapping[str, bool], identities: Iterable[int]) -> list[Shot]:
+        """``cameras`` says of each camera's folder whether it is infrared."""
+        if missing := [name for name in cameras if not (self.root / name).is_dir()]:
+            raise self._fault(f"{self.root} lacks {format_list(missing, 6)}.")
+        shots = [
+            Shot(str(path), identity, int(name[-1]), infrared)
+            for identity in sorted(identities)
+            for name, infrared in cameras.items()
+            for path in find_images(self.root / name / f"{identity:04d}")
+        ]
+        if absent := sorted(set(identities) - {shot.identity for shot in shots}):
+            names = format_list(f"{identity:04d}" for identity in absent)
+            raise self._fault(f"No camera has a folder with images of the listed people {names}.")
+        return shots
+
+
+class SysuLayout(Layout):
+    title, marker = "SYSU-MM01", "exp"
+    tree = "    cam1 ... cam6/<4-digit id>/*.jpg\n    exp/train_id.txt, val_id.txt, test_id.txt"
+    _CAMERAS = {f"cam{number}": number in (3, 6) for number in range(1, 7)}
+
+    def training(self) -> list[Shot]:
+        identities = self._identities("exp/train_id.txt") | self._identities("exp/val_id.txt")
+        if shared := sorted(identities & self._identities("exp/test_id.txt")):
+            raise self._fault(f"exp/ lists {format_list(map(str, shared))} to train and to test.")
+        return self._in_folders(self._CAMERAS, identities)
+
+    def testing(self) -> list[Shot]:
+        return self._in_folders(self._CAMERAS, self._identities("exp/test_id.txt"))
+
+
+class LlcmLayout(Layout):
+    title, marker = "LLCM", "idx"
+    tree = (
+        "    idx/train_vis.txt, train_nir.txt (a path, a space and a label on each line)\n"
+        "    idx/test_id.txt\n"
+        "    test_vis/cam1 ... cam9/<4-digit id>/*.jpg\n"
+        "    test_nir/cam1, cam2, cam4 ... cam9/<4-digit id>/*.jpg"
+    )
+    _CAMERAS = {f"test_vis/cam{number}": False for number in range(1, 10)} | {
+        f"test_nir/cam{number}": True for number in range(1, 10) if number != 3
+    }
+
+    def training(self) -> list[Shot]:
+        return [*self._listed("idx/train_vis.txt", False), *self._listed("idx/train_nir.txt", True)]
+
+    def _listed(self, name: str, infrared: bool) -> Iterator[Shot]:
+        for number, line in enumerate(self._text(name).splitlines(), 1):
+            if not line.strip():
+                continue
+            place = f"{self.root / name}, line {number}"
+            if not (match := re.fullmatch(r"\s*(.*\S)\s+(\d+)\s*", line)):
+                raise self._fault(f"{place}: expected a path and a label, not {line[:80]!r}.")
+            if not (path := self.root / match[1].replace("\\", "/")).is_file():
+                raise self._fault(f"{place}: there is no file {path}.")
+            yield Shot(str(path), int(match[2]), 0, infrared)
+
+    def testing(self) -> list[Shot]:
+        return self._in_folders(self._CAMERAS, self._identities("idx/test_id.txt"))
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Every test image of one modality is a query. The gallery is of the other.
+
+    Attributes:
+        infrared_queries: Or else visible ones.
+        cameras: The gallery's.
+        drops: From the queries' cameras (a column), the gallery's (a row) and where the people
+            are the same, to the pairs that are left out of the ranking.
+    """
+
+    infrared_queries: bool
+    cameras: Sequence[int]
+    drops: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+    def queries(self, shots: Sequence[Shot]) -> list[int]:
+        return [i for i, shot in enumerate(shots) if shot.infrared == self.infrared_queries]
+
+    def galleries(self, shots: Sequence[Shot]) -> list[list[int]]:
+        """For each trial, one image of each person and camera, as the sets' own scripts draw."""
+        folders: dict[tuple[int, int], list[int]] = {}
+        for index, shot in sorted(enumerate(shots), key=lambda pair: pair[1].path):
+            if shot.infrared != self.infrared_queries and shot.camera in self.cameras:
+                folders.setdefault((shot.identity, shot.camera), []).append(index)
+        generators = map(random.Random, range(TRIALS))
+        return [[rng.choice(folders[key]) for key in sorted(folders)] for rng in generators]
+
+
+def _same_room(query: Tensor, gallery: Tensor, is_same: Tensor) -> Tensor:
+    return (query == 3) & (gallery == 2)
+
+
+def _same_person_and_camera(query: Tensor, gallery: Tensor, is_same: Tensor) -> Tensor:
+    return is_same & (query == gallery)
+
+
+PROTOCOLS = {
+    "sysu_all": Protocol(True, (1, 2, 4, 5), _same_room),
+    "sysu_indoor": Protocol(True, (1, 2), _same_room),
+    "llcm_vis_to_ir": Protocol(False, range(1, 10), _same_person_and_camera),
+    "llcm_ir_to_vis": Protocol(True, range(1, 10), _same_person_and_camera),
+}
 
 
 class _People(BaseDataset):
-    """With ``test_mode``, every picture of the test people: the metric draws the galleries."""
+    """With ``test_mode``, every image of the test people: the metric draws the galleries."""
 
     layout: type[Layout]
 
     def __init__(self, data_root: str, pipeline: Sequence[Any] = (), **kwargs: Any) -> None:
-        steps = with_our_loader(pipeline, False, WHITE_16_BIT)
+        steps = replace_image_loader(pipeline, False, WHITE_16_BIT)
         super().__init__(data_root=data_root, pipeline=steps, **kwargs)
 
     def load_data_list(self) -> list[dict[str, Any]]:
@@ -32,8 +194,9 @@ class _People(BaseDataset):
         seen = [{s.identity for s in shots if s.infrared == each} for each in (False, True)]
         if lopsided := sorted(seen[0] ^ seen[1]):
             raise DataError(
-                f"In {layout.root}, the training people {some_of(map(str, lopsided))} lack either "
-                "visible or infrared pictures. Restore those, or take the people off the lists."
+                f"In {layout.root}, the training people {format_list(map(str, lopsided))} "
+                "lack either "
+                "visible or infrared images. Restore those, or take the people off the lists."
             )
         labels = {identity: label for label, identity in enumerate(sorted(seen[0]))}
         self._metainfo["classes"] = [f"{identity:04d}" for identity in labels]
@@ -50,19 +213,3 @@ class SYSUMM01(_People):
 @DATASETS.register_module()
 class LLCM(_People):
     layout = LlcmLayout
-
-
-def settle_identities(cfg: Config, checkpoint: CheckpointSource | None) -> None:
-    """Size the classifier for the checkpoint's people, or else for the training set's."""
-    if checkpoint is not None:
-        count = len(Checkpoint.outline(checkpoint).classes or ())
-    elif cfg.get("accumulate") not in (None, 1):
-        raise ConfigError(
-            "The triplet loss compares the whole batch, so it cannot be accumulated. To save "
-            "memory, use --cfg-options model.backbone.with_cp=True."
-        )
-    else:
-        dataset = cfg.train_dataloader.dataset
-        layout = getattr(dataset_class(dataset, cfg.get("default_scope")), "layout", None)
-        count = len({s.identity for s in layout(dataset.data_root).training()}) if layout else 0
-    cfg.model.num_identities = count or cfg.model.num_identities

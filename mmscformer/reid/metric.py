@@ -4,20 +4,24 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
+from PIL import Image, ImageOps
+from torch import Tensor
 
-from ..config.datasets import metric_configs
-from ..data.drawing import refuse_foreign_pictures
+from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
+from ..data.images import read_image
 from ..errors import ConfigError, DataError
-from .drawing import draw_rankings
-from .layouts import Shot
-from .protocols import PROTOCOLS
-from .ranking import Ranking, rank, score
+from .datasets import PROTOCOLS, Shot
+
+RANKS = (1, 10, 20)
+_QUERIES, _TOP = 8, 10
+_SIZE, _BORDER = (104, 200), 5
+_QUERY, _CORRECT, _WRONG = "#222222", "#1a9850", "#d73027"
 
 
 @METRICS.register_module()
@@ -28,7 +32,7 @@ class CrossModalRetrieval(BaseMetric):
 
     Args:
         protocols: Names in ``PROTOCOLS``.
-        show_dir: A folder for pictures of some queries beside their top ten.
+        show_dir: A folder for images of some queries beside their top ten.
     """
 
     default_prefix = ""
@@ -38,7 +42,7 @@ class CrossModalRetrieval(BaseMetric):
         if not protocols or not set(protocols) <= set(PROTOCOLS):
             raise ConfigError(f"protocols must be some of {list(PROTOCOLS)}, not {protocols!r}.")
         self.protocols, self.show_dir = protocols, show_dir
-        refuse_foreign_pictures(Path(show_dir, f"{name}.png") for name in protocols if show_dir)
+        check_overwrite_images(Path(show_dir, f"{name}.png") for name in protocols if show_dir)
 
     def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         self.results += [(each["shot"], each["feature"].cpu().numpy()) for each in data_samples]
@@ -65,7 +69,7 @@ class CrossModalRetrieval(BaseMetric):
                 if not ranking.is_correct.any():
                     raise DataError(
                         f"Under {name}, no query's person is in the gallery. Check that the test "
-                        "people have pictures in both modalities, and that the set is the config's."
+                        "people have images in both modalities, and that the set is the config's."
                     )
                 trials.append(score(ranking))
                 first_trials.setdefault(name, (queries, gallery, ranking))
@@ -76,6 +80,66 @@ class CrossModalRetrieval(BaseMetric):
         return metrics
 
 
-def show_rankings(cfg: Config, folder: Path) -> None:
-    for metric in metric_configs(cfg.test_evaluator):
-        metric["show_dir"] = str(folder)
+class Ranking(NamedTuple):
+    """Each is (queries, gallery), with the best match first and the dropped pairs last."""
+
+    order: Tensor  # Places in the gallery.
+    identities: Tensor
+    is_kept: Tensor
+    is_correct: Tensor
+
+
+def rank(similarity: Tensor, query_ids: Tensor, gallery_ids: Tensor, dropped: Tensor) -> Ranking:
+    order = similarity.masked_fill(dropped, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    identities, is_kept = gallery_ids[order], ~dropped.gather(1, order)
+    return Ranking(order, identities, is_kept, is_kept & (identities == query_ids[:, None]))
+
+
+def score(ranking: Ranking) -> dict[str, float]:
+    """rank-1, -10, -20, mAP and mINP in per cent, over the queries that have a correct image."""
+    is_scored = ranking.is_correct.any(1)
+    identities, is_correct = ranking.identities[is_scored], ranking.is_correct[is_scored]
+    length = is_correct.shape[1]
+    places = torch.arange(1, length + 1).expand_as(is_correct)
+    found = is_correct.sum(1).double()
+    precision = (is_correct.cumsum(1).double() / places * is_correct).sum(1) / found
+    penalty = found / (places * is_correct).amax(1)
+
+    # CMC counts people, not images: those who appear before the first correct image.
+    people, person = ranking.identities[0].unique(), identities.contiguous()
+    never = torch.full((len(person), len(people)), length + 1)
+    first_seen = never.scatter_reduce(1, torch.searchsorted(people, person), places, "amin")
+    first_correct = places.masked_fill(~is_correct, length + 1).amin(1, keepdim=True)
+    ahead = (first_seen < first_correct).sum(1)
+    values = {f"rank-{k}": (ahead < k).double() for k in RANKS} | {
+        "mAP": precision,
+        "mINP": penalty,
+    }
+    return {name: 100 * float(each.mean()) for name, each in values.items()}
+
+
+def draw_rankings(
+    path: Path,
+    shots: Sequence[Shot],
+    queries: Sequence[int],
+    gallery: Sequence[int],
+    ranking: Ranking,
+) -> None:
+    """One row for each of some evenly spread queries that have a correct image to find."""
+    scored = ranking.is_correct.any(1).nonzero()[:, 0].tolist()
+    tiles = []
+    for place in np.linspace(0, len(scored) - 1, min(_QUERIES, len(scored)), dtype=int):
+        row = scored[place]
+        query = shots[queries[row]]
+        line = [(f"Query {query.identity:04d}", _tile(query, _QUERY))]
+        for number, index in enumerate(ranking.order[row][ranking.is_kept[row]][:_TOP].tolist(), 1):
+            shot = shots[gallery[index]]
+            word, colour = ("right", _CORRECT) if shot.identity == query.identity else ("", _WRONG)
+            line.append((f"{number}: {shot.identity:04d} {word}", _tile(shot, colour)))
+        tiles += line + [("", Image.new("RGB", _SIZE, "white"))] * (_TOP + 1 - len(line))
+    save_drawing(draw_sheet(tiles, _TOP + 1, max(_SIZE) + 2 * _BORDER), path)
+
+
+def _tile(shot: Shot, colour: str) -> Image.Image:
+    image = Image.fromarray(read_image(shot.path)[..., ::-1]).resize(_SIZE)
+    return ImageOps.expand(image, _BORDER, colour)

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from mmengine import dist
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from mmpretrain.models import GeneralizedMeanPooling
 from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
-from ..backbones import StagedBackbone
+from ..backbones.base import StagedBackbone
 from ..errors import ConfigError
-from .layouts import Shot
-from .triplet import triplet_loss_over_processes
+from .datasets import Shot
 
 
 @MODELS.register_module()
@@ -75,14 +75,14 @@ class AGW(BaseModel):
                 infrared.training = visible.training
         return self
 
-    def _pooled(self, pictures: Tensor, is_infrared: Tensor) -> Tensor:
+    def _pooled(self, images: Tensor, is_infrared: Tensor) -> Tensor:
         def stems(x: Tensor) -> Tensor:
             pairs = (self.backbone.stem_module(), ~is_infrared), (self.infrared_stem, is_infrared)
             maps = torch.cat([stem(x[chosen]) for stem, chosen in pairs if chosen.any()])
             restored = maps[is_infrared.int().argsort(stable=True).argsort()]
             return restored.contiguous(memory_format=self.backbone.memory_format)
 
-        return self.pool(self.backbone(pictures, stems)[-1].float())
+        return self.pool(self.backbone(images, stems)[-1].float())
 
     def forward(
         self, inputs: Tensor, data_samples: Sequence[DataSample], mode: str = "tensor"
@@ -102,3 +102,25 @@ class AGW(BaseModel):
         for sample, feature in zip(data_samples, features, strict=True):
             sample.feature = feature
         return data_samples
+
+
+def weighted_triplet_loss(features: Tensor, labels: Tensor) -> Tensor:
+    """Far positives and near negatives weigh most. An anchor is among its own positives."""
+    # Not by matrix products, whose rounding leaves an anchor at a distance from itself.
+    distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
+    is_same = labels[:, None] == labels
+    positive = distances.masked_fill(~is_same, -torch.inf).softmax(1)
+    negative = (-distances).masked_fill(is_same, -torch.inf).softmax(1)
+    return F.softplus(((positive - negative) * distances).sum(1)).mean()
+
+
+def triplet_loss_over_processes(features: Tensor, labels: Tensor) -> Tensor:
+    """The loss of the total batch, with the gradient that one process would get for it."""
+    count = dist.get_world_size()
+    if count == 1:
+        return weighted_triplet_loss(features, labels)
+    gathered = dist.all_gather(features.detach())
+    gathered[dist.get_rank()] = features
+    loss = weighted_triplet_loss(torch.cat(gathered), torch.cat(dist.all_gather(labels)))
+    # Each process has the gradient of its own share only, and DDP will average them.
+    return count * loss - (count - 1) * loss.detach()

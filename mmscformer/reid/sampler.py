@@ -9,7 +9,7 @@ from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
 from ..errors import ConfigError
-from .layouts import Shot
+from .datasets import Shot
 
 
 @DATA_SAMPLERS.register_module()
@@ -17,13 +17,13 @@ class IdentityBatchSampler(Sampler[list[int]]):
     """Each step draws distinct people for all the processes, and gives each process its share.
 
     So two processes at a batch of 32 see exactly what one sees at 64. An epoch draws about as
-    many pictures of each modality as the larger one has.
+    many images of each modality as the larger one has.
 
     Args:
-        sampler: A DefaultSampler, for its data set, seed, epoch and rank.
+        sampler: A DefaultSampler, for its dataset, seed, epoch and rank.
         batch_size: Of one process. Where the total is no multiple of ``2 * per_modality``, the
             last person has fewer images.
-        per_modality: A person's pictures of each kind. Too few are drawn with repeats.
+        per_modality: A person's images of each kind. Too few are drawn with repeats.
     """
 
     def __init__(self, sampler: DefaultSampler, batch_size: int, per_modality: int = 4) -> None:

@@ -1,22 +1,23 @@
-"""mmseg's data sets, on our reader."""
+"""mmseg's datasets, on our reader."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from mmseg.datasets import ADE20KDataset, BaseSegDataset
+from mmseg.datasets.transforms import Resize
 from mmseg.registry import DATASETS, TRANSFORMS
 from PIL import Image
 
-from ..data.classes import checked_classes
-from ..data.findings import faults_as_errors, raise_errors
-from ..data.holdout import Holdout
-from ..data.pictures import WHITE_16_BIT, read_picture
-from ..data.remembered import checked_once
-from ..data.survey import Survey
-from ..data.transforms import replace_steps, with_our_loader
+from ..data.bit_depth import WHITE_16_BIT
+from ..data.classes import check_class_names
+from ..data.images import read_image
+from ..data.predictions import draw_labels
+from ..data.splits import Holdout
+from ..data.transforms import replace_image_loader, replace_steps, resize_labels
+from ..data.validation import DatasetStats, raise_errors, raising_data_errors
+from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
-from ..results.regions import draw_labels
 from .label_maps import IGNORE, Encoding, read_labels
 from .pairing import Pair
 from .reader import Masks, MaskSource, read_masks, require_two_classes, total_pixels
@@ -34,8 +35,8 @@ class LoadLabelMap:
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if self.reduce_zero_label not in (None, results["reduce_zero_label"]):
-            raise ConfigError("reduce_zero_label differs between the data set and LoadAnnotations.")
-        with faults_as_errors(results["seg_map_path"]):
+            raise ConfigError("reduce_zero_label differs between the dataset and LoadAnnotations.")
+        with raising_data_errors(results["seg_map_path"]):
             results["gt_seg_map"] = read_labels(results["seg_map_path"], results["encoding"])
         results["seg_fields"].append("gt_seg_map")
         return results
@@ -64,10 +65,10 @@ class CheckedSegDataset(BaseSegDataset):
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        classes = checked_classes(
+        classes = check_class_names(
             {**self.METAINFO, **(kwargs.get("metainfo") or {})}.get("classes")
         )
-        pipeline = with_our_loader(pipeline, ignore_exif, white)
+        pipeline = replace_image_loader(pipeline, ignore_exif, white)
         pipeline = replace_steps(
             pipeline, "LoadAnnotations", {"type": "LoadLabelMap"}, ("reduce_zero_label",)
         )
@@ -86,9 +87,9 @@ class CheckedSegDataset(BaseSegDataset):
             or not self.data_prefix.get("seg_map_path")
         ):
             raise ConfigError(
-                f"{type(self).__name__} pairs every picture in img_path with a mask in "
+                f"{type(self).__name__} pairs every image in img_path with a mask in "
                 "seg_map_path. For ann_file, suffixes, backend_args, ignore_index, a subset of the "
-                "classes or pictures without masks, use mmseg's own data set type."
+                "classes or images without masks, use mmseg's own dataset type."
             )
         self.white = white
         self.encoding = Encoding(len(classes), values, colours, reduce_zero_label, ignored)
@@ -110,37 +111,37 @@ class CheckedSegDataset(BaseSegDataset):
         return masks
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with checked_once(self.source.images, self.source.masks) as checks:
+        with validation_cache(self.source.images, self.source.masks) as checks:
             masks = self._read(None if self.test_mode else _MASKS_OPENED_AT_START)
         self.files_digest = checks.digest
-        raise_errors(masks.findings)
-        masks.findings.log_notes()
+        raise_errors(masks.issues)
+        masks.issues.log_notes()
         shared = dict(
             label_map=None, reduce_zero_label=self.reduce_zero_label, encoding=masks.encoding
         )
         return [
-            dict(img_path=str(pair.picture), seg_map_path=str(pair.mask), seg_fields=[], **shared)
+            dict(img_path=str(pair.image), seg_map_path=str(pair.mask), seg_fields=[], **shared)
             for pair in masks.pairs
         ]
 
-    def survey(self) -> Survey:
-        """Read everything, every picture's pixels included, without raising for faults."""
+    def survey(self) -> DatasetStats:
+        """Read everything, every image's pixels included, without raising for faults."""
         masks = self._read(None, decode=True)
         present = (masks.pixels[pair.name] > 0 for pair in masks.pairs)
-        return Survey(
-            masks.findings,
-            [str(pair.picture) for pair in masks.pairs],
+        return DatasetStats(
+            masks.issues,
+            [str(pair.image) for pair in masks.pairs],
             self.metainfo["classes"],
             {
-                "pictures": sum(present, np.zeros(self.encoding.num_classes, int)).tolist(),
+                "images": sum(present, np.zeros(self.encoding.num_classes, int)).tolist(),
                 "pixels": total_pixels(masks),
             },
             lambda index: self._draw(masks.pairs[index], masks.encoding),
         )
 
     def _draw(self, pair: Pair, encoding: Encoding) -> Image.Image:
-        picture = read_picture(pair.picture, self.source.ignore_exif, self.white)
-        return draw_labels(picture, self.metainfo["classes"], read_labels(pair.mask, encoding))
+        image = read_image(pair.image, self.source.ignore_exif, self.white)
+        return draw_labels(image, self.metainfo["classes"], read_labels(pair.mask, encoding))
 
 
 @DATASETS.register_module()
@@ -151,3 +152,13 @@ class CheckedADE20KDataset(CheckedSegDataset):
 
     def __init__(self, *, reduce_zero_label: bool = True, **kwargs: Any) -> None:
         super().__init__(reduce_zero_label=reduce_zero_label, **kwargs)
+
+
+@TRANSFORMS.register_module()
+class CentredResize(Resize):
+    """Resize, with label maps that stay on their image."""
+
+    def _resize_seg(self, results: dict[str, Any]) -> None:
+        for key in results.get("seg_fields", []):
+            if results.get(key) is not None:
+                results[key] = resize_labels(results[key], results["img_shape"])

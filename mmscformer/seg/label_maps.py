@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.findings import Fault, Faulty, Severity, switch
-from ..data.pictures import open_picture
+from ..data.images import open_image
+from ..data.validation import BadSample, Issue, Severity, switch
 from ..errors import ConfigError
 
 VALUES_SWITCH = switch("--values", "values=[...]")
@@ -18,29 +18,29 @@ IGNORE_SWITCH = switch("--ignore", "ignored=[...]")
 IGNORE = 255
 MAX_CLASSES = 255
 
-LOSSY = Fault(
+LOSSY = Issue(
     Severity.RECORD,
     "masks in a lossy format such as JPEG, which invents labels at every edge",
     "Export them as PNG; converting the JPEGs will not help.",
 )
-COLOUR = Fault(
+COLOUR = Issue(
     Severity.RECORD,
     "colour masks",
     f"Give each class's colour with {PALETTE_SWITCH}.",
 )
-UNKNOWN_COLOUR = Fault(
+UNKNOWN_COLOUR = Issue(
     Severity.RECORD,
     "colours that are not in the palette",
     f"Add their classes, mark them as void with {IGNORE_SWITCH}, or export the masks without "
     "smoothed edges.",
 )
-BEYOND_CLASSES = Fault(
+BEYOND_CLASSES = Issue(
     Severity.RECORD,
     "labels beyond the classes",
     f"If such a label means void, use {IGNORE_SWITCH}; 255 always does. Otherwise name a class for "
     f"every label, or give each class's value with {VALUES_SWITCH}.",
 )
-FRACTIONAL = Fault(
+FRACTIONAL = Issue(
     Severity.RECORD, "masks of fractional or negative values", "Export whole labels."
 )
 
@@ -113,12 +113,12 @@ def check_format(file_format: str, path: str | Path) -> None:
     if file_format in _LOSSY_FORMATS or (
         file_format == "WEBP" and b"VP8L" not in Path(path).read_bytes()[:4096]
     ):
-        raise Faulty(LOSSY, file_format)
+        raise BadSample(LOSSY, file_format)
 
 
 def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
     """Return a mask's (H, W) values, or with ``by_colour`` its (H, W, 3), and its palette."""
-    with open_picture(path) as image:
+    with open_image(path) as image:
         check_format(image.format or "", path)
         palette = image.getpalette() if image.mode in ("P", "PA") else None
         if by_colour or image.mode in ("CMYK", "YCbCr"):
@@ -131,13 +131,13 @@ def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, 
         if by_colour:
             return stored, None
         if (stored[..., 0] != stored[..., 1]).any() or (stored[..., 0] != stored[..., 2]).any():
-            raise Faulty(COLOUR)
+            raise BadSample(COLOUR)
         stored = stored[..., 0]
     if stored.dtype == bool:
         return stored.astype(np.uint8), None
     if stored.dtype.kind != "u":
         if not (0 <= stored.min() <= stored.max() <= 65535) or (stored % 1).any():
-            raise Faulty(FRACTIONAL)
+            raise BadSample(FRACTIONAL)
         stored = stored.astype(np.uint16)
     return stored, palette
 
@@ -150,7 +150,7 @@ def read_labels(path: str | Path, encoding: Encoding) -> np.ndarray:
         return np.where(labels < encoding.num_classes, labels, IGNORE).astype(np.uint8)
     labels = label_table(encoding)[stored]
     if labels.min() < 0:
-        raise Faulty(BEYOND_CLASSES, describe_unknown(np.unique(stored[labels < 0]), encoding))
+        raise BadSample(BEYOND_CLASSES, describe_unknown(np.unique(stored[labels < 0]), encoding))
     return labels.astype(np.uint8)
 
 
@@ -177,5 +177,5 @@ def _labels_of_colours(rgb: np.ndarray, colours: Sequence[Sequence[int]]) -> np.
     order = known.argsort().astype(np.uint16)
     labels = order[np.searchsorted(known[order], pixels).clip(max=len(known) - 1)]
     if (is_unknown := known[labels] != pixels).any():
-        raise Faulty(UNKNOWN_COLOUR, ",".join(map(str, rgb[is_unknown][0].tolist())))
+        raise BadSample(UNKNOWN_COLOUR, ",".join(map(str, rgb[is_unknown][0].tolist())))
     return labels

@@ -1,5 +1,7 @@
 """A loss under which thin and rare classes count."""
 
+import importlib
+
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
@@ -12,7 +14,7 @@ class CrossEntropyWithDice(nn.Module):
     """Cross-entropy, plus the mean soft Dice loss of the classes that the batch holds.
 
     Cross-entropy alone counts pixels, so it gives up on a class that has few; mIoU counts classes.
-    mmseg's own DiceLoss pools all classes of a picture, and so counts pixels too.
+    mmseg's own DiceLoss pools all classes of an image, and so counts pixels too.
 
     Args:
         dice_weight: Of the Dice loss, beside the cross-entropy.
@@ -68,3 +70,28 @@ class CrossEntropyWithDice(nn.Module):
         if self.class_weight is not None:
             losses = losses * losses.new_tensor(self.class_weight)
         return self.loss_weight * losses.sum()
+
+
+def patch_class_weights() -> None:
+    """mmseg looks up the class weight of every pixel, and so fails on the first ignored one."""
+    losses = importlib.import_module("mmseg.models.losses.cross_entropy_loss")
+    if (stock := losses.cross_entropy).__module__ == __name__:
+        return
+
+    def cross_entropy(
+        pred: Tensor,
+        label: Tensor,
+        weight: Tensor | None = None,
+        class_weight: Tensor | None = None,
+        reduction: str = "mean",
+        avg_factor: Tensor | float | None = None,
+        ignore_index: int = -100,
+        avg_non_ignore: bool = False,
+    ) -> Tensor:
+        if class_weight is not None and avg_factor is None and reduction == "mean":
+            avg_factor = class_weight[label[label != ignore_index]].float().sum()
+        return stock(
+            pred, label, weight, class_weight, reduction, avg_factor, ignore_index, avg_non_ignore
+        )
+
+    vars(losses)["cross_entropy"] = cross_entropy

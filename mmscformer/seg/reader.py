@@ -1,4 +1,4 @@
-"""The one reader of picture and mask folders, behind training, scoring and the checks."""
+"""The one reader of image and mask folders, behind training, scoring and the checks."""
 
 import math
 from collections.abc import Sequence
@@ -10,37 +10,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.checks import recall
-from ..data.findings import Fault, Faulty, Findings, Severity
-from ..data.holdout import Holdout, in_part
-from ..data.progress import with_progress
+from ..console import with_progress
+from ..data.splits import Holdout, in_split
+from ..data.validation import BadSample, Issue, IssueLog, Severity
+from ..data.validation_cache import recall
 from . import label_maps
 from .label_maps import IGNORE, PALETTE_SWITCH, VALUES_SWITCH, Encoding
 from .pairing import Pair, find_pairs
 
-BINARY = Fault(Severity.NOTE, "the masks hold only 0 and 255", "255 is read as label 1.")
-UNCLEAR_255 = Fault(
+BINARY = Issue(Severity.NOTE, "the masks hold only 0 and 255", "255 is read as label 1.")
+UNCLEAR_255 = Issue(
     Severity.FATAL,
     "255 may be a class or may mean 'ignore'",
     f"Give each class's value with {VALUES_SWITCH}; 255 is ignored unless it is listed. If some "
     "masks write a class as 1 and others as 255, export them alike.",
 )
-PALETTES_DIFFER = Fault(
+PALETTES_DIFFER = Issue(
     Severity.FATAL,
     "one value has different colours in different palette masks",
     f"If colour gives the class, use {PALETTE_SWITCH}; if the value, {VALUES_SWITCH}.",
 )
-ONE_LABEL = Fault(
+ONE_LABEL = Issue(
     Severity.FATAL,
     "the masks hold fewer than two classes, so there is nothing to learn",
     f"Check the export, and {VALUES_SWITCH}.",
 )
-UNCLEAR_IGNORED = Fault(
+UNCLEAR_IGNORED = Issue(
     Severity.FATAL,
     "the last class is in no mask, so the classes may include the one that is ignored",
     f"If so, leave its name out. If not, give each class's value with {VALUES_SWITCH}.",
 )
-NO_PAIRS = Fault(Severity.FATAL, "no usable pairs of picture and mask", "Check both folders.")
+NO_PAIRS = Issue(Severity.FATAL, "no usable pairs of image and mask", "Check both folders.")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Folders:
 
     pairs: list[Pair]
     histograms: dict[str, Histogram]
-    findings: Findings
+    issues: IssueLog
     palette_clash: str = ""
 
     @property
@@ -77,12 +77,12 @@ class Folders:
 
 
 class Masks(NamedTuple):
-    """Use these only if ``findings`` has no errors."""
+    """Use these only if ``issues`` has no errors."""
 
     pairs: list[Pair]
     encoding: Encoding
     pixels: dict[str, np.ndarray]  # Of each class, for each mask that was opened.
-    findings: Findings
+    issues: IssueLog
 
 
 def scan_folders(
@@ -95,20 +95,20 @@ def scan_folders(
 
     With a ``colours`` encoding the masks are read through it, so the values counted are labels.
     """
-    findings = Findings(source.masks, source.skip_bad)
-    decode = decode or source.skip_bad  # Or a picture that is broken inside would be kept.
+    issues = IssueLog(source.masks, source.skip_bad)
+    decode = decode or source.skip_bad  # Or an image that is broken inside would be kept.
     pairs = find_pairs(
-        Path(source.images), Path(source.masks), source.ignore_exif, decode, findings, source.white
+        Path(source.images), Path(source.masks), source.ignore_exif, decode, issues, source.white
     )
-    folders = Folders(pairs, {}, findings)
+    folders = Folders(pairs, {}, issues)
     stride = math.ceil(len(pairs) / at_most) if at_most and pairs and not source.skip_bad else 1
     first_colours: dict[int, tuple[list[int], str]] = {}
     faulty = set()
     for pair in with_progress(pairs[::stride], "Reading masks"):
         try:
             counted = recall(pair.mask, f"values {colours}", partial(_count, pair.mask, colours))
-        except Faulty as error:
-            findings.file(error, pair.mask.name)
+        except BadSample as error:
+            issues.file(error, pair.mask.name)
             faulty.add(pair.name)
             continue
         values, pixels, palette = counted
@@ -144,14 +144,14 @@ def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
         or IGNORE in encoding.ignored
     ):
         return encoding
-    findings = all_folders[0].findings
+    issues = all_folders[0].issues
     for folders in all_folders:
         if folders.palette_clash:
-            folders.findings.add(PALETTES_DIFFER, folders.palette_clash)
+            folders.issues.add(PALETTES_DIFFER, folders.palette_clash)
     stored = {value for folders in all_folders for value in folders.stored_values}
     stored -= set(encoding.ignored)
     if stored == {0, IGNORE} and encoding.num_classes == 2:
-        findings.add(BINARY)
+        issues.add(BINARY)
         return replace(encoding, values=[0, IGNORE])
     kinds = {frozenset(h.values.tolist()) for each in all_folders for h in each.histograms.values()}
     never_beside_1 = not any({1, IGNORE} <= kind for kind in kinds)
@@ -160,7 +160,7 @@ def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
         or stored == {*encoding.class_values[:-1], IGNORE}  # In place of the last class.
         or (stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_beside_1)
     ):
-        findings.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
+        issues.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
     return encoding
 
 
@@ -171,35 +171,35 @@ def check_ignored(encoding: Encoding, *all_folders: Folders) -> None:
         not (encoding.values or encoding.colours) and min(encoding.ignored, default=last) < last
     )
     if is_shifted and not any(last in folders.stored_values for folders in all_folders):
-        all_folders[0].findings.add(UNCLEAR_IGNORED, f"it would have the value {last}")
+        all_folders[0].issues.add(UNCLEAR_IGNORED, f"it would have the value {last}")
 
 
 def apply_encoding(folders: Folders, encoding: Encoding, source: MaskSource) -> Masks:
     """Check the counted values against the classes, and keep the source's part of the pairs."""
-    findings, pairs, pixels = folders.findings, [], {}
+    issues, pairs, pixels = folders.issues, [], {}
     table = label_maps.label_table(Encoding(encoding.num_classes) if encoding.colours else encoding)
     for pair in folders.pairs:
         if histogram := folders.histograms.get(pair.name):
             labels = table[histogram.values]
             if labels.min() < 0:
                 unknown = label_maps.describe_unknown(histogram.values[labels < 0], encoding)
-                findings.add(label_maps.BEYOND_CLASSES, f"{pair.mask.name} ({unknown})")
+                issues.add(label_maps.BEYOND_CLASSES, f"{pair.mask.name} ({unknown})")
                 continue
             pixels[pair.name] = np.bincount(labels, histogram.pixels, 256)[
                 : encoding.num_classes
             ].astype(int)
         pairs.append(pair)
-    names, paths = [pair.name for pair in pairs], [str(pair.picture) for pair in pairs]
-    pairs = list(compress(pairs, in_part(names, source.holdout, paths)))
-    if not findings.errors and not pairs:
-        findings.add(NO_PAIRS, source.images)
-    return Masks(pairs, encoding, pixels, findings)
+    names, paths = [pair.name for pair in pairs], [str(pair.image) for pair in pairs]
+    pairs = list(compress(pairs, in_split(names, source.holdout, paths)))
+    if not issues.errors and not pairs:
+        issues.add(NO_PAIRS, source.images)
+    return Masks(pairs, encoding, pixels, issues)
 
 
 def read_masks(
     source: MaskSource, encoding: Encoding, at_most: int | None = None, decode: bool = False
 ) -> Masks:
-    """Pair and check two folders, without changing them. ``decode`` reads every picture whole."""
+    """Pair and check two folders, without changing them. ``decode`` reads every image whole."""
     folders = scan_folders(source, encoding if encoding.colours else None, at_most, decode)
     return apply_encoding(folders, settle_encoding(encoding, folders), source)
 
@@ -207,8 +207,8 @@ def read_masks(
 def require_two_classes(masks: Masks) -> None:
     """File an error if training could learn nothing. A sample of the masks is no proof of that."""
     is_all_read = all(pair.name in masks.pixels for pair in masks.pairs)
-    if not masks.findings.errors and is_all_read and np.count_nonzero(total_pixels(masks)) < 2:
-        masks.findings.add(ONE_LABEL)
+    if not masks.issues.errors and is_all_read and np.count_nonzero(total_pixels(masks)) < 2:
+        masks.issues.add(ONE_LABEL)
 
 
 def total_pixels(masks: Masks) -> Sequence[int]:

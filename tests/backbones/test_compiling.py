@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import mmscformer
-from mmscformer.backbones.compiling import compile_backbones
+from mmscformer.engine.compile import compile_backbones
 
 from ..helpers import (
     TINY_ARCH,
@@ -35,9 +35,7 @@ def _no_graphs_yet():
         ("IFormer", dict(with_cp=True), 1),
     ],
 )
-def test_blocks_share_whole_graphs_over_sizes(family, options, graphs, monkeypatch):
-    # The flat GELU, which is never compiled, rounds otherwise. Without it the results are exact.
-    monkeypatch.setattr("mmscformer.backbones.layers.is_compiling", lambda: True)
+def test_blocks_share_whole_graphs_over_sizes(family, options, graphs):
     plain = tiny_backbone(family, out_indices=0, **options)
     compiled, counter = copy.deepcopy(plain), CompileCounter()
     compile_backbones(compiled, backend=counter, fullgraph=True)

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmscformer import IFormer, SCFormer
 from mmscformer.backbones.layers import DropPath
-from mmscformer.backbones.sca import SpatialCoordinationAttention
+from mmscformer.backbones.scformer import SpatialCoordinationAttention
 from mmscformer.errors import ConfigError
 
 from ..helpers import TINY_ARCH, TINY_IFORMER, VARIANTS, assert_same_tensors, randomise

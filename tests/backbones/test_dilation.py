@@ -7,7 +7,6 @@ import torch
 import mmscformer
 import mmscformer.timm_models
 from mmscformer import IFormer, SCFormer
-from mmscformer.deploy import fused_blocks
 from mmscformer.errors import ConfigError
 
 from ..helpers import TINY_ARCH, randomise, relative_error
@@ -31,10 +30,8 @@ def test_a_dilated_map_holds_the_plain_one_at_every_second_or_fourth_pixel(strid
 
 
 @both_strides
-@pytest.mark.parametrize("strip_bytes", [1, 2**30])
 @torch.no_grad()
-def test_fused(stride, strip_bytes, monkeypatch):
-    monkeypatch.setattr(fused_blocks, "STRIP_BYTES", strip_bytes)
+def test_fused(stride):
     model, rng = randomise(SCFormer(ARCH, output_stride=stride)).eval(), random.Random(stride)
     for _ in range(2):
         x = torch.randn(2, 3, rng.randint(150, 300), rng.randint(1, 90))

@@ -6,12 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from mmscformer import IFormer, SCFormer
-from mmscformer.backbones.inception_mixer import InceptionMixer
-from mmscformer.benchmarking.measuring import peak_memory_mb
-from mmscformer.deploy.counting import count_macs, count_parameters
+from mmscformer.backbones.iformer import InceptionMixer
+from mmscformer.checkpoint.loading import load_backbone
+from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError, ConfigError
-from mmscformer.weights import load_backbone
-from mmscformer.weights.writing import save_backbone
+from mmscformer.inference.measure import count_macs, count_parameters, peak_memory_mb
 
 from ..helpers import TINY_IFORMER, assert_same_tensors, randomise, tiny_backbone
 
@@ -34,7 +33,7 @@ def test_parameters_and_macs(arch, parameters, published_gmacs):
 
 
 def mixer_by_loops(weights, x, low_width, stride):
-    """One picture, (C, H, W), a cell at a time."""
+    """One image, (C, H, W), a cell at a time."""
     _, height, width = x.shape
     cells = list(itertools.product(range(height), range(width)))
     half = (len(x) - low_width) // 2

@@ -75,7 +75,7 @@ def test_opencv_whose_library_cannot_load_gets_the_remedy(monkeypatch, tmp_path)
 
 
 def test_a_command_that_lacks_a_package_names_the_extra(monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "mmscformer.scaffold.segmentor", raising=False)
+    monkeypatch.delitem(sys.modules, "mmscformer.apis.init.segmentor", raising=False)
     for name in [name for name in sys.modules if name.startswith("mmscformer.seg")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "mmseg.datasets", None)

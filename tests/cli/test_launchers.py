@@ -12,7 +12,7 @@ import pytest
 import mmscformer
 from mmscformer.cli import build_parser
 from mmscformer.cli.launch import process_count
-from mmscformer.compat.start_up import hook_file
+from mmscformer.compat import hook_file
 from mmscformer.errors import ConfigError
 
 from ..engine.faults import command_apart, fault, torchrun_variables
@@ -42,7 +42,7 @@ def test_detector_trains_and_tests_in_two_processes(shapes):
     assert_ranks_agree(command_apart(command, torchrun_variables(2)), "segm_mAP")
     command = ["test", "tiny.py", "run/epoch_2.pth", "--out", "two.json", "--launcher", "pytorch"]
     command_apart(command, torchrun_variables(2))
-    # Three pictures over two ranks: the one that pads the second must not count.
+    # Three images over two ranks: the one that pads the second must not count.
     assert json.loads(Path("two.json").read_text()) == mmscformer.test("tiny.py", "run/epoch_2.pth")
 
 
@@ -158,7 +158,7 @@ def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
         names = set(archive.namelist())
-    assert "mmscformer/data/pictures.py" in expected and expected <= names
+    assert "mmscformer/data/images.py" in expected and expected <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmscformer"}
     script = """
 import mmscformer

@@ -10,7 +10,7 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.config.option_syntax import parse_options
+from mmscformer.cli.arguments import parse_options
 from mmscformer.errors import ConfigError
 
 from ..engine.faults import fault
@@ -91,15 +91,15 @@ def test_another_variant_is_told_the_necks_new_widths(model):
         ("export {model} -o w.safetensors", ["w.safetensors"]),
         ("export {model} -o m.onnx --backbone --fixed-size 64", ["m.onnx"]),
         ("train {config} --work-dir run --restart", ["run/run.json"]),
-        ("predict {model} {pictures} --out-dir out", ["out/predictions.json"]),
+        ("predict {model} {images} --out-dir out", ["out/predictions.json"]),
         (
-            "analyze {model} {pictures} --size 64 --figures spectrum --out-dir a",
+            "analyze {model} {images} --size 64 --figures spectrum --out-dir a",
             ["a/spectrum.png"],
         ),
     ],
 )
 def test_a_command_replaces_its_own_output_and_no_other(model, shapes, capsys, command, files):
-    names = dict(config=model[0], folder=Path(model[0]).parent, pictures=shapes / "images/val")
+    names = dict(config=model[0], folder=Path(model[0]).parent, images=shapes / "images/val")
     words = command.format(model=" ".join(model), **names).split()
     for path in map(Path, files):
         path.parent.mkdir(exist_ok=True)

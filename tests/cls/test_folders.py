@@ -86,18 +86,18 @@ def test_faulty_folders_are_explained(damage, message):
         mmscformer.train(tiny_classifier())
 
 
-def test_check_data_counts_the_classes_and_skip_bad_leaves_a_picture_out():
+def test_check_data_counts_the_classes_and_skip_bad_leaves_a_image_out():
     draw_folders()
     Path("data/train/.ipynb_checkpoints").mkdir()
     Path("data/train/red/1.png").write_bytes(Path("data/train/red/1.png").read_bytes()[:300])
     report = mmscformer.check_data(tiny_classifier())
-    assert report.surveys["train"].counts == {"pictures": [4, 3, 4]} and report.sheet.is_file()
+    assert report.surveys["train"].counts == {"images": [4, 3, 4]} and report.sheet.is_file()
     assert len(report.errors) == 1 and "red/1.png" in report.errors[0]
     runner = mmscformer.train(tiny_classifier(options={"train_dataloader.dataset.skip_bad": True}))
     assert len(runner.train_dataloader.dataset) == 11
 
 
-def test_the_example_for_ones_own_folders_learns(made_up_starter):
+def test_the_example_for_ones_own_folders_learns(dummy_starter):
     options = small_run(epochs=10) | {"train_dataloader.batch_size": 4}
     options |= {"model.backbone.arch": "xxs", "model.neck.in_channels": 192}
     cfg = config("examples/classify_folders", options | {"model.head.in_channels": 192})

@@ -41,7 +41,7 @@ def test_each_class_is_held_out_by_its_share():
 def test_from_folders_to_a_model_that_tells_them_apart(capsys):
     write_folders("set/Train", 4, "NFD")
     write_folders("set/test", 2, first=4)
-    flags = "--data set -o a.py --size 64 --epochs 5 --no-timing"
+    flags = "--dataset -o a.py --size 64 --epochs 5 --no-timing"
     assert main(f"init classes {flags}".split()) == 0
     assert "the test split picks the best checkpoint" in capsys.readouterr().out
     score, best = mmscformer.train("a.py").checkpoint_hook.best["accuracy/top1"]

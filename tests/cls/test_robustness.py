@@ -11,7 +11,8 @@ from torchvision import transforms
 from mmscformer import score_robustness
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.robustness import attacks, sets
+from mmscformer.experiments import robustness as attacks
+from mmscformer.experiments import robustness as sets
 
 CROP = transforms.Compose(
     [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
@@ -77,15 +78,15 @@ def test_accuracy_falls_under_attack(resnet18, shared_data, capsys):
 
 def test_attacks_on_a_linear_model_go_to_the_corner_of_the_ball_and_stay_in_range():
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 2))
-    pictures, labels = torch.randint(0, 4, (6, 3, 4, 4)) / 3, torch.tensor([0, 1] * 3)
+    images, labels = torch.randint(0, 4, (6, 3, 4, 4)) / 3, torch.tensor([0, 1] * 3)
     toward_1 = (model[1].weight[1] - model[1].weight[0]).sign().view(3, 4, 4)
     direction = toward_1 * (1 - 2 * labels).view(-1, 1, 1, 1)
-    worst = (pictures + direction / 255).clamp(0, 1)
-    torch.testing.assert_close(attacks.fgsm(model, pictures, labels), worst)
-    torch.testing.assert_close(attacks.pgd(model, pictures, labels, torch.Generator()), worst)
+    worst = (images + direction / 255).clamp(0, 1)
+    torch.testing.assert_close(attacks.fgsm(model, images, labels), worst)
+    torch.testing.assert_close(attacks.pgd(model, images, labels, torch.Generator()), worst)
 
     nn.init.zeros_(model[1].weight)  # With no gradient, only the random start is left.
-    noise = (attacks.pgd(model, pictures, labels, torch.Generator()) - pictures) * 255
+    noise = (attacks.pgd(model, images, labels, torch.Generator()) - images) * 255
     assert 0.9 < noise.max() <= 1.001 and -1.001 <= noise.min() < -0.9
 
 
@@ -108,7 +109,7 @@ def test_imagenet_c_is_mce_only_when_whole(monkeypatch):
         return score_robustness("test_resnet=tench.pth", imagenet_c="c")
 
     assert "mCE" not in str(report := score()) and "partial" in str(report)
-    monkeypatch.setattr(sets, "VALIDATION_PICTURES", 1)
+    monkeypatch.setattr(sets, "VALIDATION_IMAGES", 1)
     whole = score().scores["imagenet_c"]
     assert (whole["metric"], whole["value"]) == ("mCE", pytest.approx(40 / 0.819324 / 15))
     shutil.rmtree("c/snow/3")

@@ -64,7 +64,7 @@ def dummy(name):
     return quirk
 
 
-def picture(number, name, write):
+def image(number, name, write):
     return both(lambda _: write(Path("images", name)), one("images", number, file_name=name))
 
 
@@ -82,14 +82,14 @@ def as_text(coco):
         record["bbox"][2:] = map(str, record["bbox"][2:])
 
 
-def blank_picture(coco):
+def blank_image(coco):
     Image.new("RGB", (40, 40)).save("images/blank.jpg")
     coco["images"].append(dict(id=4, file_name="blank.jpg", width=40, height=40))
 
 
 def two_folders(coco):
     for folder in "ab":
-        scenes.draw_pictures(f"images/{folder}")
+        scenes.draw_images(f"images/{folder}")
     coco["images"][0]["file_name"] = "upload/scene_1.jpg"
 
 
@@ -107,7 +107,7 @@ SAME_AS_CLEAN = {
     "image_ids_from_0": renumber("images", "image_id", lambda old: old - 1),
     "category_ids_from_0": renumber("categories", "category_id", lambda old: old - 1),
     "annotation_ids_repeated": each("annotations", lambda _, i: dict(id=i % 3 + 1)),
-    "string_image_ids": renumber("images", "image_id", lambda old: f"picture {old}"),
+    "string_image_ids": renumber("images", "image_id", lambda old: f"image {old}"),
     "string_image_ids_in_annotations": each(
         "annotations", lambda r, _: dict(image_id=str(r["image_id"]))
     ),
@@ -131,7 +131,7 @@ SAME_AS_CLEAN = {
     "dotdot_names": names("../images/{}"),
     "stale_folder_names": names("/data/upload/3/{}"),
     "utf8_bom": lambda coco: codecs.BOM_UTF8 + json.dumps(coco, ensure_ascii=False).encode(),
-    "exif_rotated": picture(
+    "exif_rotated": image(
         1, "exif6.jpg", lambda path: scenes.save_with_orientation(sideways, path)
     ),
     # The same kinds of fault, in other forms.
@@ -154,7 +154,7 @@ SAME_AS_CLEAN = {
     "box_drawn_backwards": one("annotations", 1, bbox=[28, 20, -24, -14]),
     "images_repeated": lambda coco: coco["images"].append(dict(coco["images"][0])),
     "upper_case_names": one("images", 1, file_name="C:\\Export\\SCENE_1.JPG"),
-    "url_names": picture(1, "my scene.jpg", scenes.scene(0).save),
+    "url_names": image(1, "my scene.jpg", scenes.scene(0).save),
 }
 SAME_AS_CLEAN["url_names"] = both(
     SAME_AS_CLEAN["url_names"], one("images", 1, file_name="s3://bucket/my%20scene.jpg")
@@ -168,7 +168,7 @@ boxes_from_centre = each(
         bbox=[r["bbox"][0] + r["bbox"][2] / 2, r["bbox"][1] + r["bbox"][3] / 2, *r["bbox"][2:]]
     ),
 )
-exif_ignored = picture(
+exif_ignored = image(
     1, "tagged6.jpg", lambda path: scenes.save_with_orientation(scenes.scene(0), path)
 )
 corner_boxes = each(
@@ -191,14 +191,14 @@ REFUSED = {
     "truncated": (lambda coco: json.dumps(coco).encode()[:700], r"labels\.json: not complete JSON"),
     "exif_ignored_by_labeller": (exif_ignored, r"EXIF rotation.*tagged6\.jpg.*--ignore-exif"),
     "size_mismatch": (
-        picture(1, "double.jpg", scenes.scene(0).resize((160, 112)).save),
-        r"double\.jpg \(picture 160x112, labels 80x56\)",
+        image(1, "double.jpg", scenes.scene(0).resize((160, 112)).save),
+        r"double\.jpg \(image 160x112, labels 80x56\)",
     ),
     "missing_image": (one("images", 2, file_name="scene_9.jpg"), r"missing: scene_9\.jpg"),
-    "unreadable_image": (picture(2, "cut.jpg", cut(100)), r"unreadable.*cut\.jpg"),
+    "unreadable_image": (image(2, "cut.jpg", cut(100)), r"unreadable.*cut\.jpg"),
     # The same kinds of fault, in other forms.
-    "half_an_image": (picture(2, "cut.jpg", cut(-300)), r"truncated.*cut\.jpg"),
-    "ambiguous_name": (two_folders, r"fit several pictures: upload/scene_1\.jpg"),
+    "half_an_image": (image(2, "cut.jpg", cut(-300)), r"truncated.*cut\.jpg"),
+    "ambiguous_name": (two_folders, r"fit several images: upload/scene_1\.jpg"),
     "two_names_one_file": (one("images", 3, file_name="other/scene_1.jpg"), r"lead to one file"),
     "image_id_clash": (one("images", 3, id=1), r"1 is scene_1\.jpg and scene_3\.jpg"),
     "category_id_clash": (one("categories", 3, id=1), r"1 is 'wedge' and '円盤'"),
@@ -219,7 +219,7 @@ REFUSED = {
     ),
     "outside": (
         one("annotations", 1, bbox=[90, 6, 9, 9], segmentation=[scenes.ring(1, [90, 6, 9, 9])]),
-        r"outside their picture: annotation 1",
+        r"outside their image: annotation 1",
     ),
     "normalised": (
         each(
@@ -232,7 +232,7 @@ REFUSED = {
     ),
     "no_annotations": (
         lambda coco: coco.pop("annotations"),
-        r"no usable objects: 3 usable pictures",
+        r"no usable objects: 3 usable images",
     ),
     "results_file": (lambda coco: json.dumps(coco["annotations"]).encode(), r"not a COCO file"),
     "nested": (lambda coco: b"[" * 500_000, r"nested"),

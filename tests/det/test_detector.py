@@ -85,8 +85,8 @@ def test_half_precision_features_do_not_change_an_rois_level():
     assert extractor(levels, torch.tensor([[0.0, 50, 50, 350, 350]])).unique().tolist() == [2]
 
 
-def test_compiled_roi_align_gets_no_channels_last_maps(shapes, monkeypatch):
-    monkeypatch.setattr("mmscformer.det.inference.has_compiled_ops", lambda: True)
+def test_roi_align_gets_no_channels_last_maps(shapes):
+    """Compiled mmcv misreads them."""
     runner = mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}))
     predictor, are_contiguous = mmscformer.Predictor(runner.checkpoint_hook.last_ckpt), set()
 

@@ -14,16 +14,17 @@ from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
 
 import mmscformer
+from mmscformer.apis.init.detector import files_of_export
 from mmscformer.cli import main
-from mmscformer.det.formats.coco_reader import CocoSource, read_coco
+from mmscformer.det.formats.reader import read_coco
+from mmscformer.det.formats.records import CocoSource
 from mmscformer.errors import DataError
-from mmscformer.scaffold.detector_files import files_of_export
 
 from ..user_data import scenes
 from .exports import NAMES, edit, labelme, put, voc, yolo
 from .test_reading import score
 
-EXPECTED = [(picture, scenes.CLASSES[label], box) for picture, label, box in scenes.SHAPES]
+EXPECTED = [(image, scenes.CLASSES[label], box) for image, label, box in scenes.SHAPES]
 
 
 def read(data="set", masks=False, split="train", **options):
@@ -32,16 +33,16 @@ def read(data="set", masks=False, split="train", **options):
 
 
 def objects_of(coco):
-    assert coco.findings.errors == []
+    assert coco.issues.errors == []
     return [
         (number, coco.classes[each.label], [round(value, 3) for value in each.box])
-        for number, picture in enumerate(coco.pictures)
-        for each in picture.objects
+        for number, image in enumerate(coco.images)
+        for each in image.objects
     ]
 
 
 def notes_of(coco):
-    return "\n".join(coco.findings.notes)
+    return "\n".join(coco.issues.notes)
 
 
 def with_yaml(text="train: train/images\n" + NAMES, **folders):
@@ -61,7 +62,7 @@ def xml(change):
     return edited(voc, "set/*/*.xml", change)
 
 
-def listed_pictures():
+def listed_images():
     yolo("set/obj", "set/obj")
     put("set/obj.names", "wedge\r\nblock\r\n円盤\r\n\r\n")
     put("set/train.txt", "".join(f"C:\\gone\\data\\obj\\scene_{i}.jpg\r\n" for i in (1, 2, 3)))
@@ -77,7 +78,7 @@ def renamed(write, pattern, name):
 
 
 def coco(file, images):
-    scenes.draw_pictures(images)
+    scenes.draw_images(images)
     put(file, json.dumps(scenes.clean_coco()))
 
 
@@ -101,7 +102,7 @@ SAME = {
         yolo("set/images", "set/labels"),
         put("set/labels/classes.txt", "\ufeffwedge\nblock\n円盤"),
     ),
-    "darknet": listed_pictures,
+    "darknet": listed_images,
     "notepad": yolo_lines(lambda text: "\ufeff" + text.replace("\n", " \r\n\r\n").rstrip()),
     "tabs_and_floats": yolo_lines(lambda text: re.sub(r"(?m)^(\d) ", r"\1.0\t", text)),
     "repeated_and_flat": yolo_lines(lambda text: text * 2 + "0 0.5 0.5 0 0.1"),
@@ -128,7 +129,7 @@ SAME = {
             "<object>", "<object><part><name>x</name><bndbox><xmin>1</xmin></bndbox></part>"
         )
     ),
-    "voc_beside_masks": lambda: (voc(), scenes.draw_pictures("set/SegmentationClass")),
+    "voc_beside_masks": lambda: (voc(), scenes.draw_images("set/SegmentationClass")),
     "voc_in_utf16": xml(lambda text: text.encode("utf-16")),
     "labelme": labelme,
     "labelme_apart": lambda: labelme(
@@ -168,17 +169,17 @@ REFUSED = {
         "missing: val: valid/images",
     ),
     "bad_yaml": (lambda: with_yaml('path: "C:\\Users"\n' + NAMES), "data.yaml.*line 1"),
-    "lost_listed": (edited(listed_pictures, "set/train.txt", lambda t: t + "x.jpg"), "x.jpg in"),
-    "two_name_files": (lambda: (listed_pictures(), put("set/classes.txt", "a")), "differently"),
+    "lost_listed": (edited(listed_images, "set/train.txt", lambda t: t + "x.jpg"), "x.jpg in"),
+    "two_name_files": (lambda: (listed_images(), put("set/classes.txt", "a")), "differently"),
     "cut_xml": (xml(lambda t: t[:-20]), r"malformed XML files: Annotations/scene_1\.xml"),
     "no_corner": (xml(lambda t: t.replace("xmax", "x_max")), "object 1 .bndbox's xmax"),
     "resized": (xml(lambda t: t.replace("width>80", "width>160")), "another size"),
-    "no_picture": (lambda: (voc(), Path("set/JPEGImages/scene_2.jpg").unlink()), r"scene_2\.xml"),
-    "two_pictures": (lambda: (voc(), scenes.draw_pictures("set/old")), "several pictures"),
+    "no_image": (lambda: (voc(), Path("set/JPEGImages/scene_2.jpg").unlink()), r"scene_2\.xml"),
+    "two_images": (lambda: (voc(), scenes.draw_images("set/old")), "several images"),
     "cvat": (lambda: put("set/annotations.xml", "<annotations/>"), "CVAT's own"),
     "bad_shape": (lambda: labelme(lambda c: c["shapes"][1].pop("points")), r"shape 2 \(no 'points"),
     "two_formats": (lambda: (voc(), labelme()), r"--format voc\|labelme"),
-    "no_labels": (lambda: scenes.draw_pictures("set/cats"), "3 pictures, and no labels"),
+    "no_labels": (lambda: scenes.draw_images("set/cats"), "3 images, and no labels"),
     "two_coco_files": (
         lambda: [coco(f"set/{name}.json", "set") for name in "ab"],
         r"several COCO files.*a\.json, b\.json",
@@ -209,7 +210,7 @@ def test_damaged_files_are_read_or_refused_but_never_crash(write, pattern):
         place = rng.randrange(len(words))
         put(path, "".join([*words[:place], rng.choice(junk), *words[place + 1 :]]))
         try:
-            outcomes.add(bool(read().findings.errors))
+            outcomes.add(bool(read().issues.errors))
         except DataError:
             outcomes.add(True)
     assert outcomes == {True, False}
@@ -225,20 +226,20 @@ def test_damaged_files_are_read_or_refused_but_never_crash(write, pattern):
         lambda split: coco(f"set/annotations/instances_{split}2017.json", f"set/{split}2017"),
     ],
 )
-def test_splits_that_name_their_pictures_alike_keep_their_own(write):
+def test_splits_that_name_their_images_alike_keep_their_own(write):
     for split in ("train", "valid", "test"):
         write(split)
     for split in ("train", "val"):
-        paths = [Path(each.path).relative_to(Path.cwd()) for each in read(split=split).pictures]
+        paths = [Path(each.path).relative_to(Path.cwd()) for each in read(split=split).images]
         assert len(paths) == 3 and all(split in str(path) for path in paths)
 
 
-def test_a_copied_export_reads_its_own_pictures_and_not_the_originals():
+def test_a_copied_export_reads_its_own_images_and_not_the_originals():
     with_yaml(f"path: {Path.cwd()}/set\ntrain: train/images\nval: val/images\n" + NAMES)
     yolo("set/valid/images", "set/valid/labels")
     shutil.copytree("set", "copy")
-    assert "copy/train" in read("copy/data.yaml").pictures[0].path
-    assert "copy/valid" in read("copy", split="val").pictures[0].path
+    assert "copy/train" in read("copy/data.yaml").images[0].path
+    assert "copy/valid" in read("copy", split="val").images[0].path
 
 
 def test_yolo_counts_empty_and_missing_files_apart_and_keeps_names_as_text():
@@ -247,8 +248,8 @@ def test_yolo_counts_empty_and_missing_files_apart_and_keeps_names_as_text():
     Path("set/train/labels/scene_2.txt").rename("set/train/labels/scene_9.txt")
     found = read()
     assert found.classes == ["no", "1.10", "null"]
-    assert [len(each.objects) for each in found.pictures] == [0, 0, 3]
-    for words in (r"empty label file: \S+_1", r"no label file: \S+_2", r"a picture: \S+_9"):
+    assert [len(each.objects) for each in found.images] == [0, 0, 3]
+    for words in (r"empty label file: \S+_1", r"no label file: \S+_2", r"an image: \S+_9"):
         assert re.search(words, notes_of(found))
 
 
@@ -257,8 +258,8 @@ def test_yolo_masks_and_numbered_classes():
     assert read(masks=True).classes == ["class_0", "class_1", "class_2"]
     assert objects_of(read(masks=True, classes=scenes.CLASSES)) == EXPECTED
     edit("set/train/labels/scene_1.txt", lambda text: text + "0 .5 .5 .1 .1")
-    assert "missing: train/labels/scene_1.txt line 4" in read(masks=True).findings.errors[0]
-    assert len(read(masks=True, skip_bad=True).pictures) == 2
+    assert "missing: train/labels/scene_1.txt line 4" in read(masks=True).issues.errors[0]
+    assert len(read(masks=True, skip_bad=True).images) == 2
 
 
 def test_voc_splits_and_difficult_objects():
@@ -267,11 +268,11 @@ def test_voc_splits_and_difficult_objects():
     put("set/ImageSets/Main/trainval.txt", "scene_1\r\nscene_2\r\nscene_3")
     put("set/ImageSets/Main/val.txt", "scene_2.jpg\n")
     train, val = read(), read(split="val")
-    assert [[Path(p.name).stem[-1] for p in c.pictures] for c in (train, val)] == [
+    assert [[Path(p.name).stem[-1] for p in c.images] for c in (train, val)] == [
         ["1", "3"],
         ["2"],
     ]
-    assert [each.is_crowd for each in train.pictures[0].objects] == [True, False, False]
+    assert [each.is_crowd for each in train.images[0].objects] == [True, False, False]
 
 
 def test_labelme_circles_masks_and_groups():
@@ -286,7 +287,7 @@ def test_labelme_circles_masks_and_groups():
         ),
     ]
     labelme(lambda contents: contents.update(shapes=shapes))
-    circle, joined, other = read(masks=True).pictures[0].objects
+    circle, joined, other = read(masks=True).images[0].objects
     assert circle.box == pytest.approx([5, 5, 40, 40])
     assert circle.area == pytest.approx(math.pi * 20**2, rel=0.01)
     assert (joined.box, joined.area, other.area) == ([2, 4, 18, 16], 15 + 100, 16)
@@ -331,17 +332,17 @@ def test_real_exports(shared_data):
     """Against counts of the files' own lines and tags."""
     aquarium = read(shared_data / "aquarium", split="val")
     texts = [path.read_text() for path in (shared_data / "aquarium/valid/labels").iterdir()]
-    assert (len(aquarium.pictures), aquarium.classes[0]) == (127, "fish")
+    assert (len(aquarium.images), aquarium.classes[0]) == (127, "fish")
     assert len(objects_of(aquarium)) == sum(len(text.split()) // 5 for text in texts)
 
     bccd = read(shared_data / "bccd")
     names = (shared_data / "bccd/ImageSets/Main/train.txt").read_text().split()
     texts = [(shared_data / f"bccd/Annotations/{name}.xml").read_text() for name in names]
-    assert (len(bccd.pictures), bccd.classes) == (205, ["Platelets", "RBC", "WBC"])
+    assert (len(bccd.images), bccd.classes) == (205, ["Platelets", "RBC", "WBC"])
     whites = sum(name == "WBC" for _, name, _ in objects_of(bccd))
     assert whites == sum(text.count(">WBC<") for text in texts)
 
-    photo = read(shared_data / "labelme/instances", masks=True).pictures[0]
+    photo = read(shared_data / "labelme/instances", masks=True).images[0]
     assert (len(photo.objects), len(photo.ignored)) == (3, 1)
     primitives = objects_of(read(shared_data / "labelme/primitives", masks=True))
     assert len(primitives) == 5 and primitives[-1][1:] == ("octagon", [417, 305, 100, 100])

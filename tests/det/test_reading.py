@@ -13,8 +13,10 @@ from mmengine.registry import DefaultScope
 from PIL import Image
 from pycocotools.coco import COCO
 
-from mmscformer.det import CheckedCocoDataset, CheckedCocoMetric
-from mmscformer.det.formats.coco_reader import CocoSource, read_coco
+from mmscformer.det.dataset import CheckedCocoDataset
+from mmscformer.det.formats.reader import read_coco
+from mmscformer.det.formats.records import CocoSource
+from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.errors import DataError
 
 from ..helpers import config
@@ -43,15 +45,15 @@ def score(data, shapes=scenes.SHAPES, kinds=("bbox", "segm"), **options):
     """The metric's figures when ``shapes`` are given as the predictions."""
     metric = CheckedCocoMetric(metric=kinds, classwise=True, **options)
     metric.dataset_meta = data.metainfo
-    for picture in range(len(data)):
-        found = [shape for shape in shapes if shape[0] == picture]
+    for image in range(len(data)):
+        found = [shape for shape in shapes if shape[0] == image]
         predicted = dict(
             bboxes=torch.tensor([[x, y, x + w, y + h] for *_, (x, y, w, h) in found]).view(-1, 4),
             labels=torch.tensor([label for _, label, _ in found]),
             scores=torch.linspace(0.9, 0.8, len(found)),
             masks=[scenes.rle(*shape) for shape in found],
         )
-        sample = dict(img_id=data.get_data_info(picture)["img_id"], ori_shape=(1, 1))
+        sample = dict(img_id=data.get_data_info(image)["img_id"], ori_shape=(1, 1))
         metric.process({}, [dict(sample, pred_instances=predicted)])
     return metric.evaluate(len(data))
 
@@ -59,12 +61,10 @@ def score(data, shapes=scenes.SHAPES, kinds=("bbox", "segm"), **options):
 def assert_reads_as(shapes=scenes.SHAPES, masks=True, **options):
     training = dataset(masks, filter_cfg=dict(filter_empty_gt=True), **options)
     assert len(training) == 3
-    for picture in range(3):
-        sample, expected = training[picture], [s for s in shapes if s[0] == picture]
+    for image in range(3):
+        sample, expected = training[image], [s for s in shapes if s[0] == image]
         kept = ~sample["gt_ignore_flags"]
-        assert (
-            np.abs(sample["img"][..., ::-1] - np.asarray(scenes.scene(picture), float)).mean() < 12
-        )
+        assert np.abs(sample["img"][..., ::-1] - np.asarray(scenes.scene(image), float)).mean() < 12
         assert sample["gt_bboxes_labels"][kept].tolist() == [label for _, label, _ in expected]
         boxes = [[x, y, x + w, y + h] for *_, (x, y, w, h) in expected]
         np.testing.assert_allclose(sample["gt_bboxes"].tensor[kept], boxes, atol=1)
@@ -160,8 +160,8 @@ def test_a_crowd_region_is_ignored():
     assert score(dataset(test_mode=True))["coco/segm_mAP"] == 1.0
 
 
-def test_a_picture_without_objects_is_kept_for_scoring():
-    scenes.write_instances(quirks.blank_picture)
+def test_a_image_without_objects_is_kept_for_scoring():
+    scenes.write_instances(quirks.blank_image)
     assert_reads_as()
     assert len(dataset(test_mode=True)) == 4
 
@@ -225,7 +225,7 @@ def test_any_value_anywhere_is_read_or_refused_but_never_crashes(seed):
             section[position] = rng.choice(junk)
         Path("labels.json").write_text(json.dumps(coco))
         read = read_coco(CocoSource("labels.json", "images", masks=rng.random() < 0.7))
-        assert read.findings.errors or sum(len(picture.objects) for picture in read.pictures) == 9
+        assert read.issues.errors or sum(len(image.objects) for image in read.images) == 9
 
 
 def test_a_held_out_share_is_seeded_and_disjoint(shapes):
@@ -234,14 +234,14 @@ def test_a_held_out_share_is_seeded_and_disjoint(shapes):
         source = CocoSource(
             str(shapes / "train.json"), str(shapes / "images/train"), holdout=holdout
         )
-        return {picture.name for picture in read_coco(source).pictures}
+        return {image.name for image in read_coco(source).images}
 
     assert len(names("val", 0)) == 2 and len(names("val", 0) | names("train", 0)) == 6
     assert not names("val", 0) & names("train", 0)
     assert len({frozenset(names("val", seed)) for seed in range(5)}) > 1
 
 
-def test_only_the_tested_pictures_are_scored():
+def test_only_the_tested_images_are_scored():
     scenes.write_instances()
     assert score(dataset(test_mode=True, indices=1))["coco/bbox_mAP"] == 1.0
     assert score(dataset(test_mode=True), shapes=[])["coco/segm_mAP"] == 0.0
@@ -321,18 +321,18 @@ def test_clean_coco_gives_stocks_scores(shared_data):
     assert ours == stock and 0.05 < ours["coco/bbox_mAP"] < 0.9
 
 
-def test_a_picture_too_large_is_refused_from_its_header():
+def test_a_image_too_large_is_refused_from_its_header():
     def huge(path):
         Image.new("1", (20_000, 14_000)).save(path)
 
-    scenes.write_instances(quirks.picture(1, "huge.png", huge))
+    scenes.write_instances(quirks.image(1, "huge.png", huge))
     with pytest.raises(DataError, match=r"over 268,435,456 pixels: huge\.png \(20000x14000\)"):
         dataset()
 
 
 def test_a_class_of_crowd_regions_only_is_reported():
     scenes.write_instances(*(quirks.one("annotations", number, iscrowd=1) for number in (3, 4)))
-    (note,) = read_coco(CocoSource("labels.json", "images")).findings.notes
+    (note,) = read_coco(CocoSource("labels.json", "images")).issues.notes
     assert "'円盤'" in note and "--crowd-as-objects" in note
 
 
@@ -340,16 +340,16 @@ def test_boxes_alone_may_exceed_their_masks_and_may_be_rotated():
     turned = quirks.one("annotations", 1, segmentation=[], attributes=dict(rotation=90.0))
     scenes.write_instances(turned, quirks.one("annotations", 2, bbox=[0, 0, 80, 56]))
     read = read_coco(CocoSource("labels.json", "images", masks=False))
-    first, second, _ = read.pictures[0].objects
+    first, second, _ = read.images[0].objects
     assert first.box == pytest.approx([9, 1, 14, 24]) and second.box == [0, 0, 80, 56]
-    assert not read.findings.errors and len(read.findings.notes) == 2
+    assert not read.issues.errors and len(read.issues.notes) == 2
 
 
-def test_skip_bad_leaves_out_a_picture_that_is_broken_inside():
+def test_skip_bad_leaves_out_a_image_that_is_broken_inside():
     def scrambled(path):
         scenes.scene(0).save(path)
         whole = path.read_bytes()
         path.write_bytes(whole[:60] + bytes(40) + whole[100:])
 
-    scenes.write_instances(quirks.picture(1, "broken.png", scrambled))
+    scenes.write_instances(quirks.image(1, "broken.png", scrambled))
     assert len(dataset(skip_bad=True)) == 2

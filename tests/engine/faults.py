@@ -20,14 +20,14 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.engine import side_channel
+from mmscformer.engine import distributed as side_channel
 from mmscformer.errors import ConfigError, UserError
 
 from ..helpers import REPO, free_port
 
 
 @HOOKS.register_module()
-class Fault(Hook):
+class Issue(Hook):
     """Does ``action`` at the hook point ``when``, once ``iteration`` steps are finished."""
 
     def __init__(self, action, iteration, when="before_train_iter", rank=0, steps=1):
@@ -113,7 +113,7 @@ class DeleteFile(Hook):
 
 
 @HOOKS.register_module()
-class CountPicturesOpened(Hook):
+class CountImagesOpened(Hook):
     """Before the first step, by each rank."""
 
     def __init__(self):
@@ -200,4 +200,4 @@ def command_apart(words, envs, script=None):
 
 
 def fault(action, iteration, **options):
-    return dict(type="Fault", action=action, iteration=iteration, **options)
+    return dict(type="Issue", action=action, iteration=iteration, **options)

@@ -26,8 +26,8 @@ class Format1Model(BaseModel):
         self.backbone = SCFormer(arch, in_channels=1, out_indices=(1,))
 
     def forward(self, inputs, target, mode):
-        pictures = (inputs[:, None, :, None] * torch.arange(64.0)).sin().view(-1, 1, 16, 16)
-        logits = self.backbone(pictures)[0].mean((2, 3))
+        images = (inputs[:, None, :, None] * torch.arange(64.0)).sin().view(-1, 1, 16, 16)
+        logits = self.backbone(images)[0].mean((2, 3))
         return dict(loss=torch.nn.functional.cross_entropy(logits, target))
 
 

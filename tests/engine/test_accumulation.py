@@ -7,10 +7,9 @@ from mmpretrain.datasets import RepeatAugSampler
 from torch.utils.data import DataLoader
 
 import mmscformer
-from mmscformer.engine import TrainingStopped
-from mmscformer.engine.accumulation import with_accumulation
-from mmscformer.engine.batches import endless_indices, load_batches
+from mmscformer.engine.batches import endless_indices, load_batches, with_accumulation
 from mmscformer.errors import ConfigError
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import assert_same_tensors, saved
 from .faults import fault, train_apart
@@ -98,9 +97,9 @@ def test_auto_comes_as_near_to_imagenets_batch_as_the_gpus_divide_it(gpus, share
     assert with_accumulation(runner, dict(batch_size=128)) == (dict(batch_size=share), pieces)
 
 
-def test_a_piece_has_no_picture_twice_and_is_all_that_a_worker_makes_at_once(monkeypatch):
-    pictures, sent = range(5000), []
-    loader = DataLoader(pictures, 2048, sampler=RepeatAugSampler(pictures, seed=0), collate_fn=list)
+def test_a_piece_has_no_image_twice_and_is_all_that_a_worker_makes_at_once(monkeypatch):
+    images, sent = range(5000), []
+    loader = DataLoader(images, 2048, sampler=RepeatAugSampler(images, seed=0), collate_fn=list)
     monkeypatch.setattr("mmscformer.engine.batches._unchanged", lambda b: sent.append(b) or b)
     step = next(load_batches(loader, endless_indices(loader), 0, seed=0, accumulate=16))
     assert [len(set(piece)) for piece in step] == [128] * 16

@@ -6,7 +6,7 @@ import pytest
 from mmengine.config import Config
 
 import mmscformer
-from mmscformer.engine import TrainingStopped
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import TINY_ARCH, assert_same_tensors, saved
 from ..user_data import scenes
@@ -16,7 +16,7 @@ from .faults import fault
 def classifier_config(*faults):
     dataset = dict(
         type="CustomDataset",
-        data_prefix="pictures",
+        data_prefix="images",
         pipeline=[
             dict(type="LoadImageFromFile"),
             dict(type="RandomResizedCrop", scale=40),
@@ -56,7 +56,7 @@ def classifier_config(*faults):
 
 def test_a_classifier_resumes_bit_for_bit_and_lends_its_averaged_backbone():
     for name in ("cats", "dogs"):
-        scenes.draw_pictures(Path("pictures", name))
+        scenes.draw_images(Path("images", name))
     mmscformer.train(classifier_config(), work_dir="whole")
     with pytest.raises(TrainingStopped):
         mmscformer.train(classifier_config(fault("sigterm", 3)), work_dir="run")

@@ -10,12 +10,14 @@ from mmengine.config import Config
 from mmengine.logging import MessageHub
 
 import mmscformer
+from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.cli import main
-from mmscformer.config.reading import bundled_configs
-from mmscformer.engine import TrainingStopped, logs, summary
-from mmscformer.engine.accumulation import with_accumulation
+from mmscformer.engine import logs
+from mmscformer.engine import logs as summary
+from mmscformer.engine.batches import with_accumulation
+from mmscformer.engine.config import bundled_configs
 from mmscformer.errors import CheckpointError
-from mmscformer.weights.writing import save_backbone
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import REPO, assert_same_tensors, config, tiny_config
 from .faults import fault
@@ -85,8 +87,8 @@ def frozen(shapes):
     return config("examples/fpn_shapes", options, shapes)
 
 
-def test_the_starter_is_announced_and_each_flag_replaces_it(made_up_starter, frozen, log):
-    assert_same_tensors(mmscformer.train(frozen).model.backbone.state_dict(), made_up_starter)
+def test_the_starter_is_announced_and_each_flag_replaces_it(dummy_starter, frozen, log):
+    assert_same_tensors(mmscformer.train(frozen).model.backbone.state_dict(), dummy_starter)
     assert "6 images, 1 steps" in log()
     assert re.search(r"starter weights.*ImageNet.*train scformer_xxs_300e_in1k", log())
     save_backbone(own := mmscformer.SCFormer("xxs"), Path("own.pth"))
@@ -97,7 +99,7 @@ def test_the_starter_is_announced_and_each_flag_replaces_it(made_up_starter, fro
     assert '"initial_weights": null' in Path("random/run.json").read_text()
 
 
-def test_resuming_a_run_from_the_starter_does_not_swallow_other_weights(made_up_starter, frozen):
+def test_resuming_a_run_from_the_starter_does_not_swallow_other_weights(dummy_starter, frozen):
     mmscformer.train(frozen)
     with pytest.raises(CheckpointError, match=r"would ignore imagenet\.pth"):
         mmscformer.train(frozen, pretrained="imagenet.pth", resume=True)

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from mmscformer import load_config
-from mmscformer.config.option_syntax import parse_options, parse_value
+from mmscformer.cli.arguments import parse_options, parse_value
 from mmscformer.errors import ConfigError
 
 from ..helpers import config

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 import mmscformer
-from mmscformer.compat import device
+from mmscformer.engine import device
+from mmscformer.engine.device import trains_on_gpu
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.pretraining.recipe import warm_start_config
-from mmscformer.scaffold.planning import budget_for
+from mmscformer.pretraining.train import warm_start_config
 
 from ..helpers import assert_same_tensors, saved, tiny_config
 from .faults import fault, train_apart
@@ -63,23 +63,23 @@ def test_a_failed_rank_takes_the_others_with_it(action, status):
 
 
 @pytest.mark.parametrize(("split", "workers"), [("train", 0), ("train", 1), ("val", 1)])
-def test_a_picture_that_vanishes_costs_no_step(data, split, workers):
+def test_a_image_that_vanishes_costs_no_step(data, split, workers):
     options = {f"{split}_dataloader.num_workers": workers, "default_hooks.checkpoint.interval": 99}
     cfg = tiny_config("seg", data, options | {"train_cfg": dict(max_iters=9, val_interval=8)})
     mmscformer.train(cfg, work_dir="whole")
-    contents = (picture := data / f"images/{split}/0002.png").read_bytes()
-    deletion = dict(type="DeleteFile", path=str(picture), iteration=1)
+    contents = (image := data / f"images/{split}/0002.png").read_bytes()
+    deletion = dict(type="DeleteFile", path=str(image), iteration=1)
     with pytest.raises(DataError, match=r"0002\.png.*\n.*stopped_iter_\d\.pth.*--resume") as stop:
         mmscformer.train(with_hooks(cfg.copy(), deletion), work_dir="run")
     assert len(str(stop.value).splitlines()) == 2
-    picture.write_bytes(contents)
+    image.write_bytes(contents)
     mmscformer.train(cfg, work_dir="run", resume=True, cfg_options={"custom_hooks": []})
     assert_same_tensors(*(saved(f"{run}/iter_9.pth")["state_dict"] for run in ("run", "whole")))
 
 
 @pytest.mark.process
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_every_rank_saves_and_tells_of_one_ranks_lost_picture(data, split):
+def test_every_rank_saves_and_tells_of_one_ranks_lost_image(data, split):
     deletion = dict(type="DeleteFile", path=str(data / f"images/{split}/0002.png"), iteration=1)
     assert train_apart(with_hooks(tiny_config("seg", data), deletion), 2, work_dir="run") == [1, 1]
     assert "0002.png" in (told := Path("error0.txt").read_text()) == Path("error1.txt").read_text()
@@ -88,11 +88,11 @@ def test_every_rank_saves_and_tells_of_one_ranks_lost_picture(data, split):
 
 @pytest.mark.process
 @pytest.mark.parametrize(("task", "files"), [("det", 9), ("seg", 27)])
-def test_pictures_are_checked_by_one_rank_and_again_only_if_changed(data, task, files):
-    """Nine pictures; a segmentor also reads each mask's header, and its values."""
+def test_images_are_checked_by_one_rank_and_again_only_if_changed(data, task, files):
+    """Nine images; a segmentor also reads each mask's header, and its values."""
 
     def opened(ranks):
-        hooks = dict(type="CountPicturesOpened"), fault("sigterm", 0)
+        hooks = dict(type="CountImagesOpened"), fault("sigterm", 0)
         train_apart(with_hooks(tiny_config(task, data), *hooks), ranks, restart=True)
         return [int(Path(f"opened{rank}.txt").read_text()) for rank in range(ranks)]
 
@@ -128,8 +128,8 @@ def test_a_job_runs_on_the_chosen_device_and_never_on_mps_unasked(monkeypatch, f
     assert next(runner.model.parameters()).device == torch.device("cpu")
     assert mmscformer.test(toy_config(), "run/iter_12.pth", device=chosen)
     assert device.get_device() == found and "run_device" not in runner.config_copy.read_text()
-    with device.running_on(chosen):
-        assert budget_for(None).device == "cpu"
+    with device.use_device(chosen):
+        assert not trains_on_gpu()
         assert warm_start_config({}, {}, None, None, 0).train_dataloader.num_workers == 0
 
 

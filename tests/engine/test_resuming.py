@@ -8,8 +8,8 @@ from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
 import mmscformer
-from mmscformer.engine import TrainingStopped
 from mmscformer.errors import CheckpointError
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import TEST_DATA, assert_same_tensors, saved, tiny_config
 from .faults import fault, train_apart

@@ -8,8 +8,9 @@ from mmengine.registry import LOOPS
 from mmengine.runner import IterBasedTrainLoop, Runner
 
 import mmscformer
-from mmscformer.engine import MMSCFormerRunner, TrainingStopped
+from mmscformer.engine.runner import MMSCFormerRunner
 from mmscformer.errors import CheckpointError, ConfigError
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import assert_same_tensors, saved
 from .faults import fault

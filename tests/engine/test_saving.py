@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mmscformer
-from mmscformer.engine import TrainingStopped
 from mmscformer.errors import CheckpointError, ConfigError, DivergenceError
+from mmscformer.signals import TrainingStopped
 
 from ..helpers import assert_same_tensors, saved
 from .faults import fault, train_apart

@@ -97,7 +97,7 @@ def toy_config(loop="iter", options=None, faults=()):
         )
 
     by_epoch = loop == "epoch"
-    in_order = dict(type="DefaultSampler", shuffle=False)
+    ordered_map = dict(type="DefaultSampler", shuffle=False)
     cfg = dict(
         custom_imports=dict(imports=["tests.engine.toy", "tests.engine.faults"]),
         default_scope="mmengine",
@@ -107,8 +107,8 @@ def toy_config(loop="iter", options=None, faults=()):
         train_dataloader=loader(
             dict(type="InfiniteSampler" if loop == "iter" else "DefaultSampler")
         ),
-        val_dataloader=loader(in_order, noise=0),
-        test_dataloader=loader(in_order, noise=0),
+        val_dataloader=loader(ordered_map, noise=0),
+        test_dataloader=loader(ordered_map, noise=0),
         val_evaluator=dict(type="ToyMetric"),
         test_evaluator=dict(type="ToyMetric"),
         train_cfg=dict(by_epoch=True, max_epochs=4)

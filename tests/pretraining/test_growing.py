@@ -5,10 +5,10 @@ import torch
 
 import mmscformer
 from mmscformer import SCFormer
-from mmscformer.engine import TrainingStopped
+from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError, ConfigError
 from mmscformer.pretraining.growing import grow, load_source
-from mmscformer.weights.writing import save_backbone
+from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
 from ..helpers import TINY_ARCH, assert_same_tensors, saved, tiny_backbone

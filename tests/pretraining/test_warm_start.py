@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from PIL import Image
 
 import mmscformer
+from mmscformer.checkpoint.reading import read_checkpoint
 from mmscformer.cli import main
-from mmscformer.engine import TrainingStopped
 from mmscformer.errors import CheckpointError, ConfigError, UserError
-from mmscformer.loading.from_timm import load_timm_model
-from mmscformer.pretraining import FeatureDistiller, UnlabelledCrops
-from mmscformer.weights import read_checkpoint
+from mmscformer.inference.load_timm import load_timm_model
+from mmscformer.pretraining.crops import UnlabelledCrops
+from mmscformer.pretraining.distiller import FeatureDistiller
+from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
 from ..helpers import TINY_ARCH, assert_same_tensors, randomise, saved, tiny_config
@@ -93,7 +94,7 @@ def test_resuming_with_other_shares_is_said(shapes, log):
     assert "The training data has changed" in log()
 
 
-def test_the_command_with_the_default_teacher_takes_a_configs_training_pictures(
+def test_the_command_with_the_default_teacher_takes_a_configs_training_images(
     shapes, resnet18, capsys
 ):
     tiny_config("det", shapes).dump("mine.py")
@@ -105,7 +106,7 @@ def test_the_command_with_the_default_teacher_takes_a_configs_training_pictures(
     assert main(words.split()) == 1 and "--force" in capsys.readouterr().err
 
 
-def test_crops_are_rgb_for_any_picture_and_bad_files_are_passed_over(log):
+def test_crops_are_rgb_for_any_image_and_bad_files_are_passed_over(log):
     Path("p").mkdir()
     Image.new("RGB", (3000, 900), (250, 0, 9)).save("p/large.png")
     Image.new("RGBA", (1, 7), (250, 0, 9)).save("p/thin.png")

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from mmscformer.errors import DataError
-from mmscformer.reid import CrossModalRetrieval
-from mmscformer.reid.layouts import Shot
-from mmscformer.reid.protocols import PROTOCOLS
-from mmscformer.reid.ranking import rank, score
+from mmscformer.reid.datasets import PROTOCOLS, Shot
+from mmscformer.reid.metric import CrossModalRetrieval, rank, score
 
 
 def scored(protocol, queries, gallery):
@@ -51,7 +49,7 @@ def test_cmc_counts_each_person_once():
 
 
 def test_a_query_with_no_match_is_left_out():
-    # Person 7 is absent, and person 2's only picture is dropped.
+    # Person 7 is absent, and person 2's only image is dropped.
     assert set(scored("sysu_all", [(1, 6), (7, 6), (2, 3)], [(1, 1), (2, 2)]).values()) == {100}
 
 

@@ -13,10 +13,11 @@ from mmpretrain.structures import DataSample
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.engine import TrainingStopped
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.reid import LLCM, SYSUMM01, IdentityBatchSampler
-from mmscformer.reid.triplet import weighted_triplet_loss
+from mmscformer.reid.datasets import LLCM, SYSUMM01
+from mmscformer.reid.model import weighted_triplet_loss
+from mmscformer.reid.sampler import IdentityBatchSampler
+from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault, train_apart
 from ..helpers import TINY_IFORMER, assert_same_tensors, config, saved, tiny_backbone
@@ -61,7 +62,7 @@ def test_processes_share_each_step_of_whole_distinct_people(sysu):
 
 
 @pytest.mark.parametrize("family", ["SCFormer", "IFormer"])
-def test_both_stems_start_from_the_weights_and_each_sees_its_own_pictures(family):
+def test_both_stems_start_from_the_weights_and_each_sees_its_own_images(family):
     torch.save((trained := tiny_backbone(family)).state_dict(), "w.pth")
     backbone = dict(type=family, arch=vars(trained.arch), out_indices=3)
     backbone["init_cfg"] = dict(type="Pretrained", checkpoint="w.pth")

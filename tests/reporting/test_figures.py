@@ -11,38 +11,38 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn import metrics
 
-from mmscformer.cls import CheckedClassFolders
-from mmscformer.cls.judge import ClassifierJudge
-from mmscformer.det.judge import DetectorJudge
-from mmscformer.seg import CheckedSegDataset
-from mmscformer.seg.judge import SegmentorJudge
-from mmscformer.tasks.interface import Prediction
-from mmscformer.tasks.verdict import Verdict
+from mmscformer.cls.dataset import CheckedClassFolders
+from mmscformer.cls.evaluator import ClassificationEvaluator
+from mmscformer.data.evaluation import EvalResult
+from mmscformer.data.predictions import Prediction
+from mmscformer.det.evaluator import DetectionEvaluator
+from mmscformer.seg.dataset import CheckedSegDataset
+from mmscformer.seg.evaluator import SegmentationEvaluator
 
 from ..cls.test_init import COLOURS, write_folders
 from ..det.test_reading import dataset
 from ..user_data import scenes
 
 
-def verdict_of(judge, objects=None, labels=None):
-    for index in range(len(judge.paths)):
+def verdict_of(evaluator, objects=None, labels=None):
+    for index in range(len(evaluator.paths)):
         found = objects[index] if objects else []
-        judge.add(Prediction(0, 0, found, labels[index] if labels else None, None))
-    return judge.verdict()
+        evaluator.add(Prediction(0, 0, found, labels[index] if labels else None, None))
+    return evaluator.evaluate()
 
 
-def assert_agrees(verdict, truth, predicted):
-    assert np.array_equal(verdict.confusion, metrics.confusion_matrix(truth, predicted))
+def assert_agrees(eval_result, truth, predicted):
+    assert np.array_equal(eval_result.confusion, metrics.confusion_matrix(truth, predicted))
     precision, recall, _, counts = metrics.precision_recall_fscore_support(truth, predicted)
-    ours = [verdict.precision, verdict.recall, verdict.counts]
+    ours = [eval_result.precision, eval_result.recall, eval_result.counts]
     np.testing.assert_allclose(ours, [precision, recall, counts])
 
 
 def test_classes_with_mistakes_come_before_others_of_the_same_score():
     confusion = np.diag([2, 2, 1, 2])
     confusion[2, 1] = 1
-    verdict = Verdict("pictures", "", {}, {"AP": np.array([1, 1, 1, 0.9])}, confusion, [])
-    assert verdict.weakest_first == [3, 2, 1, 0]
+    eval_result = EvalResult("images", "", {}, {"AP": np.array([1, 1, 1, 0.9])}, confusion, [])
+    assert eval_result.weakest_first == [3, 2, 1, 0]
 
 
 def test_a_segmentors_figures():
@@ -56,15 +56,15 @@ def test_a_segmentors_figures():
         )
     maps = [scenes.label_map(i) for i in range(3)]
     guesses = [np.roll(each, 3 * i, axis=1) % 3 for i, each in enumerate(maps)]
-    verdict = verdict_of(SegmentorJudge([data], "abc"), labels=guesses)
+    eval_result = verdict_of(SegmentationEvaluator([data], "abc"), labels=guesses)
     truth, predicted = (np.concatenate([m.ravel() for m in each]) for each in (maps, guesses))
     truth, predicted = truth[truth < 3], predicted[truth < 3]
-    assert_agrees(verdict, truth, predicted)
+    assert_agrees(eval_result, truth, predicted)
     iou = metrics.jaccard_score(truth, predicted, average=None)
     np.testing.assert_allclose(
-        [*verdict.scores["IoU"], verdict.overall["mIoU"]], [*iou, iou.mean()]
+        [*eval_result.scores["IoU"], eval_result.overall["mIoU"]], [*iou, iou.mean()]
     )
-    assert 0 == verdict.mistakes[0].badness < verdict.mistakes[1].badness
+    assert 0 == eval_result.mistakes[0].badness < eval_result.mistakes[1].badness
 
 
 def test_a_classifiers_figures():
@@ -75,10 +75,12 @@ def test_a_classifiers_figures():
         [dict(category_id=int(i), score=row[i]) for i in np.argsort(-row, kind="stable")]
         for row in scores
     ]
-    verdict = verdict_of(ClassifierJudge([CheckedClassFolders("set")], list(COLOURS)), objects)
-    assert_agrees(verdict, truth, scores.argmax(1))
+    eval_result = verdict_of(
+        ClassificationEvaluator([CheckedClassFolders("set")], list(COLOURS)), objects
+    )
+    assert_agrees(eval_result, truth, scores.argmax(1))
     expected = metrics.average_precision_score(np.eye(3)[truth], scores, average=None)
-    np.testing.assert_allclose(verdict.scores["AP"], expected)
+    np.testing.assert_allclose(eval_result.scores["AP"], expected)
 
 
 def test_a_detectors_figures_worked_by_hand():
@@ -88,18 +90,23 @@ def test_a_detectors_figures_worked_by_hand():
     guesses += [(0, 2, scenes.SHAPES[1][2], 0.9), (*scenes.SHAPES[3], 0.9)]
     guesses += [(2, 0, [70, 50, 5, 5], 0.21), (2, 1, [70, 50, 5, 5], 0.1)]
     objects = [
-        [dict(category_id=c, bbox=box, area=9, score=s) for p, c, box, s in guesses if p == picture]
-        for picture in range(3)
+        [dict(category_id=c, bbox=box, area=9, score=s) for p, c, box, s in guesses if p == image]
+        for image in range(3)
     ]
     with DefaultScope.overwrite_default_scope("mmdet"):
-        verdict = verdict_of(DetectorJudge([dataset()], scenes.CLASSES), objects)
-    assert verdict.confusion.tolist() == [[2, 0, 1, 0], [0, 4, 0, 0], [0, 0, 1, 1], [0, 0, 1, 0]]
-    assert verdict.threshold == 0.56  # Midway through 0.22 to 0.9, which all do as well.
-    assert verdict.overall["best F1"] == 2 * 7 / (9 + 9)
+        eval_result = verdict_of(DetectionEvaluator([dataset()], scenes.CLASSES), objects)
+    assert eval_result.confusion.tolist() == [
+        [2, 0, 1, 0],
+        [0, 4, 0, 0],
+        [0, 0, 1, 1],
+        [0, 0, 1, 0],
+    ]
+    assert eval_result.threshold == 0.56  # Midway through 0.22 to 0.9, which all do as well.
+    assert eval_result.overall["best F1"] == 2 * 7 / (9 + 9)
     np.testing.assert_allclose(
-        [verdict.precision, verdict.recall], [[1, 1, 1 / 3], [2 / 3, 1, 0.5]]
+        [eval_result.precision, eval_result.recall], [[1, 1, 1 / 3], [2 / 3, 1, 0.5]]
     )
-    assert verdict.mistakes[0].words == "1 found, 1 missed, 1 of the wrong class, 0 false"
+    assert eval_result.mistakes[0].words == "1 found, 1 missed, 1 of the wrong class, 0 false"
 
 
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
@@ -129,7 +136,7 @@ def test_a_detectors_figures_on_real_labels(shared_data, kind):
         for i in ids
     ]
     maps = [np.zeros(1)] * 30 if kind == "segm" else None
-    verdict = verdict_of(DetectorJudge([data], classes["classes"]), objects, maps)
+    eval_result = verdict_of(DetectionEvaluator([data], classes["classes"]), objects, maps)
 
     def stock(threshold):
         kept = copy.deepcopy([each for each in results if each["score"] >= threshold])
@@ -143,8 +150,8 @@ def test_a_detectors_figures_on_real_labels(shared_data, kind):
 
     whole = stock(0)
     ap = defined(whole.eval["precision"][..., 0, -1].mean((0, 1)))
-    np.testing.assert_allclose(verdict.scores["AP"], ap, atol=5.1e-4)
-    np.testing.assert_allclose(list(verdict.overall.values())[:2], whole.stats[:2], atol=5.1e-4)
-    recall = defined(stock(verdict.threshold).eval["recall"][0, :, 0, -1])
-    np.testing.assert_allclose(verdict.recall, recall)
+    np.testing.assert_allclose(eval_result.scores["AP"], ap, atol=5.1e-4)
+    np.testing.assert_allclose(list(eval_result.overall.values())[:2], whole.stats[:2], atol=5.1e-4)
+    recall = defined(stock(eval_result.threshold).eval["recall"][0, :, 0, -1])
+    np.testing.assert_allclose(eval_result.recall, recall)
     assert 0.1 < whole.stats[0] < 0.9

@@ -10,9 +10,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mmscformer
+from mmscformer.apis.report import history_of
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError
-from mmscformer.reporting.run_folder import history_of
 
 from ..det import quirks
 from ..engine.toy import toy_config
@@ -21,7 +21,7 @@ from ..user_data import scenes
 from ..user_data.test_planning import init, instances, regions
 
 NAMES = ['<script>alert("x")</script>', '" onmouseover="{{ 7 * 7 }}', "円盤 $x^$ &amp;"]
-PICTURE = "<img src=x onerror=y>{}.jpg"
+IMAGE = "<img src=x onerror=y>{}.jpg"
 
 
 class Page(HTMLParser):
@@ -43,10 +43,10 @@ def detector(tmp_path_factory):
     """A run's folder, and its Runner."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("report"))
-        renamed = quirks.each("images", lambda _, i: dict(file_name=PICTURE.format(i)))
+        renamed = quirks.each("images", lambda _, i: dict(file_name=IMAGE.format(i)))
         data = instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])), renamed)
         for i in range(3):
-            Path(f"images/scene_{i + 1}.jpg").rename(f"images/{PICTURE.format(i)}")
+            Path(f"images/scene_{i + 1}.jpg").rename(f"images/{IMAGE.format(i)}")
         init(data, pretrained=False, size=64, epochs=8)
         options = TINY_BACKBONE | {"model.train_cfg.rcnn.sampler.num": 8}
         options["model.test_cfg.rpn.max_per_img"] = 8
@@ -56,7 +56,7 @@ def detector(tmp_path_factory):
 
 def test_the_page_stands_alone_and_names_stay_text(detector):
     page = Page(detector[0] / "report.html")
-    assert set(NAMES) <= set(page.texts) and PICTURE[:20] in "".join(page.texts)
+    assert set(NAMES) <= set(page.texts) and IMAGE[:20] in "".join(page.texts)
     assert not page.tags & {"script", "link", "a"}
     assert not [key for key, _ in page.attributes if key.startswith("on")]
     sources = [value.partition(";")[0] for key, value in page.attributes if key == "src"]
@@ -81,7 +81,7 @@ def test_predict_takes_the_threshold_of_that_checkpoint_alone(detector):
         mmscformer.Predictor(runner.checkpoint_hook.last_ckpt, score_threshold="best")
 
 
-def test_a_12_bit_picture_for_an_8_bit_model_is_named(detector, log):
+def test_a_12_bit_image_for_an_8_bit_model_is_named(detector, log):
     cv2.imwrite("dim.png", np.asarray(scenes.scene(0), np.uint16) * 16)
     model = detector[1].config_copy, detector[1].checkpoint_hook.last_ckpt
     mmscformer.Predictor(*model, cfg_options={"+test_dataloader.dataset.white": 4095})("dim.png")

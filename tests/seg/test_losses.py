@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from mmscformer.errors import ConfigError
-from mmscformer.seg import CrossEntropyWithDice
+from mmscformer.seg.losses import CrossEntropyWithDice
 
 # Four pixels' chances of three classes. The last pixel is ignored, and no pixel is of class 2.
 CHANCES = torch.tensor([[0.5, 0.25, 0.25], [0.8, 0.1, 0.1], [0.3, 0.6, 0.1], [0.1, 0.1, 0.8]])

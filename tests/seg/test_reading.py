@@ -9,7 +9,7 @@ from mmseg.evaluation import IoUMetric
 from PIL import Image
 
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.seg import CheckedADE20KDataset, CheckedSegDataset
+from mmscformer.seg.dataset import CheckedADE20KDataset, CheckedSegDataset
 
 from ..helpers import config
 from ..user_data import scenes
@@ -35,13 +35,13 @@ def dataset(classes=CLASSES, **options):
     )
 
 
-def assert_reads_as(expected=scenes.label_map, pictures=(0, 1, 2), **options):
+def assert_reads_as(expected=scenes.label_map, images=(0, 1, 2), **options):
     data = dataset(**options)
     metric = IoUMetric()
     metric.dataset_meta = data.metainfo
-    assert len(data) == len(pictures)
-    for index, picture in enumerate(pictures):
-        sample, labels = data[index], torch.tensor(expected(picture)).long()[None]
+    assert len(data) == len(images)
+    for index, image in enumerate(images):
+        sample, labels = data[index], torch.tensor(expected(image)).long()[None]
         assert sample["inputs"].shape[1:] == labels.shape[1:]
         assert torch.equal(sample["data_samples"].gt_sem_seg.data, labels)
         metric.process(
@@ -90,9 +90,9 @@ def second_mask(change):
 
 
 def jpeg_masks(suffix):
-    for picture, path in enumerate(sorted(Path("masks").iterdir())):
+    for image, path in enumerate(sorted(Path("masks").iterdir())):
         path.unlink()
-        Image.fromarray(scenes.label_map(picture)).save(path.with_suffix(suffix), "JPEG")
+        Image.fromarray(scenes.label_map(image)).save(path.with_suffix(suffix), "JPEG")
 
 
 ENCODINGS = {
@@ -112,7 +112,7 @@ LAYOUTS = {
         scenes.scene(0).transpose(Image.Transpose.ROTATE_90), "images/scene_1.jpg"
     ),
     "mask_endings": lambda: rename("{}_mask.png", "masks/*"),
-    "picture_extension_kept": lambda: rename("{}.jpg.png", "masks/*"),
+    "image_extension_kept": lambda: rename("{}.jpg.png", "masks/*"),
     "subfolders": in_subfolders,
 }
 REFUSED = {
@@ -126,7 +126,7 @@ REFUSED = {
     ),
     "mask_size_differs": (
         second_mask(lambda m: m[::2, ::2]),
-        r"scene_2\.png \(picture 56x80, labels 28x40",
+        r"scene_2\.png \(image 56x80, labels 28x40",
     ),
     "missing_mask": (lambda: Path("masks/scene_2.png").unlink(), r"have no mask: scene_2"),
     "label_beyond_classes": (
@@ -135,7 +135,7 @@ REFUSED = {
     ),
     "jpeg_mask": (lambda: jpeg_masks(".jpg"), r"lossy format such as JPEG"),
     "jpeg_named_png": (lambda: jpeg_masks(".png"), r"lossy format such as JPEG"),
-    "two_pictures_one_name": (
+    "two_images_one_name": (
         lambda: scenes.scene(0).save("images/scene_1.png"),
         r"differ only by extension",
     ),
@@ -151,7 +151,7 @@ REFUSED = {
         lambda: scenes.write_semantic(lambda m: Image.fromarray(m * 0)),
         r"fewer than two classes",
     ),
-    "no_pictures": (lambda: rename("{}.raw", "images/*"), r"no pictures.*images has no .*\.jpg"),
+    "no_images": (lambda: rename("{}.raw", "images/*"), r"no images.*images has no .*\.jpg"),
 }
 
 
@@ -175,7 +175,7 @@ def test_ambiguous_or_broken_folders_are_refused_by_name(name):
 @pytest.mark.parametrize("mode", ["L", "1", "RGB"])
 def test_0_255_masks_of_two_classes_are_0_and_1(mode):
     scenes.write_semantic(lambda m: Image.fromarray((m > 0) * np.uint8(255)).convert(mode))
-    assert_reads_as(lambda picture: scenes.label_map(picture) > 0, classes=["background", "shape"])
+    assert_reads_as(lambda image: scenes.label_map(image) > 0, classes=["background", "shape"])
 
 
 def test_a_class_written_as_both_1_and_255_is_refused():
@@ -191,7 +191,7 @@ def test_255_beside_other_labels_is_ignored():
         return labels
 
     scenes.write_semantic(lambda labels: Image.fromarray(banded(labels)))
-    assert_reads_as(lambda picture: banded(scenes.label_map(picture)))
+    assert_reads_as(lambda image: banded(scenes.label_map(image)))
 
 
 def test_colours_and_values_name_the_classes():
@@ -213,11 +213,11 @@ def test_palettes_that_differ_between_files_need_the_colours():
     assert_reads_as(colours=scenes.PALETTE)
 
 
-def test_a_mask_without_a_picture_is_reported(log):
+def test_a_mask_without_a_image_is_reported(log):
     scenes.write_semantic()
     Path("images/scene_2.jpg").unlink()
-    assert_reads_as(pictures=(0, 2))
-    assert "masks that have no picture: scene_2.png" in log()
+    assert_reads_as(images=(0, 2))
+    assert "masks that have no image: scene_2.png" in log()
 
 
 def test_a_bad_mask_that_the_quick_check_did_not_open_is_named_when_loaded(monkeypatch):
@@ -228,7 +228,7 @@ def test_a_bad_mask_that_the_quick_check_did_not_open_is_named_when_loaded(monke
         dataset()[1]
     with pytest.raises(DataError, match="label 7"):
         dataset(test_mode=True)
-    assert_reads_as(pictures=(0, 2), skip_bad=True)
+    assert_reads_as(images=(0, 2), skip_bad=True)
 
 
 @pytest.mark.parametrize("split", ["train", "val"])

@@ -1,4 +1,4 @@
-"""Three drawn pictures of nine shapes, as a COCO export and as mask folders."""
+"""Three drawn images of nine shapes, as a COCO export and as mask folders."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from pycocotools import mask as mask_utils
 CLASSES = ["wedge", "block", "円盤"]
 PALETTE = [[0, 0, 0], [220, 60, 50], [50, 170, 80], [50, 90, 220]]
 SIZES = [(80, 56), (56, 80), (80, 56)]
-# Picture, label and box. A wedge is its box's lower left half; the other two fill theirs.
+# Image, label and box. A wedge is its box's lower left half; the other two fill theirs.
 SHAPES = [
     (0, 1, [4, 6, 24, 14]),
     (0, 0, [36, 8, 24, 20]),
@@ -29,8 +29,8 @@ def ring(label, box):
     return [x, y, *([x + w, y] if label else []), x + w, y + h, x, y + h]
 
 
-def rle(picture, label, box):
-    width, height = SIZES[picture]
+def rle(image, label, box):
+    width, height = SIZES[image]
     encoded = mask_utils.frPyObjects([ring(label, box)], height, width)[0]
     return {"size": [height, width], "counts": encoded["counts"].decode()}
 
@@ -39,16 +39,16 @@ def mask(*shape):
     return mask_utils.decode(rle(*shape)).astype(bool)
 
 
-def label_map(picture):
-    labels = np.zeros(SIZES[picture][::-1], np.uint8)
+def label_map(image):
+    labels = np.zeros(SIZES[image][::-1], np.uint8)
     for shape in SHAPES:
-        if shape[0] == picture:
+        if shape[0] == image:
             labels[mask(*shape)] = shape[1] + 1
     return labels
 
 
-def scene(picture):
-    image = Image.fromarray(np.array(PALETTE, np.uint8)[label_map(picture)])
+def scene(index):
+    image = Image.fromarray(np.array(PALETTE, np.uint8)[label_map(index)])
     ImageDraw.Draw(image).point((0, 0), "white")
     return image
 
@@ -59,10 +59,10 @@ def save_with_orientation(image, path, orientation=6):
     image.save(path, exif=exif)
 
 
-def draw_pictures(folder):
+def draw_images(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for picture in range(3):
-        scene(picture).save(Path(folder, f"scene_{picture + 1}.jpg"))
+    for image in range(3):
+        scene(image).save(Path(folder, f"scene_{image + 1}.jpg"))
 
 
 def clean_coco():
@@ -77,21 +77,21 @@ def clean_coco():
         "annotations": [
             dict(
                 id=number,
-                image_id=picture + 1,
+                image_id=image + 1,
                 category_id=label + 1,
                 bbox=list(box),
-                area=int(mask(picture, label, box).sum()),
+                area=int(mask(image, label, box).sum()),
                 iscrowd=0,
                 segmentation=[ring(label, box)],
             )
-            for number, (picture, label, box) in enumerate(SHAPES, 1)
+            for number, (image, label, box) in enumerate(SHAPES, 1)
         ],
     }
 
 
 def write_instances(*quirks, name="labels.json"):
     """Write images/ and a COCO file. A quirk edits the dict, or returns the file's bytes."""
-    draw_pictures("images")
+    draw_images("images")
     coco = clean_coco()
     written = [quirk(coco) for quirk in quirks]
     raw = next((each for each in written if isinstance(each, bytes)), None)
@@ -100,7 +100,7 @@ def write_instances(*quirks, name="labels.json"):
 
 
 def write_semantic(convert=Image.fromarray):
-    draw_pictures("images")
+    draw_images("images")
     Path("masks").mkdir(exist_ok=True)
-    for picture in range(3):
-        convert(label_map(picture)).save(f"masks/scene_{picture + 1}.png")
+    for image in range(3):
+        convert(label_map(image)).save(f"masks/scene_{image + 1}.png")

@@ -1,4 +1,4 @@
-"""Labels must stay on their picture in the pipelines that init writes."""
+"""Labels must stay on their image in the pipelines that init writes."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def centre(weights):
 
 @pytest.mark.parametrize("pretrained", [True, False])
 @pytest.mark.parametrize("data", [instances, regions])
-def test_resized_labels_keep_the_centre_of_what_they_mark(made_up_starter, data, pretrained):
+def test_resized_labels_keep_the_centre_of_what_they_mark(dummy_starter, data, pretrained):
     cfg, _ = init(data(), arch="xxs", size=256, pretrained=pretrained)
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         resize = TRANSFORMS.build(cfg.train_dataloader.dataset.pipeline[2])

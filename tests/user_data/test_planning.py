@@ -12,10 +12,10 @@ from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
 
 import mmscformer
+from mmscformer.apis.init import dry_run
 from mmscformer.cli import main
 from mmscformer.errors import CheckpointError, ConfigError
-from mmscformer.loading.from_config import build_model
-from mmscformer.scaffold import rehearsal
+from mmscformer.inference.load_model import build_model
 
 from ..det import quirks
 from ..helpers import TINY_ARCH, TINY_BACKBONE, assert_same_tensors, randomise, saved
@@ -54,12 +54,12 @@ def save_model(cfg, path, options=None):
 
 
 @pytest.mark.parametrize("data", [instances, regions])
-def test_the_starter_weights_come_with_their_recipe(made_up_starter, data, log):
+def test_the_starter_weights_come_with_their_recipe(dummy_starter, data, log):
     cfg, said = init(data(), arch="xxs", size=64)
     options = STANDING_STILL | (FEW_OBJECTS if data is instances else {})
     runner = mmscformer.train(cfg, cfg_options=options | {"optim_wrapper.optimizer.lr": 1e-12})
     loaded = dict(runner.model.backbone.named_parameters())
-    torch.testing.assert_close(loaded, {key: made_up_starter[key] for key in loaded})
+    torch.testing.assert_close(loaded, {key: dummy_starter[key] for key in loaded})
     assert "starter weights" in said and "from scratch" not in log()
     groups = runner.optim_wrapper.optimizer.param_groups
     rates = {id(group["params"][0]): group["initial_lr"] for group in groups}
@@ -76,7 +76,7 @@ def test_the_starter_weights_come_with_their_recipe(made_up_starter, data, log):
     [(regions, "cpu", 0.2, 4), (regions, "cuda", 0.2, 1), (instances, "cpu", 0.1, 1)],
 )
 def test_the_optimiser_suits_the_task_and_the_device(
-    made_up_starter, data, device, backbone_rate, period
+    dummy_starter, data, device, backbone_rate, period
 ):
     cfg, _ = init(data(), arch="xxs", size=64, device=device)
     model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("backbone", "head")})
@@ -99,7 +99,7 @@ def test_a_segmentor_that_starts_at_random_has_dice_and_one_rate():
         ("--arch m", "M has no starter weights (--arch xxs would have them)"),
     ],
 )
-def test_a_random_start_is_said(made_up_starter, capsys, flags, words):
+def test_a_random_start_is_said(dummy_starter, capsys, flags, words):
     scenes.write_semantic()
     command = f"init semantic --train-images images --train-masks masks -o a.py --no-timing {flags}"
     assert main(command.split()) == 0
@@ -109,10 +109,10 @@ def test_a_random_start_is_said(made_up_starter, capsys, flags, words):
 
 
 def test_minutes_and_epochs_set_the_length(monkeypatch):
-    """With a clock on which a step, and a validation picture, each take two seconds."""
+    """With a clock on which a step, and a validation image, each take two seconds."""
     ticks = itertools.count(step=2)
-    monkeypatch.setattr(rehearsal, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
-    monkeypatch.setattr(rehearsal, "_STEPS", 1)
+    monkeypatch.setattr(dry_run, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
+    monkeypatch.setattr(dry_run, "_STEPS", 1)
     options = dict(arch="xxs", size=64, timing=True, device=None)
     cfg, said = init(regions(), minutes=10, **options)
     scoring = 2 * (cfg.train_cfg.max_iters / cfg.train_cfg.val_interval + 1)
@@ -148,21 +148,21 @@ def test_mistakes_leave_no_config(options, message):
     assert not Path("mine.py").exists()
 
 
-def sparse_pictures(picture=(2000, 1000), box=(1900, 30, 16, 16)):
-    """Two pictures with one object each, and eight with none."""
+def sparse_images(size=(2000, 1000), box=(1900, 30, 16, 16)):
+    """Two images with one object each, and eight with none."""
     Path("images").mkdir()
     images = [dict(id=i, file_name=f"{i}.png") for i in range(10)]
     for image in images:
-        Image.new("L", picture, image["id"]).save(f"images/{image['file_name']}")
+        Image.new("L", size, image["id"]).save(f"images/{image['file_name']}")
     boxes = [dict(image_id=i, category_id=1, bbox=box) for i in range(2)]
     coco = dict(images=images, annotations=boxes, categories=[dict(id=1, name="a")])
     Path("labels.json").write_text(json.dumps(coco))
     return mmscformer.DetectionData(train_ann="labels.json", train_images="images", masks=False)
 
 
-def test_pictures_without_objects_train_and_the_others_are_cropped_to_theirs(made_up_starter):
-    cfg, said = init(sparse_pictures(), arch="xxs", size=2000, epochs=10)
-    assert "7 training" in said and "1 objects train, and 6 pictures without any" in said
+def test_images_without_objects_train_and_the_others_are_cropped_to_theirs(dummy_starter):
+    cfg, said = init(sparse_images(), arch="xxs", size=2000, epochs=10)
+    assert "7 training" in said and "1 objects train, and 6 images without any" in said
     assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 70
     with DefaultScope.overwrite_default_scope("mmdet"):
         dataset = DATASETS.build(cfg.train_dataloader.dataset)
@@ -179,9 +179,9 @@ def test_pictures_without_objects_train_and_the_others_are_cropped_to_theirs(mad
         (80, (200, 100), [8, 16, 32]),
     ],
 )
-def test_a_cpu_spends_pixels_by_the_objects_size(made_up_starter, side, scale, strides):
-    """Objects become 14 pixels, but pictures shrink by half at most."""
-    data = sparse_pictures((400, 200), (8, 8, side, side))
+def test_a_cpu_spends_pixels_by_the_objects_size(dummy_starter, side, scale, strides):
+    """Objects become 14 pixels, but images shrink by half at most."""
+    data = sparse_images((400, 200), (8, 8, side, side))
     cfg, _ = init(data, arch="xxs")
     assert cfg.scale == scale
     assert cfg.model.roi_head.bbox_roi_extractor.featmap_strides == strides
@@ -192,8 +192,8 @@ def test_a_cpu_spends_pixels_by_the_objects_size(made_up_starter, side, scale, s
     assert on_gpu.model.roi_head.bbox_roi_extractor.featmap_strides[0] == 4
 
 
-def test_a_fine_tuned_detector_continues_in_its_own_shape(made_up_starter):
-    data = sparse_pictures((128, 64), (8, 8, 50, 50))
+def test_a_fine_tuned_detector_continues_in_its_own_shape(dummy_starter):
+    data = sparse_images((128, 64), (8, 8, 50, 50))
     first, _ = init(data, arch="xxs")
     earlier = mmscformer.train(first, cfg_options=FEW_OBJECTS | {"train_cfg.max_iters": 1})
     cfg, said = init(data, size=64, from_checkpoint=earlier.checkpoint_hook.last_ckpt)
@@ -242,7 +242,7 @@ def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
     assert_same_tensors({k: after[k] for k in others}, {k: before[k] for k in others})
 
 
-def test_a_model_with_another_backbone_lends_its_heads(made_up_starter, log):
+def test_a_model_with_another_backbone_lends_its_heads(dummy_starter, log):
     theirs, _ = init(regions(), pretrained=False)
     theirs.classes = ["d", "x", "a"]
     theirs.model.backbone = dict(type="ResNet", depth=18, base_channels=8, stem_channels=8)
@@ -260,4 +260,4 @@ def test_a_model_with_another_backbone_lends_its_heads(made_up_starter, log):
     assert_same_tensors({k: after[k] for k in taken}, {k: lent[k] for k in taken})
     key = "neck.lateral_convs.0.conv.bias"  # It would fit, though its weights do not.
     assert not torch.equal(after[key], lent[key])
-    assert torch.equal(after["backbone.stem.0.conv.weight"], made_up_starter["stem.0.conv.weight"])
+    assert torch.equal(after["backbone.stem.0.conv.weight"], dummy_starter["stem.0.conv.weight"])

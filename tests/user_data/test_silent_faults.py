@@ -13,13 +13,14 @@ from mmengine.registry import MODELS, DefaultScope
 from PIL import Image, ImageDraw
 
 import mmscformer
+from mmscformer.apis.init.data_rules import choose_flip
 from mmscformer.cli import main
-from mmscformer.data.classes import typed_classes
-from mmscformer.det import CheckedCocoMetric
-from mmscformer.det.formats.coco_reader import CocoSource, read_coco
+from mmscformer.data.classes import parse_class_names
+from mmscformer.det.formats.reader import read_coco
+from mmscformer.det.formats.records import CocoSource
+from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.engine.datasets import build_dataset
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.scaffold.flipping import choose_flip
 
 from ..det import quirks
 from ..helpers import TINY_BACKBONE
@@ -74,7 +75,7 @@ def test_a_left_class_stays_on_the_left(capsys, flags, sides):
 
 
 def pool(names, labels=None, size=(32, 32), box=(4, 4, 16, 16)):
-    """A picture of its own for each name, with one object."""
+    """An image of its own for each name, with one object."""
     Path("images").mkdir(exist_ok=True)
     for number, name in enumerate(names):
         Image.new("L", size, number).save(f"images/{name}")
@@ -100,14 +101,14 @@ def test_copies_of_a_photo_stay_on_one_side(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_class_of_one_picture_trains(seed):
+def test_a_class_of_one_image_trains(seed):
     data = pool([f"{i}.png" for i in range(10)], [0, 0, 0, *range(1, 8)])
-    assert "no validation picture" in notes_on(data, seed=seed)
+    assert "no validation image" in notes_on(data, seed=seed)
     cfg = mmscformer.load_config("mine.py")
     assert names_in(cfg, "val") < {"0.png", "1.png", "2.png"} and len(names_in(cfg, "train")) == 8
 
 
-def test_with_nothing_to_hold_out_all_pictures_train_and_the_score_is_disowned():
+def test_with_nothing_to_hold_out_all_images_train_and_the_score_is_disowned():
     assert "says nothing about new ones" in notes_on(pool(["a.png", "b.png"], labels=[0, 1]))
     assert len(names_in(mmscformer.load_config("mine.py"), "train")) == 2
 
@@ -124,7 +125,7 @@ def test_identical_files_in_both_splits_are_named():
 def first_object(**values):
     scenes.write_instances(quirks.one("annotations", 1, **values))
     coco = read_coco(CocoSource("labels.json", "images"))
-    return coco.pictures[0].objects[0], "\n".join(coco.findings.notes)
+    return coco.images[0].objects[0], "\n".join(coco.issues.notes)
 
 
 @pytest.mark.parametrize(("stated", "used"), [(4480, 336), (0.075, 336), (84, 336), (330, 330)])
@@ -145,10 +146,10 @@ def test_the_area_tells_whether_an_inner_ring_is_a_hole(area, words):
 
 def test_boxes_are_not_called_corners_against_their_polygons():
     scenes.write_instances(quirks.each("annotations", lambda *_: dict(bbox=[40, 40, 55, 55])))
-    (error,) = read_coco(CocoSource("labels.json", "images", masks=False)).findings.errors
+    (error,) = read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors
     assert "--boxes-from-masks" in error and "x1" not in error
     scenes.write_instances(quirks.corner_boxes)
-    assert "x1" in read_coco(CocoSource("labels.json", "images", masks=False)).findings.errors[0]
+    assert "x1" in read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors[0]
 
 
 def test_dropped_objects_are_counted_and_never_taught_as_background():
@@ -164,8 +165,8 @@ def test_dropped_objects_are_counted_and_never_taught_as_background():
     assert names_in(cfg, "train") == {"scene_2.jpg", "scene_3.jpg"}
 
 
-def test_a_step_on_pictures_without_objects(made_up_starter):
-    cfg, _ = init(instances(quirks.blank_picture), arch="xxs", size=64)
+def test_a_step_on_images_without_objects(dummy_starter):
+    cfg, _ = init(instances(quirks.blank_image), arch="xxs", size=64)
     options = {"train_dataloader.dataset.holdout": None, "+train_dataloader.dataset.indices": [3]}
     runner = mmscformer.train(cfg, cfg_options=FEW_OBJECTS | options | {"train_cfg.max_iters": 1})
     losses = {
@@ -201,7 +202,7 @@ def test_several_files_with_the_same_ids_are_scored_together(ignore_keys):
         with pytest.raises(ConfigError, match="ConcatDataset"):
             metric.evaluate(6)
     else:
-        assert metric.evaluate(6)["coco/bbox_mAP"] == 1 and len(metric.truth.pictures) == 6
+        assert metric.evaluate(6)["coco/bbox_mAP"] == 1 and len(metric.truth.images) == 6
 
 
 @pytest.mark.parametrize(("width", "long_side"), [(2, 2400), (40, 640)])
@@ -273,12 +274,12 @@ def test_mosaic_with_masks_is_refused_and_its_remedy_trains():
     ],
 )
 def test_class_names_as_they_are_typed(typed):
-    assert typed_classes(typed) == ["café", "road"]
+    assert parse_class_names(typed) == ["café", "road"]
 
 
 def test_two_spellings_of_one_name_are_not_two_classes():
     with pytest.raises(ConfigError, match="repeat"):
-        typed_classes(["café", unicodedata.normalize("NFD", "café")])
+        parse_class_names(["café", unicodedata.normalize("NFD", "café")])
 
 
 @pytest.mark.parametrize(

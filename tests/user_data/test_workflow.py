@@ -20,7 +20,7 @@ from pycocotools.coco import COCO
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.data.pictures import open_picture
+from mmscformer.data.images import open_image
 from mmscformer.errors import ConfigError, DataError
 
 from ..det import quirks
@@ -110,7 +110,7 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
     scenes.save_with_orientation(
         scenes.scene(0).transpose(Image.Transpose.ROTATE_90), "new/deep/b.png"
     )
-    Path("new/bad.jpg").write_text("no picture")
+    Path("new/bad.jpg").write_text("no image")
     Path("new/phone.HEIC").write_bytes(bytes(99))
     command = [
         "predict",
@@ -194,7 +194,7 @@ def test_threads_share_a_predictor(trained):
 
 def test_pillows_limit_comes_back_when_readers_leave_out_of_order():
     scenes.scene(0).save("a.png")
-    limit, readers = Image.MAX_IMAGE_PIXELS, [open_picture("a.png") for _ in range(2)]
+    limit, readers = Image.MAX_IMAGE_PIXELS, [open_image("a.png") for _ in range(2)]
     for reader in readers:
         reader.__enter__()
     for reader in readers:
@@ -250,9 +250,9 @@ def test_init_reports_both_files_and_writes_the_options_that_settle_them():
     files["val_images"] = "images"
     init(**files, boxes_from_masks=True, crowd_as_objects=True)
     report = mmscformer.check_data("mine.py")
-    assert not report.errors and any("shares pictures with train" in note for note in report.notes)
+    assert not report.errors and any("shares images with train" in note for note in report.notes)
     assert report.surveys["val"].counts == {
-        "pictures": [3, 3, 2],
+        "images": [3, 3, 2],
         "objects": [3, 4, 2],
         "crowd regions": [0, 0, 0],
     }

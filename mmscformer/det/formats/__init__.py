@@ -1,1 +1,1 @@
-"""The readers of label files."""
+"""The readers of label files, one for each format."""

@@ -1,4 +1,4 @@
-"""LabelMe and X-AnyLabeling: one JSON file a picture."""
+"""LabelMe and X-AnyLabeling: one JSON file an image."""
 
 import base64
 import io
@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ...class_names import normal_name
+from ...console import with_progress
 from ...data import rle
-from ...data.findings import Faulty, Findings
+from ...data.images import open_image, read_header
 from ...data.layout import Tree, by_split
-from ...data.pictures import open_picture, read_header
-from ...data.progress import with_progress
-from . import export_faults as faults
-from .coco_shapes import Mask, read_mask, to_rle
-from .label_files import PictureFinder, note_unlabelled
+from ...data.validation import BadSample, IssueLog
+from ...text import normalize_name
+from . import export_issues
+from .pairing import ImageFinder, note_unlabelled
 from .records import Records
+from .shapes import Mask, read_mask, to_rle
 
 _WITHOUT_AREA = ("line", "linestrip", "point", "points")
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
@@ -32,40 +32,40 @@ def parse(path: Path) -> dict[str, Any] | None:
     try:
         contents = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise Faulty(faults.BAD_JSON, f"{error!s:.100}") from error
+        raise BadSample(export_issues.BAD_JSON, f"{error!s:.100}") from error
     is_ours = isinstance(contents, dict) and ("shapes" in contents or "imagePath" in contents)
     return contents if is_ours else None
 
 
 class LabelMe:
-    def __init__(self, tree: Tree, given: Path, findings: Findings) -> None:
-        self.tree, self.findings = tree, findings
+    def __init__(self, tree: Tree, given: Path, issues: IssueLog) -> None:
+        self.tree, self.issues = tree, issues
         self.files = tree.ending_in(".json")
 
     @cached_property
     def splits(self) -> dict[str, list[str]]:
         splits = by_split(self.files)
         for name in splits.pop("", ()):
-            self.findings.add(faults.IN_NO_SPLIT, name)
+            self.issues.add(export_issues.IN_NO_SPLIT, name)
         return splits
 
     def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
-        records, finder = Records(self.findings), PictureFinder(self.tree)
+        records, finder = Records(self.issues), ImageFinder(self.tree)
         for file in with_progress(self.splits[split], "Reading labels"):
             try:
                 if (contents := parse(self.tree.root / file)) is None:
                     continue
                 if not isinstance(shapes := contents.get("shapes") or [], list):
-                    raise Faulty(faults.BAD_JSON, "`shapes` is no list")
-                picture = finder.find(file, contents.get("imagePath"))
-                size = read_header(self.tree.root / picture).size(ignore_exif)
-            except Faulty as error:
-                self.findings.file(error, file)
+                    raise BadSample(export_issues.BAD_JSON, "`shapes` is no list")
+                image = finder.find(file, contents.get("imagePath"))
+                size = read_header(self.tree.root / image).size(ignore_exif)
+            except BadSample as error:
+                self.issues.file(error, file)
                 continue
-            records.add_picture(picture, (contents.get("imageWidth"), contents.get("imageHeight")))
+            records.add_image(image, (contents.get("imageWidth"), contents.get("imageHeight")))
             self._add_shapes(records, file, shapes, size)
-        used = (image["file_name"] for image in records.images)
-        note_unlabelled(self.tree, used, self.files, self.findings)
+        used = (record["file_name"] for record in records.images)
+        note_unlabelled(self.tree, used, self.files, self.issues)
         return records
 
     def _add_shapes(self, records: Records, file: str, shapes: list[Any], size: Size) -> None:
@@ -73,22 +73,24 @@ class LabelMe:
         for number, shape in enumerate(shapes, 1):
             where = f"{file} shape {number}"
             try:
-                if not (name := normal_name(shape["label"] if shape["label"] is not None else "")):
+                if not (
+                    name := normalize_name(shape["label"] if shape["label"] is not None else "")
+                ):
                     raise ValueError("no label")
                 if shape.get("shape_type") in _WITHOUT_AREA:
-                    self.findings.add(faults.NO_AREA_SHAPE, where)
+                    self.issues.add(export_issues.NO_AREA_SHAPE, where)
                 elif name not in ("_background_", "__background__"):
                     group = where if shape.get("group_id") is None else str(shape["group_id"])
                     mask = _mask_of(shape, size)
                     objects.setdefault((name, group), (where, []))[1].append(mask)
-            except (Faulty, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except (BadSample, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 detail = f"no {error}" if isinstance(error, KeyError) else f"{error!s:.80}"
-                records.spoil_picture(Faulty(faults.BAD_SHAPE, detail), where)
+                records.spoil_image(BadSample(export_issues.BAD_SHAPE, detail), where)
         for (name, _), (where, parts) in objects.items():
             try:
                 records.add_object(where, name, segmentation=_joined(parts, size))
-            except Faulty as error:
-                records.spoil_picture(error, where)
+            except BadSample as error:
+                records.spoil_image(error, where)
 
 
 def _mask_of(shape: dict[str, Any], size: Size) -> Mask:
@@ -108,7 +110,7 @@ def _mask_of(shape: dict[str, Any], size: Size) -> Mask:
 
 
 def _pasted(encoded: str, corner: tuple[float, float], size: Size) -> Mask:
-    with open_picture(io.BytesIO(base64.b64decode(encoded))) as image:
+    with open_image(io.BytesIO(base64.b64decode(encoded))) as image:
         rows, columns = np.nonzero(np.asarray(image.convert("L")))
     rows, columns = rows + int(corner[1]), columns + int(corner[0])
     is_inside = (rows >= 0) & (rows < size[1]) & (columns >= 0) & (columns < size[0])
@@ -121,4 +123,4 @@ def _joined(parts: list[Mask], size: Size) -> object:
     if all(isinstance(part, list) for part in parts):
         return [ring for part in parts for ring in part]
     masks = (read_mask(part, *size, lambda fault: None)[0] for part in parts)
-    return [rle.with_text_counts(to_rle(mask, *size)) for mask in masks]
+    return [to_rle(mask, *size) for mask in masks]

@@ -1,5 +1,0 @@
-"""Plots of what a backbone's features hold."""
-
-from .analysing import analyze
-
-__all__ = ["analyze"]

@@ -1,0 +1,306 @@
+"""Plans a detector for a user's labels: ``init instance`` and ``init boxes``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...data.classes import parse_class_names
+from ...data.layout import validation_split
+from ...data.validation import IssueLog, raise_errors, raising_data_errors
+from ...data.validation_cache import validation_cache
+from ...det.formats.coco import coco_splits
+from ...det.formats.detect import FORMAT_NAMES, format_of, open_export, tree_of
+from ...det.formats.reader import Coco, holdout_split, read_coco, require_objects
+from ...det.formats.records import CocoSource
+from ...engine.config import Variable
+from ...errors import ConfigError, DataError
+from ...fileio import PathLike
+from .data_rules import (
+    Sample,
+    choose_flip,
+    plan_holdouts,
+    plan_white,
+    split_notes,
+    under_one_root,
+)
+from .detector_model import model_settings, plan_detector
+from .plan import Plan, Setup, absolute
+
+_MOST_DROPPED = 0.25
+_READING_OPTIONS = (
+    "boxes_from_masks",
+    "crowd_as_objects",
+    "ignore_exif",
+    "skip_other_classes",
+    "skip_bad",
+)
+
+
+class Files(NamedTuple):
+    """Where one split is: the fields of a CocoSource."""
+
+    ann_file: str
+    images: str | None
+    label_format: str = "coco"
+    split: str = "train"
+
+
+class Splits(NamedTuple):
+    train: Files
+    val: Files | None  # None: hold a share out.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        return f"{FORMAT_NAMES[self.train.label_format]} labels, which are read in place"
+
+    def settings(self) -> tuple[str, list[dict[str, Any]]]:
+        """The data root, and each dataset's keys that say where it is from there."""
+        both = [self.train, self.val or self.train]
+        if self.train.label_format == "coco":
+            root, below = under_one_root(*(str(p) for each in both for p in each[:2]))
+            return root, [
+                dict(ann_file=below[i], data_prefix=dict(img=below[i + 1])) for i in (0, 2)
+            ]
+        export = Path(self.train.ann_file)
+        folder, name = (export, ".") if export.is_dir() else (export.parent, export.name)
+        shared = dict(ann_file=name, label_format=self.train.label_format)
+        return str(folder), [dict(shared, split=each.split) for each in both]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionData:
+    """Labelled objects, for ``init_config``. The switches settle ambiguous files: see docs/data.md.
+
+    Attributes:
+        data: An export as it was downloaded: its folder, or a YOLO data.yaml.
+        label_format: 'coco', 'yolo', 'voc' or 'labelme', where the export holds several.
+        train_ann: In place of ``data``, the training set's COCO file.
+        train_images: Its images' folder.
+        val_ann: The validation set's file. Without it, a share of the training set is held out.
+        val_images: Its images' folder, by default ``train_images``.
+        masks: Mask R-CNN, or with False Faster R-CNN.
+        classes: The classes in label order, by default the training file's categories.
+    """
+
+    data: PathLike | None = None
+    label_format: str | None = None
+    train_ann: PathLike | None = None
+    train_images: PathLike | None = None
+    val_ann: PathLike | None = None
+    val_images: PathLike | None = None
+    masks: bool = True
+    classes: Sequence[str] | None = None
+    boxes_from_masks: bool = False
+    crowd_as_objects: bool = False
+    ignore_exif: bool = False
+    skip_other_classes: bool = False
+    skip_bad: bool = False
+
+    def plan(self, setup: Setup) -> Plan:
+        files = self._files()
+        options: dict[str, Any] = {name: True for name in _READING_OPTIONS if getattr(self, name)}
+        train, val, holdouts = self._read(files, options, setup.seed)
+        model = plan_detector(train.images, val.images, train.classes, setup)
+        trained = train._replace(images=[each for each in train.images if each.can_train])
+        samples = _samples(trained), _samples(val)
+        white, of_white = plan_white(*samples)
+        flips, flipping = choose_flip(train.classes, setup.flip)
+        root, places = files.settings()
+        training, validation = (
+            dict(
+                type="CheckedCocoDataset",
+                data_root=Variable("data_root"),
+                **places[i],
+                metainfo=dict(classes=Variable("classes")),
+                **options,
+                **white,
+                **holdouts[i],
+                **({} if i else dict(filter_cfg=dict(filter_empty_gt=False))),
+                pipeline=pipeline,
+            )
+            for i, pipeline in enumerate(_pipelines(self.masks, model.crop is not None, flips))
+        )
+        layers = {"roi_head.bbox_head.fc_cls": 1}
+        if not model.shares_boxes:
+            layers["roi_head.bbox_head.fc_reg"] = 4
+        kinds = ["bbox", "segm"] if self.masks else ["bbox"]
+        cropped = (
+            f", and cropped to {model.crop[0]}x{model.crop[1]} in training" if model.crop else ""
+        )
+        return Plan(
+            title="Mask R-CNN" if self.masks else "Faster R-CNN",
+            base=("mmdet", f"{'mask' if self.masks else 'faster'}-rcnn_r50_fpn", "det"),
+            data_root=root,
+            classes=train.classes,
+            sizes={"scale": model.scale} | ({"crop": model.crop} if model.crop else {}),
+            model=model_settings(model, setup, Variable("len(classes)"), self.masks),
+            class_layers=layers | ({"roi_head.mask_head.conv_logits": 1} if self.masks else {}),
+            datasets=(training, validation),
+            num_images=(len(trained.images), len(val.images)),
+            data_comment="Images without objects train too, unless filter_empty_gt is set.",
+            evaluator=dict(type="CheckedCocoMetric", metric=kinds, classwise=True),
+            metric=f"coco/{kinds[-1]}_mAP",
+            batch_size=model.batch,
+            lr=model.lr,
+            choices=[
+                files.description,
+                _what_trains(train),
+                flipping,
+                f"images fitted into {model.scale[0]}x{model.scale[1]}{cropped}",
+                f"anchors from {model.smallest_anchor:.0f} pixels; up to {model.detections} "
+                "detections an image",
+            ],
+            notes=[
+                *dict.fromkeys(train.issues.notes + val.issues.notes),
+                *files.notes,
+                *split_notes(train.classes, *samples, files.val is None),
+                *of_white,
+                *model.notes,
+            ],
+        )
+
+    def _files(self) -> Splits:
+        named = self.train_ann, self.train_images, self.val_ann, self.val_images
+        if self.data is not None and not any(named):
+            return files_of_export(self.data, self.label_format)
+        if self.data is None and self.train_ann and self.train_images and not self.label_format:
+            return named_files(self.train_ann, self.train_images, self.val_ann, self.val_images)
+        raise ConfigError(
+            "Give either an export with --data, or COCO files with --train-ann and --train-images."
+        )
+
+    def _read_split(self, files: Files, classes: list[str] | None, options: dict[str, Any]) -> Coco:
+        source = CocoSource(**files._asdict(), classes=classes, masks=self.masks, **options)
+        with validation_cache(*source.place):
+            coco = read_coco(source, decode=True)
+        require_objects(coco)
+        return coco
+
+    def _read(
+        self, files: Splits, options: dict[str, Any], seed: int
+    ) -> tuple[Coco, Coco, list[dict[str, object]]]:
+        """Both splits, and what each one's config needs to say of a hold-out."""
+        classes = parse_class_names(self.classes) if self.classes else None
+        train = self._read_split(files.train, classes, options)
+        if files.val is None:
+            raise_errors(train.issues)
+            _refuse_many_dropped(train)
+            parts = plan_holdouts(_samples(train), seed)
+            train, val = (
+                train._replace(images=holdout_split(train.images, part)) for part in parts
+            )
+            return train, val, [dict(holdout=part) for part in parts]
+        val = self._read_split(files.val, train.classes or None, options)
+        raise_errors(train.issues, val.issues)
+        _refuse_many_dropped(train)
+        if self.val_ann and not self.val_images and files.train.ann_file != files.val.ann_file:
+            _refuse_shared_images(train, val)
+        return train, val, [{}, {}]
+
+
+def _samples(coco: Coco) -> list[Sample]:
+    return [
+        Sample(
+            p.name, p.path, {each.label for each in p.trained_objects}, p.levels, bool(p.objects)
+        )
+        for p in coco.images
+    ]
+
+
+def _refuse_many_dropped(train: Coco) -> None:
+    dropped = sum(image.dropped for image in train.images)
+    total = dropped + sum(len(image.objects) for image in train.images)
+    if dropped > _MOST_DROPPED * total:
+        raise DataError(
+            "\n".join(
+                [
+                    *train.issues.notes,
+                    f"{dropped:,} of the {total:,} objects have no usable mask, and would be "
+                    "learnt as background. Draw them again, or use `init boxes`.",
+                ]
+            )
+        )
+
+
+def _what_trains(train: Coco) -> str:
+    images = train.images
+    trained = sum(len(each.trained_objects) for each in images)
+    left_out = sum(len(each.objects) + each.dropped for each in images) - trained
+    empty = sum(each.can_train and not each.trained_objects for each in images)
+    words = f"{trained:,} objects train"
+    words += f", and {empty:,} images without any, as background" if empty else ""
+    return words + (f"; {left_out:,} objects are ignored or left out" if left_out else "")
+
+
+def _pipelines(masks: bool, is_varied: bool, flips: bool) -> list[list[object]]:
+    image, pack = dict(type="LoadImageFromFile"), dict(type="PackDetInputs")
+    labels = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
+    resize = dict(type="Resize", scale=Variable("scale"), keep_ratio=True)
+    kind = "CentredResize" if masks else "Resize"
+    variation = [
+        dict(resize, type="RandomResize", ratio_range=(0.7, 1.3), resize_type=kind),
+        dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
+        dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
+        dict(type="YOLOXHSVRandomAug", hue_delta=3),
+    ]
+    flip = [dict(type="RandomFlip", prob=0.5)] * flips
+    training = [
+        image,
+        labels,
+        *(variation if is_varied else [dict(resize, type=kind)]),
+        *flip,
+        pack,
+    ]
+    return [training, [image, resize, labels, pack]]
+
+
+def _refuse_shared_images(train: Coco, val: Coco) -> None:
+    """Exports often name their images alike, so the wrong folder would seem to fit."""
+    if shared := {each.path for each in train.images} & {each.path for each in val.images}:
+        raise DataError(
+            f"{val.issues.source} leads to training images, such as {min(shared)}. Give its "
+            "own folder with --val-images; name the same folder if the overlap is meant."
+        )
+
+
+def named_files(
+    train_ann: PathLike,
+    train_images: PathLike,
+    val_ann: PathLike | None,
+    val_images: PathLike | None,
+) -> Splits:
+    if val_images is not None and val_ann is None:
+        raise ConfigError("--val-images needs --val-ann.")
+    for flag, given in (("--train-ann", train_ann), ("--val-ann", val_ann)):
+        path = Path(absolute(given or "-"))
+        if path.is_dir() or path.suffix.lower() in (".yaml", ".yml", ".xml"):
+            raise ConfigError(
+                f"{flag} takes a COCO file, and {given} is none. Give a YOLO, VOC or LabelMe "
+                "export as --data, in place of these flags."
+            )
+    train = Files(absolute(train_ann), absolute(train_images))
+    if val_ann is None:
+        return Splits(train, None)
+    return Splits(train, Files(*map(absolute, (val_ann, val_images or train_images))))
+
+
+def files_of_export(data: PathLike, label_format: str | None) -> Splits:
+    export = Path(absolute(data))
+    label_format = label_format or format_of(export)
+    if label_format == "coco":
+        found = coco_splits(tree_of(export), export)
+        files = {split: Files(str(file), str(folder)) for split, (file, folder) in found.items()}
+    else:
+        with raising_data_errors(export):
+            splits = open_export(export, label_format, IssueLog(export)).splits
+        files = {split: Files(str(export), None, label_format, split) for split in splits}
+    if "train" not in files:
+        others = f", only {' and '.join(files)}" if files else ""
+        raise DataError(
+            f"{export} has no training images with {FORMAT_NAMES[label_format]} labels{others}. "
+            "Give the folder that holds the whole export."
+        )
+    other, notes = validation_split(files)
+    return Splits(files["train"], files[other] if other else None, tuple(notes))

@@ -1,0 +1,180 @@
+"""The two records of ``init``: the setup that the user chose, and the plan made for their data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from ...backbones.arguments import resolve_arch
+from ...backbones.scformer import SCFORMER_VARIANTS, SCFormer
+from ...checkpoint.loading import BACKBONE
+from ...checkpoint.reading import Checkpoint, is_remote
+from ...checkpoint.records import value_at
+from ...checkpoint.starter import STARTER, starter_names
+from ...checkpoint.state import under
+from ...errors import CheckpointError, ConfigError
+from ...fileio import PathLike
+
+_DEFAULT_ARCH = "s"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that is settled before the data is read.
+
+    Attributes:
+        device: What to plan for: 'cpu' or 'cuda'.
+        seed: For the held-out split and for training.
+        size: The long side of the images that the model sees, if the user chose it.
+        flip: Whether to flip images in training, if the user chose.
+        arch: A variant's name, or a custom shape.
+        backbone_weights: The checkpoint for the backbone's ``init_cfg``.
+        source: A trained model whose neck and heads will be loaded, and so decide their widths.
+        heads_only: Whether the backbone of ``source`` is left out.
+    """
+
+    device: str
+    seed: int = 0
+    size: int | None = None
+    flip: bool | None = None
+    arch: str | Mapping[str, object] = _DEFAULT_ARCH
+    backbone_weights: str | None = None
+    source: Checkpoint | None = None
+    heads_only: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def max_side(self) -> int:
+        """The longest side of an image that the device can afford."""
+        return 640 if self.on_cpu else 1333
+
+    @property
+    def widths(self) -> list[int]:
+        return list(resolve_arch(self.arch, SCFORMER_VARIANTS, "SCFormer").channels)
+
+    @property
+    def loads_whole_model(self) -> bool:
+        return self.source is not None and not self.heads_only
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the backbone starts from weights."""
+        return self.backbone_weights is not None or self.loads_whole_model
+
+    def source_width(self, layer: str) -> int | None:
+        """Return the number of outputs of a layer of ``source``, or None if it has none such."""
+        weight = self.source.state.get(f"{layer}.weight") if self.source else None
+        return None if weight is None else len(weight)
+
+    def source_setting(self, dotted_key: str) -> Any:
+        """Return a setting of the source's model config, or None if it does not record one."""
+        return value_at(self.source.run, f"recipe.model.{dotted_key}") if self.source else None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The parts of a config that depend on the task and the data.
+
+    Attributes:
+        title: The model's name.
+        base: The toolbox, its model config, and our package for it.
+        data_root: The folder that the datasets' paths start from.
+        classes: In label order.
+        sizes: ``scale`` and ``crop``, the variables that the pipelines refer to.
+        model: The changes to the toolbox's model.
+        class_layers: The layers with per-class outputs, and their rows per class.
+        datasets: The training and validation datasets' configs.
+        num_images: In each of those.
+        data_comment: The config's comment above the dataloaders.
+        evaluator: The metric's config.
+        metric: The score that picks the best checkpoint.
+        batch_size: Images in a step.
+        lr: The learning rate.
+        choices: What was chosen, in words.
+        notes: What was noticed in the data.
+        size_comment: The config's comment above ``sizes``.
+        backbone_lr_mult: In fine-tuning, the backbone's learning rate over the heads'.
+        muon_period: In fine-tuning, Muon's ``period``.
+    """
+
+    title: str
+    base: tuple[str, str, str]
+    data_root: str
+    classes: list[str]
+    sizes: dict[str, tuple[int, int]]
+    model: dict[str, Any]
+    class_layers: dict[str, int]
+    datasets: tuple[dict[str, Any], dict[str, Any]]
+    num_images: tuple[int, int]
+    data_comment: str
+    evaluator: dict[str, object]
+    metric: str
+    batch_size: int
+    lr: float
+    choices: list[str]
+    notes: list[str]
+    size_comment: str = "Images are resized to fit into `scale`: (long side, short side)."
+    backbone_lr_mult: float = 0.1
+    muon_period: int = 1
+
+
+class LabelledData(Protocol):
+    def plan(self, setup: Setup) -> Plan:
+        """Read the files and plan a run, or raise a DataError that lists all their problems."""
+
+
+def absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().resolve())
+
+
+def with_initial_weights(
+    setup: Setup,
+    arch: str | None,
+    pretrained: bool,
+    from_checkpoint: PathLike | None,
+    heads_from: PathLike | None,
+) -> Setup:
+    """Return ``setup`` with the variant and the weights that these arguments of ``init`` choose."""
+    if arch is not None:
+        resolve_arch(arch, SCFORMER_VARIANTS, "SCFormer")
+        arch = arch.lower()
+    if from_checkpoint is None:
+        arch = arch or _DEFAULT_ARCH
+        has_starter = pretrained and f"scformer_{arch}" in starter_names()
+        setup = replace(setup, arch=arch, backbone_weights=STARTER if has_starter else None)
+    elif not pretrained:
+        raise ConfigError("--no-pretrained starts at random, and --from from a file. Choose one.")
+    else:
+        setup = _continuing(setup, _read(from_checkpoint), arch)
+    if heads_from is None:
+        return setup
+    if setup.source:
+        raise ConfigError("--from and --heads-from would both fill the heads. Choose one.")
+    return replace(setup, source=_read(heads_from), heads_only=True)
+
+
+def _read(source: PathLike) -> Checkpoint:
+    return Checkpoint.read(source if is_remote(source) else absolute(source))
+
+
+def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -> Setup:
+    in_whole_model = under(checkpoint.state, BACKBONE)
+    state, recorded = in_whole_model or checkpoint.state, dict(checkpoint.meta.get("arch") or {})
+    is_recorded = recorded.pop("type", None) == SCFormer.family
+    arch = (recorded.pop("name", None) or recorded) if is_recorded else SCFormer.variant_in(state)
+    if not arch:
+        raise CheckpointError(
+            f"{checkpoint.name} holds no SCFormer variant, so it cannot be continued. To take only "
+            "what fits of its neck and heads, give it with --heads-from."
+        )
+    if wanted_arch not in (None, arch):
+        raise ConfigError(
+            f"{checkpoint.name} holds {SCFormer.name_variant(state)}, not --arch {wanted_arch}. "
+            "Leave --arch out, or take only its neck and heads with --heads-from."
+        )
+    if in_whole_model:
+        return replace(setup, arch=arch, source=checkpoint)
+    return replace(setup, arch=arch, backbone_weights=checkpoint.name)

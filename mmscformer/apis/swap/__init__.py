@@ -1,0 +1,178 @@
+"""What the ``swap`` command calls."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from mmengine.registry import DefaultScope
+
+from ...backbones import ARCH_NAMES, BACKBONES
+from ...backbones.base import StagedBackbone
+from ...checkpoint.reading import is_remote
+from ...checkpoint.starter import STARTER, starter_names
+from ...engine.config import load_config, write_config
+from ...errors import ConfigError, UserError
+from ...extras import require
+from ...fileio import PathLike, expands_home, output_file
+from ...inference.load_model import quiet_log
+from . import recipe
+from .backbone import BackboneSlot, Probe, find_backbone, fit_widths, makes_a_pyramid, stages_for
+from .smoke_test import in_words, smoke_test
+from .source import (
+    Settings,
+    Source,
+    find_teacher,
+    holds,
+    names_as_base,
+    overrides,
+    plain,
+    read_source,
+    type_of,
+)
+
+_OPENING_COMMENT = "Written by `mmscformer swap`. Edit it freely."
+_OLD_EXTRAS = ("dcn", "plugins", "sac", "conv_cfg")
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """The config that ``swap`` wrote, and what it changed, in words."""
+
+    path: Path
+    changes: list[str]
+
+
+@expands_home
+def swap(
+    config: PathLike,
+    output: PathLike,
+    *,
+    arch: str = "s",
+    pretrained: bool | PathLike = True,
+    force: bool = False,
+) -> Swapped:
+    """Write a config that inherits from an mmdet or mmseg one, with our backbone in it.
+
+    Args:
+        config: A path, or a stock config as in 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'.
+        output: The config to write.
+        arch: An SCFormer variant, or iformer_s, iformer_b or iformer_l.
+        pretrained: True for the starter weights, if the variant has them; False to start at
+            random; or the backbone's weights, as a path, URL or hub name.
+        force: Replace ``output`` if it exists.
+
+    Raises:
+        ConfigError: The model cannot take our backbone, or a trial step fails. Nothing is written.
+    """
+    if (arch := arch.lower()) not in ARCH_NAMES:
+        raise ConfigError(f"--arch must be one of {', '.join(ARCH_NAMES)}, not {arch!r}.")
+    path = output_file(output, ".py", rule="A config's name must end in .py", force=force)
+    source = read_source(config)
+    if path.resolve() in source.files:
+        raise ConfigError(f"The new config inherits from {path}. Give it another name.")
+    cfg = plain(source.settings)
+    require(f"{cfg['default_scope']}.models")
+    name = arch if arch in BACKBONES else f"scformer_{arch}"
+    draft = path.with_name(f"{path.stem}_draft_{uuid.uuid4().hex[:8]}.py")
+    try:
+        scope = DefaultScope.overwrite_default_scope(cfg["default_scope"])
+        with scope, quiet_log(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            changes = list(_change(cfg, name, _weights_for(name, pretrained)))
+            _write(draft, source, cfg)
+            changes += smoke_test(load_config(draft), source.settings)
+        draft.replace(path)
+    except ConfigError as error:
+        raise ConfigError(f"Cannot swap the backbone of {config}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    if not source.is_inheritable:
+        changes.append("every setting is written out: a pure-Python config cannot be a _base_")
+    return Swapped(path, changes)
+
+
+def _weights_for(name: str, pretrained: bool | PathLike) -> str | None:
+    if isinstance(pretrained, bool):
+        return STARTER if pretrained and name in starter_names() else None
+    if pretrained == STARTER or is_remote(pretrained):
+        return os.fspath(pretrained)
+    return str(Path(pretrained).resolve())
+
+
+def _change(cfg: Settings, name: str, weights: str | None) -> Iterator[str]:
+    trunk = find_backbone(cfg["model"])
+    yield from recipe.use_pytorchs_sync_norm(cfg)
+    try:
+        yield from _replace_backbone(trunk, *BACKBONES[name], weights)
+    except UserError:
+        raise
+    except Exception as error:  # It is the toolbox's code, or the user's.
+        raise ConfigError(f"measuring its maps fails. {in_words(error)}") from error
+    if weights:
+        yield f"it starts from {'the starter weights' if weights == STARTER else weights}"
+    else:
+        offered = " and ".join(each.removeprefix("scformer_") for each in starter_names())
+        hint = "" if name in starter_names() else f"; there are starter weights for {offered}"
+        yield f"it starts from random weights{hint}"
+    yield from recipe.clear_old_weights(cfg, trunk)
+    yield from recipe.feed_rgb(cfg, trunk)
+    yield from recipe.suit_optimiser(cfg, has_weights=weights is not None)
+    yield from recipe.use_our_runner(cfg)
+    if find_teacher(cfg):
+        yield "teacher_config points into the installed toolbox"
+
+
+def _replace_backbone(
+    trunk: BackboneSlot, family: type[StagedBackbone], arch: str, weights: str | None
+) -> Iterator[str]:
+    old_model, old, probe = plain(trunk.model), trunk.backbone, Probe(trunk)
+    maps = probe.run([old])
+    if (neck := trunk.model.get("neck")) and makes_a_pyramid(neck):
+        maps, trunk.model["neck"] = probe.run([neck], maps), None
+        yield f"removed the {type_of(neck)} neck: our maps are a pyramid already"
+    measured = probe.measure(maps, type_of(old))
+    stages = stages_for(measured.strides, family, type_of(old))
+    new = dict(type=family.family, arch=arch, **stages)
+    if trunk.in_channels != 3:
+        new["in_channels"] = trunk.in_channels
+    if old.get("with_cp"):
+        new["with_cp"] = True
+    norm = type_of(old.get("norm_cfg"))
+    if "SyncBN" in norm or (norm == "GN" and not weights):
+        new["norm_cfg"] = dict(type="GN" if norm == "GN" else "SyncBN")
+    if weights:
+        new["init_cfg"] = dict(type="Pretrained", checkpoint=weights)
+    trunk.replace_backbone(new)
+
+    widths = [family.variants[arch].channels[i] for i in stages["out_indices"]]
+    dilated = ", dilated" if "output_stride" in stages else ""
+    yield (
+        f"{family.family}-{arch.upper()} replaces {type_of(old)}, at the same strides: "
+        f"{measured.strides}{dilated}"
+    )
+    if readers := fit_widths(trunk, probe, old_model, maps, widths):
+        yield f"widths {widths} in place of {measured.widths}, for {' and '.join(readers)}"
+    if extras := [key for key in _OLD_EXTRAS if old.get(key)]:
+        yield f"the old backbone's {' and '.join(extras)} went with it"
+    if norm == "GN" and weights:
+        yield "the backbone has BatchNorm, as its weights do; --no-pretrained would keep GroupNorm"
+    if old.get("norm_eval") or old.get("frozen_stages", -1) >= 0:
+        yield "no stage or norm of it is frozen"
+
+
+def _write(path: Path, source: Source, cfg: Settings) -> None:
+    """mmengine finds some stock configs under another's name, so each base is read back."""
+    if not source.is_inheritable:
+        return write_config(path, {_OPENING_COMMENT: cfg})
+    changes = overrides(source.settings, cfg)
+    for base in names_as_base(source, path.parent):
+        write_config(path, {_OPENING_COMMENT: {"_base_": [base], **changes}})
+        with suppress(ConfigError):
+            if holds(load_config(path), cfg):
+                return None
+    load_config(path)
+    raise ConfigError("it reads differently as another config's base, or each time it is read.")

@@ -1,0 +1,164 @@
+"""Checks the arguments that every backbone takes."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import ConfigError
+
+NUM_STAGES = 4
+STRIDES = (4, 8, 16, 32)
+InitCfg = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def resolve_out_indices(out_indices: int | Sequence[int]) -> tuple[int, ...]:
+    """Return the stages to output, in the order given, with negative ones counted from the end."""
+    given = list(out_indices) if isinstance(out_indices, Sequence) else [out_indices]
+    if given and all(_is_integer(i) and -NUM_STAGES <= i < NUM_STAGES for i in given):
+        stages = tuple(int(i) % NUM_STAGES for i in given)
+        if len(set(stages)) == len(stages):
+            return stages
+    raise ConfigError(
+        f"out_indices must name one or more of the stages 0 to 3, each once, not {out_indices!r}."
+    )
+
+
+def check_arguments(in_channels: int, drop_path_rate: float, frozen_stages: int) -> None:
+    if not _is_integer(in_channels) or in_channels < 1:
+        raise ConfigError(f"in_channels must be a positive integer, not {in_channels!r}.")
+    if not isinstance(drop_path_rate, Real) or not 0 <= float(drop_path_rate) < 1:
+        raise ConfigError(f"drop_path_rate must be from 0 to below 1, not {drop_path_rate!r}.")
+    if not _is_integer(frozen_stages) or not -1 <= frozen_stages <= NUM_STAGES:
+        raise ConfigError(
+            "frozen_stages must be -1 (nothing), 0 (the stem) or 1 to 4 (the stem and that many "
+            f"stages), not {frozen_stages!r}."
+        )
+
+
+def stage_strides(output_stride: int, offered: Sequence[int], family: str) -> tuple[int, ...]:
+    """Each stage's stride, when none may be over ``output_stride``."""
+    if not _is_integer(output_stride) or output_stride not in offered:
+        choices = " or ".join(map(str, offered))
+        raise ConfigError(f"{family}'s output_stride must be {choices}, not {output_stride!r}.")
+    return tuple(min(stride, int(output_stride)) for stride in STRIDES)
+
+
+def check_switches(**switches: object) -> None:
+    """Refuse values such as the string 'false', which would count as true."""
+    for name, value in switches.items():
+        if value not in (True, False):
+            raise ConfigError(f"{name} must be True or False, not {value!r}.")
+
+
+def split_init_cfg(init_cfg: InitCfg) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
+    """Return the ``Pretrained`` entry, if there is one, and the other initialisers."""
+    entries = [init_cfg] if isinstance(init_cfg, Mapping | str) else list(init_cfg or [])
+    if not all(isinstance(entry, Mapping) and "type" in entry for entry in entries):
+        raise ConfigError(
+            f"init_cfg must be like dict(type='Pretrained', checkpoint=FILE), not {init_cfg!r}."
+        )
+    pretrained: list[dict[str, Any]] = []
+    others: list[dict[str, Any]] = []
+    for entry in entries:
+        kind = getattr(entry["type"], "__name__", entry["type"])
+        (pretrained if kind in ("Pretrained", "PretrainedInit") else others).append(dict(entry))
+    for entry in pretrained:
+        unknown = set(entry) - {"type", "checkpoint", "prefix", "map_location"}
+        if (
+            unknown
+            or len(pretrained) > 1
+            or not isinstance(entry.get("checkpoint"), str | os.PathLike)
+        ):
+            raise ConfigError(
+                "init_cfg takes one dict(type='Pretrained', checkpoint=FILE), with an optional "
+                f"prefix, not {init_cfg!r}."
+            )
+    return (pretrained[0] if pretrained else None), others
+
+
+def are_positive_ints(values: object, count: int) -> bool:
+    return (
+        isinstance(values, tuple)
+        and len(values) == count
+        and all(type(value) is int and value > 0 for value in values)
+    )
+
+
+def invalid_field(arch: object, name: str, expected: str) -> ConfigError:
+    return ConfigError(f"arch: {name!r} must be {expected}, not {getattr(arch, name)!r}.")
+
+
+def check_per_stage(arch: object, *names: str) -> None:
+    for name in names:
+        if not are_positive_ints(getattr(arch, name), count=4):
+            raise invalid_field(arch, name, "four positive integers, one a stage")
+
+
+def _as_tuples(value: object) -> object:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(_as_tuples(item) for item in value)
+    return value
+
+
+def resolve_arch(arch: str | Mapping[str, Any], variants: Mapping[str, Any], family: str) -> Any:
+    """``arch`` is a variant's name in any letter case, or a dict, which may have a ``base``."""
+    if isinstance(arch, str) and arch.lower() in variants:
+        return variants[arch.lower()]
+    if not isinstance(arch, Mapping):
+        raise ConfigError(
+            f"{family} has no arch {arch!r}. Use one of {', '.join(variants)}, or a dict."
+        )
+    given = dict(arch)
+    if "base" in given:
+        given = vars(resolve_arch(given.pop("base"), variants, family)) | given
+    shape = type(next(iter(variants.values())))
+    required = [field.name for field in fields(shape) if field.default is MISSING]
+    optional = [field.name for field in fields(shape) if field.default is not MISSING]
+    faults = [f"unknown key {key!r}" for key in given if key not in required + optional]
+    faults += [f"no {key!r}" for key in required if key not in given]
+    if faults:
+        raise ConfigError(
+            f"arch has {' and '.join(faults)}. It needs {required}, or a variant's name as "
+            f"'base', and may have {optional}."
+        )
+    return shape(**{key: _as_tuples(value) for key, value in given.items()})
+
+
+def stage_shapes(
+    state: Mapping[str, Tensor], bias_pattern: str
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The stages' widths, and their depths.
+
+    ``bias_pattern`` matches one bias of each block, and captures its stage and position.
+    """
+    widths: dict[int, int] = {}
+    depths: dict[int, int] = {}
+    for key, tensor in state.items():
+        if match := re.fullmatch(bias_pattern, key):
+            stage, block = map(int, match.groups())
+            widths[stage] = tensor.numel()
+            depths[stage] = max(depths.get(stage, 0), block + 1)
+    stages = sorted(widths)
+    return tuple(widths[i] for i in stages), tuple(depths[i] for i in stages)
+
+
+def name_variant(
+    state: Mapping[str, Tensor], bias_pattern: str, variants: Mapping[str, Any], family: str
+) -> str:
+    shape = stage_shapes(state, bias_pattern)
+    if not (stages := len(shape[0])):
+        return f"no {family} stage"
+    for name, arch in variants.items():
+        if shape == (arch.channels[:stages], arch.depths[:stages]):
+            cut = f" up to stage {stages - 1}" if stages < 4 else ""
+            return f"{family}-{name.upper()} (arch={name!r}){cut}"
+    return f"{family} with channels {shape[0]} and depths {shape[1]}"

@@ -1,0 +1,203 @@
+"""Loads a checkpoint into a backbone or a whole model, or says why it does not fit."""
+
+import logging
+from collections.abc import Mapping
+from typing import ClassVar, Protocol
+
+import torch
+from mmengine.logging import print_log
+from torch import Tensor, nn
+
+from ..errors import CheckpointError
+from ..text import format_list, normalize_name
+from .reading import Checkpoint, CheckpointSource
+from .records import ArchRecord
+from .starter import asks_for_starter, starter_file
+from .state import State, check_finite, check_fit, matching_tensors, misfits, under
+
+_OUTPUT_NORMS = "out_norms."
+BACKBONE = "backbone."
+
+
+class Loadable(Protocol):
+    """What a backbone tells the loader about itself."""
+
+    first_conv_key: ClassVar[str]
+
+    @property
+    def arch_record(self) -> ArchRecord: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state_dict: State) -> object: ...
+
+    def builds(self, key: str) -> bool: ...
+
+    def name_variant(self, state: Mapping[str, Tensor]) -> str: ...
+
+
+def read_for(backbone: Loadable, source: CheckpointSource) -> Checkpoint:
+    """``Checkpoint.read``, where 'starter' names this variant's starter weights."""
+    return Checkpoint.read(
+        starter_file(backbone.arch_record) if asks_for_starter(source) else source
+    )
+
+
+def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | None = None) -> int:
+    """Load every trunk weight of ``backbone`` from ``source``, or none; return how many loaded.
+
+    Output norms that the file lacks keep their values. An RGB first conv is adapted to the
+    backbone's ``in_channels``.
+
+    Args:
+        backbone: The model to fill.
+        source: 'starter', or the path, URL or hub name of a model of any task.
+        prefix: Where the backbone's keys start. Needed only if the file holds several.
+
+    Raises:
+        CheckpointError: The file is unreadable, or its trunk is not this backbone's.
+    """
+    checkpoint = read_for(backbone, source)
+    name = checkpoint.name
+    found = _find_backbone(checkpoint.state, backbone, prefix, name)
+    wanted = backbone.state_dict()
+    given = {key: tensor for key, tensor in found.items() if backbone.builds(key)}
+    notes = []
+
+    first_conv = backbone.first_conv_key
+    in_channels = wanted[first_conv].shape[1]
+    if given[first_conv].shape[1:2] == (3,) and in_channels != 3:
+        given[first_conv] = adapt_rgb_conv(given[first_conv], in_channels)
+        notes.append(f"The first conv was adapted from 3 to {in_channels} channels.")
+
+    norms_given = {_owner(key) for key in given if key.startswith(_OUTPUT_NORMS)}
+    new = {k for k in wanted if k.startswith(_OUTPUT_NORMS) and _owner(k) not in norms_given}
+    if new:
+        notes.append(f"Output norms start new: {', '.join(sorted({_owner(key) for key in new}))}.")
+
+    check_fit(
+        given,
+        {key: tensor for key, tensor in wanted.items() if key not in new},
+        f"{name} holds {backbone.name_variant(found)}, which does not fit this "
+        f"{backbone.name_variant(wanted)}:",
+        "Use the arch, norm_cfg and in_channels that the file was trained with, or another file.",
+    )
+    check_same_function(checkpoint, backbone.arch_record)
+    check_finite(given, name)
+    backbone.load_state_dict({**wanted, **given})
+    summary = f"Loaded {len(given)} of the backbone's {len(wanted)} tensors from {name}."
+    print_log(" ".join([summary, *notes]), "current")
+    return len(given)
+
+
+def check_same_function(checkpoint: Checkpoint, arch: ArchRecord) -> None:
+    """Catch what changes the function but no tensor's shape, where the file records it."""
+    recorded = checkpoint.meta.get("arch")
+    for key in ("pool_sizes", "attention_strides"):
+        stored = recorded.get(key) if isinstance(recorded, dict) else None
+        if stored is not None and key in arch and stored != arch[key]:
+            raise CheckpointError(
+                f"{checkpoint.name} was trained with {key}={stored}, and this backbone has "
+                f"{arch[key]}. Give arch the file's {key}."
+            )
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: str) -> State:
+    anchor = backbone.first_conv_key
+    prefixes = [key.removesuffix(anchor) for key in state if f".{key}".endswith(f".{anchor}")]
+    if not prefixes:
+        raise CheckpointError(
+            f"{name} holds no {type(backbone).__name__}: none of its keys ends in {anchor!r}. "
+            f"They are {format_list(state)}. Give weights of this backbone."
+        )
+    chosen = prefixes
+    if prefix is not None:
+        chosen = [
+            p for p in prefixes if p.rstrip(".") == prefix.removeprefix("module.").rstrip(".")
+        ]
+    if len(chosen) != 1:
+        raise CheckpointError(
+            f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "
+            f"prefix to the one to load{f', not {prefix!r}' if prefix is not None else ''}."
+        )
+    return under(state, chosen[0])
+
+
+def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:
+    """Spread (out, 3, h, w) filters over other channels, keeping their response to grey input."""
+    weight = weight.float()
+    if in_channels < 3:
+        return weight.sum(dim=1, keepdim=True).repeat(1, in_channels, 1, 1) / in_channels
+    colours = torch.arange(in_channels) % 3
+    return weight[:, colours] / colours.bincount()[colours, None, None]
+
+
+def arch_of(model: nn.Module) -> ArchRecord | None:
+    """The ``arch_record`` of the model's backbone, or None if that is not one of ours."""
+    records = (getattr(module, "arch_record", None) for module in model.modules())
+    return next(filter(None, records), None)
+
+
+def _misfit_heading(model: nn.Module, state: State, name: str) -> str:
+    heading = f"{name} does not fit the config's model"
+    name_variant = getattr(getattr(model, "backbone", None), "name_variant", None)
+    if name_variant is None:
+        return f"{heading}:"
+    if not under(state, BACKBONE):
+        return f"{heading}. It holds no whole model; a backbone alone goes to --pretrained:"
+    held, wanted = (name_variant(under(each, BACKBONE)) for each in (state, model.state_dict()))
+    return f"{heading}:" if held == wanted else f"{heading}. It holds {held}, not {wanted}:"
+
+
+def state_for_model(
+    model: nn.Module, checkpoint: Checkpoint, allow_new_heads: bool = False
+) -> State:
+    """Return the checkpoint's tensors for ``model``, after checking that they fit it.
+
+    With ``allow_new_heads``, for fine-tuning, only the backbone's trunk has to fit; whatever else
+    does not is left out, and listed in the log.
+    """
+    state, name, wanted = checkpoint.state, checkpoint.name, model.state_dict()
+
+    def must_fit(key: str) -> bool:
+        if not allow_new_heads or not hasattr(model, "backbone"):
+            return True
+        return key.startswith(BACKBONE) and not key.startswith(f"{BACKBONE}out_norms.")
+
+    check_fit(
+        {key: tensor for key, tensor in state.items() if must_fit(key)},
+        {key: tensor for key, tensor in wanted.items() if must_fit(key)},
+        _misfit_heading(model, state, name),
+        "Use the config that it was trained with: training leaves a copy in its work directory.",
+    )
+    check_same_function(checkpoint, arch_of(model) or {})
+    if lines := misfits(state, wanted):
+        message = "\n  ".join(
+            [f"These parts of {name} and the model differ, and start new:", *lines]
+        )
+        print_log(message, "current", logging.WARNING)
+    return matching_tensors(state, model, name)
+
+
+def check_same_classes(checkpoint: Checkpoint, classes: list[str] | None) -> None:
+    """Refuse a checkpoint whose outputs stand for other classes than the data's labels."""
+    trained, name = checkpoint.classes, checkpoint.name
+    if trained is None or classes is None:
+        return
+    trained, classes = (list(map(normalize_name, names)) for names in (trained, classes))
+    if trained == classes:
+        return
+    differences = [
+        f"label {label} is {old!r} there and {new!r} here"
+        for label, (old, new) in enumerate(zip(trained, classes, strict=False))
+        if old != new
+    ]
+    raise CheckpointError(
+        f"{name} was trained on other classes than the config's ({len(trained)} against "
+        f"{len(classes)}{'; ' + format_list(differences) if differences else ''}). Give the data "
+        "set's metainfo the checkpoint's classes, in the same order."
+    )

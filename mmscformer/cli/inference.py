@@ -1,0 +1,157 @@
+"""The commands that use a trained model: predict and export."""
+
+import argparse
+import shlex
+from typing import Any
+
+from ..text import format_list
+from . import arguments
+
+_MAX_PRINTED = 20
+
+
+def _threshold(text: str) -> float | str:
+    try:
+        return text if text == "best" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or best, not {text!r}") from None
+
+
+def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, "a checkpoint or an .onnx file")
+    arguments.add_no_fuse(parser)
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    parser.add_argument(
+        "--out-dir",
+        required=True,
+        metavar="DIR",
+        help="gets overlays/, labels/, videos/ and predictions.json",
+    )
+    parser.add_argument(
+        "--score-threshold",
+        type=_threshold,
+        default=0.3,
+        metavar="S|best",
+        help="for detections; best is the one that `report` found; default: 0.3",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=arguments.positive_integer,
+        default=5,
+        metavar="K",
+        help="for classifiers; default: 5",
+    )
+    parser.add_argument(
+        "--tile",
+        type=arguments.positive_integer,
+        metavar="PX",
+        help="predict large images in overlapping squares of about the training images' size",
+    )
+    parser.add_argument(
+        "--ids-from",
+        metavar="FILE",
+        help="take the image and category ids of this COCO file, and write coco_results.json too",
+    )
+    parser.add_argument(
+        "--batch-size", type=arguments.positive_integer, metavar="N", help="default: 1; on a GPU 8"
+    )
+    parser.add_argument(
+        "--streams",
+        type=arguments.positive_integer,
+        metavar="N",
+        help="images that a CPU works on side by side; default: up to 4",
+    )
+    arguments.add_amp(parser)
+    arguments.add_runtime(parser)
+    arguments.add_device(parser)
+
+
+def run_predict_command(args: argparse.Namespace) -> int:
+    """Run a trained detector, segmentor or classifier on images and videos."""
+    from ..apis.predict import predict
+    from ..inference.backend import is_model
+
+    keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
+    # With one file for the model, the second word is an input. A config there is a slip.
+    if args.checkpoint and is_model(args.config) and not args.checkpoint.endswith(".py"):
+        keywords.update(checkpoint=None, inputs=[args.checkpoint, *args.inputs])
+    result = predict(**keywords)
+    _print_classes(result.coco)
+    done = [f"{len(result.coco['images'])} images"] * bool(
+        result.coco["images"] or not result.frames
+    )
+    done += [f"{count:,} frames of {name}" for name, count in result.frames.items()]
+    failed = f"; {len(result.failures)} inputs failed" if result.failures else ""
+    print(f"Wrote predictions for {format_list(done, 5)} to {args.out_dir}{failed}.")
+    return 1 if result.failures else 0
+
+
+def _print_classes(coco: dict[str, Any]) -> None:
+    """A classifier's answers for the first few images. predictions.json has them all."""
+    for image in coco["images"][:_MAX_PRINTED]:
+        answers = [
+            f"{record['category_name']} {record['score']:.1%}"
+            for record in coco["annotations"]
+            if record["image_id"] == image["id"] and "bbox" not in record
+        ]
+        if answers:
+            print(f"{image['file_name']}: {', '.join(answers)}")
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, "a checkpoint")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        metavar="FILE",
+        help="an .onnx or .pth file, or .safetensors for the backbone",
+    )
+    parser.add_argument("--backbone", action="store_true", help="only the backbone's graph")
+    parser.add_argument(
+        "--fixed-size", type=arguments.size, metavar="HxW", help="one size, at a batch of 1"
+    )
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="a faster graph, calibrated on the config's data; prints what it gains and loses",
+    )
+    arguments.add_runtime(parser, "what --int8 makes the graph for")
+    parser.add_argument("--data-root", metavar="DIR", help="for --int8, the config's data folder")
+
+
+def run_export_command(args: argparse.Namespace) -> None:
+    """Write a model as ONNX or as a slim checkpoint, or its backbone's weights."""
+    from ..apis.export import export
+
+    keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
+    written = export(**keywords)
+    print(f"Wrote {written.path} ({written.path.stat().st_size / 1e6:.1f} MB).")
+    name = shlex.quote(str(written.path))
+    use = f"To use it: mmscformer predict {name} IMAGES --out-dir predictions"
+    if written.errors is None or written.metadata is None:
+        is_whole = written.path.suffix.lower() == ".pth"
+        print(use if is_whole else "It holds the backbone alone, for --pretrained.")
+        return
+    side, notes = written.smallest_side, written.metadata
+    sizes = f"any size from {side}x{side}" if side else "the one size"
+    batch = "any batch" if notes["batches"] else "one image"
+    print(f"  Input: pixels, float32 NCHW, RGB from 0 to 255; {batch}, at {sizes}.")
+    for step in notes.get("resizing", ()):
+        print(f"  Resize first: {', '.join(f'{key} {value}' for key, value in step.items())}.")
+    print(f"  Outputs: {', '.join(written.outputs)}.")
+    if trial := written.int8:
+        print(f"  In int8 for {trial.runtime}, calibrated on {trial.images} training images:")
+        for metric, (before, after) in trial.scores.items():
+            print(f"    {metric}: {before:.1f} in float32, {after:.1f} in int8.")
+        before, after = trial.milliseconds
+        print(
+            f"    Time: {before:.1f} ms in float32, {after:.1f} in int8 "
+            f"({before / after:.2f} times the speed)."
+        )
+    else:
+        for shape, error in written.errors.items():
+            print(f"  Checked in ONNX Runtime at {shape}: relative error {error:.1e}.")
+    print(
+        f"predict cannot use it: {notes['not_for_predict']}." if "not_for_predict" in notes else use
+    )

@@ -1,0 +1,208 @@
+"""The commands around a training run: download, warm-start, train, test and report."""
+
+import argparse
+import shlex
+from contextlib import suppress
+
+from ..console import is_main_process
+from . import arguments
+
+_CONFIGS = {"coco": "maskrcnn_scformer_m_1x_coco", "ade20k": "fpn_scformer_m_40k_ade20k"}
+_NUMBERS = {
+    "--steps": "default: 1000 on a CPU, 5000 on a GPU",
+    "--batch-size": "crops a process and step; default: 16 on a CPU, 64 on a GPU",
+    "--crop-size": "what the crops grow to; default: 128 on a CPU, 224 on a GPU, or less "
+    "for tiny images",
+}
+
+
+def add_download_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", type=str.lower, choices=list(_CONFIGS))
+    parser.add_argument(
+        "--data-root", metavar="DIR", help="default: data/coco or data/ade/ADEChallengeData2016"
+    )
+
+
+def run_download_command(args: argparse.Namespace) -> None:
+    """Download COCO or ADE20K to where the bundled configs look for it."""
+    from ..apis.download import download
+
+    root = download(args.dataset, args.data_root)
+    command = ["mmscformer", "train", _CONFIGS[args.dataset]]
+    command += ["--data-root", str(root)] if args.data_root else []
+    print(f"The dataset in {root} is complete. To train on it:\n  {shlex.join(command)}")
+
+
+def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", required=True, type=str.lower, choices=arguments.ARCH_NAMES)
+    parser.add_argument(
+        "--images",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="DIR",
+        help="folders, files or globs; a config (.py) stands for its training images",
+    )
+    parser.add_argument(
+        "--from",
+        dest="grow_from",
+        metavar="ARCH|FILE",
+        help="widen and deepen a smaller SCFormer: a variant's starter weights, or a checkpoint",
+    )
+    parser.add_argument(
+        "--shares",
+        nargs="+",
+        type=float,
+        metavar="N",
+        help="for each of --images, its part of the crops; default: every image is equal",
+    )
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="the .pth or .safetensors to write"
+    )
+    parser.add_argument(
+        "--teacher",
+        default=argparse.SUPPRESS,
+        help="a timm name, a folder downloaded from the hub, or NAME=FILE; "
+        "default: resnet18.a1_in1k",
+    )
+    for flag, about in _NUMBERS.items():
+        parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=about)
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    parser.add_argument("--float16", action="store_true", help="store it in half the space")
+    parser.add_argument("--int8", action="store_true", help="store it in about a quarter")
+    parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/warm_start_<name>")
+    arguments.add_start(parser)
+    arguments.add_launcher(parser)
+    arguments.add_device(parser)
+    arguments.add_cfg_options(parser)
+
+
+def run_warm_start_command(args: argparse.Namespace) -> None:
+    """Make starting weights from unlabelled images and a public teacher."""
+    from ..pretraining.train import warm_start
+
+    keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
+    del keywords["gpus"]  # Its processes have been started.
+    path = warm_start(**keywords)
+    if is_main_process():
+        weights = shlex.quote(str(path))
+        print(f"Wrote {path}. Next:\n  mmscformer train CONFIG --pretrained {weights}")
+
+
+def _accumulation(text: str) -> int | str:
+    return text if text == "auto" else arguments.positive_integer(text)
+
+
+def add_train_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_job(parser)
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument(
+        "--pretrained",
+        metavar="FILE",
+        help="backbone weights in place of the config's: starter, a path, URL or "
+        "hf://owner/repo/file",
+    )
+    weights.add_argument(
+        "--no-pretrained",
+        dest="pretrained",
+        action="store_const",
+        const=False,
+        help="start the backbone from random weights",
+    )
+    arguments.add_start(parser)
+    parser.add_argument(
+        "--accumulate",
+        type=_accumulation,
+        metavar="N|auto",
+        help="batches in each update; auto reaches the recipe's total batch",
+    )
+    parser.add_argument(
+        "--auto-scale-lr",
+        action="store_true",
+        help="scale the learning rate by the total batch over the recipe's",
+    )
+    parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
+
+
+def run_train_command(args: argparse.Namespace) -> None:
+    """Train a config."""
+    from ..apis.train import train
+    from ..errors import ConfigError
+    from ..inference.stored_config import for_predicting
+    from ..tasks import PredictionTask, task_of
+
+    runner = train(
+        args.config,
+        pretrained=args.pretrained,
+        resume=args.resume,
+        restart=args.restart,
+        accumulate=args.accumulate,
+        amp=args.amp,
+        compile=args.compile,
+        auto_scale_lr=args.auto_scale_lr,
+        tensorboard=args.tensorboard,
+        **arguments.job_keywords(args),
+    )
+    hook = runner.checkpoint_hook
+    if runner.rank != 0 or not (hook.last_ckpt or hook.best):
+        return
+    for metric, (score, path) in hook.best.items():
+        print(f"The best checkpoint by {metric} ({score:.4g}) is {path}")
+    checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
+    # The copy in the work directory has the options applied.
+    model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
+    if isinstance(task_of(runner.cfg), PredictionTask) and runner.cfg.get("test_dataloader"):
+        with suppress(ConfigError):  # Else the checkpoint needs its config.
+            for_predicting(runner.cfg)
+            model = shlex.quote(checkpoint)
+        print(f"To try it on images:\n  mmscformer predict {model} IMAGES --out-dir predictions")
+    elif runner.cfg.get("test_dataloader"):
+        print(f"To score it:\n  mmscformer test {model}")
+
+
+def add_test_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_job(parser)
+    arguments.add_checkpoint(parser)
+    arguments.add_no_fuse(parser)
+    arguments.add_amp(parser)
+    arguments.add_runtime(parser)
+    parser.add_argument("--out", metavar="FILE", help="write the metrics as flat JSON")
+    parser.add_argument("--show-dir", metavar="DIR", help="save an image of each prediction")
+    parser.add_argument("--tta", action="store_true", help="use test-time augmentation")
+
+
+def run_test_command(args: argparse.Namespace) -> None:
+    """Score a checkpoint or an .onnx file on a config's test data."""
+    from ..apis.test import test
+
+    test(
+        args.config,
+        args.checkpoint,
+        out=args.out,
+        show_dir=args.show_dir,
+        tta=args.tta,
+        fuse=args.fuse,
+        runtime=args.runtime,
+        amp=args.amp,
+        **arguments.job_keywords(args),
+    )
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("work_dir", metavar="WORK_DIR", help="the folder that train wrote")
+    parser.add_argument("--checkpoint", metavar="FILE", help="default: the best there, or the last")
+    parser.add_argument("--config", metavar="CONFIG", help="default: the copy there")
+    arguments.add_cfg_options(parser)
+    arguments.add_data_root(parser)
+    arguments.add_device(parser)
+
+
+def run_report_command(args: argparse.Namespace) -> None:
+    """Write a page on how a run went, and where its model fails."""
+    from ..apis.report import report
+
+    written = report(**arguments.keywords(args, cfg_options=arguments.cfg_options(args)))
+    for note in written.figures["notes"]:
+        print(f"note: {note}")
+    print(f"Wrote {written.path}")

@@ -1,0 +1,146 @@
+"""What the commands do differently for a classifier."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+from mmengine.dataset import BaseDataset
+from mmengine.logging import print_log
+from mmengine.model import BaseModel
+from mmpretrain.models import MultiLabelClsHead
+from mmpretrain.structures import DataSample
+from PIL import Image
+from torch import Tensor, nn
+
+from ..checkpoint.reading import Checkpoint, CheckpointSource
+from ..data.classes import NUM_CLASSES, check_class_names, is_imagenet
+from ..data.layout import folder_names
+from ..data.predictions import Prediction, classification_prediction, top_k_scores
+from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
+from ..errors import DataError
+from ..tasks import Batch, PredictionTask
+from .dataset import CheckedClassFolders, draw_classes, readable
+from .evaluator import ClassificationEvaluator
+
+_LAYOUT = """\
+The data is read from class folders. ImageNet is published at https://image-net.org; its
+validation images have to be sorted into folders too:
+  {root}/
+    train/<class>/*.jpg
+    val/<class>/*.jpg"""
+
+
+class ClassificationTask(PredictionTask):
+    name = "classifier"
+    published_layouts = {"CheckedClassFolders": _LAYOUT}
+
+    def resolve_classes(self, cfg: Config, checkpoint: CheckpointSource | None) -> None:
+        """Give every split, and the head, the same classes.
+
+        They are those that the config names, else the checkpoint's, else the training folders'.
+        """
+        datasets = [
+            each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))
+        ]
+        scope = cfg.get("default_scope")
+        if not datasets or not all(
+            is_dataset_of(CheckedClassFolders, each, scope) for each in datasets
+        ):
+            return
+        named = ((each.get("metainfo") or {}).get("classes") for each in datasets)
+        classes = next((check_class_names(each) for each in named if each is not None), None)
+        if checkpoint is not None and not classes:
+            classes = Checkpoint.outline(checkpoint).classes
+        for dataset in datasets:
+            folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
+            classes = classes or folder_names(folder)
+            if classes and len(classes) == 1:
+                raise DataError(
+                    f"{folder} holds the one class {classes[0]!r}. Give the folder that holds one "
+                    "folder for each class."
+                )
+        if not classes:
+            return
+        for dataset in datasets:
+            dataset["metainfo"] = {"classes": classes, **(dataset.get("metainfo") or {})}
+        if cfg.model.head.num_classes != len(classes):
+            print_log(f"The head is sized for the {len(classes)} classes found.", "current")
+        cfg.model.head.num_classes = len(classes)
+        for preprocessor in (cfg.get("data_preprocessor"), cfg.model.get("data_preprocessor")):
+            if preprocessor:
+                preprocessor["num_classes"] = len(classes)
+        for split in ("val", "test"):
+            for metric in metric_configs(cfg.get(f"{split}_evaluator")):
+                if isinstance(metric.get("topk"), list | tuple):
+                    metric["topk"] = tuple(k for k in metric["topk"] if k < len(classes))
+        is_taught = cfg.model.get("teacher") and checkpoint is None
+        if is_taught and len(classes) == NUM_CLASSES and not is_imagenet(classes, len(classes)):
+            print_log(
+                "The folders are not ImageNet's WordNet ids, so an ImageNet teacher's "
+                "classes may be "
+                "in another order, and would then teach wrong labels. If so, rename the folders.",
+                "current",
+                logging.WARNING,
+            )
+
+    def predict(
+        self,
+        model: BaseModel,
+        batch: Batch,
+        images: Sequence[np.ndarray],
+        classes: Sequence[str],
+        score_threshold: float,
+        top_k: int,
+    ) -> list[Prediction]:
+        return [
+            classification_prediction(image, readable(classes), _scores(sample), top_k)
+            for image, sample in zip(images, model.test_step(batch), strict=True)
+        ]
+
+    def record_prediction(self, sample: DataSample, prediction: Prediction) -> None:
+        by_label = sorted(prediction.objects, key=lambda each: each["category_id"])
+        sample.set_pred_score([each["score"] for each in by_label])
+        sample.set_pred_label(prediction.objects[0]["category_id"])
+
+    def draw_sample(
+        self, sample: DataSample, image: np.ndarray, classes: Sequence[str]
+    ) -> dict[str, Image.Image]:
+        """A tested sample's label, and its three best classes."""
+        return {
+            "label": draw_classes(image, classes, dict.fromkeys(sample.gt_label.tolist())),
+            "prediction": draw_classes(image, classes, {**top_k_scores(_scores(sample), 3)}),
+        }
+
+    def evaluator(
+        self, datasets: Sequence[BaseDataset], classes: Sequence[str]
+    ) -> ClassificationEvaluator:
+        return ClassificationEvaluator(datasets, classes)
+
+    def display_names(self, classes: Sequence[str]) -> Sequence[str]:
+        return readable(classes)
+
+    def export_module(self, model: nn.Module) -> tuple[nn.Module, list[str]]:
+        return _Logits(model), ["logits"]
+
+    def export_metadata(self, model: nn.Module) -> dict[str, Any]:
+        is_multi_label = isinstance(model.head, MultiLabelClsHead)
+        return {"activation": "sigmoid" if is_multi_label else "softmax"}
+
+    def dummy_sample(self, height: int, width: int) -> DataSample:
+        return DataSample().set_gt_label(0)
+
+
+def _scores(sample: DataSample) -> np.ndarray:
+    return sample.pred_score.float().cpu().numpy()
+
+
+class _Logits(nn.Module):
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        return (self.classifier(x),)

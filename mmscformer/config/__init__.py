@@ -1,1 +1,0 @@
-"""Loading configs, and checking the options that change them."""

@@ -1,0 +1,34 @@
+"""Warnings and progress bars, also for code that runs without mmengine."""
+
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def run_logger() -> Any:
+    """mmengine's current logger, or None where that is not in use."""
+    logging = sys.modules.get("mmengine.logging")
+    return logging and logging.MMLogger.get_current_instance()
+
+
+def warn(message: str) -> None:
+    if logger := run_logger():
+        logger.warning(message)
+    else:
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def is_main_process() -> bool:
+    distributed = sys.modules.get("mmengine.dist")
+    return distributed is None or distributed.is_main_process()
+
+
+def with_progress(items: Collection[T], description: str) -> Iterator[T]:
+    """Yield the items, with a progress bar on stderr once they have taken a second."""
+    interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every update.
+    options = dict(leave=False, delay=1, mininterval=interval, maxinterval=interval)
+    yield from tqdm(items, description, disable=not is_main_process(), **options)

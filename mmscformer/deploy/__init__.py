@@ -1,1 +1,0 @@
-"""Fast inference: fusion, ONNX, and counting."""

@@ -1,0 +1,112 @@
+"""Replacements for parts of mmdet's detectors that overflow or run out of memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.evaluation import CocoMetric
+from mmdet.models import FCNMaskHead, SingleRoIExtractor
+from mmdet.models.task_modules import BboxOverlaps2D
+from mmdet.registry import MODELS, TASK_UTILS
+from mmengine.evaluator import Evaluator
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from torch import Tensor, nn
+
+from ..data import rle
+from .transforms import LARGE_BYTES
+
+_MAX_PAIRS = 2**21
+
+
+@MODELS.register_module()
+class Float32RoIExtractor(SingleRoIExtractor):
+    """SingleRoIExtractor in float32, and so the same as it without ``--amp``.
+
+    The parent casts the RoIs to the features' type. In float16 that rounds their corners, and any
+    area over 65,504 overflows, which pools the RoI from the wrong pyramid level.
+    """
+
+    def forward(
+        self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
+    ) -> Tensor:
+        return super().forward([level.float() for level in feats], rois, roi_scale_factor)
+
+
+@TASK_UTILS.register_module()
+class ChunkedBboxOverlaps(BboxOverlaps2D):
+    """BboxOverlaps2D on a few objects at a time, with the same results.
+
+    The parent holds nine floats for each pair: 10 GB for 1,000 objects and 270,000 anchors.
+    """
+
+    def __call__(
+        self, bboxes1: Any, bboxes2: Any, mode: str = "iou", is_aligned: bool = False
+    ) -> Tensor:
+        overlaps = super().__call__
+        if is_aligned or len(bboxes1) * len(bboxes2) <= _MAX_PAIRS:
+            return overlaps(bboxes1, bboxes2, mode, is_aligned)
+        chunks = bboxes1.split(max(1, _MAX_PAIRS // len(bboxes2)))
+        return torch.cat([overlaps(chunk, bboxes2, mode) for chunk in chunks])
+
+
+def encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
+    if isinstance(mask, dict):
+        return mask
+    return rle.encode(torch.as_tensor(mask).cpu().numpy().astype(bool, copy=False))
+
+
+def _paste_each(
+    head: FCNMaskHead,
+    from_bytes: int,
+    mask_preds: Tensor,
+    bboxes: Tensor,
+    labels: Tensor,
+    **rest: Any,
+) -> list[rle.Rle] | Tensor:
+    paste = partial(FCNMaskHead._predict_by_feat_single, head, **rest)
+    if len(bboxes) * math.prod(rest["img_meta"]["ori_shape"][:2]) < from_bytes:
+        return paste(mask_preds, bboxes, labels)
+    rows = (slice(i, i + 1) for i in range(len(bboxes)))  # Slices: it rescales the boxes in place.
+    return [encoded(paste(mask_preds[r], bboxes[r], labels[r])[0]) for r in rows]
+
+
+@contextmanager
+def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None]:
+    """mmdet pastes all of an image's masks into one array: 2.4 GB for 100 at 24 megapixels."""
+    parts = getattr(model, "roi_head", model).modules()  # Walking a backbone takes milliseconds.
+    heads: list[FCNMaskHead] = [module for module in parts if type(module) is FCNMaskHead]
+    for head in heads:
+        head._predict_by_feat_single = partial(_paste_each, head, from_bytes)
+    try:
+        yield
+    finally:
+        for head in heads:
+            del head._predict_by_feat_single
+
+
+class LargeImagesHook(Hook):
+    def __init__(self) -> None:
+        self._patches = ExitStack()
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        self._patch(runner, runner.val_evaluator)
+
+    def before_test_epoch(self, runner: Runner) -> None:
+        self._patch(runner, runner.test_evaluator)
+
+    def _patch(self, runner: Runner, evaluator: Evaluator) -> None:
+        """Unless something would read the masks that cannot take run lengths."""
+        self._patches.close()
+        is_drawn = any(getattr(hook, "draw", False) is True for hook in runner.hooks)
+        if not is_drawn and all(isinstance(each, CocoMetric) for each in evaluator.metrics):
+            self._patches.enter_context(masks_as_run_lengths(runner.model, LARGE_BYTES))
+
+    def after_val_epoch(self, runner: Runner, metrics: object = None) -> None:
+        self._patches.close()
+
+    after_test_epoch = after_val_epoch

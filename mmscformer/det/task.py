@@ -1,0 +1,199 @@
+"""What the commands do differently for a detector."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from mmengine.dataset import BaseDataset
+from mmengine.hooks import Hook
+from mmengine.model import BaseModel
+from mmengine.structures import InstanceData
+from PIL import Image
+from torch import nn
+
+from ..data.predictions import (
+    Detection,
+    DrawnObject,
+    Prediction,
+    detection_prediction,
+    draw_objects,
+)
+from ..data.transforms import step_name
+from ..engine.datasets import leaf_datasets
+from ..errors import ConfigError
+from ..tasks import Batch, PredictionTask
+from . import dummy, export
+from .evaluator import DetectionEvaluator
+from .models import LargeImagesHook, encoded, masks_as_run_lengths
+from .transforms import RunLengthMasks
+
+_DRAWN_SCORE = 0.3
+_META_KEYS = (
+    "img_id",
+    "img_path",
+    "ori_shape",
+    "img_shape",
+    "scale_factor",
+    "flip",
+    "flip_direction",
+)
+_WITHOUT_MASKS = ("Mosaic", "MixUp")
+
+
+_COCO_LAYOUT = """\
+To download COCO 2017 (20 GB, from https://cocodataset.org), run:
+  mmscformer download coco --data-root {root}
+It is laid out as:
+  {root}/
+    annotations/instances_train2017.json
+    annotations/instances_val2017.json
+    train2017/*.jpg
+    val2017/*.jpg"""
+
+
+class DetectionTask(PredictionTask):
+    name = "detector"
+    published_layouts = dict.fromkeys(
+        ["instances_train2017.json", "instances_val2017.json"], _COCO_LAYOUT
+    )
+
+    def hooks(self) -> list[Hook]:
+        return [LargeImagesHook()]
+
+    def check_training(self, cfg: Config) -> None:
+        """Refuse the image-mixing transforms in places where mmdet cannot run them."""
+        for dataset in _datasets(cfg.train_dataloader):
+            loading = (step for each in _datasets(dataset) for step in _steps(each.get("pipeline")))
+            has_masks = any(step.get("with_mask") for step in loading)
+            for name in map(step_name, _steps(dataset.get("pipeline"))):
+                if name in _WITHOUT_MASKS and has_masks:
+                    raise ConfigError(
+                        f"{name} does not carry masks, and this model trains on them. Put "
+                        f"Cached{name} "
+                        "in its place, straight into the dataset's own pipeline."
+                    )
+                if name in (*_WITHOUT_MASKS, "CopyPaste") and "Mix" not in str(dataset.get("type")):
+                    raise ConfigError(
+                        f"{name} needs other images, so its pipeline must be that of a "
+                        "MultiImageMixDataset around the dataset."
+                    )
+
+    def enable_tta(self, cfg: Config) -> None:
+        """Merge the boxes found in each image and its mirror image, unless the config has a TTA."""
+        if "tta_model" not in cfg:
+            if cfg.model.get("mask_head") or cfg.model.get("roi_head", {}).get("mask_head"):
+                raise ConfigError(
+                    "mmdet's test-time augmentation merges boxes only, and this model "
+                    "predicts masks. "
+                    "Leave out --tta."
+                )
+            merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=100)
+            cfg.tta_model = dict(type="DetTTAModel", tta_cfg=merging)
+        if "tta_pipeline" not in cfg:
+            *loading, _ = next(leaf_datasets(cfg.test_dataloader)).pipeline
+            flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
+            pack = [dict(type="PackDetInputs", meta_keys=_META_KEYS)]
+            cfg.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, pack])]
+        super().enable_tta(cfg)
+
+    def predict(
+        self,
+        model: BaseModel,
+        batch: Batch,
+        images: Sequence[np.ndarray],
+        classes: Sequence[str],
+        score_threshold: float,
+        top_k: int,
+    ) -> list[Prediction]:
+        with masks_as_run_lengths(model):
+            found = [sample.pred_instances for sample in model.test_step(batch)]
+        return [
+            detection_prediction(image, classes, _objects(each, score_threshold), "masks" in each)
+            for image, each in zip(images, found, strict=True)
+        ]
+
+    def record_prediction(self, sample: DetDataSample, prediction: Prediction) -> None:
+        objects = prediction.objects
+        boxes = torch.tensor([each["bbox"] for each in objects]).view(-1, 4)
+        sample.pred_instances = InstanceData(
+            bboxes=torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1),
+            scores=torch.tensor([each["score"] for each in objects]),
+            labels=torch.tensor([each["category_id"] for each in objects], dtype=torch.long),
+        )
+        if prediction.labels is not None:
+            sample.pred_instances.masks = [each["segmentation"] for each in objects]
+
+    def draw_sample(
+        self, sample: DetDataSample, image: np.ndarray, classes: Sequence[str]
+    ) -> dict[str, Image.Image]:
+        parts = {"labels": sample.get("gt_instances"), "prediction": sample.pred_instances}
+        return {
+            title: draw_objects(
+                image,
+                classes,
+                [
+                    DrawnObject(*each[:3], f"{each.score:.2f}" * ("scores" in instances))
+                    for each in _objects(instances, _DRAWN_SCORE)
+                ],
+            )
+            for title, instances in parts.items()
+            if instances is not None and "labels" in instances
+        }
+
+    def evaluator(
+        self, datasets: Sequence[BaseDataset], classes: Sequence[str]
+    ) -> DetectionEvaluator:
+        return DetectionEvaluator(datasets, classes)
+
+    def export_module(self, model: BaseModel) -> tuple[nn.Module, list[str]]:
+        return export.exportable(model)
+
+    def export_metadata(self, model: BaseModel) -> dict[str, Any]:
+        return export.export_metadata(model)
+
+    def check_graph(self, graph: bytes, model: BaseModel, pixels: np.ndarray) -> float:
+        return export.check_graph(graph, model, pixels)
+
+    def dummy_sample(self, height: int, width: int) -> DetDataSample:
+        return dummy.dummy_sample(height, width)
+
+    def dummy_batches(self, model: BaseModel, shape: tuple[int, int, int]) -> tuple[Batch, Batch]:
+        return dummy.dummy_batches(model, shape)
+
+
+def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]:
+    """The most confident first. Labelled ones all score 1."""
+    scores = instances.scores.tolist() if "scores" in instances else [1.0] * len(instances.labels)
+    boxes = getattr(instances.bboxes, "tensor", instances.bboxes).tolist()
+    masks = instances.get("masks")
+    if isinstance(masks, RunLengthMasks) and not masks.is_decoded:
+        masks = masks.rles
+    masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks
+    return [
+        Detection(
+            int(instances.labels[i]),
+            boxes[i],
+            None if masks is None else encoded(masks[i]),
+            scores[i],
+        )
+        for i in sorted(range(len(scores)), key=lambda i: -scores[i])
+        if scores[i] >= score_threshold
+    ]
+
+
+def _steps(pipeline: Any) -> Iterator[Mapping[str, Any]]:
+    for step in pipeline or ():
+        if isinstance(step, list | tuple):
+            yield from _steps(step)
+        elif isinstance(step, Mapping):
+            yield step
+            yield from _steps(step.get("transforms"))
+
+
+def _datasets(node: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    yield node
+    for child in [node["dataset"]] if "dataset" in node else node.get("datasets") or ():
+        yield from _datasets(child)

@@ -1,0 +1,160 @@
+"""Finds, reads and writes configs."""
+
+import copy
+import difflib
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from mmengine.config import Config
+from torch import nn
+
+from ..backbones.base import StagedBackbone
+from ..bundled import BUNDLED_DIR, PREFIX, bundled_base
+from ..errors import ConfigError, UserError
+from ..extras import require
+from ..fileio import atomic_write, expands_home
+from .datasets import set_data_root
+from .options import apply_options
+
+ConfigSource: TypeAlias = str | os.PathLike[str] | Config
+_TOOLBOXES = ("mmdet", "mmseg", "mmpretrain")
+_WIDTH = 100
+
+
+def bundled_configs() -> list[str]:
+    """The names of the configs that come with the package."""
+    return sorted(path.stem for path in BUNDLED_DIR.glob("*.py"))
+
+
+def find_config(name: str | os.PathLike[str]) -> Path:
+    if str(name).startswith(PREFIX):
+        return bundled_base(str(name))
+    path = Path(name)
+    if path.is_file():
+        return path
+    stem = path.name.removesuffix(".py")
+    if str(path.parent) in (".", "configs") and stem in bundled_configs():
+        return BUNDLED_DIR / f"{stem}.py"
+    nearest = difflib.get_close_matches(stem, bundled_configs(), n=1)
+    hint = f"The nearest bundled one is {nearest[0]}." if nearest else ""
+    raise ConfigError(
+        f"{name} is neither a file nor a bundled config. "
+        + (hint or f"The bundled ones are {', '.join(bundled_configs())}.")
+    )
+
+
+@expands_home
+def load_config(
+    config: ConfigSource,
+    cfg_options: Mapping[str, Any] | None = None,
+    data_root: str | os.PathLike[str] | None = None,
+) -> Config:
+    """Return a config with the options checked and applied. A Config passed in is not changed."""
+    cfg = copy.deepcopy(config) if isinstance(config, Config) else _read(find_config(config))
+    if cfg.get("default_scope") in _TOOLBOXES:
+        require(f"{cfg.default_scope}.models")
+    options = dict(cfg_options or {})
+    root_option = options.pop("data_root", None)
+    if data_root is not None and root_option is not None:
+        raise ConfigError("Give either --data-root or --cfg-options data_root=..., not both.")
+    if (data_root := data_root or root_option) is not None:
+        set_data_root(cfg, str(data_root))
+    apply_options(cfg, options)
+    return cfg
+
+
+def default_work_dir(cfg: Config) -> Path:
+    return Path(cfg.get("work_dir") or Path("work_dirs", Path(cfg.filename or "run").stem))
+
+
+def escape_templates(source: str) -> str:
+    """Respell ``{{`` in the strings of Python source, or mmengine would expand it."""
+    return source.replace("{{", r"\x7b\x7b")
+
+
+def _read(path: Path) -> Config:
+    if path.suffix not in (".py", ".json", ".yaml", ".yml"):
+        raise ConfigError(f"{path} is not a config: expected a .py file. CONFIG comes first.")
+    try:
+        return Config.fromfile(path)
+    except UserError:
+        raise
+    except Exception as error:  # A config is a program, and can raise anything.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path.absolute())]
+        line = error.lineno if isinstance(error, SyntaxError) else next(reversed(lines), None)
+        cause = error.__cause__ or error
+        raise ConfigError(
+            f"Cannot read the config {path}{f', line {line}' if line else ''}: "
+            f"{type(cause).__name__}: {getattr(cause, 'msg', cause)}"
+        ) from error
+
+
+class Variable(str):
+    """The name of something set earlier in the config."""
+
+
+def literal(value: object, indent: int = 0, lead: int = 0) -> str:
+    """Python for a value: on one line if that fits after ``indent`` + ``lead`` columns."""
+    if isinstance(value, Variable):
+        return str(value)
+    if isinstance(value, Mapping):
+        is_named = all(key.isidentifier() for key in value)
+        opening, closing = ("dict(", ")") if is_named else ("{", "}")
+        keys = {f"{k}=" if is_named else f"{literal(k)}: ": v for k, v in value.items()}
+        items = [key + literal(item, indent + 4, len(key)) for key, item in keys.items()]
+    elif isinstance(value, list | tuple):
+        opening, closing = "[]" if isinstance(value, list) else "()"
+        items = [literal(item, indent + 4) for item in value]
+    else:
+        return escape_templates(repr(value))
+    comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
+    line = f"{opening}{', '.join(items)}{comma}{closing}"
+    if "\n" not in line and indent + lead + len(line) < _WIDTH:
+        return line
+    body = "".join(f"{' ' * (indent + 4)}{item},\n" for item in items)
+    return f"{opening}\n{body}{' ' * indent}{closing}"
+
+
+def write_config(path: Path, sections: Mapping[str, Mapping[str, object]]) -> None:
+    """Write each section's settings under its comment, which must be our words, not the user's."""
+    blocks = []
+    for comment, settings in sections.items():
+        lines = [f"# {line}" for line in comment.splitlines()]
+        lines += [
+            f"{name} = {literal(value, lead=len(name) + 3)}" for name, value in settings.items()
+        ]
+        blocks.append("\n".join(lines) + "\n")
+    with atomic_write(path) as file:
+        file.write("\n".join(blocks).encode())
+
+
+@contextmanager
+def explain_build_errors() -> Iterator[None]:
+    """An unknown type gives a KeyError, and an unknown argument a TypeError."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise ConfigError(
+            f"The config's model cannot be built: {' '.join(map(str, error.args))} "
+            f"({type(error).__name__} at {Path(place.filename).name}:{place.lineno})\nCheck the "
+            "spelling. When you replace a part with one of another type, give it _delete_=True."
+        ) from error
+
+
+def check_neck_fits(model: nn.Module) -> None:
+    """As after a change of ``arch``. Other necks than FPN give ``in_channels`` other meanings."""
+    backbone: Any = getattr(model, "backbone", None)
+    neck: Any = getattr(model, "neck", None)
+    if isinstance(backbone, StagedBackbone) and type(neck).__name__ == "FPN":
+        read, widths = slice(neck.start_level, neck.backbone_end_level), list(backbone.out_channels)
+        if len(widths) != len(neck.in_channels) or widths[read] != list(neck.in_channels[read]):
+            raise ConfigError(
+                f"The neck expects maps of {neck.in_channels} channels, and the backbone gives "
+                f"{widths}. Set model.neck.in_channels={','.join(map(str, widths))}."
+            )

@@ -1,0 +1,42 @@
+"""Changes to a model that make training on a CPU faster or smaller, with the same results.
+
+Each saves a tenth of a real job's time or memory: see docs/speed.md.
+"""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..backbones import backbones_in
+from ..backbones.scformer import SwitchableFeedForward
+
+# In the early stages the SFFN's hidden activations are large, and cheap to compute again.
+_MAX_RECOMPUTED_WIDTH = 160
+_MIN_RECOMPUTED_VALUES = 2**21
+
+
+def optimize_for_cpu_training(model: nn.Module) -> None:
+    """Change ``model`` in place, unless it is on another device."""
+    if not all(param.is_cpu for param in model.parameters()):
+        return
+    for backbone in backbones_in(model):
+        if _is_semantic_fpn(model):
+            backbone.output_format = backbone.memory_format
+        for module in backbone.modules():
+            is_ffn = isinstance(module, SwitchableFeedForward)
+            if is_ffn and module.expand.in_channels <= _MAX_RECOMPUTED_WIDTH:
+                module.forward = partial(_recompute_if_large, module)
+
+
+def _is_semantic_fpn(model: nn.Module) -> bool:
+    """Its neck and head are only convs and resizes, which are faster in channels-last format."""
+    parts = (getattr(model, name, None) for name in ("neck", "decode_head", "auxiliary_head"))
+    return [type(part).__name__ for part in parts] == ["FPN", "FPNHead", "NoneType"]
+
+
+def _recompute_if_large(ffn: SwitchableFeedForward, x: Tensor) -> Tensor:
+    forward = partial(SwitchableFeedForward.forward, ffn)
+    if not x.requires_grad or x.numel() < _MIN_RECOMPUTED_VALUES:
+        return forward(x)
+    return checkpoint(forward, x, use_reentrant=False, preserve_rng_state=False)

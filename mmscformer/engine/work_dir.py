@@ -1,0 +1,92 @@
+"""Finds a run's checkpoints by what is in the folder, never by a stored path."""
+
+import logging
+import re
+from pathlib import Path
+
+from mmengine.logging import print_log
+
+from ..checkpoint.reading import Checkpoint, NewerFormatError
+from ..checkpoint.records import Meta
+from ..checkpoint.state import check_finite
+from ..errors import CheckpointError
+from ..text import format_list
+
+POINTER = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
+_RUN_FILE_NAME = re.compile(r"(.*_)?(epoch|iter)_\d+")
+
+
+def checkpoint_files(folder: Path, pattern: str = "*.pth") -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def read_folder_metadata(folder: Path, pattern: str = "*.pth") -> dict[Path, Checkpoint]:
+    """Each file without its tensors; with no contents, if it cannot be read."""
+    found = {}
+    for path in checkpoint_files(folder, pattern):
+        try:
+            found[path] = Checkpoint.outline(path)
+        except CheckpointError:
+            found[path] = Checkpoint(str(path), {})
+    return found
+
+
+def run_files(folder: Path) -> list[Path]:
+    """The files that a run wrote or could overwrite, as opposed to weights someone put there."""
+    return [
+        path
+        for path, outline in read_folder_metadata(folder).items()
+        if not outline.contents or "iter" in outline.meta or _RUN_FILE_NAME.fullmatch(path.stem)
+    ]
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The resumable checkpoint with the most iterations that reads back whole.
+
+    Returns None if no run has saved here, and raises if one has but nothing of it is usable.
+    """
+
+    def progress(outline: Checkpoint) -> tuple[int, bool, int]:
+        meta = outline.meta
+        return meta["iter"], bool(meta.get("validation_pending")), meta["epoch"]
+
+    found = read_folder_metadata(folder).values()
+    unreadable = [outline for outline in found if not outline.contents]
+    resumable = [outline for outline in found if outline.is_resumable]
+    for outline in unreadable + sorted(resumable, key=progress, reverse=True):
+        try:
+            checkpoint = Checkpoint.read(outline.name)
+            check_finite(checkpoint.state, checkpoint.name)
+        except NewerFormatError:
+            raise
+        except CheckpointError as error:
+            print_log(f"Passing over a checkpoint: {error}", "current", logging.WARNING)
+        else:
+            if checkpoint.is_resumable:
+                return checkpoint
+    if files := run_files(folder):
+        raise CheckpointError(
+            f"Nothing in {folder} can be resumed: {format_list(path.name for path in files)} are "
+            "damaged or hold weights only. To start from such weights, use --cfg-options "
+            "load_from=FILE with --restart or another --work-dir."
+        )
+    return None
+
+
+def files_outside_history(folder: Path, resumed: Meta) -> list[Path]:
+    """The checkpoints that are later than the one with meta ``resumed``, or of another run."""
+    return [
+        path
+        for path, outline in read_folder_metadata(folder).items()
+        if isinstance(done := outline.meta.get("iter"), int)
+        and (done > resumed["iter"] or outline.meta.get("seed") != resumed.get("seed"))
+    ]
+
+
+def set_aside(files: list[Path], subfolder: str) -> None:
+    destination = files[0].parent / subfolder
+    destination.mkdir(exist_ok=True)
+    for path in files:
+        path.rename(destination / path.name)
+    (destination.parent / POINTER).unlink(missing_ok=True)
+    print_log(f"Moved the earlier checkpoints to {destination}.", "current")

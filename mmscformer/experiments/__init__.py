@@ -1,0 +1,1 @@
+"""The other studies of the paper: speed, robustness, feature plots and tables."""

@@ -1,0 +1,82 @@
+"""A model to examine, ours or timm's, behind one interface."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from torch import nn
+
+from ..checkpoint.reading import run_of
+from ..checkpoint.records import RunRecord
+from ..data.classes import is_imagenet
+from ..engine.config import ConfigSource, bundled_configs
+from ..errors import ConfigError
+from ..extras import require
+from ..fileio import PathLike
+from ..inference.load_model import load_trained, normalisation_of
+from ..inference.load_timm import Normalised, load_timm_model
+from ..tasks import task_of
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A frozen model in eval mode.
+
+    Attributes:
+        name: For titles and reports.
+        trunk: From RGB values between 0 and 1, through the backbone, or the whole timm model.
+        classifier: From the same values to logits; None for other kinds of model.
+        outputs: The number of logits.
+        classes: Their names, where they are known.
+        run: The record of the training run, where there is one.
+    """
+
+    name: str
+    trunk: Normalised
+    classifier: Normalised | None
+    outputs: int = 0
+    classes: list[str] | None = None
+    run: RunRecord | None = None
+
+    def caption(self, label: int) -> str:
+        """A class's name, in words for ImageNet's. -1 stands for no class."""
+        if label < 0:
+            return "feature length"
+        if is_imagenet(self.classes, self.outputs):
+            return require("timm.data").ImageNetInfo().index_to_description(label).split(",")[0]
+        return self.classes[label] if self.classes else f"class {label}"
+
+
+def names_config(model: ConfigSource) -> bool:
+    return isinstance(model, Config) or str(model).endswith(".py") or model in bundled_configs()
+
+
+def load_model_or_timm(
+    model: ConfigSource, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None = None
+) -> LoadedModel:
+    """``model`` is a config, or without a checkpoint what ``load_timm_model`` takes."""
+    if checkpoint is None:
+        if names_config(model):
+            raise ConfigError("A config needs its CHECKPOINT after it. Only timm models go alone.")
+        if cfg_options:
+            raise ConfigError(f"--cfg-options changes a config, and {model} is a timm model.")
+        whole = Normalised.from_timm(loaded := load_timm_model(str(model)))
+        return LoadedModel(
+            str(model), whole, whole if loaded.num_classes else None, loaded.num_classes
+        )
+    trained = load_trained(model, checkpoint, cfg_options)
+    network = trained.model.requires_grad_(False)
+
+    def normalised(module: nn.Module) -> Normalised:
+        return Normalised(module, *normalisation_of(network))
+
+    return LoadedModel(
+        Path(trained.cfg.filename or checkpoint).stem + task_of(trained.cfg).backbone_suffix,
+        normalised(network.backbone),
+        normalised(network) if trained.outputs else None,
+        trained.outputs,
+        trained.classes,
+        run_of(trained.meta),
+    )

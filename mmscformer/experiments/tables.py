@@ -1,0 +1,270 @@
+"""Our figures beside the paper's, as data and as Markdown."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.records import RunRecord, value_at
+from ..checkpoint.starter import STARTER
+from ..engine.run_record import RECORD_NAME
+from ..errors import ConfigError, DataError
+from ..fileio import (
+    PathLike,
+    atomic_write,
+    check_overwrite,
+    expands_home,
+    json_matching,
+    output_file,
+    path_list,
+    write_json,
+)
+from . import recipes
+
+PAPER_RESULTS = Path(__file__).with_name("paper_results.json")
+LEGEND = "Each cell is **ours** / the paper's / the difference."
+_TITLES = {
+    "classification": "ImageNet-1K",
+    "robustness": "Robustness (lower mCE is better)",
+    "dense": "Mask R-CNN on COCO, and Semantic FPN on ADE20K",
+    "retrieval": "Visible-infrared retrieval with AGW",
+    "dense_starter": "Dense prediction from the starter weights (the paper's is from ImageNet)",
+    "retrieval_starter": "Retrieval from the starter weights (the paper's is from ImageNet)",
+    "latency": "Backbone latency at 512x512 (the paper's is on a 2080 Ti, at an unstated batch)",
+}
+
+
+def empty_tables() -> dict[str, dict[str, dict[str, dict[str, Any]]]]:
+    """A cell for each of the paper's figures, by table, row and column."""
+    blank = {"ours": None, "difference": None, "source": None}
+    return {
+        table: {
+            row: {name: {"paper": value, **blank, "departures": {}} for name, value in each.items()}
+            for row, each in rows.items()
+        }
+        for table, rows in json.loads(PAPER_RESULTS.read_text("utf-8"))["tables"].items()
+    }
+
+
+@dataclass
+class TableReport:
+    """``str()`` of it is Markdown.
+
+    Attributes:
+        tables: By table, row and column, a cell of ``paper``, ``ours`` (None if not run),
+            ``difference``, ``source`` and ``departures``.
+        notes: What was found, but fills no cell.
+    """
+
+    tables: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=empty_tables)
+    notes: list[str] = field(default_factory=list)
+
+    def starter_table(self, table: str) -> str:
+        """Add a copy of ``table`` for runs from the starter weights, and return its name."""
+        self.tables.setdefault(f"{table}_starter", empty_tables()[table])
+        return f"{table}_starter"
+
+    def offer(
+        self, place: tuple[str, str, str], value: float, source: str, departures: dict[str, str]
+    ) -> None:
+        """Fill a cell, unless a run that is as close to the recipe already has."""
+        table, row, column = place
+        if (cell := self.tables[table].get(row, {}).get(column)) is None:
+            self.note(f"{source} has scores for {row} that the paper's tables have no cell for.")
+            return
+        if cell["ours"] is not None:
+            is_closer = len(departures) < len(cell["departures"])
+            kept, other = (source, cell["source"]) if is_closer else (cell["source"], source)
+            self.note(f"{other} gives the same figures as {kept}, which is shown.")
+            if not is_closer:
+                return
+        difference = round(value - cell["paper"], 2)
+        cell.update(ours=round(value, 2), difference=difference, source=source)
+        cell["departures"] = departures
+
+    def offer_latency(
+        self, merit: tuple[int, ...], times: dict[str, float], source: str, setting: str
+    ) -> None:
+        """Fill the latency column afresh, unless it holds times of as much merit."""
+        if merit > getattr(self, "_latency_merit", ()):
+            self._latency_merit = merit
+            self.tables["latency"] = empty_tables()["latency"]
+            for model, value in times.items():
+                self.offer(("latency", model, "ms"), value, source, {"setting": setting})
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __str__(self) -> str:
+        lines = [LEGEND]
+        footnotes: list[str] = []
+        for table, rows in self.tables.items():
+            columns = list(dict.fromkeys(name for cells in rows.values() for name in cells))
+            lines += ["", f"## {_TITLES[table]}", "", f"| | {' | '.join(columns)} |"]
+            lines.append("|---" * (len(columns) + 1) + "|")
+            for row, cells in rows.items():
+                texts = [_cell(cells[name], footnotes) if name in cells else "" for name in columns]
+                lines.append(f"| {row} | {' | '.join(texts)} |")
+        if footnotes:
+            lines += ["", "## Departures from the recipe", ""]
+            lines += [f"- †{n}: {_escaped(text)}" for n, text in enumerate(footnotes, 1)]
+        if self.notes:
+            lines += ["", "## Notes", "", *(f"- {_escaped(note)}" for note in self.notes)]
+        return "\n".join(lines)
+
+
+def _cell(cell: dict[str, Any], footnotes: list[str]) -> str:
+    if cell["ours"] is None:
+        return f"not run / {cell['paper']:.1f}"
+    text = f"**{cell['ours']:.1f}** / {cell['paper']:.1f} / {cell['difference']:+.1f}"
+    if not cell["departures"]:
+        return text
+    details = "; ".join(f"{part}: {how}" for part, how in cell["departures"].items())
+    footnote = f"{cell['source']}. {details}."
+    if footnote not in footnotes:
+        footnotes.append(footnote)
+    return f"{text} †{footnotes.index(footnote) + 1}"
+
+
+def _escaped(text: str) -> str:
+    """Users' paths must not turn into markup."""
+    return re.sub(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+
+
+def _retrieval(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
+    columns = {f"{titles[p]} {name}": f"{p}/{name}" for p in titles for name in ("rank-1", "mAP")}
+    return "retrieval", 1, columns
+
+
+# For each recipe: its table, the factor that gives per cent, and each column's metric.
+_COLUMNS = {
+    recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
+    recipes.DISTILLED.name: ("classification", 1, {"top-1, distilled": "accuracy/top1"}),
+    recipes.MASK_RCNN.name: (
+        "dense",
+        100,
+        {
+            f"{title} AP{iou}": f"coco/{kind}_mAP{iou and '_'}{iou}"
+            for title, kind in (("box", "bbox"), ("mask", "segm"))
+            for iou in ("", "50", "75")
+        },
+    ),
+    recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
+    recipes.SYSU.name: _retrieval({"sysu_all": "SYSU all", "sysu_indoor": "SYSU indoor"}),
+    recipes.LLCM.name: _retrieval(
+        {"llcm_vis_to_ir": "LLCM VIS to IR", "llcm_ir_to_vis": "LLCM IR to VIS"}
+    ),
+}
+
+
+@expands_home
+def gather_table(
+    work_dirs: PathLike | Iterable[PathLike], out: PathLike | None = None
+) -> TableReport:
+    """Set finished runs beside the paper's figures, marking each departure from the recipe.
+
+    Args:
+        work_dirs: Work directories, or folders of them. Their run.json, robustness.json and
+            benchmark.json are read.
+        out: A .md file to write. The same data goes beside it as .json.
+    """
+    path = output_file(out, ".md") if out else None
+    readers: dict[str, Callable[..., None]] = {
+        RECORD_NAME: _add_run,
+        "robustness.json": _add_robustness,
+        "benchmark.json": _add_latency,
+    }
+    if path and path.with_suffix(".json").name in readers:
+        raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
+    if path:
+        check_overwrite(path, lambda earlier: earlier.read_bytes().startswith(LEGEND.encode()))
+        check_overwrite(
+            path.with_suffix(".json"), json_matching(lambda old: set(old) == {"tables", "notes"})
+        )
+    report = TableReport()
+    folders = path_list(work_dirs)
+    for file in dict.fromkeys(_result_files(folders, readers, report)):
+        try:
+            readers[file.name](report, json.loads(file.read_bytes()), file)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"{file} is damaged, or was not written by mmscformer ({error!r}). Run its "
+                "command again (for training, with --resume), or move it away."
+            ) from error
+    if path:
+        with atomic_write(path) as markdown:
+            markdown.write(f"{report}\n".encode())
+        write_json(path.with_suffix(".json"), asdict(report))
+    return report
+
+
+def _result_files(
+    folders: Iterable[PathLike], names: Iterable[str], report: TableReport
+) -> Iterator[Path]:
+    for folder in (Path(each) for each in folders):
+        if not folder.is_dir():
+            raise DataError(f"{folder} is not a folder. Give the runs' work directories.")
+        files = [file for name in names for up in ("", "*/") for file in folder.glob(up + name)]
+        if not files:
+            report.note(f"{folder} holds no results.")
+        yield from sorted(files)
+
+
+def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
+    source = str(file.parent)
+    if (recipe := recipes.recipe_followed(run)) is None:
+        report.note(f"{source} is a run of a model that is in none of the tables.")
+        return
+    if not run["finished"]:
+        report.note(f"{source} has not finished. Continue it with --resume.")
+        return
+    table, factor, metrics = _COLUMNS[recipe.name]
+    departures = recipes.departures(run, recipe)
+    if recipe.starts_from_imagenet and value_at(run, "initial_weights.source") == STARTER:
+        table = report.starter_table(table)
+        del departures["initial weights"]  # The table's title says so.
+    for column, metric in metrics.items():
+        value = run["metrics"].get(metric)
+        if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.
+            report.note(f"{source} ended without some of its scores.")
+        else:
+            place = (table, recipes.backbone_of(run), column)
+            report.offer(place, factor * value, source, departures)
+
+
+def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) -> None:
+    run = results["run"]
+    recipe = run and recipes.recipe_followed(run)
+    if not recipe:
+        report.note(f"{file} scores {results['model']}, which is from none of the recipes.")
+        return
+    departures = recipes.departures(run, recipe)
+    if recipe is recipes.DISTILLED:
+        departures.setdefault("model", "it is the distilled one")
+    for key, score in results["scores"].items():
+        if key == "imagenet_c" and not score["complete"]:
+            report.note(f"{file} has a partial ImageNet-C, which gives no mCE.")
+        elif key != "clean":
+            column = "ImageNet-C mCE" if key == "imagenet_c" else score["title"]
+            partial = {"test set": f"{score['pictures']:,} images, a part of {score['title']}"}
+            marks = departures | ({} if score["complete"] else partial)
+            place = ("robustness", recipes.backbone_of(run), column)
+            report.offer(place, score["value"], str(file), marks)
+
+
+def _add_latency(report: TableReport, results: dict[str, Any], file: Path) -> None:
+    """The whole column is of one setting of one file: that nearest to the paper's."""
+    keys = ("batch", "dtype", "runtime")
+    settings: dict[str, list[dict[str, Any]]] = {}
+    for row in results["rows"]:
+        is_comparable = row["size"] == [512, 512] and "latency_ms" in row
+        if is_comparable and row["model"] in report.tables["latency"]:
+            setting = ", ".join([results["device"], *(f"{key} {row[key]}" for key in keys)])
+            settings.setdefault(setting, []).append(row)
+    for setting, rows in settings.items():
+        merit = (results["device_type"] == "cuda", rows[0]["batch"] == 32, len(rows))
+        times = {row["model"]: row["latency_ms"] for row in rows}
+        report.offer_latency(merit, times, str(file), setting)

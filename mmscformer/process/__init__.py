@@ -1,1 +1,0 @@
-"""The running process, apart from any job in it."""

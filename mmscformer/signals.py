@@ -1,0 +1,111 @@
+"""Turns SIGTERM, Ctrl-C and a closed terminal into a request that is honoured between steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_HANG_UP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
+# A launcher may pass on a Ctrl-C that the terminal has already delivered.
+_ECHO_SECONDS = 1.0
+_CAN_TELL_SENDER = hasattr(signal, "sigwaitinfo")
+
+
+class TrainingStopped(SystemExit):
+    """A signal ended the run, after ``checkpoint`` was saved. Exits with 128 + its number."""
+
+    def __init__(self, signal_number: int, checkpoint: Path) -> None:
+        super().__init__(128 + signal_number)
+        self.checkpoint = checkpoint
+
+
+class StopRequest:
+    """While entered, records a stop signal in ``signal_number`` (0 for none) and carries on."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._received_at = 0.0
+        self._owner = os.getpid()
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            under_nohup = [each for each in _HANG_UP if signal.getsignal(each) is signal.SIG_IGN]
+            numbers = [each for each in _STOP_SIGNALS if each not in under_nohup]
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._owner:  # A forked helper inherited this handler.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif not self.signal_number:
+            self.signal_number, self._received_at = number, time.monotonic()
+            # Not through logging, whose stream the signal may have interrupted.
+            with suppress(OSError):
+                os.write(2, b"\nFinishing this step, then saving. Ctrl-C now quits unsaved.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+
+@contextmanager
+def stop_signals_deferred() -> Iterator[None]:
+    """Hold stop signals back, so that workers started meanwhile are shielded from birth."""
+    if not _CAN_TELL_SENDER:
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+class ShieldedWorkerInit:
+    """A ``worker_init_fn`` that keeps a data worker alive through a signal to the whole job."""
+
+    def __init__(self, inner: Callable[[int], None] | None = None) -> None:
+        self.inner = inner
+
+    def __call__(self, worker_id: int) -> None:
+        for number in (signal.SIGINT, *_HANG_UP):
+            signal.signal(number, signal.SIG_IGN)
+        if _CAN_TELL_SENDER:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+        elif hasattr(os, "setpgrp"):
+            os.setpgrp()
+        threading.Thread(target=_exit_if_orphaned, args=[os.getppid()], daemon=True).start()
+        if self.inner is not None:
+            self.inner(worker_id)
+
+
+def ignoring_stop_signals(worker_init: Callable[[int], None] | None) -> ShieldedWorkerInit:
+    if isinstance(worker_init, ShieldedWorkerInit):
+        return worker_init
+    return ShieldedWorkerInit(worker_init)
+
+
+def _exit_when_parent_asks() -> None:
+    # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)
+
+
+def _exit_if_orphaned(parent: int) -> None:
+    # Stuck on a full pipe, it would keep a killed parent's sockets and lock open for ever.
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)

@@ -1,0 +1,98 @@
+import socket
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+import mmscformer
+import mmscformer.timm_models
+from mmscformer.checkpoint import starter
+from mmscformer.checkpoint.writing import save_backbone
+from mmscformer.errors import CheckpointError
+from mmscformer.inference.load_timm import Normalised
+
+from ..helpers import TINY_ARCH, assert_same_tensors, config, saved
+
+STARTER = dict(type="Pretrained", checkpoint="starter")
+
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It went online."))
+
+
+def test_an_init_cfg_and_timm_load_them_and_nothing_else_does(dummy_starter):
+    (backbone := mmscformer.SCFormer("xxs", init_cfg=STARTER)).init_weights()
+    assert_same_tensors(backbone.state_dict(), dummy_starter)
+    features = timm.create_model("scformer_xxs", pretrained=True, features_only=True)
+    loaded = features.model.backbone.state_dict()
+    assert_same_tensors(loaded, {key: dummy_starter[key] for key in loaded})
+    (plain := mmscformer.SCFormer("xxs")).init_weights()
+    assert not plain.has_loaded_weights
+
+
+def test_the_flag_loads_them_and_the_record_says_so(dummy_starter, shapes):
+    options = {"train_cfg.max_iters": 1, "model.backbone.frozen_stages": 4}
+    cfg = config("examples/fpn_shapes", options | {"train_dataloader.batch_size": 1}, shapes)
+    runner = mmscformer.train(cfg, pretrained="starter")
+    assert_same_tensors(runner.model.backbone.state_dict(), dummy_starter)
+    assert runner.run_record["initial_weights"] == {"source": "starter", "run": None}
+
+
+@pytest.mark.parametrize(
+    ("family", "arch", "remedy"),
+    [
+        ("SCFormer", "m", "warm-start --arch m "),
+        ("IFormer", "s", "warm-start --arch iformer_s "),
+        ("SCFormer", dict(base="xxs", num_heads=(1, 1, 1, 1)), r"mmscformer\.warm_start"),
+    ],
+)
+def test_a_variant_without_them_is_told_how_to_make_some(dummy_starter, family, arch, remedy):
+    with pytest.raises(CheckpointError, match=f"(?s)These have some: scformer_xxs.*{remedy}"):
+        getattr(mmscformer, family)(arch, out_indices=0, init_cfg=STARTER).init_weights()
+
+
+def test_a_users_own_file_of_that_name_comes_first():
+    torch.save((own := mmscformer.SCFormer(TINY_ARCH)).state_dict(), "starter")
+    (backbone := mmscformer.SCFormer(TINY_ARCH, init_cfg=STARTER)).init_weights()
+    assert_same_tensors(backbone.state_dict(), own.state_dict())
+
+
+def test_weights_beyond_float16_are_not_stored_in_it():
+    (backbone := mmscformer.SCFormer(TINY_ARCH)).out_norms["3"].running_var.fill_(1e5)
+    with pytest.raises(CheckpointError, match=r"cannot hold out_norms\.3\.running_var"):
+        save_backbone(backbone, Path("w.pth"), float16=True)
+
+
+def test_the_shipped_files_are_small_and_in_half_precision():
+    files = sorted(starter.FOLDER.iterdir())
+    assert [path.name for path in files] == ["scformer_s.pth", "scformer_xxs.pth"]
+    assert sum(path.stat().st_size for path in files) <= 25e6
+    for path in files:
+        contents = saved(path)
+        assert {t.dtype for t in contents["state_dict"].values()} == {torch.float16, torch.int64}
+        assert "/" not in str(contents["meta"])  # No path of the machine that made it.
+
+
+@pytest.mark.parametrize("name", ["scformer_xxs", "scformer_s"])
+def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
+    """By the nearest class mean, from 20 images a class. Chance is 10%."""
+    by_class = {}
+    with tarfile.open(shared_data / "cifar10.tar.gz") as archive:
+        for member in archive:
+            if (
+                member.isfile()
+                and len(same := by_class.setdefault(Path(member.name).parent.name, [])) < 40
+            ):
+                same.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
+    pixels = torch.from_numpy(np.array(list(by_class.values()))).flatten(0, 1).movedim(3, 1) / 255
+    model = timm.create_model(name, pretrained=True, num_classes=0).eval()
+    with torch.no_grad():
+        features = Normalised.from_timm(model)(pixels)
+    features = ((features - features.mean(0)) / features.std(0)).view(10, 40, -1)
+    guesses = (features[:, 20:] @ features[:, :20].mean(1).T).argmax(2)
+    assert (guesses == torch.arange(10)[:, None]).float().mean() > 0.4

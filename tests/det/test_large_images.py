@@ -1,0 +1,132 @@
+"""The paths that save memory give what mmdet's own do."""
+
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mmengine.registry import DATASETS, DefaultScope
+from PIL import Image
+from pycocotools import mask as mask_utils
+
+import mmscformer
+from mmscformer.data import rle
+from mmscformer.det import models as large_images
+from mmscformer.det import models as overlaps
+from mmscformer.det import transforms as lazy_masks
+from mmscformer.det.formats.reader import read_coco
+from mmscformer.det.formats.records import CocoSource
+
+from ..helpers import assert_same_tensors, config, saved, tiny_config
+from ..user_data import scenes
+
+
+def test_a_masks_window_against_pycocotools():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        mask = random.random(random.integers(1, 9, 2)) < random.choice([0, 0.1, 0.5, 1])
+        window, pixels = rle.decode_window(encoded := rle.encode(mask))
+        assert np.array_equal(mask[window], pixels) and pixels.sum() == mask.sum()
+        assert list(pixels.shape[::-1]) == mask_utils.toBbox(encoded)[2:].tolist()
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_lazy_masks_give_the_stock_samples(shared_data, monkeypatch, split):
+    monkeypatch.setattr(lazy_masks, "LARGE_BYTES", 0)
+    settings = config("maskrcnn_scformer_s_1x_coco", None, shared_data / "coco")
+    settings = settings[f"{split}_dataloader"].dataset
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        both = DATASETS.build(settings), DATASETS.build({**settings, "type": "CocoDataset"})
+    for index in range(0, 90, 15):
+        samples = [(np.random.seed(index), each[index]["data_samples"])[1] for each in both]
+        for part in ("gt_instances", "ignored_instances"):
+            assert np.array_equal(*(each.get(part).masks.to_ndarray() for each in samples))
+
+
+def test_training_and_scores_are_the_same_either_way(shapes, monkeypatch):
+    def run(folder):
+        options = {"train_cfg.max_epochs": 1, "model.test_cfg.rcnn.score_thr": 0}
+        options["val_evaluator.outfile_prefix"] = f"{folder}/found"
+        mmscformer.train(tiny_config("det", shapes, options), work_dir=folder)
+        return json.loads(Path(folder, "found.segm.json").read_text())
+
+    plain = run("plain")
+    monkeypatch.setattr(lazy_masks, "LARGE_BYTES", 0)
+    monkeypatch.setitem(overlaps._PAIRS_AT_ONCE, True, 1)
+    encode, calls = large_images.encoded, []
+    monkeypatch.setattr(large_images, "encoded", lambda mask: calls.append(1) or encode(mask))
+    assert run("thrifty") == plain and len(calls) == len(plain) == 15
+    assert_same_tensors(*(saved(f"{d}/epoch_1.pth")["state_dict"] for d in ("plain", "thrifty")))
+
+
+def write_crowded(side, boxes):
+    Path("images").mkdir()
+    for name in "ab":
+        Image.new("1", (side, side)).save(f"images/{name}.png")
+    records = [dict(category_id=1, bbox=box, segmentation=[scenes.ring(1, box)]) for box in boxes]
+    coco = dict(
+        images=[dict(id=name, file_name=f"{name}.png") for name in "ab"],
+        annotations=[{**each, "image_id": name} for name in "ab" for each in records],
+        categories=[dict(id=1, name="cell")],
+    )
+    Path("labels.json").write_text(json.dumps(coco))
+    return coco
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_a_sample_never_holds_its_masks_at_the_photos_size(dummy_starter, pretrained):
+    write_crowded(2048, [[20 * i, 20 * i, 90, 90] for i in range(80)])  # 335 MB of masks.
+    data = mmscformer.DetectionData(train_ann="labels.json", train_images="images")
+    options = dict(arch="xxs", size=256, timing=False, pretrained=pretrained)
+    cfg = mmscformer.load_config(mmscformer.init_config("mine.py", data, **options).path)
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        datasets = [DATASETS.build(cfg[f"{s}_dataloader"].dataset) for s in ("train", "val")]
+    tracemalloc.start()
+    counts = [len(dataset[0]["data_samples"].gt_instances.masks) for dataset in datasets]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert counts[0] > 20 and counts[1] == 80 and peak < 60e6
+
+
+def findings_with(change, masks=True, objects=100):
+    coco = write_crowded(200, [[i, i, 20, 20] for i in range(objects)])
+    coco["annotations"][0].update(change)
+    Path("labels.json").write_text(json.dumps(coco))
+    read = read_coco(CocoSource("labels.json", "images", masks=masks))
+    kept = sum(len(image.objects) for image in read.images)
+    return "\n".join(read.issues.errors), "\n".join(read.issues.notes), kept
+
+
+@pytest.mark.parametrize(
+    ("change", "masks", "words", "kept"),
+    [
+        (dict(bbox=[0, 0, 150, 150]), True, "do not fit their masks", 200),
+        (dict(bbox=[300, 0, 9, 9], segmentation=[]), False, "outside their image", 199),
+        (dict(bbox=[190, 0, 900, 9], segmentation=[]), False, "mostly outside", 200),
+    ],
+)
+def test_one_bad_box_among_many_is_a_note(change, masks, words, kept):
+    errors, notes, count = findings_with(change, masks)
+    assert not errors and words in notes and count == kept
+
+
+def test_among_few_it_is_an_error_that_names_the_configs_key():
+    errors, *_ = findings_with(dict(bbox=[0, 0, 150, 150]), objects=5)
+    assert "in a config, give the dataset boxes_from_masks=True" in errors
+
+
+def test_a_box_may_span_a_ring_that_is_too_short_to_keep():
+    rings = [scenes.ring(1, [0, 0, 20, 20]), [149, 149, 150, 150]]
+    errors, notes, _ = findings_with(dict(bbox=[0, 0, 150, 150], segmentation=rings), objects=5)
+    assert not errors and "stray rings" in notes and "do not fit" not in notes
+
+
+def test_a_box_of_any_height_is_refused_and_can_be_drawn():
+    from mmscformer.data.predictions import DrawnObject, draw_objects
+
+    errors, *_ = findings_with(dict(bbox=[5, 5, 9, 2147483647], segmentation=[]), masks=False)
+    assert "over ten images away" in errors
+    tall = DrawnObject(0, [100, 5, 300, 2147483647], None, "0.5")
+    drawn = np.asarray(draw_objects(np.zeros((512, 512, 3), np.uint8), ["a"], [tall]))
+    assert drawn[511, 100].any() and not drawn[511, 200].any()

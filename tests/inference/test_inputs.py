@@ -1,0 +1,121 @@
+"""Images as programs hold them, videos, and an annotation file's ids."""
+
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+
+import mmscformer
+from mmscformer.backbones import ARCH_NAMES
+from mmscformer.backbones.scformer import SCFORMER_VARIANTS
+from mmscformer.cli import arguments, main
+from mmscformer.errors import DataError
+
+from ..user_data.scenes import save_with_orientation
+from .models import assert_alike, photo, save_model, small_config
+
+IMAGE = photo(90, 70)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, shapes):
+    return str(save_model(small_config("det", shapes), tmp_path_factory.mktemp("model") / "m.pth"))
+
+
+def test_every_form_of_a_image_gives_one_answer(model):
+    predictor, tensor = mmscformer.Predictor(model), torch.tensor(IMAGE).permute(2, 0, 1)
+    save_with_orientation(Image.fromarray(np.rot90(IMAGE)), "turned.png")
+    forms = [
+        Image.fromarray(IMAGE).convert("RGBA"),
+        tensor,
+        tensor / 255,
+        Image.open("turned.png"),
+    ]
+    expected = predictor(IMAGE).objects
+    assert (
+        expected and [each.objects for each in predictor([*forms, "turned.png"])] == [expected] * 5
+    )
+    assert len(predictor(torch.stack([tensor] * 2))) == 2 and predictor([]) == []
+    for wrong, words in (
+        (tensor.float(), "from 0 to 1"),
+        (tensor.permute(1, 2, 0), "3, H, W"),
+        (b"", "bytes"),
+    ):
+        with pytest.raises(DataError, match=words):
+            predictor(wrong)
+
+
+@pytest.mark.parametrize("task", ["det", "seg", "cls"])
+def test_batches_change_nothing(task, shapes):
+    predictor = mmscformer.Predictor(save_model(small_config(task, shapes)), batch_size=4)
+    images = [photo(90, 70, 1), photo(50, 120, 2), photo(90, 70, 3), photo(90, 70, 4), IMAGE]
+    sizes = []
+    predictor.model.backbone.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+    together = predictor(images)
+    assert sizes == ([4, 1] if task == "cls" else [3, 1, 1])
+    for image, prediction in zip(images, together, strict=True):
+        assert_alike(prediction, predictor(image))
+
+
+def test_a_bad_file_does_not_take_its_batch_with_it(model):
+    for name in "abc":
+        Image.fromarray(IMAGE).save(f"{name}.png")
+    Path("b.png").write_text("no image")
+    run = mmscformer.predict(model, "*.png", "out", batch_size=3)
+    assert [each["file_name"] for each in run.coco["images"]] == ["a.png", "c.png"]
+    assert len(run.failures) == 1
+
+
+def test_a_video(model, capsys):
+    Path("in").mkdir()
+    video = cv2.VideoWriter("in/clip.avi", cv2.VideoWriter.fourcc(*"FFV1"), 10, (90, 70))
+    for seed in range(3):
+        video.write(photo(90, 70, seed)[..., ::-1])
+    video.release()
+    Path("in/broken.mp4").write_bytes(bytes(99))
+    for _ in range(2):
+        assert main(["predict", model, "in", "--out-dir", "in/out"]) == 1
+        printed = capsys.readouterr()
+        assert "for 3 frames of clip.avi to" in printed.out and "broken.mp4: OpenCV" in printed.err
+    lines = list(map(json.loads, Path("in/out/videos/clip.jsonl").read_text().splitlines()))
+    assert [(each["frame"], each["seconds"]) for each in lines] == [(0, 0), (1, 0.1), (2, 0.2)]
+    assert lines[2]["annotations"] == mmscformer.Predictor(model)(photo(90, 70, 2)).objects
+    drawn = cv2.VideoCapture("in/out/videos/clip.mp4")
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 10)
+    assert drawn.read()[1].shape == (70, 90, 3)
+
+
+def test_pycocotools_takes_results_with_the_files_own_ids(model):
+    for folder in "ab":
+        Path("images", folder).mkdir(parents=True)
+        Image.fromarray(IMAGE).save(f"images/{folder}/x.png")
+    truth = dict(
+        info={},
+        images=[dict(id=0, file_name="old\\b\\X.png"), dict(id=104, file_name="a/x.png")],
+        categories=[dict(id=i, name=n) for i, n in ((7, "triangle"), (3, "circle"), (9, "square"))],
+        annotations=[],
+    )
+    Path("truth.json").write_text(json.dumps(truth))
+    run = mmscformer.predict(model, "images", "out", ids_from="truth.json", score_threshold=0)
+    assert {each["file_name"]: each["id"] for each in run.coco["images"]} == {
+        "a/x.png": 104,
+        "b/x.png": 0,
+    }
+    results = (coco := COCO("truth.json")).loadRes("out/coco_results.json").anns.values()
+    assert len(results) == len(run.coco["annotations"]) > 10
+    assert all(coco.cats[each["category_id"]]["name"] == each["category_name"] for each in results)
+    Image.fromarray(IMAGE).save("images/y.png")
+    with pytest.raises(DataError, match=r"no entry for .*y\.png"):
+        mmscformer.predict(model, "images", "out", ids_from="truth.json")
+
+
+def test_the_command_lines_variants_are_the_backbones():
+    assert (tuple(SCFORMER_VARIANTS), ARCH_NAMES) == (
+        arguments.SCFORMER_NAMES,
+        arguments.ARCH_NAMES,
+    )

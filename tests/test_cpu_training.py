@@ -1,0 +1,107 @@
+"""The parts that save time or memory in training, against the stock ones that they replace."""
+
+import copy
+
+import pytest
+import torch
+import torchvision
+from mmdet.models.task_modules import BboxOverlaps2D
+from mmengine.registry import DefaultScope
+
+from mmscformer.det import ChunkedBboxOverlaps
+from mmscformer.engine import cpu
+from mmscformer.inference.load_model import build_model
+from mmscformer.ops import roi_align
+from mmscformer.tasks import task_of
+
+from .helpers import randomise, relative_error, tiny_backbone, tiny_config
+
+
+def boxes(count, reach, largest):
+    corners = torch.rand(count, 2) * 1.4 * reach - 0.2 * reach
+    return torch.cat([corners, corners + torch.rand(count, 2) ** 3 * largest], 1)
+
+
+def gradient_of_fallback(grad, rois, shape, ratio, aligned):
+    found, unused = torch.zeros(shape, dtype=grad.dtype), torch.empty(0)
+    settings = *grad.shape[2:], 0.25, ratio, 1, aligned
+    roi_align.roi_align_backward(grad, rois, unused, unused, found, *settings)
+    return found
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("shape", [(3, 5, 19, 26), (1, 1, 1, 1)])
+def test_roi_gradient_against_torchvision(aligned, ratio, shape, monkeypatch):
+    monkeypatch.setattr(roi_align, "_ROIS_AT_ONCE", 32)
+    reach = 4 * shape[3]
+    rois = torch.cat([torch.randint(shape[0], (70, 1)), boxes(70, reach, 2 * reach)], 1).double()
+    rois[0, 3:], rois[1, 1:] = rois[0, 1:3], torch.tensor([0, 0, reach, reach])  # Empty; whole.
+    assert roi_align.can_be_sparse(rois, shape, 0.25)
+    features = torch.randn(shape, dtype=torch.double, requires_grad=True)
+    pooled = torchvision.ops.roi_align(features, rois, (3, 4), 0.25, ratio, aligned)
+    pooled.backward(grad := torch.randn_like(pooled))
+    found = gradient_of_fallback(grad, rois, shape, ratio, aligned)
+    torch.testing.assert_close(found, features.grad)
+
+
+@pytest.mark.parametrize("rois", [[], [[0.0, 4, 4, 4, 4]], [[0.0, 9000, 9000, 9010, 9010]]])
+def test_rois_that_read_nothing_give_no_gradient(rois):
+    rois = torch.tensor(rois).view(-1, 5)
+    assert not gradient_of_fallback(
+        torch.ones(len(rois), 2, 7, 7), rois, (1, 2, 8, 8), 0, True
+    ).any()
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof", "giou"])
+@pytest.mark.parametrize("counts", [(70, 40_000), (0, 5), (5, 0), (1, 1)])
+def test_chunked_overlaps_equal_mmdets(mode, counts):
+    objects, anchors = (boxes(count, 100, 80) for count in counts)
+    expected = BboxOverlaps2D()(objects, anchors, mode)
+    assert torch.equal(ChunkedBboxOverlaps()(objects, anchors, mode), expected)
+
+
+def test_semantic_fpn_keeps_its_losses_and_gradients_in_channels_last(shapes):
+    # Dropout draws its mask in the order of memory.
+    cfg = tiny_config("seg", shapes, {"+model.decode_head.dropout_ratio": 0})
+    with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        stock = randomise(build_model(cfg))
+        optimized = copy.deepcopy(stock)
+        cpu.optimize_for_cpu_training(optimized)
+        batch, _ = task_of(cfg).dummy_batches(stock, (3, 64, 64))
+        losses, gradients = [], []
+        for model in (stock, optimized):
+            torch.manual_seed(0)
+            inputs = model.data_preprocessor(copy.deepcopy(batch), True)
+            loss, _ = model.parse_losses(model(**inputs, mode="loss"))
+            loss.backward()
+            losses.append(loss.item())
+            gradients.append(torch.cat([param.grad.flatten() for param in model.parameters()]))
+    feature_map = optimized.backbone(inputs["inputs"])[0]
+    assert feature_map.is_contiguous(memory_format=torch.channels_last)
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    assert relative_error(gradients[1:], gradients[:1]) < 1e-3
+
+
+def saved_bytes_and_results(model, x):
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        outputs = model(x)
+    sum(output.sin().sum() for output in outputs).backward()
+    return sum(saved.values()), [*(param.grad for param in model.parameters()), *model.buffers()]
+
+
+def test_large_feature_maps_are_recomputed_with_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(cpu, "_MIN_RECOMPUTED_VALUES", 0)
+    stock, x = tiny_backbone("SCFormer"), torch.randn(2, 3, 64, 96)
+    optimized = copy.deepcopy(stock)
+    cpu.optimize_for_cpu_training(optimized)
+    everything, expected = saved_bytes_and_results(stock, x)
+    less, results = saved_bytes_and_results(copy.deepcopy(optimized), x)  # As EMA copies it.
+    assert all(map(torch.equal, results, expected))
+    assert less < 0.9 * everything
