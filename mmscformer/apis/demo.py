@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ..bundled import BUNDLED_DIR
 from ..console import warn
-from ..engine.device import cuda_problem
+from ..device import cuda_problem
 from ..extras import require
 from ..fileio import check_overwrite, expands_home, json_matching
 from .test import test

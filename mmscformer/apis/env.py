@@ -8,8 +8,9 @@ from importlib.util import find_spec
 import torch
 
 from ..compat import hook_file
-from ..engine.device import cuda_problem
-from ..ops import FALLBACK_OPS, has_compiled_ops
+from ..device import cuda_problem
+from ..ops import has_compiled_ops
+from ..ops.common import FALLBACK_OPS
 from ..version import __version__
 
 _PACKAGES = {

@@ -19,8 +19,8 @@ from ..backbones.scformer import SCFormer
 from ..bundled import BUNDLED_DIR
 from ..checkpoint.reading import Checkpoint
 from ..console import with_progress
+from ..device import checked_device, use_device
 from ..engine.config import load_config
-from ..engine.device import checked_device, use_device
 from ..errors import MissingDependencyError
 from ..extras import explain_missing_packages
 from ..inference.fuse import fuse

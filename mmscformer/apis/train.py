@@ -9,9 +9,9 @@ from mmengine.config import Config
 from ..checkpoint.starter import STARTER
 from ..data.classes import check_head_sizes
 from ..data.validation import CheckedDataset
+from ..device import device_kind, use_device
 from ..engine.config import ConfigSource, load_config
 from ..engine.datasets import configured_classes, is_dataset_of, leaf_datasets
-from ..engine.device import device_kind, use_device
 from ..engine.runner import MMSCFormerRunner, check_amp_device
 from ..errors import ConfigError, UserError
 from ..extras import require

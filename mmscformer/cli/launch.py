@@ -25,7 +25,7 @@ def process_count(args: argparse.Namespace) -> int:
         )
     import torch
 
-    from ..engine.device import check_gpu_works
+    from ..device import check_gpu_works
 
     check_gpu_works()
     visible = torch.cuda.device_count()

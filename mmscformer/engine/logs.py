@@ -12,7 +12,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from ..backbones import backbones_in
 from ..checkpoint.starter import STARTER
-from .device import device_kind
+from ..device import device_kind
 from .runner_utils import batches_per_update
 
 _SILENCE_SECONDS, _TIMED_STEPS = 30, 50

@@ -26,6 +26,7 @@ from ..checkpoint.pretrained_init import checked_pretrained_init
 from ..checkpoint.reading import Checkpoint, CheckpointSource, MapLocation
 from ..checkpoint.records import Meta, RunRecord
 from ..checkpoint.state import State, with_keys_revised
+from ..device import check_gpu_works, device_kind, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
 from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
@@ -42,7 +43,6 @@ from .compile import compile_backbones
 from .config import check_neck_fits, escape_templates, explain_build_errors
 from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
-from .device import check_gpu_works, device_kind, use_device
 from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
 from .logs import PacedLoggerHook, log_summary, shorten_console
 from .loops import ResumableEpochLoop, ResumableIterLoop, SafeLoop

@@ -12,8 +12,8 @@ import torch
 
 from ..console import with_progress
 from ..data.drawing import check_overwrite_images
+from ..device import checked_device
 from ..engine.compile import check_compiler
-from ..engine.device import checked_device
 from ..errors import ConfigError, MissingDependencyError
 from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
 from ..inference.measure import (

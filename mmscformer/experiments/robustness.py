@@ -22,8 +22,8 @@ from ..data.classes import are_wordnet_ids, is_imagenet
 from ..data.images import read_image
 from ..data.layout import folder_names, labelled_images
 from ..data.validation import IssueLog, raise_errors, raising_data_errors
+from ..device import checked_device
 from ..engine.config import ConfigSource
-from ..engine.device import checked_device
 from ..errors import ConfigError, DataError
 from ..extras import require
 from ..fileio import PathLike, expands_home, output_file, write_json

@@ -19,9 +19,9 @@ from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.predictions import Prediction
 from ..data.transforms import LoadImage, replace_steps, step_name
+from ..device import checked_device
 from ..engine.config import ConfigSource
 from ..engine.datasets import leaf_datasets
-from ..engine.device import checked_device
 from ..errors import ConfigError, DataError
 from ..fileio import PathLike
 from ..optim import check_mixed_precision, mixed_precision

@@ -1,49 +1,17 @@
-"""The error for what only compiled mmcv can do."""
+"""mmcv's ops, from torchvision and PyTorch, where mmcv has no compiled ones.
+
+mmdet and mmseg cannot be imported without ``mmcv._ext``, so an importer supplies that module. This
+package can go when mmcv ships wheels with its ops for current PyTorch.
+"""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NoReturn
 
-from ..errors import UnsupportedOpError
-
-FALLBACK_OPS = (
-    "nms",
-    "roi_align",
-    "sigmoid_focal_loss",
-    "ms_deform_attn",
-    "deform_conv",
-    "modulated_deform_conv",
-    "soft_nms",
-    "nms_match",
-    "carafe",
-    "psa_mask",
-    "masked_conv",
-)
 _MODULE = "mmcv._ext"
-
-
-def unsupported(what: str) -> UnsupportedOpError:
-    """The error for an op, or a mode of one, that only compiled mmcv has."""
-    return UnsupportedOpError(
-        f"{what} needs compiled mmcv, and this environment has mmcv-lite. The fallback covers "
-        f"{', '.join(FALLBACK_OPS)}. Choose a model without it, or use an environment with "
-        "compiled mmcv (docs/install.md)."
-    )
-
-
-def _refusing_op(name: str) -> Callable[..., NoReturn]:
-    if name.startswith("__"):
-        raise AttributeError(name)
-
-    # mmcv checks at import that every op exists, so the refusal has to wait for the call.
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise unsupported(f"The mmcv op {name!r}")
-
-    return refuse
 
 
 class _FallbackImporter(MetaPathFinder, Loader):
@@ -54,11 +22,11 @@ class _FallbackImporter(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # Not before they are needed: they import torchvision.
-        from . import deformable, misc, nms, roi_align
+        from . import common, deformable, misc, nms, roi_align
 
         for ops in (deformable, misc, nms, roi_align):
             vars(module).update({name: getattr(ops, name) for name in ops.__all__})
-        vars(module)["__getattr__"] = _refusing_op
+        vars(module)["__getattr__"] = common.missing_op
 
 
 def install() -> None:

@@ -1,9 +1,46 @@
 """What the fallback ops share."""
 
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
+
+from ..errors import UnsupportedOpError
+
+FALLBACK_OPS = (
+    "nms",
+    "roi_align",
+    "sigmoid_focal_loss",
+    "ms_deform_attn",
+    "deform_conv",
+    "modulated_deform_conv",
+    "soft_nms",
+    "nms_match",
+    "carafe",
+    "psa_mask",
+    "masked_conv",
+)
+
+
+def unsupported(what: str) -> UnsupportedOpError:
+    """The error for an op, or a mode of one, that only compiled mmcv has."""
+    return UnsupportedOpError(
+        f"{what} needs compiled mmcv, and this environment has mmcv-lite. The fallback covers "
+        f"{', '.join(FALLBACK_OPS)}. Choose a model without it, or use an environment with "
+        "compiled mmcv (docs/install.md)."
+    )
+
+
+def missing_op(name: str) -> Callable[..., NoReturn]:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    # mmcv checks at import that every op exists, so the refusal has to wait for the call.
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise unsupported(f"The mmcv op {name!r}")
+
+    return refuse
 
 
 def precise(tensor: Tensor) -> Tensor:

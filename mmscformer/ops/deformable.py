@@ -7,8 +7,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import unsupported
-from .common import precise, write_gradients
+from .common import precise, unsupported, write_gradients
 
 __all__ = [
     "deform_conv_backward_input",

@@ -4,8 +4,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from . import unsupported
-from .common import precise
+from .common import precise, unsupported
 
 __all__ = ["roi_align_backward", "roi_align_forward"]
 

@@ -14,7 +14,7 @@ from ..apis.train import train
 from ..backbones import backbone_config
 from ..checkpoint.reading import Checkpoint, meta_of
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone
-from ..engine.device import trains_on_gpu, use_device
+from ..device import trains_on_gpu, use_device
 from ..engine.distributed import on_main_rank
 from ..engine.work_dir import read_folder_metadata
 from ..errors import CheckpointError, ConfigError

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mmscformer
-from mmscformer.engine import device as cuda_build
+from mmscformer import device as cuda_build
 from mmscformer.errors import ConfigError
 
 from .toy import toy_config

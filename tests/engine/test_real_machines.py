@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import mmscformer
-from mmscformer.engine import device
-from mmscformer.engine.device import trains_on_gpu
+from mmscformer import device
+from mmscformer.device import trains_on_gpu
 from mmscformer.errors import ConfigError, DataError
 from mmscformer.pretraining.train import warm_start_config
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...checkpoint.starter import STARTER
+from ...device import trains_on_gpu
 from ...engine.config import Variable, load_config, write_config
-from ...engine.device import trains_on_gpu
 from ...errors import ConfigError
 from ...fileio import PathLike, expands_home, output_file
 from ...text import format_list

@@ -16,9 +16,9 @@ from mmengine.registry import DefaultScope
 from ...checkpoint import transfer
 from ...checkpoint.loading import state_for_model
 from ...checkpoint.reading import Checkpoint
+from ...device import device_kind
 from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
-from ...engine.device import device_kind
 from ...inference.load_model import build_model, quiet_log
 
 _STEPS, _IMAGES = 9, 3  # How many training steps and validation images are timed.

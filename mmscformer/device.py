@@ -12,7 +12,7 @@ import torch
 from mmengine.device import get_device
 from mmengine.device import utils as mmengine_choice
 
-from ..errors import ConfigError
+from .errors import ConfigError
 
 Capability = tuple[int, int]
 # The oldest Linux driver for each major version of CUDA.
