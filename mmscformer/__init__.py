@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 compat.apply()
 
-# Imported on first use: the backbone needs no OpenCV, and an ONNX file no torch.
+# Imported on first use, so that the backbone works without OpenCV, and ONNX models without torch.
 _MODULE_BY_NAME = {
     "ClassificationData": "apis.init.classifier",
     "DetectionData": "apis.init.detector",
@@ -30,7 +30,7 @@ _MODULE_BY_NAME = {
     "fuse": "inference.fuse",
     "gather_table": "experiments.tables",
     "init_config": "apis.init",
-    "load_config": "engine",  # Which also registers the Runner that a config may name.
+    "load_config": "engine",  # This import also registers our Runner.
     "plan_table": "experiments.recipes",
     "predict": "apis.predict",
     "report": "apis.report",

@@ -1,6 +1,6 @@
 """Lets a config inherit from a bundled one, as in ``_base_ = ["mmscformer::NAME.py"]``.
 
-Importing this applies it. Delete it when mmengine lets a plugin add itself to its list of packages.
+Importing this module patches mmengine. It can go once plugins can join mmengine's package list.
 """
 
 import difflib
@@ -13,7 +13,7 @@ from .extras import require
 
 PREFIX = "mmscformer::"
 _PACKAGE = Path(__file__).resolve().parent
-# Inside the package in a wheel; beside it in a checkout.
+# The configs are inside the package in a wheel, and beside it in a checkout.
 BUNDLED_DIR = (
     _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 )
@@ -21,7 +21,7 @@ _stock_lookup = Config._get_cfg_path
 
 
 def bundled_base(base: str) -> Path:
-    """The file that ``mmscformer::NAME`` stands for. The ``.py`` may be left out."""
+    """Return the file that ``mmscformer::NAME`` stands for. The ``.py`` may be left out."""
     name = base.removeprefix(PREFIX).removesuffix(".py") + ".py"
     if (BUNDLED_DIR / name).is_file():
         return BUNDLED_DIR / name
@@ -34,7 +34,7 @@ def _lookup(base: str, filename: str) -> tuple[str, str | None]:
     if base.startswith(PREFIX):
         return str(bundled_base(base)), None  # No scope: our classes are in the root registries.
     toolbox = base.partition("::")[0]
-    if toolbox in ("mmdet", "mmseg", "mmpretrain"):  # Says what installs a missing one.
+    if toolbox in ("mmdet", "mmseg", "mmpretrain"):  # If it is missing, say how to install it.
         require("pkg_resources")  # mmengine finds the toolbox through it.
         require(toolbox)
     return _stock_lookup(base, filename)

@@ -1,4 +1,4 @@
-"""Process-wide patches to the OpenMMLab stack, for what no registry reaches."""
+"""Process-wide patches to the OpenMMLab stack, and the start-up file that applies them."""
 
 import copy
 import importlib
@@ -28,7 +28,7 @@ def apply() -> None:
 
 
 def _find_loader(name: str) -> object:
-    """mmengine calls ``pkgutil.find_loader``, which Python 3.14 has dropped."""
+    """Replace ``pkgutil.find_loader``, which mmengine calls and Python 3.14 has removed."""
     spec = find_spec(name)
     return spec and spec.loader
 
@@ -41,8 +41,8 @@ def _register() -> None:
 class _RegisterWithMMEngine(MetaPathFinder):
     """Registers our classes as soon as mmengine has been imported.
 
-    Registering at ``import mmscformer`` would import torch, which ``--help`` and ONNX models do
-    without. A registry's ``locations`` cannot serve: child registries do not read their parent's.
+    Registering at ``import mmscformer`` would import torch, which ``--help`` and ONNX models do not
+    need. A registry's ``locations`` would not work, because child registries ignore their parent's.
     """
 
     def find_spec(
@@ -54,7 +54,8 @@ class _RegisterWithMMEngine(MetaPathFinder):
         spec = next(filter(None, (f.find_spec(fullname, path, target) for f in finders)), None)
         if spec is None or spec.loader is None:
             return spec
-        execute, spec.loader = spec.loader.exec_module, copy.copy(spec.loader)
+        execute = spec.loader.exec_module
+        spec.loader = copy.copy(spec.loader)
 
         def execute_then_register(module: ModuleType) -> None:
             execute(module)
@@ -65,9 +66,12 @@ class _RegisterWithMMEngine(MetaPathFinder):
         return spec
 
 
-# Last in sys.meta_path, so it is asked only for what nothing else has. It outlives this version,
-# so it relies on one thing: importing mmscformer adds a finder of the ops.
-_FINDER = """\
+# The two finders below are written into a .pth file, which stays in the user's environment across
+# upgrades. So each may assume only one thing about mmscformer.
+#
+# This finder goes last in sys.meta_path, so it is asked only if mmcv has no compiled ops. It
+# assumes that importing mmscformer appends a finder for the ops.
+_OPS_FINDER = """\
 class MMSCFormerOpsFinder:
     def find_spec(self, name, path=None, target=None):
         if name != "mmcv._ext":
@@ -81,10 +85,9 @@ class MMSCFormerOpsFinder:
 sys.meta_path.append(MMSCFormerOpsFinder())
 """
 
-
-# mmengine reads a config's bases before its custom_imports. This imports mmscformer at the first
-# base that names it, and relies on one thing: that import teaches mmengine such names.
-_FINDER += """\
+# mmengine reads a config's bases before its custom_imports, so this finder imports mmscformer at
+# the first "mmscformer::" base. It assumes that the import makes mmengine resolve such names.
+_BASES_FINDER = """\
 class MMSCFormerBasesFinder:
     def find_spec(self, name, path=None, target=None):
         if name != "mmengine.config.config":
@@ -109,11 +112,12 @@ class MMSCFormerBasesFinder:
 sys.meta_path.insert(0, MMSCFormerBasesFinder())
 """
 
-
-_HEADING = "# Written by `mmscformer env --enable-ops`. Deleting this file undoes that."
+_START_UP_CODE = _OPS_FINDER + _BASES_FINDER
+_START_UP_HEADER = "# Written by `mmscformer env --enable-ops`. Deleting this file undoes that."
 
 
 def hook_file() -> Path:
+    """Return the path of the start-up file, which Python runs whenever it starts."""
     return Path(sysconfig.get_path("purelib"), "mmscformer_ops.pth")
 
 
@@ -121,13 +125,14 @@ def enable_ops(enabled: bool = True) -> Path:
     """Let every program in this environment find the fallback ops and our configs, or undo that.
 
     Returns:
-        The one file that this writes or deletes.
+        The path of the file that was written or deleted.
     """
     path = hook_file()
     try:
         if enabled:
+            statement = f"import sys; exec({_START_UP_CODE!r}, dict(sys=sys))"
             with atomic_write(path) as file:
-                file.write(f"{_HEADING}\nimport sys; exec({_FINDER!r}, dict(sys=sys))\n".encode())
+                file.write(f"{_START_UP_HEADER}\n{statement}\n".encode())
         else:
             path.unlink(missing_ok=True)
     except OSError as error:

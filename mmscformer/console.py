@@ -10,13 +10,14 @@ T = TypeVar("T")
 
 
 def run_logger() -> Any:
-    """mmengine's current logger, or None where that is not in use."""
+    """Return mmengine's current logger, or None if mmengine has not been imported."""
     logging = sys.modules.get("mmengine.logging")
     return logging and logging.MMLogger.get_current_instance()
 
 
 def warn(message: str) -> None:
-    if logger := run_logger():
+    logger = run_logger()
+    if logger:
         logger.warning(message)
     else:
         print(f"warning: {message}", file=sys.stderr)
@@ -28,7 +29,7 @@ def is_main_process() -> bool:
 
 
 def with_progress(items: Collection[T], description: str) -> Iterator[T]:
-    """Yield the items, with a progress bar on stderr once they have taken a second."""
+    """Yield the items, and show a progress bar on stderr if that takes over a second."""
     interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every update.
     options = dict(leave=False, delay=1, mininterval=interval, maxinterval=interval)
     yield from tqdm(items, description, disable=not is_main_process(), **options)

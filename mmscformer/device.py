@@ -10,28 +10,32 @@ from functools import cache
 
 import torch
 from mmengine.device import get_device
-from mmengine.device import utils as mmengine_choice
+from mmengine.device import utils as device_utils
 
 from .errors import ConfigError
 
 Capability = tuple[int, int]
 # The oldest Linux driver for each major version of CUDA.
 _MIN_DRIVER = {11: 450, 12: 525, 13: 580}
-# The GPUs that PyTorch's CUDA 12.6 build serves: Maxwell to Hopper.
+# The GPUs that PyTorch's CUDA 12.6 build supports: Maxwell to Hopper.
 _CU126_RANGE = (5, 0), (9, 0)
-_CHOSEN: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_CURRENT_DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
 
 def cuda_problem(index: int = 0) -> str | None:
-    """What keeps PyTorch from using the GPU, and the remedy. None if it works, or there is none."""
+    """Return why PyTorch cannot use the GPU and how to fix it. None if it works or is absent."""
     if torch.cuda.is_available():
         return _missing_kernels(index) if torch.version.cuda else None  # ROCm has no such version.
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpu := _gpu_seen_by_driver()):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    gpu = _gpu_seen_by_driver()
+    if not gpu:
         return None
     name, driver, capability = gpu
+    needed = _MIN_DRIVER.get(int((torch.version.cuda or "0").partition(".")[0]), 0)
     if not torch.version.cuda:
         cause = f"this machine has a GPU ({name}), but this PyTorch is built without CUDA"
-    elif driver < (needed := _MIN_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)):
+    elif driver < needed:
         cause = (
             f"it is built for CUDA {torch.version.cuda}, which needs NVIDIA's driver {needed} or "
             f"later, and the {name} has driver {driver}"
@@ -61,26 +65,28 @@ def _remedy(capability: Capability | None, driver: int | None = None) -> str:
     if capability and capability < _CU126_RANGE[0]:
         return "No current build of PyTorch supports this GPU."
     cuda, build = (13, "cu130") if capability and capability > _CU126_RANGE[1] else (12, "cu126")
-    first = "Install"
+    action = "Install"
     if driver is not None and driver < _MIN_DRIVER[cuda]:
-        first = f"Update the driver to {_MIN_DRIVER[cuda]} or later, and install"
+        action = f"Update the driver to {_MIN_DRIVER[cuda]} or later, and install"
     return (
-        f"{first} PyTorch's {build} build: `make install TORCH_BUILD={build}` in mmscformer's "
+        f"{action} PyTorch's {build} build: `make install TORCH_BUILD={build}` in mmscformer's "
         "checkout, or see docs/install.md for pip."
     )
 
 
 @cache
 def _gpu_seen_by_driver() -> tuple[str, int, Capability | None] | None:
-    """The first GPU's name, driver version and compute capability."""
-    name, driver = _query("name"), _query("driver_version").partition(".")[0]
+    """Return the first GPU's name, major driver version and compute capability."""
+    name = _query_nvidia_smi("name")
+    driver = _query_nvidia_smi("driver_version").partition(".")[0]
     if not (name and driver.isdecimal()):
         return None
-    version = re.fullmatch(r"(\d+)\.(\d)", _query("compute_cap"))  # Old drivers lack this field.
+    # Old drivers lack this field.
+    version = re.fullmatch(r"(\d+)\.(\d)", _query_nvidia_smi("compute_cap"))
     return name, int(driver), (int(version[1]), int(version[2])) if version else None
 
 
-def _query(field: str) -> str:
+def _query_nvidia_smi(field: str) -> str:
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20)
@@ -90,9 +96,13 @@ def _query(field: str) -> str:
 
 
 def device_kind() -> str:
-    """The running job's, or else the best here. Apple's MPS is untried, so only on request."""
-    if chosen := _CHOSEN.get():
-        return chosen.type
+    """Return the type of the device in use, or else of the best one available.
+
+    Apple's MPS is untested, so it is used only on request.
+    """
+    current = _CURRENT_DEVICE.get()
+    if current:
+        return current.type
     return "cpu" if get_device() == "mps" else get_device()
 
 
@@ -101,17 +111,18 @@ def trains_on_gpu() -> bool:
 
 
 def check_gpu_works(index: int = 0) -> None:
-    """Refuse to go on where there is a GPU that this build of PyTorch cannot use."""
-    if problem := cuda_problem(index):
+    """Raise ConfigError if there is a GPU that this build of PyTorch cannot use."""
+    problem = cuda_problem(index)
+    if problem:
         raise ConfigError(
             f"{problem} To use the CPU, give --device cpu or set CUDA_VISIBLE_DEVICES=-1."
         )
 
 
 def checked_device(name: str | None) -> torch.device:
-    """The device that ``name`` gives; by default a GPU if there is one."""
+    """Return the named device, after checking that it works. The default is a GPU, if any."""
     try:
-        device = torch.device(name or _CHOSEN.get() or device_kind())
+        device = torch.device(name or _CURRENT_DEVICE.get() or device_kind())
         if device.type == "cuda":
             check_gpu_works(device.index or 0)
         torch.zeros(1, device=device)
@@ -123,16 +134,19 @@ def checked_device(name: str | None) -> torch.device:
 
 @contextmanager
 def use_device(name: str | None) -> Iterator[None]:
-    """Make mmengine, and our own plans, use that device."""
-    # The default is not touched here: each rank has yet to be given its own GPU.
-    is_default = name in (None, device_kind())
-    device = (_CHOSEN.get() or torch.device(device_kind())) if is_default else checked_device(name)
+    """Make mmengine and ``device_kind`` use the named device inside the block."""
+    if name in (None, device_kind()):
+        # Do not allocate on the default device: each rank has yet to be given its own GPU.
+        device = _CURRENT_DEVICE.get() or torch.device(device_kind())
+    else:
+        device = checked_device(name)
     if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)  # For good: the model's inputs will go to plain "cuda".
-    found, token = mmengine_choice.DEVICE, _CHOSEN.set(device)
-    mmengine_choice.DEVICE = device.type
+        torch.cuda.set_device(device)  # Never undone, as later inputs are sent to plain "cuda".
+    previous = device_utils.DEVICE
+    token = _CURRENT_DEVICE.set(device)
+    device_utils.DEVICE = device.type
     try:
         yield
     finally:
-        mmengine_choice.DEVICE = found
-        _CHOSEN.reset(token)
+        device_utils.DEVICE = previous
+        _CURRENT_DEVICE.reset(token)

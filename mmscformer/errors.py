@@ -1,4 +1,4 @@
-"""The errors that a user can put right. The commands print them without a traceback."""
+"""The errors that a user can fix. The commands print them without a traceback."""
 
 NO_MIXED_PRECISION = (
     "--amp needs a CUDA GPU, or a CPU with bfloat16 instructions, and this device has neither. "
@@ -7,10 +7,10 @@ NO_MIXED_PRECISION = (
 
 
 class UserError(Exception):
-    """A mistake in the input or the set-up. The message says what, where, and the remedy."""
+    """A mistake in the input or the set-up. The message says what is wrong and how to fix it."""
 
     def __init__(self, *args: object) -> None:
-        # PyTorch raises a data worker's error again, with its whole traceback for a message.
+        # PyTorch re-raises a data worker's error with the whole traceback as its message.
         if args and str(args[0]).startswith(f"Caught {type(self).__name__} in DataLoader worker"):
             args = (str(args[0]).rpartition(f"{type(self).__name__}: ")[2].strip(),)
         super().__init__(*args)

@@ -8,7 +8,7 @@ from types import ModuleType
 from .errors import MissingDependencyError
 
 _EXTRA_BY_MODULE = {
-    "torch": "all",  # As after the install for ONNX files alone.
+    "torch": "all",  # The ONNX-only install lacks it.
     "mmengine": "all",
     "mmdet": "det",
     "mmseg": "seg",
@@ -24,7 +24,7 @@ _EXTRA_BY_MODULE = {
     "huggingface_hub": "hub",
     "safetensors": "hub",
 }
-# Named directly where the extra would bring, or overwrite, more than is missing.
+# These are installed by name, because an extra would install or overwrite more than is missing.
 _REQUIREMENT_BY_MODULE = {
     "pkg_resources": "setuptools<81",
     "pycocotools": "pycocotools",
@@ -44,10 +44,11 @@ def require(module: str) -> ModuleType:
 
 @contextmanager
 def explain_missing_packages() -> Iterator[None]:
+    """Turn the ImportError of a known package into an error that says how to install it."""
     try:
         yield
     except ImportError as error:
-        if error.name == "cv2" and error.path:  # Its library is there, but not those that it needs.
+        if error.name == "cv2" and error.path:  # Installed, but system libraries are missing.
             raise MissingDependencyError(
                 f"OpenCV's desktop build cannot load here ({error}). Swap it for the headless one:"
                 "\n  pip uninstall -y opencv-python"

@@ -1,4 +1,4 @@
-"""Paths that users give, and writing to them safely."""
+"""Checks the paths that users give, and writes files safely."""
 
 import functools
 import json
@@ -22,7 +22,7 @@ LOCK_NAME = ".mmscformer.lock"
 
 
 def with_home(value: Any) -> Any:
-    """Expand the ``~/`` at the start of a path, or of each in a list. Other values stay."""
+    """Expand a leading ``~/`` in a path or a list of paths. Return other values unchanged."""
     if type(value) in (list, tuple):
         return type(value)(map(with_home, value))
     if isinstance(value, str | Path) and str(value).startswith(("~/", f"~{os.sep}")):
@@ -31,17 +31,17 @@ def with_home(value: Any) -> Any:
 
 
 def expands_home(function: Callable[Params, Result]) -> Callable[Params, Result]:
-    """Decorates a public function, so that the code behind it never meets a ``~``."""
+    """Decorate a public function so that a leading ``~/`` in its arguments is expanded."""
 
     @functools.wraps(function)
-    def expanding(*args: Any, **kwargs: Any) -> Result:
+    def wrapper(*args: Any, **kwargs: Any) -> Result:
         return function(*with_home(args), **{k: with_home(v) for k, v in kwargs.items()})
 
-    return expanding
+    return wrapper
 
 
 def path_list(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
-    """One path or several, as a list."""
+    """Return one path or several as a list."""
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
@@ -52,14 +52,14 @@ def output_file(
     rule: str = "",
     force: bool = True,
 ) -> Path:
-    """Check a file's name and make its folder, before the work that it is to hold.
+    """Check an output file's name and create its folder, so that a bad path fails early.
 
     Args:
-        path: The file.
-        suffixes: Those that it may have; any, if none is given.
-        refused: Those that it may not have.
-        rule: How the refusal begins, if not with the list of ``suffixes``.
-        force: Whether it may exist.
+        path: The output file.
+        suffixes: The allowed suffixes. If none are given, any is allowed.
+        refused: The forbidden suffixes.
+        rule: The start of the error message. By default it lists ``suffixes``.
+        force: Whether the file may already exist.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -73,7 +73,7 @@ def output_file(
 
 
 def check_overwrite(path: Path, is_ours: Callable[[Path], object]) -> None:
-    """Before a command replaces ``path``. A file on which ``is_ours`` fails is not ours."""
+    """Refuse to overwrite a non-empty file unless ``is_ours`` recognises it without raising."""
     if not path.exists() or (path.is_file() and path.stat().st_size == 0):
         return
     with suppress(Exception):
@@ -85,14 +85,14 @@ def check_overwrite(path: Path, is_ours: Callable[[Path], object]) -> None:
     )
 
 
-def json_matching(holds: Callable[[Any], object]) -> Callable[[Path], object]:
-    """An ``is_ours`` for ``check_overwrite``."""
-    return lambda path: holds(json.loads(path.read_bytes()))
+def json_matching(predicate: Callable[[Any], object]) -> Callable[[Path], object]:
+    """Return an ``is_ours`` for ``check_overwrite`` that tests the file's parsed JSON."""
+    return lambda path: predicate(json.loads(path.read_bytes()))
 
 
 @contextmanager
 def lock_folder(folder: Path, flag: str) -> Iterator[None]:
-    """Keep other runs out of ``folder``. The system lifts the lock when its process dies."""
+    """Keep other runs out of ``folder``. The OS releases the lock if the process dies."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK_NAME)
     try:
@@ -111,7 +111,7 @@ def lock_folder(folder: Path, flag: str) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of ``path`` once it is whole and on the disk."""
+    """Yield a file that replaces ``path`` once it has been completely written to disk."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         with partial.open("xb") as file:
@@ -121,7 +121,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    # Makes the new name survive a power cut. Windows and some network disks cannot.
+    # Sync the folder so that the rename survives a power cut. Windows and some network disks can't.
     with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -131,10 +131,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_json(path: Path, contents: object) -> None:
-    """A file name that is not valid Unicode becomes JSON escapes, and so reads back the same."""
+    """Write JSON atomically. File names that are not valid Unicode are escaped losslessly."""
+    text = json.dumps(contents, indent=2, ensure_ascii=False) + "\n"
     with atomic_write(path) as file:
-        file.write(
-            f"{json.dumps(contents, indent=2, ensure_ascii=False)}\n".encode(
-                errors="backslashreplace"
-            )
-        )
+        file.write(text.encode(errors="backslashreplace"))

@@ -19,40 +19,44 @@ from torch.optim import Optimizer
 
 from .errors import NO_MIXED_PRECISION, ConfigError
 
-Group = dict[str, Any]
-# Five rounds of this odd polynomial take singular values from 0.003 upwards to between 0.6 and 1.2.
-_LINEAR, _CUBIC, _QUINTIC, _ROUNDS = 3.4445, -4.775, 2.0315, 5
-_ADAMW_UPDATE_SIZE = 0.2  # Its usual root mean square (Liu and others, 2025).
-_SMALLEST_SIDE = 8
-_NEGLIGIBLE = 1e-12  # Far below AdamW's eps, and with a square that is still a normal float.
-# mmdet's and mmseg's know their own backbones by name, and raise NotImplementedError for others.
+ParamGroup = dict[str, Any]
+# Five iterations of this odd polynomial map singular values of 0.003 or more into [0.6, 1.2].
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_NEWTON_SCHULZ_STEPS = 5
+_ADAMW_UPDATE_RMS = 0.2  # The typical value (Liu et al., 2025).
+_MIN_MATRIX_SIDE = 8
+_MIN_MOMENTUM = 1e-12  # Far below AdamW's eps, yet its square is not subnormal.
+# These constructors of mmdet and mmseg raise NotImplementedError for backbones they do not know.
 _STOCK_CONSTRUCTORS = ("LearningRateDecayOptimizerConstructor", "LayerDecayOptimizerConstructor")
-_NOT_DECAYED = ("temperature", "pos_embed")
+_NO_WEIGHT_DECAY = ("temperature", "pos_embed")
 
 
 def cpu_has_bfloat16() -> bool:
-    """AVX-512's own instructions, which AMX implies. Emulated, it is slower than float32."""
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    """Return whether the CPU has AVX-512 BF16, which AMX implies. Emulating bfloat16 is slow."""
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    return bool(is_supported())
 
 
-def _widened(output: object) -> object:
+def _to_float32(output: object) -> object:
     if isinstance(output, Tensor):
         return output.float() if output.dtype in (torch.float16, torch.bfloat16) else output
     if isinstance(output, list | tuple) and type(output) in (list, tuple):
-        return type(output)(map(_widened, output))
+        return type(output)(map(_to_float32, output))
     return output
 
 
 @contextmanager
 def float32_outputs(model: nn.Module) -> Iterator[None]:
-    """Of the neck and heads, whose type mmdet gives to its anchors, RoIs and scores.
+    """Cast the outputs of the neck and heads to float32 inside the block.
 
-    In half precision those are rounded by whole pixels, and mmcv's ``batched_nms`` fails on them.
+    mmdet gives their dtype to its anchors, RoIs and scores. In half precision, those would be
+    rounded by whole pixels, and mmcv's ``batched_nms`` would fail on them.
     """
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if name.endswith(("neck", "head")):
-                hooks.enter_context(module.register_forward_hook(lambda *call: _widened(call[2])))
+                hook = module.register_forward_hook(lambda _, inputs, output: _to_float32(output))
+                hooks.enter_context(hook)
         yield
 
 
@@ -63,14 +67,14 @@ def check_mixed_precision(device_kind: str) -> None:
 
 @contextmanager
 def mixed_precision(model: nn.Module) -> Iterator[None]:
-    """For inference: bfloat16 on a CPU, and float16 on a GPU."""
+    """Run inference in bfloat16 on a CPU, or in float16 on a GPU."""
     with torch.autocast(next(model.parameters()).device.type), float32_outputs(model):
         yield
 
 
 @OPTIM_WRAPPERS.register_module()
 class SafeAmpOptimWrapper(AmpOptimWrapper):
-    """Takes the place, and the arguments, of AmpOptimWrapper."""
+    """A drop-in AmpOptimWrapper that keeps the outputs of the neck and heads in float32."""
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
@@ -93,32 +97,34 @@ class BFloat16OptimWrapper(OptimWrapper):
 
 
 def orthogonalised(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
-    """(count, rows, columns) with the same singular vectors, and singular values near 1."""
+    """Move the singular values of (batch, rows, columns) near 1, keeping the singular vectors."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT, in_bfloat16).mT
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     if not in_bfloat16:
-        return _after_rounds(matrices, _ROUNDS)
-    # Rounding errors grow with each round, until the square product is taken afresh.
-    return _after_rounds(_after_rounds(matrices.bfloat16(), _ROUNDS - 2), 2).float()
+        return _newton_schulz(matrices, _NEWTON_SCHULZ_STEPS)
+    # Rounding errors grow with each iteration, so restart once with a fresh Gram matrix.
+    matrices = _newton_schulz(matrices.bfloat16(), _NEWTON_SCHULZ_STEPS - 2)
+    return _newton_schulz(matrices, 2).float()
 
 
-def _after_rounds(matrices: Tensor, rounds: int) -> Tensor:
-    # Iterating on the small square product takes about half the work of iterating on a wide matrix.
-    gram, factor = matrices @ matrices.mT, None
-    for rounds_left in reversed(range(rounds)):
+def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
+    # Iterating on the small Gram matrix takes about half the work of iterating on a wide matrix.
+    gram = matrices @ matrices.mT
+    factor = None
+    for remaining in reversed(range(iterations)):
         step = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
         step.diagonal(dim1=1, dim2=2).add_(_LINEAR)
         factor = step if factor is None else step @ factor
-        if rounds_left:
+        if remaining:
             gram = step @ gram @ step
     assert factor is not None
     return factor @ matrices
 
 
 def _is_matrix(parameter: Tensor) -> bool:
-    """Depthwise convs, the first conv and the narrowest output layers are not."""
-    return parameter.ndim in (2, 4) and min(parameter.shape[:2]) >= _SMALLEST_SIDE
+    """Return whether Muon updates it. Depthwise convs, the first conv and tiny heads use AdamW."""
+    return parameter.ndim in (2, 4) and min(parameter.shape[:2]) >= _MIN_MATRIX_SIDE
 
 
 @OPTIMIZERS.register_module()
@@ -129,8 +135,8 @@ class MuonWithAdamW(torch.optim.AdamW):
     Its momentum is ``betas[0]``, in Nesterov's form.
 
     With small batches on a CPU, orthogonalising can take half of a step. A group's ``period`` of N
-    lets its matrices take turns: each moves at every Nth step, N times as far, along a momentum
-    that has seen every gradient.
+    interleaves its matrices: each is updated at every Nth step, with N times the learning rate. Its
+    momentum still accumulates every gradient.
     """
 
     def __init__(
@@ -146,13 +152,14 @@ class MuonWithAdamW(torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, foreach=foreach)
         self.defaults["period"] = period
         for group in self.param_groups:
-            if type(given := group.setdefault("period", period)) is not int or given < 1:
-                raise ConfigError(f"Muon's period is {given!r}. Give a number of steps, from 1.")
+            given = group.setdefault("period", period)
+            if type(given) is not int or given < 1:
+                raise ConfigError(f"Muon's period is {given!r}. Give a positive integer.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # AdamW's own expects its step count in every parameter's state.
+        # Skip AdamW's method, which expects a step count in every parameter's state.
         torch.optim.Optimizer.__setstate__(self, state)
-        for group in self.param_groups:  # Another PyTorch may have had fewer settings.
+        for group in self.param_groups:  # The PyTorch that saved it may have had fewer settings.
             group.update({**self.defaults, **group})
 
     @torch.no_grad()
@@ -161,39 +168,40 @@ class MuonWithAdamW(torch.optim.AdamW):
             loss = closure() if closure else None
         self._step_adamw()
         matrices = [(p, g) for g in self.param_groups for p in g["params"] if _is_matrix(p)]
-        by_shape: dict[object, list[tuple[Tensor, Group]]] = defaultdict(list)
-        for place, (each, group) in enumerate(matrices):
-            if each.grad is None:
+        by_shape: dict[object, list[tuple[Tensor, ParamGroup]]] = defaultdict(list)
+        for index, (param, group) in enumerate(matrices):
+            if param.grad is None:
                 continue
-            if (self._take_in(each, group) + place) % group["period"] == 0:
-                by_shape[each.shape, each.device].append((each, group))
-        for alike in by_shape.values():
-            directions = [self._direction(each, group) for each, group in alike]
-            updates = orthogonalised(
-                torch.stack(directions), directions[0].is_cpu and cpu_has_bfloat16()
-            )
-            for (each, group), update in zip(alike, updates, strict=True):
-                rate = group["lr"] * group["period"]
-                size = rate * _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
-                each.mul_(1 - rate * group["weight_decay"])
-                each.sub_(update.reshape(each.shape).to(each.dtype), alpha=size)
+            num_gradients = self._update_momentum(param, group)
+            if (num_gradients + index) % group["period"] == 0:
+                by_shape[param.shape, param.device].append((param, group))
+        for batch in by_shape.values():
+            directions = [self._direction(param, group) for param, group in batch]
+            in_bfloat16 = directions[0].is_cpu and cpu_has_bfloat16()
+            updates = orthogonalised(torch.stack(directions), in_bfloat16)
+            for (param, group), update in zip(batch, updates, strict=True):
+                lr = group["lr"] * group["period"]
+                step_size = lr * _ADAMW_UPDATE_RMS * max(update.shape) ** 0.5
+                param.mul_(1 - lr * group["weight_decay"])
+                param.sub_(update.reshape(param.shape).to(param.dtype), alpha=step_size)
         return loss
 
     def _step_adamw(self) -> None:
         """Step the other parameters. Groups with equal settings are merged, to save calls."""
-        merged: dict[str, Group] = {}
+        merged: dict[str, ParamGroup] = {}
         for group in self.param_groups:
             settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
             params = merged.setdefault(repr(settings), {**settings, "params": []})["params"]
             params += [param for param in group["params"] if not _is_matrix(param)]
-        groups, self.param_groups = self.param_groups, list(merged.values())
+        groups = self.param_groups
+        self.param_groups = list(merged.values())
         try:
             super().step()
         finally:
             self.param_groups = groups
 
-    def _take_in(self, parameter: Tensor, group: Group) -> int:
-        """Add its gradient to its momentum, and return how many it has had."""
+    def _update_momentum(self, parameter: Tensor, group: ParamGroup) -> int:
+        """Add the gradient to the momentum, and return the number of gradients added so far."""
         state = self.state[parameter]
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
@@ -201,23 +209,23 @@ class MuonWithAdamW(torch.optim.AdamW):
         state["gradients"] = state.get("gradients", 0) + 1
         return state["gradients"]
 
-    def _direction(self, parameter: Tensor, group: Group) -> Tensor:
-        direction, gradient = self.state[parameter]["momentum"], parameter.grad
-        assert gradient is not None
+    def _direction(self, parameter: Tensor, group: ParamGroup) -> Tensor:
+        direction = self.state[parameter]["momentum"]
+        assert parameter.grad is not None
         if direction.is_cpu:
-            # A dead unit's momentum fades into subnormal floats, which slow a CPU many times over.
-            torch.hardshrink(direction, _NEGLIGIBLE, out=direction)
+            # A dead unit's momentum decays to subnormal floats, which are very slow on a CPU.
+            torch.hardshrink(direction, _MIN_MOMENTUM, out=direction)
         if group["period"] == 1:  # Otherwise Nesterov's form would favour every Nth batch.
-            direction = gradient.lerp(direction, group["betas"][0])
+            direction = parameter.grad.lerp(direction, group["betas"][0])
         return direction.flatten(1).float()
 
 
 @PARAM_SCHEDULERS.register_module()
 class HoldThenDecayLR(PolyLR):
-    """Holds the rate, then lowers it in a straight line that reaches 0 as the run ends.
+    """Holds the learning rate constant, then decays it linearly to reach 0 as the run ends.
 
     Args:
-        decay_share: The part of the run over which it falls.
+        decay_share: The fraction of the run over which it decays.
         kwargs: ``begin``, ``end`` and ``by_epoch``, as for any scheduler.
     """
 
@@ -233,7 +241,7 @@ class HoldThenDecayLR(PolyLR):
         return min(1, (1 - step / (self.end - self.begin)) / self.decay_share)
 
     def _get_value(self) -> list[float]:
-        # As a ratio, like mmengine's own, so that it combines with a warm-up.
+        # Like mmengine's schedulers, apply a ratio, so that this combines with a warm-up.
         ratio = self._factor(self.last_step) / self._factor(self.last_step - 1)
         return [group[self.param_name] * ratio for group in self.optimizer.param_groups]
 
@@ -246,13 +254,14 @@ def is_stock_layer_decay(optim_wrapper: Mapping[str, Any]) -> bool:
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class StagedLayerDecay(DefaultOptimWrapperConstructor):
-    """The toolboxes' layer-wise decay, for SCFormer and IFormer. Only matrices get weight decay.
+    """Layer-wise learning rate decay for SCFormer and IFormer. Only matrices get weight decay.
 
-    Beside mmengine's own keys, ``paramwise_cfg`` takes:
-        decay_rate: Each layer's rate over the next one's. ``layer_decay_rate`` is the same.
-        decay_type: 'layer_wise' (the default), or 'stage_wise' for one rate in each stage.
-        num_layers: Between the stem and the heads; by default the blocks, or the stages. Blocks
-            are spread evenly over them, and stages take the first four.
+    Besides mmengine's own keys, ``paramwise_cfg`` takes:
+        decay_rate: The ratio of a layer's learning rate to the next layer's.
+            ``layer_decay_rate`` is an alias.
+        decay_type: 'layer_wise' (the default), or 'stage_wise' for one learning rate per stage.
+        num_layers: The number of layers between the stem and the heads; by default, that of the
+            blocks or stages. Blocks are spread evenly over the layers. Stages take the first four.
     """
 
     def __init__(
@@ -260,46 +269,51 @@ class StagedLayerDecay(DefaultOptimWrapperConstructor):
     ) -> None:
         super().__init__(optim_wrapper_cfg, paramwise_cfg)
         settings = self.paramwise_cfg
-        self.rate = settings.get("decay_rate", settings.get("layer_decay_rate"))
-        self.kind = settings.get("decay_type", "layer_wise")
-        self.layers = settings.get("num_layers")
-        if not (isinstance(self.rate, int | float) and 0 < self.rate <= 1):
-            raise ConfigError(f"paramwise_cfg.decay_rate must be in (0, 1], not {self.rate!r}.")
-        if self.kind not in ("layer_wise", "layer_wise_vit", "stage_wise"):
+        self.decay_rate = settings.get("decay_rate", settings.get("layer_decay_rate"))
+        self.decay_type = settings.get("decay_type", "layer_wise")
+        self.num_layers = settings.get("num_layers")
+        if not (isinstance(self.decay_rate, int | float) and 0 < self.decay_rate <= 1):
             raise ConfigError(
-                f"decay_type must be 'layer_wise' or 'stage_wise', not {self.kind!r}."
+                f"paramwise_cfg.decay_rate must be in (0, 1], not {self.decay_rate!r}."
             )
-        fewest = 4 if self.kind == "stage_wise" else 1
-        if self.layers is not None and not (isinstance(self.layers, int) and self.layers >= fewest):
-            raise ConfigError(f"num_layers must be {fewest} or more, not {self.layers!r}.")
+        if self.decay_type not in ("layer_wise", "layer_wise_vit", "stage_wise"):
+            raise ConfigError(
+                f"decay_type must be 'layer_wise' or 'stage_wise', not {self.decay_type!r}."
+            )
+        minimum = 4 if self.decay_type == "stage_wise" else 1
+        if self.num_layers is not None and not (
+            isinstance(self.num_layers, int) and self.num_layers >= minimum
+        ):
+            raise ConfigError(f"num_layers must be {minimum} or more, not {self.num_layers!r}.")
 
     def add_params(
         self, params: list[dict[str, Any]], module: nn.Module, prefix: str = "", **options: Any
     ) -> None:
         super().add_params(params, module, prefix, **options)
-        if prefix:  # The parent calls this again for each child.
+        if prefix:  # The base class calls this recursively for each child module.
             return
-        places = {
+        owners = {
             parameter: (backbone, key)
             for backbone in module.modules()
             if hasattr(backbone, "stage_of")
             for key, parameter in backbone.named_parameters()
         }
-        if not places:
+        if not owners:
             raise ConfigError("StagedLayerDecay found no SCFormer or IFormer in the model.")
         for group in params:
             (parameter,) = group["params"]
-            backbone, key = places.get(parameter, (None, ""))
-            if parameter.ndim <= 1 or any(word in key for word in _NOT_DECAYED):
+            backbone, key = owners.get(parameter, (None, ""))
+            if parameter.ndim <= 1 or any(word in key for word in _NO_WEIGHT_DECAY):
                 group["weight_decay"] = 0.0
-            below = self._layers_below_heads(backbone, key) if backbone else 0
-            group["lr"] = group.get("lr", self.base_lr) * self.rate**below
+            exponent = self._layers_below_heads(backbone, key) if backbone else 0
+            group["lr"] = group.get("lr", self.base_lr) * self.decay_rate**exponent
 
     def _layers_below_heads(self, backbone: Any, key: str) -> int:
-        if (stage := backbone.stage_of(key)) is None:
+        stage = backbone.stage_of(key)
+        if stage is None:
             return 0
-        if self.kind == "stage_wise":
-            return (self.layers or backbone.num_stages) - stage
+        if self.decay_type == "stage_wise":
+            return (self.num_layers or backbone.num_stages) - stage
         depth, count = backbone.get_layer_depth(key)
-        layers = self.layers or count - 2
+        layers = self.num_layers or count - 2
         return layers + 1 - math.ceil(depth * layers / (count - 2))

@@ -13,8 +13,8 @@ from typing import Any
 _HANG_UP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
 # A launcher may pass on a Ctrl-C that the terminal has already delivered.
-_ECHO_SECONDS = 1.0
-_CAN_TELL_SENDER = hasattr(signal, "sigwaitinfo")
+_DUPLICATE_SIGINT_SECONDS = 1.0
+_HAS_SIGWAITINFO = hasattr(signal, "sigwaitinfo")
 
 
 class TrainingStopped(SystemExit):
@@ -26,42 +26,47 @@ class TrainingStopped(SystemExit):
 
 
 class StopRequest:
-    """While entered, records a stop signal in ``signal_number`` (0 for none) and carries on."""
+    """A context that records a stop signal in ``signal_number`` (0 for none) and does not exit."""
 
     def __init__(self) -> None:
         self.signal_number = 0
         self._received_at = 0.0
-        self._owner = os.getpid()
+        self._owner_pid = os.getpid()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            under_nohup = [each for each in _HANG_UP if signal.getsignal(each) is signal.SIG_IGN]
-            numbers = [each for each in _STOP_SIGNALS if each not in under_nohup]
-            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+            # Under nohup, SIGHUP is ignored and must stay so.
+            ignored = [number for number in _HANG_UP if signal.getsignal(number) is signal.SIG_IGN]
+            numbers = [number for number in _STOP_SIGNALS if number not in ignored]
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._owner:  # A forked helper inherited this handler.
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._owner_pid:  # A forked child inherited this handler.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         elif not self.signal_number:
-            self.signal_number, self._received_at = number, time.monotonic()
-            # Not through logging, whose stream the signal may have interrupted.
+            self.signal_number = number
+            self._received_at = time.monotonic()
+            # Avoid logging: the signal may have interrupted a write to its stream.
             with suppress(OSError):
                 os.write(2, b"\nFinishing this step, then saving. Ctrl-C now quits unsaved.\n")
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+        elif (
+            number == signal.SIGINT
+            and time.monotonic() - self._received_at > _DUPLICATE_SIGINT_SECONDS
+        ):
             raise KeyboardInterrupt
 
 
 @contextmanager
 def stop_signals_deferred() -> Iterator[None]:
-    """Hold stop signals back, so that workers started meanwhile are shielded from birth."""
-    if not _CAN_TELL_SENDER:
+    """Block stop signals for a while, so that workers started meanwhile inherit the block."""
+    if not _HAS_SIGWAITINFO:
         yield
         return
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -72,7 +77,7 @@ def stop_signals_deferred() -> Iterator[None]:
 
 
 class ShieldedWorkerInit:
-    """A ``worker_init_fn`` that keeps a data worker alive through a signal to the whole job."""
+    """A ``worker_init_fn`` that keeps a data worker alive when the whole job is signalled."""
 
     def __init__(self, inner: Callable[[int], None] | None = None) -> None:
         self.inner = inner
@@ -80,10 +85,10 @@ class ShieldedWorkerInit:
     def __call__(self, worker_id: int) -> None:
         for number in (signal.SIGINT, *_HANG_UP):
             signal.signal(number, signal.SIG_IGN)
-        if _CAN_TELL_SENDER:
+        if _HAS_SIGWAITINFO:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             signal.signal(signal.SIGTERM, lambda *_: None)
-            threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+            threading.Thread(target=_exit_on_parent_sigterm, daemon=True).start()
         elif hasattr(os, "setpgrp"):
             os.setpgrp()
         threading.Thread(target=_exit_if_orphaned, args=[os.getppid()], daemon=True).start()
@@ -97,7 +102,7 @@ def ignoring_stop_signals(worker_init: Callable[[int], None] | None) -> Shielded
     return ShieldedWorkerInit(worker_init)
 
 
-def _exit_when_parent_asks() -> None:
+def _exit_on_parent_sigterm() -> None:
     # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
         pass
@@ -105,7 +110,7 @@ def _exit_when_parent_asks() -> None:
 
 
 def _exit_if_orphaned(parent: int) -> None:
-    # Stuck on a full pipe, it would keep a killed parent's sockets and lock open for ever.
+    # A worker blocked on a full pipe would keep a killed parent's sockets and lock open forever.
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(0)

@@ -13,20 +13,20 @@ _STRAY_ENDS = re.compile(r"^[\s,\ufeff\u200b]+|(?<![\s,\ufeff\u200b])[\s,\ufeff\
 
 
 def normalize_name(name: object) -> str:
-    """Without stray spaces, line ends or commas around it, and with its accents in one form."""
+    """Return the name in Unicode NFC, without surrounding spaces, line ends or commas."""
     text = unicodedata.normalize("NFC", str(name))
-    return _STRAY_ENDS.sub("", text) or text.strip()  # An OCR set may have the class ",".
+    return _STRAY_ENDS.sub("", text) or text.strip()  # An OCR dataset may have the class ",".
 
 
 def format_list(names: Iterable[str], limit: int = 3) -> str:
-    """The first few names, and how many more there are, for a message."""
+    """Return the first few names and a count of the rest, for use in a message."""
     names = list(names)
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return (", ".join(names[:limit]) or "none") + more
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Names on the left, numbers on the right. A name with control characters is escaped."""
+    """Return a table with names aligned left and numbers right. Control characters are escaped."""
     table = Table(box=None, pad_edge=False)
     for column, title in enumerate(header):
         table.add_column(Text(_cell(title)), justify="right" if column else "left")

@@ -5,6 +5,7 @@ A model's state dict has the keys of the bundled ImageNet configs, so weights mo
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from .checkpoint.state import matching_tensors
 from .errors import ConfigError
 from .extras import require
 
-_timm, _features = require("timm.models"), require("timm.models._features")
-# timm has an iformer_s and an iformer_l of its own, from another paper. These are the authors'.
+_timm = require("timm.models")
+_features = require("timm.models._features")
+# timm's own iformer_s and iformer_l are from another paper, so ours use the iFormer authors' names.
 _RENAMED = {"iformer_s": "iformer_small", "iformer_b": "iformer_base", "iformer_l": "iformer_large"}
 _MODELS = {_RENAMED.get(name, name): variant for name, variant in BACKBONES.items()}
 Indices = int | Sequence[int] | None
@@ -36,9 +38,9 @@ class TimmClassifier(nn.Module):
         name: Its name in timm.
         num_classes: 0 for no linear layer.
         in_chans: Channels of the input.
-        global_pool: 'avg', or '' to keep the map.
+        global_pool: 'avg', or '' to keep the feature map.
         drop_rate: Dropout before the linear layer.
-        options: For the backbone, such as ``drop_path_rate`` or ``output_stride``.
+        options: The backbone's arguments, such as ``drop_path_rate`` or ``output_stride``.
     """
 
     def __init__(
@@ -56,8 +58,10 @@ class TimmClassifier(nn.Module):
         self.backbone = family(out_indices=3, **self._settings)
         self.num_features = self.head_hidden_size = self.backbone.out_channels[0]
         self.in_chans = in_chans
-        order = (True, 1e-6) if family is IFormer else ()
-        self.neck = PooledLayerNorm(self.num_features, *order)
+        if family is IFormer:
+            self.neck = PooledLayerNorm(self.num_features, norm_first=True, eps=1e-6)
+        else:
+            self.neck = PooledLayerNorm(self.num_features)
         self.head: Any = nn.Sequential(OrderedDict(drop=nn.Dropout(drop_rate), fc=nn.Identity()))
         self.reset_classifier(num_classes, global_pool)
         names = {module: key for key, module in self.named_modules()}
@@ -78,10 +82,11 @@ class TimmClassifier(nn.Module):
             raise ConfigError(f"global_pool must be 'avg' or '', not {global_pool!r}.")
         if global_pool is not None:
             self.global_pool = global_pool
-        self.num_classes, self.head.fc = num_classes, nn.Identity()
+        self.num_classes = num_classes
+        self.head.fc = nn.Identity()
         if num_classes:
-            like = next(self.backbone.parameters())
-            self.head.fc = nn.Linear(self.num_features, num_classes).to(like.device, like.dtype)
+            param = next(self.backbone.parameters())
+            self.head.fc = nn.Linear(self.num_features, num_classes).to(param.device, param.dtype)
             nn.init.normal_(self.head.fc.weight, std=0.01)
             nn.init.zeros_(self.head.fc.bias)
 
@@ -89,7 +94,7 @@ class TimmClassifier(nn.Module):
         self.backbone.with_cp = self._settings["with_cp"] = enable
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
-        """For timm's ``layer_decay``: a parameter's layer, or if ``coarse`` its stage."""
+        """Return a function from a parameter's name to its layer, or if ``coarse`` its stage."""
 
         def stage(key: str) -> int:
             found = self.backbone.stage_of(key.removeprefix("backbone."))
@@ -121,20 +126,20 @@ class TimmClassifier(nn.Module):
         output_fmt: str = "NCHW",
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """The stages' maps. ``norm`` changes nothing: the one norm is part of the head."""
+        """Return the stages' feature maps. ``norm`` is ignored: the only norm is in the head."""
         if output_fmt != "NCHW":
             raise ConfigError(f"output_fmt must be 'NCHW', not {output_fmt!r}.")
-        taken, last = _features.feature_take_indices(len(self.feature_info), indices)
-        stages = range(last + 1 if stop_early else len(self.feature_info))
-        maps = [each for _, each in zip(stages, self.backbone.stage_maps(x), strict=False)]
-        chosen = [maps[i].clone(memory_format=torch.contiguous_format) for i in taken]
+        selected, last = _features.feature_take_indices(len(self.feature_info), indices)
+        num_stages = last + 1 if stop_early else len(self.feature_info)
+        maps = list(islice(self.backbone.stage_maps(x), num_stages))
+        chosen = [maps[i].clone(memory_format=torch.contiguous_format) for i in selected]
         return chosen if intermediates_only else (maps[-1], chosen)
 
     def prune_intermediate_layers(
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
     ) -> list[int]:
-        """Drop what would get no gradient from these stages."""
-        taken, last = _features.feature_take_indices(len(self.feature_info), indices)
+        """Remove the layers that would get no gradient from the outputs of these stages."""
+        selected, last = _features.feature_take_indices(len(self.feature_info), indices)
         if last + 1 < self.backbone.num_stages:
             shorter = type(self.backbone)(out_indices=last, **self._settings)
             shorter.load_state_dict(self.backbone.state_dict(), strict=False)
@@ -143,7 +148,7 @@ class TimmClassifier(nn.Module):
             self.num_features = self.head_hidden_size = self.backbone.out_channels[0]
             self.reset_classifier(0, "")
             self.neck.norm = nn.Identity()  # type: ignore[assignment]
-        return taken
+        return selected
 
 
 class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
@@ -152,7 +157,7 @@ class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
 
 
 def _read_pretrained(model: TimmClassifier, cfg: Mapping[str, Any]) -> Checkpoint:
-    """What the overlay names, or else the starter weights."""
+    """Read the checkpoint that ``pretrained_cfg_overlay`` names, or else the starter weights."""
     if cfg.get("state_dict"):
         return Checkpoint("the state dict", cfg["state_dict"])
     source = cfg.get("file") or cfg.get("url")
@@ -164,13 +169,15 @@ def _read_pretrained(model: TimmClassifier, cfg: Mapping[str, Any]) -> Checkpoin
 
 
 def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
-    """The whole backbone, from a model of any task, and what fits of the head."""
+    """Load the whole backbone from a model of any task, and the head's tensors that fit."""
     load_backbone(model.backbone, checkpoint)
     head = [key for key in model.state_dict() if not key.startswith("backbone.")]
     given = {key: tensor for key, tensor in checkpoint.state.items() if key in head}
-    model.load_state_dict(fitting := matching_tensors(given, model, checkpoint.name), strict=False)
-    if new := [key for key in head if key not in fitting]:
-        message = f"These start new, as {checkpoint.name} has none of their shape: {new}."
+    fitting = matching_tensors(given, model, checkpoint.name)
+    model.load_state_dict(fitting, strict=False)
+    new = [key for key in head if key not in fitting]
+    if new:
+        message = f"These start new, as {checkpoint.name} has no tensors that fit them: {new}."
         print_log(message, "current")
 
 
@@ -185,7 +192,7 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
             **kwargs,
         )
         if pretrained:
-            # Not timm's loader, which drops a head unless it has 1,000 classes.
+            # timm's own loader would drop any head that does not have 1,000 classes.
             classifier = getattr(model, "model", model)
             _load_pretrained(classifier, _read_pretrained(classifier, model.pretrained_cfg))
         return model

@@ -1,4 +1,4 @@
-"""The parts that save time or memory in training, against the stock ones that they replace."""
+"""Compares the parts that save time or memory in training with the stock parts they replace."""
 
 import copy
 
@@ -17,9 +17,9 @@ from mmscformer.tasks import task_of
 from .helpers import randomise, relative_error, tiny_backbone, tiny_config
 
 
-def boxes(count, reach, largest):
-    corners = torch.rand(count, 2) * 1.4 * reach - 0.2 * reach
-    return torch.cat([corners, corners + torch.rand(count, 2) ** 3 * largest], 1)
+def boxes(count, extent, max_side):
+    corners = torch.rand(count, 2) * 1.4 * extent - 0.2 * extent
+    return torch.cat([corners, corners + torch.rand(count, 2) ** 3 * max_side], 1)
 
 
 def gradient_of_fallback(grad, rois, shape, ratio, aligned):
@@ -33,14 +33,15 @@ def gradient_of_fallback(grad, rois, shape, ratio, aligned):
 @pytest.mark.parametrize("ratio", [0, 2])
 @pytest.mark.parametrize("shape", [(3, 5, 19, 26), (1, 1, 1, 1)])
 def test_roi_gradient_against_torchvision(aligned, ratio, shape, monkeypatch):
-    monkeypatch.setattr(roi_align, "_ROIS_AT_ONCE", 32)
-    reach = 4 * shape[3]
-    rois = torch.cat([torch.randint(shape[0], (70, 1)), boxes(70, reach, 2 * reach)], 1).double()
-    rois[0, 3:], rois[1, 1:] = rois[0, 1:3], torch.tensor([0, 0, reach, reach])  # Empty; whole.
+    monkeypatch.setattr(roi_align, "_ROI_CHUNK_SIZE", 32)
+    extent = 4 * shape[3]
+    rois = torch.cat([torch.randint(shape[0], (70, 1)), boxes(70, extent, 2 * extent)], 1).double()
+    rois[0, 3:], rois[1, 1:] = rois[0, 1:3], torch.tensor([0, 0, extent, extent])  # Empty; whole.
     assert roi_align.can_be_sparse(rois, shape, 0.25)
     features = torch.randn(shape, dtype=torch.double, requires_grad=True)
     pooled = torchvision.ops.roi_align(features, rois, (3, 4), 0.25, ratio, aligned)
-    pooled.backward(grad := torch.randn_like(pooled))
+    grad = torch.randn_like(pooled)
+    pooled.backward(grad)
     found = gradient_of_fallback(grad, rois, shape, ratio, aligned)
     torch.testing.assert_close(found, features.grad)
 
@@ -62,7 +63,7 @@ def test_chunked_overlaps_equal_mmdets(mode, counts):
 
 
 def test_semantic_fpn_keeps_its_losses_and_gradients_in_channels_last(shapes):
-    # Dropout draws its mask in the order of memory.
+    # Dropout draws its mask in memory order, so it would differ between the layouts.
     cfg = tiny_config("seg", shapes, {"+model.decode_head.dropout_ratio": 0})
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         stock = randomise(build_model(cfg))
@@ -86,11 +87,11 @@ def test_semantic_fpn_keeps_its_losses_and_gradients_in_channels_last(shapes):
 def saved_bytes_and_results(model, x):
     saved = {}
 
-    def note(tensor):
+    def record(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         outputs = model(x)
     sum(output.sin().sum() for output in outputs).backward()
     return sum(saved.values()), [*(param.grad for param in model.parameters()), *model.buffers()]

@@ -18,15 +18,15 @@ def model_of(backbone):
 def groups_of(model, constructor="StagedLayerDecay", **paramwise):
     settings = dict(optimizer=ADAMW, constructor=constructor, paramwise_cfg=paramwise)
     groups = build_optim_wrapper(model, settings).optimizer.param_groups
-    found = {each: group for group in groups for each in group["params"]}
-    return {key: found[each] for key, each in model.named_parameters()}
+    group_of = {param: group for group in groups for param in group["params"]}
+    return {key: group_of[param] for key, param in model.named_parameters()}
 
 
 @pytest.mark.parametrize(
     ("family", "below_the_head"),
     [
         (
-            "SCFormer",  # Of 2, 1, 1 and 2 blocks.
+            "SCFormer",  # Its stages have 2, 1, 1 and 2 blocks.
             {
                 "stem.1.conv.weight": 7,
                 "stages.0.blocks.1.norm1.bias": 5,
@@ -37,7 +37,7 @@ def groups_of(model, constructor="StagedLayerDecay", **paramwise):
             },
         ),
         (
-            "IFormer",  # Of 1, 1, 2 and 1.
+            "IFormer",  # Its stages have 1, 1, 2 and 1 blocks.
             {
                 "patch_embed.proj1.weight": 6,
                 "pos_embed1": 5,
@@ -50,40 +50,41 @@ def groups_of(model, constructor="StagedLayerDecay", **paramwise):
 )
 def test_each_block_is_a_layer(family, below_the_head):
     groups = groups_of(model_of(tiny_backbone(family)), decay_rate=0.5)
-    rates = {key: groups[f"backbone.{key}"]["lr"] for key in below_the_head}
-    assert rates == {key: 0.5**count for key, count in below_the_head.items()}
+    lrs = {key: groups[f"backbone.{key}"]["lr"] for key in below_the_head}
+    assert lrs == {key: 0.5**count for key, count in below_the_head.items()}
     assert (groups["head.weight"]["lr"], groups["head.weight"]["weight_decay"]) == (1, 0.1)
-    spared = [key for key in groups if key.endswith(("bias", "temperature", "pos_embed1"))]
-    assert {groups[key]["weight_decay"] for key in spared} == {0}
+    not_decayed = [key for key in groups if key.endswith(("bias", "temperature", "pos_embed1"))]
+    assert {groups[key]["weight_decay"] for key in not_decayed} == {0}
 
 
 def test_blocks_are_spread_over_fewer_layers():
     groups = groups_of(model_of(tiny_backbone("SCFormer")), layer_decay_rate=0.5, num_layers=2)
-    rates = [group["lr"] for key, group in groups.items() if key.endswith("ffn.reduce.weight")]
-    assert rates == [0.25] * 3 + [0.5] * 3 and groups["backbone.stem.0.conv.weight"]["lr"] == 0.125
+    lrs = [group["lr"] for key, group in groups.items() if key.endswith("ffn.reduce.weight")]
+    assert lrs == [0.25] * 3 + [0.5] * 3
+    assert groups["backbone.stem.0.conv.weight"]["lr"] == 0.125
 
 
-def test_stages_get_the_rates_that_mmdet_gives_a_convnexts():
-    from mmdet.engine import LearningRateDecayOptimizerConstructor as Stock
+def test_stages_get_the_learning_rates_that_mmdet_gives_convnext():
+    from mmdet.engine import LearningRateDecayOptimizerConstructor
 
     model = model_of(type("ConvNeXt", (mmscformer.SCFormer,), {})(TINY_ARCH))
     settings = dict(decay_rate=0.9, decay_type="stage_wise", num_layers=12)
-    ours, theirs = groups_of(model, **settings), groups_of(model, Stock, **settings)
-    keys = [key for key in ours if ".stem." not in key]  # It has another name for the stem.
+    ours = groups_of(model, **settings)
+    theirs = groups_of(model, LearningRateDecayOptimizerConstructor, **settings)
+    keys = [key for key in ours if ".stem." not in key]  # mmdet expects another name for the stem.
     assert [ours[key]["lr"] for key in keys] == pytest.approx([theirs[key]["lr"] for key in keys])
 
 
-def test_mmpretrains_constructor_gives_the_same_rates():
-    from mmpretrain.engine import LearningRateDecayOptimWrapperConstructor as Stock
+def test_mmpretrains_constructor_gives_the_same_learning_rates():
+    from mmpretrain.engine import LearningRateDecayOptimWrapperConstructor
     from mmpretrain.models import ImageClassifier
 
     head = dict(type="LinearClsHead", num_classes=2, in_channels=16)
     with DefaultScope.overwrite_default_scope("mmpretrain"):
         model = ImageClassifier(tiny_backbone("SCFormer", out_indices=-1), head=head)
-    ours, theirs = (
-        groups_of(model, each, layer_decay_rate=0.5) for each in ("StagedLayerDecay", Stock)
-    )
-    assert [each["lr"] for each in ours.values()] == [each["lr"] for each in theirs.values()]
+    ours = groups_of(model, layer_decay_rate=0.5)
+    theirs = groups_of(model, LearningRateDecayOptimWrapperConstructor, layer_decay_rate=0.5)
+    assert [group["lr"] for group in ours.values()] == [group["lr"] for group in theirs.values()]
 
 
 def test_our_runner_serves_the_toolboxes_constructor(shapes):

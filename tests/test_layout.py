@@ -17,21 +17,22 @@ MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
 
 
 def imports_of(name):
-    """Our own modules that it imports, inside functions too."""
+    """Return the package's modules that a module imports, including inside functions."""
     path = MODULES[name]
     package = name if path.stem == "__init__" else name.rpartition(".")[0]
     found = set()
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.ImportFrom) and node.level:
             source = resolve_name("." * node.level + (node.module or ""), package)
-            for each in node.names:
-                found.add(inner if (inner := f"{source}.{each.name}") in MODULES else source)
+            for alias in node.names:
+                submodule = f"{source}.{alias.name}"
+                found.add(submodule if submodule in MODULES else source)
     return found
 
 
 IMPORTS = {name: imports_of(name) for name in MODULES}
 
 
-def test_no_import_goes_in_a_circle():
+def test_there_are_no_import_cycles():
     assert set().union(*IMPORTS.values()) <= set(MODULES)
     assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(MODULES)

@@ -17,7 +17,7 @@ from mmscformer.optim import (
 
 
 def by_singular_values(matrix):
-    """The same five rounds, on each singular value alone and in double precision."""
+    """Apply the five Newton-Schulz iterations to the singular values, in double precision."""
     left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
     values = values / values.norm()
     for _ in range(5):
@@ -40,10 +40,8 @@ def test_orthogonalising_against_an_svd(shape, steepness):
 def test_orthogonalising_in_bfloat16_stays_near_and_bounded(rank):
     matrices = torch.randn(3, 48, rank) @ torch.randn(3, rank, 200)
     for actual, matrix in zip(orthogonalised(matrices, in_bfloat16=True), matrices, strict=True):
-        assert (
-            torch.cosine_similarity(actual.flatten(), by_singular_values(matrix).flatten(), 0)
-            > 0.6 + rank / 125
-        )
+        expected = by_singular_values(matrix)
+        assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.6 + rank / 125
         assert torch.linalg.matrix_norm(actual, 2) < 1.25
 
 
@@ -54,7 +52,8 @@ def network():
 
 def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
     monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: False)
-    theirs = copy.deepcopy(ours := network())
+    ours = network()
+    theirs = copy.deepcopy(ours)
     optimisers = MuonWithAdamW(ours.parameters(), 0.1), torch.optim.AdamW(theirs.parameters(), 0.1)
     expected, momentum = ours[2].weight.detach().flatten(1).clone(), 0
     for _ in range(2):
@@ -73,15 +72,18 @@ def test_two_steps_by_hand_for_the_matrix_and_adamw_for_the_rest(monkeypatch):
     assert differing == ["2.weight"]
 
 
-def test_matrices_with_a_period_take_turns_and_go_as_far(monkeypatch):
+def test_matrices_with_a_period_are_interleaved_and_move_as_far(monkeypatch):
     monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: False)
     matrices = [nn.Parameter(torch.ones(8, 16)) for _ in range(4)]
     groups = [dict(params=matrices[:3], period=3), dict(params=matrices[3:])]
-    optimiser, momentum, moved = MuonWithAdamW(groups, 0.1), 0, []
+    optimiser = MuonWithAdamW(groups, 0.1)
+    momentum = 0
+    moved = []
     for _ in range(3):
-        before, gradient = [each.detach().clone() for each in matrices], torch.randn(8, 16)
-        for each in matrices:
-            each.grad = gradient
+        before = [matrix.detach().clone() for matrix in matrices]
+        gradient = torch.randn(8, 16)
+        for matrix in matrices:
+            matrix.grad = gradient
         momentum = 0.9 * momentum + gradient
         optimiser.step()
         moved.append([i for i in range(4) if not matrices[i].equal(before[i])])
@@ -117,34 +119,41 @@ def test_its_state_is_plain_data_from_which_it_continues_exactly(period, was_sav
         model(torch.arange(108.0).sin().view(1, 3, 6, 6)).square().sum().backward()
         optimiser.step()
 
-    step(first := network(), optimiser := MuonWithAdamW(first.parameters(), period=period))
+    first = network()
+    optimiser = MuonWithAdamW(first.parameters(), period=period)
+    step(first, optimiser)
     state = copy.deepcopy(optimiser.state_dict())
     if was_saved_without:
         del state["param_groups"][0]["period"], state["state"][4]["gradients"]
     torch.save(state, "state.pth")
-    resumed = MuonWithAdamW((second := copy.deepcopy(first)).parameters())
+    second = copy.deepcopy(first)
+    resumed = MuonWithAdamW(second.parameters())
     resumed.load_state_dict(torch.load("state.pth", weights_only=True))
-    step(first, optimiser), step(second, resumed)
+    step(first, optimiser)
+    step(second, resumed)
     assert all(map(torch.equal, first.parameters(), second.parameters()))
 
 
-def test_the_rate_warms_up_holds_and_falls():
+def test_the_learning_rate_warms_up_holds_and_falls():
     optimiser = torch.optim.SGD(network().parameters(), lr=6)
     schedulers = [
         LinearLR(optimiser, start_factor=0.5, by_epoch=False, end=2),
         HoldThenDecayLR(optimiser, by_epoch=False, end=10),
     ]
-    rates = []
+    lrs = []
     for _ in range(10):
-        rates.append(optimiser.param_groups[0]["lr"])
-        for each in (optimiser, *schedulers):
-            each.step()
-    assert rates == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])
+        lrs.append(optimiser.param_groups[0]["lr"])
+        optimiser.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert lrs == pytest.approx([3, 6, 6, 6, 6, 5, 4, 3, 2, 1])
 
 
-@pytest.mark.parametrize(("has_it", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_it, dtype):
-    monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: has_it)
+@pytest.mark.parametrize(
+    ("has_bfloat16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)]
+)
+def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_bfloat16, dtype):
+    monkeypatch.setattr("mmscformer.optim.cpu_has_bfloat16", lambda: has_bfloat16)
     model = network()
     with BFloat16OptimWrapper(MuonWithAdamW(model.parameters())).optim_context(model):
         assert model(torch.ones(1, 3, 6, 6)).dtype == dtype

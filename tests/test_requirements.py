@@ -17,7 +17,7 @@ def test_the_fork_of_mmengine_is_not_installed_over(monkeypatch, tmp_path, insta
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     with mock.patch("setuptools.setup") as setup:
         runpy.run_path(str(REPO / "setup.py"))
-    names = [Requirement(each).name for each in setup.call_args.kwargs["install_requires"]]
+    names = [Requirement(line).name for line in setup.call_args.kwargs["install_requires"]]
     assert [name for name in names if "mmengine" in name] == [required]
 
 

@@ -23,17 +23,20 @@ def test_the_interface(name):
     model = timm.create_model(name, num_classes=10, in_chans=1, drop_path_rate=0.1).eval()
     x, width = torch.randn(2, 1, 64, 40), model.num_features
     features = model.forward_features(x)
-    assert features.shape == (2, width, 2, 2) and model(x).shape == (2, 10)
+    assert features.shape == (2, width, 2, 2)
+    assert model(x).shape == (2, 10)
     pre_logits = model.forward_head(features, pre_logits=True)
     torch.testing.assert_close(model.get_classifier()(pre_logits), model(x))
     last, (second,) = model.forward_intermediates(x, [1])
-    assert torch.equal(last, features) and second.shape[2:] == (8, 5)
+    assert torch.equal(last, features)
+    assert second.shape[2:] == (8, 5)
     model.reset_classifier(0)
     torch.testing.assert_close(model(x), pre_logits)
     model.reset_classifier(0, "")
     assert model(x).shape == features.shape
     model.set_grad_checkpointing()
-    assert model.backbone.with_cp and model.no_weight_decay()
+    assert model.backbone.with_cp
+    assert model.no_weight_decay()
     assert timm.data.resolve_model_data_config(model)["crop_pct"] == 0.9
 
 
@@ -41,12 +44,12 @@ def test_the_interface(name):
 def test_features_only_builds_only_what_it_uses(name):
     model = timm.create_model(name, features_only=True, out_indices=(0, 2))
     model.set_grad_checkpointing()
-    maps = model(torch.randn(2, 3, 64, 96))
-    assert all(each.is_contiguous() for each in maps)
+    outputs = model(torch.randn(2, 3, 64, 96))
+    assert all(output.is_contiguous() for output in outputs)
     assert model.feature_info.reduction() == [4, 16]
-    assert [each.shape[1] for each in maps] == model.feature_info.channels()
-    assert [each.shape[3] for each in maps] == [24, 6]
-    sum(each.sum() for each in maps).backward()
+    assert [output.shape[1] for output in outputs] == model.feature_info.channels()
+    assert [output.shape[3] for output in outputs] == [24, 6]
+    sum(output.sum() for output in outputs).backward()
     assert [key for key, value in model.named_parameters() if value.grad is None] == []
 
 
@@ -66,17 +69,16 @@ def test_weights_move_both_ways(name):
         assert_same_tensors(back.state_dict(), model.state_dict())
 
 
-def test_a_dense_models_backbone_loads_and_no_weights_are_made_up(log):
+def test_a_dense_models_backbone_loads_and_missing_weights_are_reported(log):
     backbone = randomise(mmscformer.SCFormer("xxs", out_norm=False)).eval()
     torch.save({f"backbone.{key}": value for key, value in backbone.state_dict().items()}, "w.pth")
     overlay = dict(pretrained=True, pretrained_cfg_overlay=dict(file="w.pth"))
-    features, x = (
-        timm.create_model("scformer_xxs", features_only=True, **overlay),
-        torch.randn(1, 3, 40, 40),
-    )
+    features = timm.create_model("scformer_xxs", features_only=True, **overlay)
+    x = torch.randn(1, 3, 40, 40)
     torch.testing.assert_close(tuple(features.eval()(x)), backbone(x))
     timm.create_model("scformer_xxs", **overlay)
-    assert "start new" in log() and "head.fc.weight" in log()
+    assert "start new" in log()
+    assert "head.fc.weight" in log()
     with pytest.raises(CheckpointError, match="holds SCFormer-XXS"):
         timm.create_model("scformer_xs", **overlay)
     with pytest.raises(CheckpointError, match="no starter weights for iformer_s"):
@@ -95,7 +97,7 @@ def test_a_pruned_model_takes_a_new_classifier(name, last):
 def test_timms_layer_decay_follows_the_blocks():
     model = timm.create_model("scformer_xxs")
     groups = timm.optim.param_groups_layer_decay(model, layer_decay=0.5)
-    scale = {each: group["lr_scale"] for group in groups for each in group["params"]}
+    scale = {param: group["lr_scale"] for group in groups for param in group["params"]}
     assert scale[model.head.fc.weight] == 1
     assert scale[model.backbone.stages[3].blocks[1].ffn.reduce.weight] == 0.5
     assert scale[model.backbone.stem[0].conv.weight] == 0.5**11  # XXS has ten blocks.

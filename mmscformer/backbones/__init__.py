@@ -31,12 +31,12 @@ BACKBONES: dict[str, tuple[type[StagedBackbone], str]] = {
     for family in (SCFormer, IFormer)
     for arch in family.variants
 }
-# What a command's --arch takes. SCFormer's variants need no prefix.
+# The choices of --arch. SCFormer's variants need no prefix.
 ARCH_NAMES = tuple(name.removeprefix("scformer_") for name in BACKBONES)
 
 
 def backbone_config(arch: str | Mapping[str, Any]) -> dict[str, Any]:
-    """The config of the backbone that a command's ``--arch`` names. A dict is SCFormer's."""
+    """Return the backbone config for an ``--arch`` value. A dict describes an SCFormer."""
     family, variant = BACKBONES.get(str(arch).lower(), (SCFormer, arch))
     return dict(type=family.family, arch=variant)
 

@@ -1,4 +1,4 @@
-"""Checks the arguments that every backbone takes."""
+"""Checks the backbones' arguments, and identifies the variant in a state dict."""
 
 import os
 import re
@@ -44,17 +44,17 @@ def check_arguments(in_channels: int, drop_path_rate: float, frozen_stages: int)
         )
 
 
-def stage_strides(output_stride: int, offered: Sequence[int], family: str) -> tuple[int, ...]:
-    """Each stage's stride, when none may be over ``output_stride``."""
-    if not _is_integer(output_stride) or output_stride not in offered:
-        choices = " or ".join(map(str, offered))
+def stage_strides(output_stride: int, supported: Sequence[int], family: str) -> tuple[int, ...]:
+    """Return each stage's stride, capped at ``output_stride``."""
+    if not _is_integer(output_stride) or output_stride not in supported:
+        choices = " or ".join(map(str, supported))
         raise ConfigError(f"{family}'s output_stride must be {choices}, not {output_stride!r}.")
     return tuple(min(stride, int(output_stride)) for stride in STRIDES)
 
 
-def check_switches(**switches: object) -> None:
+def check_booleans(**arguments: object) -> None:
     """Refuse values such as the string 'false', which would count as true."""
-    for name, value in switches.items():
+    for name, value in arguments.items():
         if value not in (True, False):
             raise ConfigError(f"{name} must be True or False, not {value!r}.")
 
@@ -100,7 +100,7 @@ def invalid_field(arch: object, name: str, expected: str) -> ConfigError:
 def check_per_stage(arch: object, *names: str) -> None:
     for name in names:
         if not are_positive_ints(getattr(arch, name), count=4):
-            raise invalid_field(arch, name, "four positive integers, one a stage")
+            raise invalid_field(arch, name, "four positive integers, one per stage")
 
 
 def _as_tuples(value: object) -> object:
@@ -110,7 +110,7 @@ def _as_tuples(value: object) -> object:
 
 
 def resolve_arch(arch: str | Mapping[str, Any], variants: Mapping[str, Any], family: str) -> Any:
-    """``arch`` is a variant's name in any letter case, or a dict, which may have a ``base``."""
+    """Return the arch dataclass for a variant's name, or for a dict with an optional ``base``."""
     if isinstance(arch, str) and arch.lower() in variants:
         return variants[arch.lower()]
     if not isinstance(arch, Mapping):
@@ -120,30 +120,31 @@ def resolve_arch(arch: str | Mapping[str, Any], variants: Mapping[str, Any], fam
     given = dict(arch)
     if "base" in given:
         given = vars(resolve_arch(given.pop("base"), variants, family)) | given
-    shape = type(next(iter(variants.values())))
-    required = [field.name for field in fields(shape) if field.default is MISSING]
-    optional = [field.name for field in fields(shape) if field.default is not MISSING]
-    faults = [f"unknown key {key!r}" for key in given if key not in required + optional]
-    faults += [f"no {key!r}" for key in required if key not in given]
-    if faults:
+    arch_class = type(next(iter(variants.values())))
+    required = [field.name for field in fields(arch_class) if field.default is MISSING]
+    optional = [field.name for field in fields(arch_class) if field.default is not MISSING]
+    problems = [f"unknown key {key!r}" for key in given if key not in required + optional]
+    problems += [f"no {key!r}" for key in required if key not in given]
+    if problems:
         raise ConfigError(
-            f"arch has {' and '.join(faults)}. It needs {required}, or a variant's name as "
+            f"arch has {' and '.join(problems)}. It needs {required}, or a variant's name as "
             f"'base', and may have {optional}."
         )
-    return shape(**{key: _as_tuples(value) for key, value in given.items()})
+    return arch_class(**{key: _as_tuples(value) for key, value in given.items()})
 
 
 def stage_shapes(
     state: Mapping[str, Tensor], bias_pattern: str
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The stages' widths, and their depths.
+    """Return the widths and the depths of the stages in a state dict.
 
     ``bias_pattern`` matches one bias of each block, and captures its stage and position.
     """
     widths: dict[int, int] = {}
     depths: dict[int, int] = {}
     for key, tensor in state.items():
-        if match := re.fullmatch(bias_pattern, key):
+        match = re.fullmatch(bias_pattern, key)
+        if match:
             stage, block = map(int, match.groups())
             widths[stage] = tensor.numel()
             depths[stage] = max(depths.get(stage, 0), block + 1)
@@ -154,11 +155,13 @@ def stage_shapes(
 def name_variant(
     state: Mapping[str, Tensor], bias_pattern: str, variants: Mapping[str, Any], family: str
 ) -> str:
-    shape = stage_shapes(state, bias_pattern)
-    if not (stages := len(shape[0])):
+    """Describe the variant whose stages a state dict holds, for messages."""
+    widths, depths = stage_shapes(state, bias_pattern)
+    stages = len(widths)
+    if not stages:
         return f"no {family} stage"
     for name, arch in variants.items():
-        if shape == (arch.channels[:stages], arch.depths[:stages]):
-            cut = f" up to stage {stages - 1}" if stages < 4 else ""
-            return f"{family}-{name.upper()} (arch={name!r}){cut}"
-    return f"{family} with channels {shape[0]} and depths {shape[1]}"
+        if widths == arch.channels[:stages] and depths == arch.depths[:stages]:
+            extent = f" up to stage {stages - 1}" if stages < NUM_STAGES else ""
+            return f"{family}-{name.upper()} (arch={name!r}){extent}"
+    return f"{family} with channels {widths} and depths {depths}"

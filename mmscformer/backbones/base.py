@@ -19,7 +19,7 @@ from ..errors import ConfigError
 from .arguments import (
     InitCfg,
     check_arguments,
-    check_switches,
+    check_booleans,
     resolve_arch,
     resolve_out_indices,
     split_init_cfg,
@@ -37,35 +37,35 @@ _Self = TypeVar("_Self", bound="StagedBackbone")
 
 
 class StagedBackbone(BaseModule):
-    """Maps (B, in_channels, H, W) of any size to a tuple of contiguous NCHW maps.
+    """Maps (B, in_channels, H, W) of any size to a tuple of contiguous NCHW feature maps.
 
-    They have ``out_channels`` channels at ``out_strides`` (sizes rounded up).
+    The outputs have ``out_channels`` channels and strides ``out_strides``. Sizes are rounded up.
 
     Args:
-        arch: A variant's name in any letter case, or a dict of the fields of the variants.
+        arch: A variant's name in any letter case, or a dict of the arch's fields.
         in_channels: Channels of the input.
         out_indices: Stages to return, from 0 to 3. Stages past the last one are not built.
-        out_norm: Whether each returned map passes through a norm of its own.
+        out_norm: Whether each returned feature map passes through a norm of its own.
         drop_path_rate: Stochastic depth in the last block; it rises linearly from 0.
         frozen_stages: -1 freezes nothing, 0 the stem, n the stem and n stages with their
             output norms.
-        norm_eval: Whether BatchNorms keep their statistics during training.
+        norm_eval: Whether BatchNorms keep their statistics fixed during training.
         norm_cfg: ``dict(type=...)`` with BN (the default), SyncBN or GN.
-        with_cp: Whether to save memory by computing each block again in the backward pass.
+        with_cp: Whether to save memory with gradient checkpointing of each block.
         init_cfg: ``dict(type='Pretrained', checkpoint=...)``, which ``init_weights()`` loads. The
             checkpoint 'starter' is the variant's starter weights.
         pretrained: Must be None. It is here to explain the error when mmseg passes it on.
-        output_stride: The largest stride. Stages past it are dilated, with the same tensors.
+        output_stride: The largest stride. Later stages are dilated, and keep the same weights.
     """
 
     family: ClassVar[str]
     variants: ClassVar[Mapping[str, Any]]
     first_conv_key: ClassVar[str]
-    output_strides: ClassVar[tuple[int, ...]] = (32,)  # What ``output_stride`` may be.
-    smallest_export: ClassVar[int]  # The side from which one traced graph serves every size.
-    # Of the maps inside; see docs/speed.md. On torch 2.1 channels-last trains far slower.
+    output_strides: ClassVar[tuple[int, ...]] = (32,)  # The supported values of output_stride.
+    smallest_export: ClassVar[int]  # A graph traced at this side or more works for every size.
+    # The layout of internal feature maps (docs/speed.md). Channels-last trains slowly on torch 2.1.
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
-    # Compiled mmcv's RoIAlign misreads channels-last maps, and necks keep their input's layout.
+    # Compiled mmcv's RoIAlign misreads channels-last input, and necks keep their input's layout.
     output_format = torch.contiguous_format
     is_init: bool
     is_fused = False
@@ -94,8 +94,8 @@ class StagedBackbone(BaseModule):
                 "as init_cfg=dict(type='Pretrained', checkpoint=FILE)."
             )
         check_arguments(in_channels, drop_path_rate, frozen_stages)
-        check_switches(out_norm=out_norm, norm_eval=norm_eval, with_cp=with_cp)
-        split_init_cfg(init_cfg)
+        check_booleans(out_norm=out_norm, norm_eval=norm_eval, with_cp=with_cp)
+        split_init_cfg(init_cfg)  # Fails now if it is malformed.
         super().__init__(init_cfg)
         self.arch = resolve_arch(arch, self.variants, self.family)
         self.in_channels = in_channels
@@ -120,7 +120,7 @@ class StagedBackbone(BaseModule):
         self.apply(self._init_module)
         self.train()
 
-    # What a family supplies
+    # Methods that subclasses implement
 
     def _build_stages(self, norm: NormFactory, drop_path_rates: list[list[float]]) -> None:
         raise NotImplementedError
@@ -138,51 +138,54 @@ class StagedBackbone(BaseModule):
         raise NotImplementedError
 
     def stage_of(self, key: str) -> int | None:
-        """The stage that a state-dict key is in: -1 for the stem, None outside the trunk."""
+        """Return the stage of a state-dict key: -1 for the stem, None if it is in no stage."""
         raise NotImplementedError
 
     def stem_module(self) -> nn.Module:
         raise NotImplementedError
 
     def enter_stage(self, stage: int, x: Tensor) -> Tensor:
-        """Prepare the map of the stem, or of the stage before, for this stage's blocks."""
+        """Turn the output of the stem or the previous stage into the input of a stage's blocks."""
         raise NotImplementedError
 
     def blocks_of(self, stage: int) -> nn.ModuleList:
-        """Each maps NCHW to NCHW, and has a ``mixer``."""
+        """Return a stage's blocks. Each maps NCHW to NCHW, and has a ``mixer``."""
         raise NotImplementedError
 
-    # Running
+    # Forward pass and freezing
 
     def forward(self, x: Tensor, stem: Stem | None = None) -> tuple[Tensor, ...]:
-        """``stem``, if given, runs in place of the backbone's own."""
+        """Return the feature maps of ``out_indices``. ``stem``, if given, replaces the stem."""
         try:
             maps = {
-                i: self.out_norms[str(i)](each) if self.out_norms else each
-                for i, each in enumerate(self.stage_maps(x, stem))
+                i: self.out_norms[str(i)](feature_map) if self.out_norms else feature_map
+                for i, feature_map in enumerate(self.stage_maps(x, stem))
                 if i in self.out_indices
             }
         except ValueError as error:
             if not is_single_value_norm_error(error):
                 raise
             raise ConfigError(
-                f"An input of shape {tuple(x.shape)} leaves BatchNorm one value a channel to train "
-                "on. Use a batch of 2 or more, a larger image, or norm_cfg=dict(type='GN')."
+                f"An input of shape {tuple(x.shape)} gives BatchNorm only one value per channel. "
+                "Use a batch of 2 or more, a larger image, or norm_cfg=dict(type='GN')."
             ) from error
         outputs = [maps[i].clone(memory_format=self.output_format) for i in self.out_indices]
         if self.training and len(maps) > 1 and torch.is_grad_enabled():
             zero = self._zero_from_every_parameter(maps[self.num_stages - 1])
-            outputs = [each.add_(zero) for each in outputs]
+            outputs = [output.add_(zero) for output in outputs]
         return tuple(outputs)
 
     def _zero_from_every_parameter(self, deepest: Tensor) -> Tensor:
-        """Gives a gradient to what only an unread map depends on: DDP waits for every one."""
-        # A sum of no values. Multiplying by 0 would turn an overflow into NaN.
+        """Return a zero that depends on every parameter.
+
+        DDP waits for every parameter's gradient, even if the model uses only some of the outputs.
+        """
+        # Sum empty slices, because multiplying by 0 would turn an overflow into NaN.
         parts = [deepest, *self.out_norms.parameters()]
         return torch.stack([part[:0].sum(dtype=deepest.dtype) for part in parts]).sum()
 
     def stage_maps(self, x: Tensor, stem: Stem | None = None) -> Iterator[Tensor]:
-        """Each stage's map in turn, before any output norm."""
+        """Yield each stage's feature map, before any output norm."""
         recompute = self.with_cp and torch.is_grad_enabled()
 
         def run(module: nn.Module, x: Tensor, stage: int) -> Tensor:
@@ -223,17 +226,20 @@ class StagedBackbone(BaseModule):
     # Layer-wise learning rates
 
     def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
-        """A parameter's layer, and the number of layers, as mmpretrain's layer decay asks.
+        """Return a parameter's layer index and the number of layers, for mmpretrain's layer decay.
 
-        The stem is 0, each block is one layer, and all that is outside the trunk is the last.
+        The stem is layer 0, each block is one layer, and everything else is in the last layer.
         """
         depths = [len(self.blocks_of(stage)) for stage in range(self.num_stages)]
-        key, count = param_name.removeprefix(prefix), sum(depths) + 2
-        if not param_name.startswith(prefix) or (stage := self.stage_of(key)) is None:
+        count = sum(depths) + 2
+        key = param_name.removeprefix(prefix)
+        stage = self.stage_of(key) if param_name.startswith(prefix) else None
+        if stage is None:
             return count - 1, count
         if stage < 0:
             return 0, count
-        block = re.search(r"blocks\d?\.(\d+)\.", key)  # What enters a stage goes with its first.
+        # A stage's downsampling and position embedding belong to its first block's layer.
+        block = re.search(r"blocks\d?\.(\d+)\.", key)
         return 1 + sum(depths[:stage]) + (int(block[1]) if block else 0), count
 
     # Loading
@@ -245,21 +251,22 @@ class StagedBackbone(BaseModule):
             initialize(self, others)
             if pretrained:
                 source = pretrained["checkpoint"]
-                load_backbone(self, checkpoint := read_for(self, source), pretrained.get("prefix"))
+                checkpoint = read_for(self, source)
+                load_backbone(self, checkpoint, pretrained.get("prefix"))
                 self.initial_weights = {"source": str(source), "run": checkpoint.run}
-                self._warn_of_fixed_new_norms()
+                self._warn_about_frozen_new_norms()
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(
                     f"{self.family} has norm_eval={self.norm_eval} and frozen_stages="
-                    f"{self.frozen_stages} over random weights, which can then never be learnt. "
+                    f"{self.frozen_stages} over random weights, which will never be trained. "
                     "Unless a checkpoint is loaded next, give it weights or turn both off.",
                     "current",
                     logging.WARNING,
                 )
         self.is_init = True
 
-    def _warn_of_fixed_new_norms(self) -> None:
-        fixed = [
+    def _warn_about_frozen_new_norms(self) -> None:
+        frozen = [
             index
             for index, norm in self.out_norms.items()
             if isinstance(norm, _BatchNorm)
@@ -267,10 +274,11 @@ class StagedBackbone(BaseModule):
             and norm.running_mean is not None
             and not norm.running_mean.any()
         ]
-        if fixed:
+        if frozen:
             print_log(
-                f"The output norms of stages {', '.join(fixed)} have no statistics, and norm_eval "
-                "or frozen_stages keeps it so: those maps will not be normalised.",
+                f"The output norms of stages {', '.join(frozen)} have no statistics, and norm_eval "
+                "or frozen_stages stops them from collecting any. Those feature maps will not be "
+                "normalised.",
                 "current",
                 logging.WARNING,
             )
@@ -283,7 +291,7 @@ class StagedBackbone(BaseModule):
         return json.loads(json.dumps({"type": self.family, "name": variant, **shape}))
 
     def builds(self, key: str) -> bool:
-        """Whether a state-dict key belongs to a part that this instance has."""
+        """Return whether a state-dict key belongs to a part that this instance has."""
         part, index, *_ = [*key.split("."), ""]
         if part == "out_norms":
             return index in self.out_norms
@@ -293,7 +301,7 @@ class StagedBackbone(BaseModule):
     def _load_from_state_dict(
         self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        # Both PyTorch's and mmengine's loaders come through here, for a parent model too.
+        # Both PyTorch's and mmengine's loaders call this, also when they load a parent model.
         first_conv = state_dict.get(prefix + self.first_conv_key)
         if first_conv is not None:
             if self.is_fused:

@@ -15,8 +15,8 @@ from .base import StagedBackbone
 from .layers import ChannelLayerNorm, DropPath, NormFactory, depthwise_conv
 
 HEAD_WIDTH = 32
-_POSITION_SIDES = (56, 28, 14, 7)
-_FIRST_SCALED_STAGE = 2
+_POS_EMBED_SIDES = (56, 28, 14, 7)
+_FIRST_LAYER_SCALE_STAGE = 2
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class IFormerArch:
         channels: The widths.
         attention_heads: For each block, how many heads of 32 channels go to attention. The
             other channels go to the conv and the max-pool.
-        attention_strides: How far the map is pooled for attention.
-        kernel_size: Of the depthwise convs.
+        attention_strides: The stride of the pooling before attention.
+        kernel_size: The kernel size of the depthwise convs.
     """
 
     channels: tuple[int, ...]
@@ -51,7 +51,7 @@ class IFormerArch:
             and all(isinstance(s, tuple) and s and are_positive_ints(s, len(s)) for s in stages)
         ):
             raise invalid_field(
-                self, "attention_heads", "four lists of positive integers, one a block"
+                self, "attention_heads", "four lists of positive integers, one per block"
             )
         for stage, (width, heads) in enumerate(zip(self.channels, stages, strict=True)):
             if width % 2 or width <= HEAD_WIDTH * max(heads):
@@ -88,7 +88,7 @@ class HighFrequencyMixer(nn.Module):
 
 
 class LowFrequencyMixer(nn.Module):
-    """Self-attention over a map pooled by ``stride``, spread back to the map's size."""
+    """Self-attention over a feature map pooled by ``stride``, upsampled to the original size."""
 
     def __init__(self, heads: int, stride: int) -> None:
         super().__init__()
@@ -101,10 +101,10 @@ class LowFrequencyMixer(nn.Module):
             x = F.avg_pool2d(x, self.stride, ceil_mode=True, count_include_pad=False)
         tokens = self.qkv(x.flatten(2).transpose(1, 2))
         qkv = tokens.reshape(batch, -1, 3, self.heads, HEAD_WIDTH).permute(2, 0, 3, 1, 4)
-        # The fused kernel never holds the tokens x tokens matrix.
+        # The fused kernel never materialises the tokens x tokens matrix.
         mixed = F.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2)
         mixed = mixed.reshape(batch, x.shape[2], x.shape[3], channels)
-        if self.stride > 1:  # Enlarges and crops at once, so a graph serves odd and even sizes.
+        if self.stride > 1:  # Upsample and crop at once, so one graph fits odd and even sizes.
             for axis, length in ((2, width), (1, height)):
                 cells = torch.arange(length, device=x.device) // self.stride
                 mixed = mixed.index_select(axis, cells)
@@ -115,15 +115,15 @@ class InceptionMixer(nn.Module):
     def __init__(self, width: int, heads: int, attention_stride: int, kernel_size: int) -> None:
         super().__init__()
         low = heads * HEAD_WIDTH
-        self.shares = [width - low, low]
-        joined = 2 * self.shares[0] + low
-        self.high_mixer = HighFrequencyMixer(self.shares[0], kernel_size)
+        self.split_sizes = [width - low, low]
+        joined = 2 * self.split_sizes[0] + low
+        self.high_mixer = HighFrequencyMixer(self.split_sizes[0], kernel_size)
         self.low_mixer = LowFrequencyMixer(heads, attention_stride)
         self.conv_fuse = depthwise_conv(joined, (kernel_size, kernel_size))
         self.proj = nn.Conv2d(joined, width, 1)
 
     def branches(self, x: Tensor) -> Tensor:
-        high, low = x.split(self.shares, dim=1)
+        high, low = x.split(self.split_sizes, dim=1)
         return torch.cat([*self.high_mixer(high), self.low_mixer(low)], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -164,12 +164,12 @@ class Mlp(nn.Module):
 
 
 class InceptionBlock(nn.Module):
-    """The mixer, then an MLP, each after a LayerNorm and inside a shortcut."""
+    """The mixer, then an MLP, each with a LayerNorm before it and a residual connection."""
 
     def __init__(self, arch: IFormerArch, stage: int, heads: int, drop_path_rate: float) -> None:
         super().__init__()
         width = arch.channels[stage]
-        has_scales = stage >= _FIRST_SCALED_STAGE
+        has_scales = stage >= _FIRST_LAYER_SCALE_STAGE
         self.layer_scale_1 = nn.Parameter(torch.full((width,), 1e-6)) if has_scales else None
         self.layer_scale_2 = nn.Parameter(torch.full((width,), 1e-6)) if has_scales else None
         self.norm1 = ChannelLayerNorm(width)
@@ -205,17 +205,19 @@ class IFormer(StagedBackbone):
     smallest_export = 33
     memory_format = torch.channels_last  # LayerNorm and Linear give it in any case.
 
-    # The keys count stages from 1.
+    # The authors' state-dict keys number the stages from 1.
     def _build_stages(self, norm: NormFactory, drop_path_rates: list[list[float]]) -> None:
         widths = self.arch.channels
         self.patch_embed = Stem(self.in_channels, widths[0], norm)
         for i, rates in enumerate(drop_path_rates):
             if i:
                 setattr(self, f"patch_embed{i + 1}", PatchEmbedding(widths[i - 1], widths[i], norm))
-            positions = torch.empty(1, _POSITION_SIDES[i], _POSITION_SIDES[i], widths[i])
+            positions = torch.empty(1, _POS_EMBED_SIDES[i], _POS_EMBED_SIDES[i], widths[i])
             setattr(self, f"pos_embed{i + 1}", nn.Parameter(_truncated_normal(positions)))
-            settings = zip(self.arch.attention_heads[i], rates, strict=True)
-            blocks = nn.ModuleList(InceptionBlock(self.arch, i, *each) for each in settings)
+            blocks = nn.ModuleList(
+                InceptionBlock(self.arch, i, heads, drop_path_rate)
+                for heads, drop_path_rate in zip(self.arch.attention_heads[i], rates, strict=True)
+            )
             setattr(self, f"blocks{i + 1}", blocks)
 
     def _out_norm(self, norm: NormFactory, stage: int) -> nn.Module:

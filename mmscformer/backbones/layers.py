@@ -58,29 +58,30 @@ class Downsample(ConvNorm):
 
 
 class DropPath(nn.Module):
-    """In training, zeroes a residual branch for a random share of the samples."""
+    """In training, zeroes a residual branch for a random fraction of the samples."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
-        # A tensor, as torch.compile would make a graph for each block's number.
-        self.kept_share: Tensor | None
-        self.register_buffer("kept_share", torch.tensor(1 - rate) if rate else None, False)
+        # With a Python float, torch.compile would build a separate graph for each block.
+        self.keep_prob: Tensor | None
+        keep_prob = torch.tensor(1 - rate) if rate else None
+        self.register_buffer("keep_prob", keep_prob, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.kept_share is None:
+        if not self.training or self.keep_prob is None:
             return x
-        is_kept = torch.rand(x.shape[0], 1, 1, 1, device=x.device) < self.kept_share
-        return x * (is_kept / self.kept_share).to(x.dtype)
+        is_kept = torch.rand(x.shape[0], 1, 1, 1, device=x.device) < self.keep_prob
+        return x * (is_kept / self.keep_prob).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"rate={self.rate:.3f}"
 
 
-class _ScratchStatistics:
+class _PreserveBatchNormStats:
     """Lets the block's BatchNorms update copies of their buffers, which are then dropped.
 
-    A class, since a graph that is kept enters it again in each backward pass.
+    This is a class so that it is reusable: a retained graph enters it in each backward pass.
     """
 
     def __init__(self, block: nn.Module) -> None:
@@ -102,10 +103,10 @@ class _ScratchStatistics:
 
 
 def run_with_recompute(block: nn.Module, x: Tensor) -> Tensor:
-    """Return ``block(x)``, keeping none of its maps. BatchNorms count each batch once."""
-    if is_compiling():  # The compiler applies the update of the statistics once by itself.
+    """Return ``block(x)`` with gradient checkpointing. BatchNorms count each batch only once."""
+    if is_compiling():  # The compiler already updates the statistics only once.
         return checkpoint(block, x, use_reentrant=False)
-    contexts = nullcontext(), _ScratchStatistics(block)
+    contexts = nullcontext(), _PreserveBatchNormStats(block)
     return checkpoint(block, x, use_reentrant=False, context_fn=lambda: contexts)
 
 
@@ -118,12 +119,12 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(math.gcd(num_groups, width), width, eps, affine)
 
     def forward(self, x: Tensor) -> Tensor:
-        # nn.GroupNorm refuses a group of one value, which a 1x1 map gives.
+        # nn.GroupNorm refuses a group of one value, which a 1x1 feature map gives.
         return torch.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class ChannelLayerNorm(nn.LayerNorm):
-    """LayerNorm over the channels of an NCHW map."""
+    """LayerNorm over the channels of an NCHW feature map."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, eps=1e-6)
@@ -145,7 +146,7 @@ def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
 
     Args:
         norm_cfg: ``type`` (BN, SyncBN or GN), optionally ``requires_grad``, and that layer's own
-            arguments. None is BN.
+            arguments. None means BN.
     """
     if norm_cfg is not None and not isinstance(norm_cfg, Mapping):
         raise ConfigError(f"norm_cfg must be a dict such as dict(type='BN'), not {norm_cfg!r}.")
@@ -156,7 +157,8 @@ def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
         raise ConfigError(f"norm_cfg has type {kind!r}. Use 'BN', 'SyncBN' or 'GN'.")
     layer = _NORMS[kind]
     accepted = list(inspect.signature(layer).parameters)[1:]
-    if unknown := sorted(set(options) - set(accepted)):
+    unknown = sorted(set(options) - set(accepted))
+    if unknown:
         raise ConfigError(
             f"norm_cfg of type {kind!r} has no option {unknown}. It takes {accepted}."
         )
@@ -164,13 +166,13 @@ def norm_factory(norm_cfg: Mapping[str, Any] | None) -> NormFactory:
 
 
 def is_single_value_norm_error(error: ValueError) -> bool:
-    """Whether a BatchNorm raised it because it was to train on one value per channel."""
+    """Return whether this is BatchNorm's error about training on one value per channel."""
     return str(error).startswith("Expected more than 1 value per channel")
 
 
 @MODELS.register_module()
 class PooledLayerNorm(nn.Module):
-    """The last map's mean, then LayerNorm, as in SCFormer. ``norm_first`` is iFormer's order."""
+    """Average-pools the last feature map, then applies LayerNorm. iFormer uses ``norm_first``."""
 
     def __init__(self, in_channels: int, norm_first: bool = False, eps: float = 1e-5) -> None:
         super().__init__()

@@ -1,4 +1,5 @@
 """Reads any checkpoint without running it, and fits its tensors to a model."""
 
-# First, because it triggers the import of our backbones, which need this package's modules whole.
+# Importing mmengine imports our backbones, which import this package's modules. Doing it first
+# keeps them from seeing a half-imported module.
 import mmengine  # noqa: F401

@@ -20,7 +20,7 @@ BACKBONE = "backbone."
 
 
 class Loadable(Protocol):
-    """What a backbone tells the loader about itself."""
+    """The interface that the loader needs from a backbone."""
 
     first_conv_key: ClassVar[str]
 
@@ -37,25 +37,25 @@ class Loadable(Protocol):
 
 
 def read_for(backbone: Loadable, source: CheckpointSource) -> Checkpoint:
-    """``Checkpoint.read``, where 'starter' names this variant's starter weights."""
+    """Read a checkpoint. The source 'starter' means this backbone's starter weights."""
     return Checkpoint.read(
         starter_file(backbone.arch_record) if asks_for_starter(source) else source
     )
 
 
 def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | None = None) -> int:
-    """Load every trunk weight of ``backbone`` from ``source``, or none; return how many loaded.
+    """Load all of the backbone's weights or none, and return the number of tensors loaded.
 
     Output norms that the file lacks keep their values. An RGB first conv is adapted to the
     backbone's ``in_channels``.
 
     Args:
-        backbone: The model to fill.
+        backbone: The backbone to load into.
         source: 'starter', or the path, URL or hub name of a model of any task.
         prefix: Where the backbone's keys start. Needed only if the file holds several.
 
     Raises:
-        CheckpointError: The file is unreadable, or its trunk is not this backbone's.
+        CheckpointError: The file is unreadable, or holds a different backbone.
     """
     checkpoint = read_for(backbone, source)
     name = checkpoint.name
@@ -70,10 +70,12 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
         given[first_conv] = adapt_rgb_conv(given[first_conv], in_channels)
         notes.append(f"The first conv was adapted from 3 to {in_channels} channels.")
 
-    norms_given = {_owner(key) for key in given if key.startswith(_OUTPUT_NORMS)}
-    new = {k for k in wanted if k.startswith(_OUTPUT_NORMS) and _owner(k) not in norms_given}
+    norms_given = {_module_name(key) for key in given if key.startswith(_OUTPUT_NORMS)}
+    new = {k for k in wanted if k.startswith(_OUTPUT_NORMS) and _module_name(k) not in norms_given}
     if new:
-        notes.append(f"Output norms start new: {', '.join(sorted({_owner(key) for key in new}))}.")
+        notes.append(
+            f"Output norms start new: {', '.join(sorted({_module_name(key) for key in new}))}."
+        )
 
     check_fit(
         given,
@@ -82,7 +84,7 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
         f"{backbone.name_variant(wanted)}:",
         "Use the arch, norm_cfg and in_channels that the file was trained with, or another file.",
     )
-    check_same_function(checkpoint, backbone.arch_record)
+    check_same_pooling(checkpoint, backbone.arch_record)
     check_finite(given, name)
     backbone.load_state_dict({**wanted, **given})
     summary = f"Loaded {len(given)} of the backbone's {len(wanted)} tensors from {name}."
@@ -90,8 +92,8 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
     return len(given)
 
 
-def check_same_function(checkpoint: Checkpoint, arch: ArchRecord) -> None:
-    """Catch what changes the function but no tensor's shape, where the file records it."""
+def check_same_pooling(checkpoint: Checkpoint, arch: ArchRecord) -> None:
+    """Refuse recorded pooling settings that differ, which no tensor's shape would reveal."""
     recorded = checkpoint.meta.get("arch")
     for key in ("pool_sizes", "attention_strides"):
         stored = recorded.get(key) if isinstance(recorded, dict) else None
@@ -102,7 +104,7 @@ def check_same_function(checkpoint: Checkpoint, arch: ArchRecord) -> None:
             )
 
 
-def _owner(key: str) -> str:
+def _module_name(key: str) -> str:
     return key.rpartition(".")[0]
 
 
@@ -120,15 +122,16 @@ def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: s
             p for p in prefixes if p.rstrip(".") == prefix.removeprefix("module.").rstrip(".")
         ]
     if len(chosen) != 1:
+        given = "" if prefix is None else f", not {prefix!r}"
         raise CheckpointError(
             f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "
-            f"prefix to the one to load{f', not {prefix!r}' if prefix is not None else ''}."
+            f"prefix to the one to load{given}."
         )
     return under(state, chosen[0])
 
 
 def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:
-    """Spread (out, 3, h, w) filters over other channels, keeping their response to grey input."""
+    """Adapt (out, 3, h, w) filters to ``in_channels``, keeping their response to grey input."""
     weight = weight.float()
     if in_channels < 3:
         return weight.sum(dim=1, keepdim=True).repeat(1, in_channels, 1, 1) / in_channels
@@ -137,19 +140,20 @@ def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:
 
 
 def arch_of(model: nn.Module) -> ArchRecord | None:
-    """The ``arch_record`` of the model's backbone, or None if that is not one of ours."""
+    """Return the ``arch_record`` of the model's backbone, or None if that is not one of ours."""
     records = (getattr(module, "arch_record", None) for module in model.modules())
     return next(filter(None, records), None)
 
 
-def _misfit_heading(model: nn.Module, state: State, name: str) -> str:
+def _mismatch_heading(model: nn.Module, state: State, name: str) -> str:
     heading = f"{name} does not fit the config's model"
     name_variant = getattr(getattr(model, "backbone", None), "name_variant", None)
     if name_variant is None:
         return f"{heading}:"
     if not under(state, BACKBONE):
         return f"{heading}. It holds no whole model; a backbone alone goes to --pretrained:"
-    held, wanted = (name_variant(under(each, BACKBONE)) for each in (state, model.state_dict()))
+    held = name_variant(under(state, BACKBONE))
+    wanted = name_variant(under(model.state_dict(), BACKBONE))
     return f"{heading}:" if held == wanted else f"{heading}. It holds {held}, not {wanted}:"
 
 
@@ -158,8 +162,8 @@ def state_for_model(
 ) -> State:
     """Return the checkpoint's tensors for ``model``, after checking that they fit it.
 
-    With ``allow_new_heads``, for fine-tuning, only the backbone's trunk has to fit; whatever else
-    does not is left out, and listed in the log.
+    With ``allow_new_heads``, for fine-tuning, only the backbone's stem and stages have to fit.
+    Other tensors that do not fit are skipped and listed in the log.
     """
     state, name, wanted = checkpoint.state, checkpoint.name, model.state_dict()
 
@@ -171,11 +175,12 @@ def state_for_model(
     check_fit(
         {key: tensor for key, tensor in state.items() if must_fit(key)},
         {key: tensor for key, tensor in wanted.items() if must_fit(key)},
-        _misfit_heading(model, state, name),
+        _mismatch_heading(model, state, name),
         "Use the config that it was trained with: training leaves a copy in its work directory.",
     )
-    check_same_function(checkpoint, arch_of(model) or {})
-    if lines := misfits(state, wanted):
+    check_same_pooling(checkpoint, arch_of(model) or {})
+    lines = misfits(state, wanted)
+    if lines:
         message = "\n  ".join(
             [f"These parts of {name} and the model differ, and start new:", *lines]
         )
@@ -184,7 +189,7 @@ def state_for_model(
 
 
 def check_same_classes(checkpoint: Checkpoint, classes: list[str] | None) -> None:
-    """Refuse a checkpoint whose outputs stand for other classes than the data's labels."""
+    """Refuse a checkpoint that was trained on classes other than the dataset's."""
     trained, name = checkpoint.classes, checkpoint.name
     if trained is None or classes is None:
         return
@@ -196,8 +201,9 @@ def check_same_classes(checkpoint: Checkpoint, classes: list[str] | None) -> Non
         for label, (old, new) in enumerate(zip(trained, classes, strict=False))
         if old != new
     ]
+    details = f"; {format_list(differences)}" if differences else ""
     raise CheckpointError(
         f"{name} was trained on other classes than the config's ({len(trained)} against "
-        f"{len(classes)}{'; ' + format_list(differences) if differences else ''}). Give the data "
-        "set's metainfo the checkpoint's classes, in the same order."
+        f"{len(classes)}{details}). Give the dataset's metainfo the checkpoint's classes, in the "
+        "same order."
     )

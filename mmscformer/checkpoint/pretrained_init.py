@@ -17,25 +17,25 @@ from .state import matching_tensors, misfits, under
 
 
 class _CheckedPretrainedInit(PretrainedInit):
-    """The file is read as data, and must load something."""
+    """Reads the file without running its code, and fails if none of its tensors fit."""
 
     def __call__(self, module: nn.Module) -> None:
         name = str(self.checkpoint)
         if "://" in name and not name.startswith(("http://", "https://", "hf://")):
-            # A model zoo's own name.
+            # A model zoo's scheme, such as torchvision://, which only mmengine can resolve.
             checkpoint = Checkpoint(name, CheckpointLoader.load_checkpoint(name, "cpu"))
         else:
             checkpoint = Checkpoint.read(name)
         state = under(checkpoint.state, f"{self.prefix.rstrip('.')}." if self.prefix else "")
         if state and arch_of(module) is not None:
             state = state_for_model(module, checkpoint.with_state(state), allow_new_heads=True)
-        wanted, loaded = module.state_dict(), matching_tensors(state, module, name)
+        wanted = module.state_dict()
+        loaded = matching_tensors(state, module, name)
         owner = type(module).__name__
         if not loaded:
             raise CheckpointError(
-                f"Nothing in {name} fits {owner}, whose keys are {format_list(wanted)}. If "
-                "the file "
-                "holds a whole model, give init_cfg a prefix such as 'backbone.'."
+                f"Nothing in {name} fits {owner}, whose keys are {format_list(wanted)}. If the "
+                "file holds a whole model, give init_cfg a prefix such as 'backbone.'."
             )
         module.load_state_dict(loaded, strict=False)
         summary = f"Loaded {len(loaded)} of {owner}'s {len(wanted)} tensors from {name}."
@@ -44,7 +44,7 @@ class _CheckedPretrainedInit(PretrainedInit):
 
 @contextmanager
 def checked_pretrained_init() -> Iterator[None]:
-    """Let ``init_cfg``s use our reader for a while, leaving the rest of the process as it was."""
+    """Make ``init_cfg`` use our checkpoint reader inside the block."""
     stock = WEIGHT_INITIALIZERS.get("Pretrained")
     WEIGHT_INITIALIZERS.register_module("Pretrained", force=True, module=_CheckedPretrainedInit)
     try:

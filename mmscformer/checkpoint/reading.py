@@ -19,12 +19,12 @@ import torch
 from ..errors import CheckpointError
 from ..extras import require
 from ..fileio import PathLike
-from . import safe_pickle as data_pickle
+from . import safe_pickle
 from .records import Meta, RunRecord
 from .state import State, model_state
 
 FORMAT_VERSION = 1
-INT8_FORMAT_VERSION = 2  # Only for files with 8-bit weights, so that the others stay as portable.
+INT8_FORMAT_VERSION = 2  # Only for int8 weights, so older releases can read all other files.
 SAFETENSORS_META_KEY = "mmscformer"
 MapLocation = str | torch.device | Callable[..., Any] | dict[str, str] | None
 _ZIP_START = b"PK\x03\x04"
@@ -60,7 +60,7 @@ def fetch(source: PathLike) -> Path:
 
 
 def _download(url: str) -> Path:
-    # Keyed by the whole URL: many different files are called model.pth.
+    # The cache key is the whole URL, because many different files are called model.pth.
     digest = hashlib.sha256(url.encode()).hexdigest()[:16]
     name = PurePosixPath(urlsplit(url).path).name[-100:]
     path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{name}")
@@ -114,7 +114,7 @@ def read_checkpoint(source: PathLike, map_location: MapLocation = "cpu") -> dict
         contents = _read_file(path, str(source), map_location)
     except DamagedCheckpointError:
         if is_url(source):
-            path.unlink(missing_ok=True)  # Or the cache would serve the bad copy for ever.
+            path.unlink(missing_ok=True)  # Otherwise the bad copy would stay in the cache.
         raise
     except OSError as error:
         raise CheckpointError(f"Cannot read {source}: {error}.") from error
@@ -132,7 +132,7 @@ def read_checkpoint(source: PathLike, map_location: MapLocation = "cpu") -> dict
 
 
 def meta_of(checkpoint: Mapping[str, object]) -> Meta:
-    """The checkpoint's ``meta``, which is empty for bare weights."""
+    """Return the checkpoint's ``meta``, which is empty for bare weights."""
     meta = checkpoint.get("meta")
     return cast(Meta, meta if isinstance(meta, dict) else {})
 
@@ -141,7 +141,7 @@ def _read_file(path: Path, name: str, map_location: MapLocation) -> object:
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(_ZIP_START):
-        _check_archive(path, name, with_data=map_location != "meta")
+        _check_archive(path, name, verify_checksums=map_location != "meta")
         return _unpickle(path, name, map_location)
     if _PRE_ZIP_MAGIC in start and not tarfile.is_tarfile(path):
         return _unpickle(path, name, map_location)
@@ -155,7 +155,7 @@ def _read_file(path: Path, name: str, map_location: MapLocation) -> object:
     )
 
 
-def _check_archive(path: Path, name: str, with_data: bool) -> None:
+def _check_archive(path: Path, name: str, verify_checksums: bool) -> None:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
@@ -171,7 +171,7 @@ def _check_archive(path: Path, name: str, with_data: bool) -> None:
         # torch.load skips the checksums, and so would load flipped bits as weights.
         has_checksums = any(member.CRC for member in archive.infolist())
         try:
-            is_corrupt = with_data and has_checksums and archive.testzip() is not None
+            is_corrupt = verify_checksums and has_checksums and archive.testzip() is not None
         except (zlib.error, EOFError, RuntimeError, ValueError):
             is_corrupt = True
         if is_corrupt:
@@ -182,8 +182,8 @@ def _unpickle(path: Path, name: str, map_location: MapLocation) -> object:
     # Given a file, not a name, torch.load does not choose a reader by the extension.
     with path.open("rb") as file:
         try:
-            return torch.load(file, map_location, pickle_module=data_pickle, weights_only=False)
-        except data_pickle.ForbiddenObjectError as error:
+            return torch.load(file, map_location, pickle_module=safe_pickle, weights_only=False)
+        except safe_pickle.ForbiddenObjectError as error:
             raise CheckpointError(
                 f"{name} holds {error}, which is not plain data; loading it could run code. If you "
                 "trust the file, open it where it was made and save its state_dict() alone."
@@ -211,7 +211,7 @@ def _read_safetensors(path: Path, name: str) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """Any file of weights: ours or another program's, a whole run or a bare state dict.
+    """Any file of weights: ours or another program's, a full checkpoint or a bare state dict.
 
     Attributes:
         name: Where it came from, as the user wrote it.
@@ -223,25 +223,25 @@ class Checkpoint:
 
     @classmethod
     def read(cls, source: "CheckpointSource", map_location: MapLocation = "cpu") -> "Checkpoint":
-        """See ``read_checkpoint``. A Checkpoint is returned as it is."""
+        """Read ``source`` with ``read_checkpoint``, unless it is already a Checkpoint."""
         if isinstance(source, Checkpoint):
             return source
         return cls(os.fspath(source), read_checkpoint(source, map_location))
 
     @classmethod
     def outline(cls, source: "CheckpointSource") -> "Checkpoint":
-        """Read all but the tensors' values, which is quick."""
+        """Read the metadata and the tensors' shapes, but not their values. This is fast."""
         if isinstance(source, Checkpoint):
             return source
         return cls(os.fspath(source), read_checkpoint(source, "meta"))
 
     def with_state(self, state: State) -> "Checkpoint":
-        """The same record, with other weights."""
+        """Return a checkpoint with the same ``meta`` and other weights."""
         return Checkpoint(self.name, {"meta": self.meta, "state_dict": state})
 
     @cached_property
     def state(self) -> State:
-        """The weights to predict with: the averaged ones, where the file has both kinds."""
+        """The weights to predict with: the EMA weights, if the file has them."""
         return model_state(self.contents, self.name)
 
     @property
@@ -250,10 +250,10 @@ class Checkpoint:
 
     @property
     def classes(self) -> list[str] | None:
-        """The names of its outputs, in label order."""
+        """The class names, in label order."""
         meta = self.meta
-        of_data = (meta.get("dataset_meta") or {}).get("classes")
-        names = meta.get("classes") or of_data or meta.get("CLASSES")
+        dataset_classes = (meta.get("dataset_meta") or {}).get("classes")
+        names = meta.get("classes") or dataset_classes or meta.get("CLASSES")
         if isinstance(names, str):
             return [names]
         return [str(name) for name in names] if names else None
@@ -264,6 +264,7 @@ class Checkpoint:
 
     @property
     def has_position(self) -> bool:
+        """Whether it records the epoch and the iteration at which it was saved."""
         return all(isinstance(self.meta.get(key), int) for key in ("epoch", "iter"))
 
     @property
@@ -275,7 +276,7 @@ CheckpointSource: TypeAlias = PathLike | Checkpoint
 
 
 def run_of(meta: Meta) -> RunRecord | None:
-    """The record in a checkpoint's ``meta``, with how far that checkpoint had got."""
+    """Return the run record in ``meta``, adding whether the run had finished at that point."""
     run = meta.get("run")
     if not isinstance(run, dict):
         return None

@@ -1,4 +1,4 @@
-"""What our checkpoints say about themselves. docs/internals.md explains each key."""
+"""The types of the metadata in our checkpoints. docs/internals.md explains each key."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -31,7 +31,7 @@ class Best(TypedDict):
 
 
 class Meta(TypedDict, total=False):
-    """Other programs' files have few of these, or none."""
+    """A checkpoint's ``meta``. Other programs' files have few of these keys, or none."""
 
     format_version: int
     mmscformer_version: str
@@ -56,7 +56,7 @@ class Meta(TypedDict, total=False):
 
 
 def value_at(record: object, dotted_key: str) -> Any:
-    """A value in nested dicts; None if it was not recorded."""
+    """Return the value at a dotted key in nested dicts, or None if it is missing."""
     for key in dotted_key.split("."):
         record = record.get(key) if isinstance(record, Mapping) else None
     return record

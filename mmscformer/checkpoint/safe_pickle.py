@@ -15,7 +15,7 @@ import torch
 
 
 class ForbiddenObjectError(pickle.UnpicklingError):
-    """The file asks for a class or function that is not on the list. The argument names it."""
+    """The file asks for a class or function that is not allowed. The argument names it."""
 
 
 class _Dropped:
@@ -80,7 +80,7 @@ _MODULE_ALIASES = {"__builtin__": "builtins", "numpy._core.multiarray": "numpy.c
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         full_name = f"{_MODULE_ALIASES.get(module, module)}.{name}"
-        # A pickle can set attributes on what it is handed, so it is handed throw-away copies.
+        # A pickle can set attributes on what this returns, so return throwaway wrappers.
         if full_name in _FUNCTIONS:
             return lambda *args: _FUNCTIONS[full_name](*args)
         if full_name in _CLASSES:

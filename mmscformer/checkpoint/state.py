@@ -11,51 +11,52 @@ from ..errors import CheckpointError
 from ..text import format_list
 
 State = dict[str, Tensor]
-# Averaged weights first, under timm's and DeiT's names. mmengine keeps them in `state_dict`
-# itself; its `ema_state_dict` holds the raw ones.
+# EMA weights come first, under timm's and DeiT's names. mmengine keeps its EMA weights in
+# `state_dict`, and the raw ones in `ema_state_dict`.
 _STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # Added by DDP and by torch.compile.
-_SCALE = ".int8_scale"
+_SCALE_SUFFIX = ".int8_scale"
 # Filters smaller than this, such as depthwise ones, take little room and suffer most from rounding.
 _MIN_FAN_IN = 64
 
 
 def model_state(checkpoint: Mapping[str, object], name: str) -> State:
-    """Return the weights to predict with: the averaged ones, where the file has both kinds."""
+    """Return the weights to predict with: the EMA weights, if the file has them."""
     for candidate in (*(checkpoint.get(key) for key in _STATE_KEYS), checkpoint):
         if not isinstance(candidate, Mapping):
             continue
         state = {str(key): value for key, value in candidate.items() if isinstance(value, Tensor)}
         if state:
-            state = {_unwrapped(key): value for key, value in dequantise(state).items()}
-            return _in_our_layout(state)
+            state = {
+                _strip_wrapper_prefixes(key): value for key, value in dequantise(state).items()
+            }
+            return _convert_official_iformer(state)
     raise CheckpointError(
         f"{name} holds no weights. Its keys are {format_list(map(str, checkpoint))}; "
-        "expected tensors "
-        "at the top or under 'state_dict' or 'model'."
+        "expected tensors at the top or under 'state_dict' or 'model'."
     )
 
 
-def _in_our_layout(state: State) -> State:
-    """iFormer's authors keep their classifier's parts side by side, with no prefixes."""
+def _convert_official_iformer(state: State) -> State:
+    """Add backbone, neck and head prefixes to the keys of the iFormer authors' checkpoints."""
     if not {"patch_embed.proj1.weight", "pos_embed1", "norm.weight", "head.weight"} <= set(state):
         return state
-    places = {"norm": "neck.norm", "head": "head.fc"}
+    new_names = {"norm": "neck.norm", "head": "head.fc"}
     renamed = {}
     for key, tensor in state.items():
         part, dot, rest = key.partition(".")
-        renamed[places.get(part, f"backbone.{part}") + dot + rest] = tensor
+        renamed[new_names.get(part, f"backbone.{part}") + dot + rest] = tensor
     return renamed
 
 
-def _unwrapped(key: str) -> str:
+def _strip_wrapper_prefixes(key: str) -> str:
     while key.startswith(_WRAPPER_PREFIXES):
         key = key.partition(".")[2]
     return key
 
 
 def under(state: State, prefix: str) -> State:
-    """The tensors whose keys start with ``prefix``, without it."""
+    """Return the tensors whose keys start with ``prefix``, with the prefix removed."""
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
@@ -67,7 +68,7 @@ def with_keys_revised(state: State, replacements: Iterable[tuple[str, str]]) -> 
 
 
 def matching_tensors(state: State, module: nn.Module, name: str) -> State:
-    """The tensors that have a place of their shape in ``module``, ready for ``load_state_dict``."""
+    """Return the tensors whose keys and shapes match ``module``'s, for ``load_state_dict``."""
     wanted = module.state_dict()
     fitting = OrderedDict(
         (key, tensor)
@@ -75,7 +76,7 @@ def matching_tensors(state: State, module: nn.Module, name: str) -> State:
         if key in wanted and tensor.shape == wanted[key].shape
     )
     check_finite(fitting, name)
-    # The keys are today's, so no module may rename them as it would an old version's.
+    # Without version metadata, some modules would rename the keys as if they were an old release's.
     fitting._metadata = getattr(wanted, "_metadata", None)  # type: ignore[attr-defined]
     return fitting
 
@@ -100,12 +101,13 @@ def check_fit(
     given: Mapping[str, Tensor], wanted: Mapping[str, Tensor], heading: str, remedy: str
 ) -> None:
     """Raise CheckpointError, listing the differences, unless the keys and shapes agree."""
-    if lines := misfits(given, wanted):
+    lines = misfits(given, wanted)
+    if lines:
         raise CheckpointError("\n".join([heading, *(f"  {line}" for line in lines), remedy]))
 
 
 def non_finite(state: Mapping[str, Tensor]) -> list[str]:
-    """The keys of the tensors that hold a NaN or an infinity."""
+    """Return the keys of the tensors that hold a NaN or an infinity."""
     return [
         key
         for key, tensor in state.items()
@@ -114,7 +116,8 @@ def non_finite(state: Mapping[str, Tensor]) -> list[str]:
 
 
 def check_finite(state: Mapping[str, Tensor], name: str) -> None:
-    if keys := non_finite(state):
+    keys = non_finite(state)
+    if keys:
         raise CheckpointError(
             f"{name} has NaN or infinite values in {format_list(keys)}: the run that wrote it had "
             "diverged. Use an earlier checkpoint."
@@ -128,14 +131,15 @@ def quantise(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if weight.is_floating_point() and weight.ndim > 1 and weight[0].numel() >= _MIN_FAN_IN:
             largest = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True)
             scale = (largest / 127).clamp_min(torch.finfo(weight.dtype).tiny)
-            stored[key], stored[key + _SCALE] = (weight / scale).round().to(torch.int8), scale
+            stored[key] = (weight / scale).round().to(torch.int8)
+            stored[key + _SCALE_SUFFIX] = scale
     return stored
 
 
 def dequantise(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Undo ``quantise``. Any other state dict comes back as it is."""
+    """Undo ``quantise``. Any other state dict is returned unchanged."""
     return {
-        key: tensor * stored[key + _SCALE] if key + _SCALE in stored else tensor
+        key: tensor * stored[key + _SCALE_SUFFIX] if key + _SCALE_SUFFIX in stored else tensor
         for key, tensor in stored.items()
-        if not key.endswith(_SCALE)
+        if not key.endswith(_SCALE_SUFFIX)
     }

@@ -1,4 +1,4 @@
-"""Carries what an earlier model has learnt over to other classes, or to another backbone."""
+"""Transfers a source checkpoint's weights to a model with other classes or another backbone."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,55 +18,66 @@ def adapted(
     class_layers: Mapping[str, int],
     heads_only: bool,
 ) -> tuple[Checkpoint, list[str]]:
-    """The checkpoint's weights as ``model`` can use them, and what was taken, in words.
+    """Return the checkpoint adapted to ``model``, and log lines that say what was transferred.
 
     Args:
-        checkpoint: The earlier model.
-        model: Its own values fill the rows of the new classes.
-        classes: The model's, in label order.
-        class_layers: For each layer with outputs for each class, its rows for one. Classes that
-            have the same name keep theirs; so does the background, whose rows come last.
-        heads_only: Take only the layers after the backbone that fit.
+        checkpoint: The source checkpoint.
+        model: The target model. Its current values initialise the rows of new classes.
+        classes: The target's class names, in label order.
+        class_layers: Layers with per-class outputs, and their rows per class. A class with the same
+            name keeps its weights. So does the background, whose rows come last.
+        heads_only: Whether to take only the neck and head layers that fit.
     """
-    state, account = checkpoint.state, []
+    state = checkpoint.state
+    messages = []
     if class_layers:
-        state, kept = with_classes_matched(checkpoint, model, classes, class_layers)
-        account.append(describe_match(kept, classes))
+        state, kept = _match_classes(checkpoint, model, classes, class_layers)
+        messages.append(_describe_match(kept, classes))
     if heads_only:
-        state = borrowed_heads(checkpoint.with_state(state), model)
-        account.append(f"Taken from {checkpoint.name}: {', '.join(layers_of(state))}.")
-    return checkpoint.with_state(state), account
+        state = _matching_heads(checkpoint.with_state(state), model)
+        messages.append(f"Taken from {checkpoint.name}: {', '.join(layers_of(state))}.")
+    return checkpoint.with_state(state), messages
 
 
-def with_classes_matched(
+def _match_classes(
     checkpoint: Checkpoint, model: nn.Module, classes: Sequence[str], layers: Mapping[str, int]
 ) -> tuple[State, list[str]]:
-    """The weights with their output layers rebuilt for ``classes``, and the classes kept."""
+    """Return the weights with output layers rebuilt for ``classes``, and the classes kept."""
     state, wanted = dict(checkpoint.state), model.state_dict()
-    before = list(map(normalize_name, checkpoint.classes or []))
-    kept = {name: before.index(key) for name in classes if (key := normalize_name(name)) in before}
+    source_classes = list(map(normalize_name, checkpoint.classes or []))
+    source_labels = {
+        name: source_classes.index(normalize_name(name))
+        for name in classes
+        if normalize_name(name) in source_classes
+    }
     for layer, rows in layers.items():
-        if (new := wanted.get(f"{layer}.weight")) is None or len(new) < rows * len(classes):
+        weight = wanted.get(f"{layer}.weight")
+        if weight is None or len(weight) < rows * len(classes):
             raise ConfigError(
                 f"class_layers names {layer}, and the model has no such layer of {rows} rows for "
                 f"each of the {len(classes)} classes. Correct it, or remove class_layers."
             )
-        background = len(new) - rows * len(classes)
-        old = {key: state.pop(key, None) for key in (f"{layer}.weight", f"{layer}.bias")}
-        fitting_shape = (rows * len(before) + background, *new.shape[1:])
-        if not before or getattr(old[f"{layer}.weight"], "shape", None) != fitting_shape:
+        background_rows = len(weight) - rows * len(classes)
+        source = {key: state.pop(key, None) for key in (f"{layer}.weight", f"{layer}.bias")}
+        source_weight = source[f"{layer}.weight"]
+        expected_shape = (rows * len(source_classes) + background_rows, *weight.shape[1:])
+        if not source_classes or source_weight is None or source_weight.shape != expected_shape:
             continue
-        places = [(classes.index(name) * rows, label * rows, rows) for name, label in kept.items()]
-        places.append((rows * len(classes), rows * len(before), background))
-        for key, tensor in old.items():
+        copies = [
+            (classes.index(name) * rows, label * rows, rows)
+            for name, label in source_labels.items()
+        ]
+        copies.append((rows * len(classes), rows * len(source_classes), background_rows))
+        for key, tensor in source.items():
             if tensor is not None and key in wanted:
                 state[key] = wanted[key].clone()
-                for here, there, count in places:
-                    state[key][here : here + count] = tensor[there : there + count]
-    return state, list(kept) if any(f"{layer}.weight" in state for layer in layers) else []
+                for to_row, from_row, count in copies:
+                    state[key][to_row : to_row + count] = tensor[from_row : from_row + count]
+    any_transferred = any(f"{layer}.weight" in state for layer in layers)
+    return state, list(source_labels) if any_transferred else []
 
 
-def describe_match(kept: Sequence[str], classes: Sequence[str]) -> str:
+def _describe_match(kept: Sequence[str], classes: Sequence[str]) -> str:
     new = [name for name in classes if name not in kept]
     return (
         f"Classes that keep their outputs: {format_list(map(repr, kept), 10)}. "
@@ -74,20 +85,20 @@ def describe_match(kept: Sequence[str], classes: Sequence[str]) -> str:
     )
 
 
-def borrowed_heads(checkpoint: Checkpoint, model: nn.Module) -> State:
-    """The layers after the backbone that fit whole. A bias is no use without its weights."""
+def _matching_heads(checkpoint: Checkpoint, model: nn.Module) -> State:
+    """Return the neck and head layers whose tensors all fit: a bias is useless on its own."""
     wanted = {key: _layer(key) for key in model.state_dict() if not key.startswith(BACKBONE)}
     state = matching_tensors(
         {k: v for k, v in checkpoint.state.items() if k in wanted}, model, checkpoint.name
     )
-    broken = {
+    incomplete = {
         layer
         for key, layer in wanted.items()
         if key not in state and not key.endswith("num_batches_tracked")
     }
-    # A norm beside a conv that starts new has the statistics of other features.
-    blocks = tuple(layer.removesuffix("conv") for layer in broken if layer.endswith(".conv"))
-    for key in [key for key in state if wanted[key] in broken or key.startswith(blocks)]:
+    # If a conv is newly initialised, the statistics of its norm no longer apply.
+    blocks = tuple(layer.removesuffix("conv") for layer in incomplete if layer.endswith(".conv"))
+    for key in [key for key in state if wanted[key] in incomplete or key.startswith(blocks)]:
         del state[key]
     if not state:
         raise CheckpointError(

@@ -21,8 +21,8 @@ WEIGHT_SUFFIXES = (".pth", ".safetensors")
 
 
 def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = "") -> None:
-    """Write whole or not at all. A .safetensors file takes ``state_dict`` and ``meta`` only."""
-    # Into memory first: torch.save hides a failed write behind an unrelated message.
+    """Write a checkpoint atomically. A .safetensors file keeps ``state_dict`` and ``meta`` only."""
+    # Serialise in memory first, because torch.save reports a failed write with an unrelated error.
     buffer = io.BytesIO()
     if path.suffix.lower() == ".safetensors":
         metadata = {"format": "pt", SAFETENSORS_META_KEY: json.dumps(checkpoint["meta"])}
@@ -43,10 +43,12 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = ""
 def save_backbone(
     backbone: Loadable, path: Path, *, float16: bool = False, int8: bool = False, **meta: object
 ) -> None:
-    """Write a file for ``--pretrained``, with ``meta`` beside the backbone's shape."""
-    state, meta = backbone.state_dict(), {"arch": backbone.arch_record, **meta}
+    """Write a file for ``--pretrained``, which records ``meta`` and the backbone's arch."""
+    state = backbone.state_dict()
+    meta = {"arch": backbone.arch_record, **meta}
     if int8:
-        state, meta = quantise(state), {**meta, "format_version": INT8_FORMAT_VERSION}
+        state = quantise(state)
+        meta["format_version"] = INT8_FORMAT_VERSION
     save_weights(state, path, float16, **meta)
 
 
@@ -57,7 +59,8 @@ def save_weights(state: State, path: Path, float16: bool = False, /, **meta: obj
     }
     if float16:
         state = {key: t.half() if t.is_floating_point() else t for key, t in state.items()}
-        if too_large := non_finite(state):
+        too_large = non_finite(state)
+        if too_large:
             raise CheckpointError(
                 f"float16 cannot hold {format_list(too_large)}. Leave --float16 out, and "
                 "add --resume."

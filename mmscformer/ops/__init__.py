@@ -1,4 +1,4 @@
-"""mmcv's ops, from torchvision and PyTorch, where mmcv has no compiled ones.
+"""Fallbacks for mmcv's compiled ops, built on torchvision and PyTorch.
 
 mmdet and mmseg cannot be imported without ``mmcv._ext``, so an importer supplies that module. This
 package can go when mmcv ships wheels with its ops for current PyTorch.
@@ -21,7 +21,7 @@ class _FallbackImporter(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self) if fullname == _MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
-        # Not before they are needed: they import torchvision.
+        # Imported only now, because they import torchvision.
         from . import common, deformable, misc, nms, roi_align
 
         for ops in (deformable, misc, nms, roi_align):
@@ -36,7 +36,7 @@ def install() -> None:
 
 
 def has_compiled_ops() -> bool:
-    """Whether a compiled mmcv is installed. Does not import it."""
+    """Return whether a compiled mmcv is installed, without importing it."""
     mmcv = find_spec("mmcv")
     folders = mmcv.submodule_search_locations if mmcv else None
     return bool(folders) and PathFinder.find_spec(_MODULE, folders) is not None

@@ -1,4 +1,4 @@
-"""What the fallback ops share."""
+"""Errors, dtype promotion and gradient computation that the fallback ops share."""
 
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -24,7 +24,7 @@ FALLBACK_OPS = (
 
 
 def unsupported(what: str) -> UnsupportedOpError:
-    """The error for an op, or a mode of one, that only compiled mmcv has."""
+    """Return the error for an op, or a mode of one, that only compiled mmcv has."""
     return UnsupportedOpError(
         f"{what} needs compiled mmcv, and this environment has mmcv-lite. The fallback covers "
         f"{', '.join(FALLBACK_OPS)}. Choose a model without it, or use an environment with "
@@ -36,15 +36,15 @@ def missing_op(name: str) -> Callable[..., NoReturn]:
     if name.startswith("__"):
         raise AttributeError(name)
 
-    # mmcv checks at import that every op exists, so the refusal has to wait for the call.
+    # mmcv checks at import that every op exists, so raise only when the op is called.
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise unsupported(f"The mmcv op {name!r}")
 
     return refuse
 
 
-def precise(tensor: Tensor) -> Tensor:
-    """Half precision is computed in float32."""
+def upcast(tensor: Tensor) -> Tensor:
+    """Promote half precision to float32, and leave float64 as it is."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -56,11 +56,11 @@ def write_gradients(
 ) -> None:
     """Run ``function`` again, and write each input's gradient into its target, if it has one."""
     leaves = [
-        precise(tensor.detach()).requires_grad_(target is not None)
+        upcast(tensor.detach()).requires_grad_(target is not None)
         for tensor, target in zip(inputs, targets, strict=True)
     ]
     with torch.enable_grad():
-        function(*leaves).backward(precise(grad_output))
+        function(*leaves).backward(upcast(grad_output))
     for leaf, target in zip(leaves, targets, strict=True):
         if target is not None and leaf.grad is not None:
             target.copy_(leaf.grad)

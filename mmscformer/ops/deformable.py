@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from .common import precise, unsupported, write_gradients
+from .common import unsupported, upcast, write_gradients
 
 __all__ = [
     "deform_conv_backward_input",
@@ -20,15 +20,16 @@ __all__ = [
 ]
 
 Pair = tuple[int, int]
-_PLAIN = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
-_MODULATED = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
+# mmcv's keywords for the stride, padding and dilation, each as height and then width.
+_PLAIN_KEYS = ("dH", "dW", "padH", "padW", "dilationH", "dilationW")
+_MODULATED_KEYS = ("stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w")
 
 
-def _as_kernel_reads(given: Tensor, size: list[int]) -> Tensor:
-    """Each image's first values, as maps of ``size``.
+def _reinterpret_size(given: Tensor, size: list[int]) -> Tensor:
+    """Reshape the first values of each image's offsets or masks to the spatial ``size``.
 
-    mmcv's modulated kernel takes no notice of the maps' own size. DyHead passes larger ones, and
-    its published weights were trained on this reading of them.
+    mmcv's modulated kernel ignores their actual size. DyHead passes larger ones, and its published
+    weights were trained with this behaviour.
     """
     wanted = given.shape[1] * size[0] * size[1]
     if given[0].numel() < wanted:
@@ -53,19 +54,20 @@ def _convolve(
     if mask is not None:
         sides = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
         size = [
-            (side + 2 * pad - gap * (taps - 1) - 1) // step + 1
-            for side, taps, step, pad, gap in sides
+            (side + 2 * pad - gap * (kernel - 1) - 1) // step + 1
+            for side, kernel, step, pad, gap in sides
         ]
-        offset, mask = (_as_kernel_reads(precise(each), size) for each in (offset, mask))
-    bias = precise(bias) if bias is not None and bias.numel() else None
+        offset = _reinterpret_size(upcast(offset), size)
+        mask = _reinterpret_size(upcast(mask), size)
+    bias = upcast(bias) if bias is not None and bias.numel() else None
     with torch.autocast(x.device.type, enabled=False):
         return torchvision.ops.deform_conv2d(
-            precise(x), precise(offset), precise(weight), bias, stride, padding, dilation, mask
+            upcast(x), upcast(offset), upcast(weight), bias, stride, padding, dilation, mask
         )
 
 
-def _conv(settings: dict[str, int], *names: str) -> Callable[..., Tensor]:
-    """``names`` are those of the stride, padding and dilation, each down and then across."""
+def _bind_settings(settings: dict[str, int], *names: str) -> Callable[..., Tensor]:
+    """Return ``_convolve`` with the stride, padding and dilation stored under ``names``."""
     stride, padding, dilation = ((settings[names[i]], settings[names[i + 1]]) for i in (0, 2, 4))
     return partial(_convolve, stride=stride, padding=padding, dilation=dilation)
 
@@ -73,7 +75,7 @@ def _conv(settings: dict[str, int], *names: str) -> Callable[..., Tensor]:
 def deform_conv_forward(
     x: Tensor, weight: Tensor, offset: Tensor, output: Tensor, *scratch: Tensor, **settings: int
 ) -> None:
-    output.copy_(_conv(settings, *_PLAIN)(x, offset, weight))
+    output.copy_(_bind_settings(settings, *_PLAIN_KEYS)(x, offset, weight))
 
 
 def deform_conv_backward_input(
@@ -87,7 +89,9 @@ def deform_conv_backward_input(
     **settings: int,
 ) -> None:
     targets = grad_x, grad_offset, None
-    write_gradients(_conv(settings, *_PLAIN), (x, offset, weight), grad_output, targets)
+    write_gradients(
+        _bind_settings(settings, *_PLAIN_KEYS), (x, offset, weight), grad_output, targets
+    )
 
 
 def deform_conv_backward_parameters(
@@ -99,7 +103,9 @@ def deform_conv_backward_parameters(
     **settings: int,
 ) -> None:
     inputs = x, offset, torch.zeros_like(grad_weight)  # The output is linear in the weights.
-    write_gradients(_conv(settings, *_PLAIN), inputs, grad_output, (None, None, grad_weight))
+    write_gradients(
+        _bind_settings(settings, *_PLAIN_KEYS), inputs, grad_output, (None, None, grad_weight)
+    )
 
 
 def modulated_deform_conv_forward(
@@ -113,7 +119,7 @@ def modulated_deform_conv_forward(
     columns: Tensor,
     **settings: int,
 ) -> None:
-    output.copy_(_conv(settings, *_MODULATED)(x, offset, weight, mask, bias))
+    output.copy_(_bind_settings(settings, *_MODULATED_KEYS)(x, offset, weight, mask, bias))
 
 
 def modulated_deform_conv_backward(
@@ -134,7 +140,7 @@ def modulated_deform_conv_backward(
 ) -> None:
     inputs = x, offset, weight, mask, bias
     targets = grad_x, grad_offset, grad_weight, grad_mask, grad_bias
-    write_gradients(_conv(settings, *_MODULATED), inputs, grad_output, targets)
+    write_gradients(_bind_settings(settings, *_MODULATED_KEYS), inputs, grad_output, targets)
 
 
 def _deformable_attention(
@@ -159,7 +165,7 @@ def ms_deform_attn_forward(
     im2col_step: int,
 ) -> Tensor:
     return _deformable_attention(
-        precise(value), level_shapes, level_starts, precise(locations), precise(weights)
+        upcast(value), level_shapes, level_starts, upcast(locations), upcast(weights)
     ).to(value.dtype)
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import precise, write_gradients
+from .common import upcast, write_gradients
 
 __all__ = [
     "carafe_backward",
@@ -17,17 +17,17 @@ __all__ = [
     "sigmoid_focal_loss_forward",
 ]
 
-_DISTRIBUTE = 1
+_DISTRIBUTE = 1  # mmcv's code for psa_type='distribute'.
 
 
 def _focal_loss(
     logits: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float
 ) -> Tensor:
-    """The loss for each sample and class. A target equal to the class count is background."""
+    """Return the loss per sample and class. A target equal to the class count is background."""
     num_classes = logits.shape[1]
     positive = target[:, None] == torch.arange(num_classes, device=logits.device)
     signed = torch.where(positive, logits, -logits)
-    # In logs, as the gradient of 0 ** gamma is not finite for gamma < 1.
+    # Work in log space, because the gradient of 0 ** gamma is not finite for gamma < 1.
     loss = -F.logsigmoid(signed) * torch.exp(gamma * F.logsigmoid(-signed))
     loss = torch.where(positive, alpha * loss, (1 - alpha) * loss)
     if weight.numel() == 0:
@@ -43,14 +43,14 @@ def _focal_loss(
 def sigmoid_focal_loss_forward(
     logits: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    output.copy_(_focal_loss(precise(logits), target, weight, gamma, alpha))
+    output.copy_(_focal_loss(upcast(logits), target, weight, gamma, alpha))
 
 
 def sigmoid_focal_loss_backward(
     logits: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
 ) -> None:
     with torch.enable_grad():
-        logits = precise(logits.detach()).requires_grad_()
+        logits = upcast(logits.detach()).requires_grad_()
         total = _focal_loss(logits, target, weight, gamma, alpha).sum()
     grad_input.copy_(torch.autograd.grad(total, logits)[0])
 
@@ -58,14 +58,15 @@ def sigmoid_focal_loss_backward(
 def _reassemble(
     features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> Tensor:
-    """Each enlarged pixel is its own weighted sum of the window around its source pixel."""
+    """Upsample by CARAFE: each output pixel is a weighted sum of a window around its source."""
     batch, channels, height, width = features.shape
     padded = F.pad(features, [kernel_size // 2] * 4).unflatten(1, (group_size, -1))
     cells = (height, scale_factor, width, scale_factor)
-    taps = masks.reshape(batch, group_size, kernel_size**2, 1, *cells).unbind(2)
+    kernel_weights = masks.reshape(batch, group_size, kernel_size**2, 1, *cells).unbind(2)
     total = features.new_zeros(())
-    for tap, weights in enumerate(taps):  # One at a time: all the windows would be 25 maps.
-        row, column = divmod(tap, kernel_size)
+    # Accumulate one kernel position at a time. Unfolding 5x5 windows takes 25 times the memory.
+    for index, weights in enumerate(kernel_weights):
+        row, column = divmod(index, kernel_size)
         shifted = padded[..., row : row + height, None, column : column + width, None]
         total = torch.addcmul(total, shifted, weights)
     return total.reshape(batch, channels, height * scale_factor, width * scale_factor)
@@ -81,24 +82,28 @@ def carafe_forward(
     **settings: int,
 ) -> None:
     saved_features.copy_(features)
-    output.copy_(_reassemble(precise(features), precise(masks), **settings))
+    output.copy_(_reassemble(upcast(features), upcast(masks), **settings))
 
 
 def carafe_backward(
     grad_output: Tensor, features: Tensor, masks: Tensor, *buffers: Tensor, **settings: int
 ) -> None:
-    """The last two buffers take the gradients."""
+    """Write the gradients of the features and the masks into the last two buffers."""
     write_gradients(
         lambda a, b: _reassemble(a, b, **settings), (features, masks), grad_output, buffers[-2:]
     )
 
 
 def _mask_channels(device: torch.device, sizes: dict[str, int]) -> tuple[Tensor, Tensor]:
-    """By (other pixel, own pixel): the channel that holds their offset, and whether one does."""
+    """Return the mask channel of each pixel pair's offset, and whether the mask covers it.
+
+    Both results are indexed by (other pixel, own pixel).
+    """
     offsets, fits = [], []
     for axis in "hw":
-        places = torch.arange(sizes[f"{axis}_feature"], device=device)
-        offsets.append(offset := places[:, None] - places + sizes[f"half_{axis}_mask"])
+        positions = torch.arange(sizes[f"{axis}_feature"], device=device)
+        offset = positions[:, None] - positions + sizes[f"half_{axis}_mask"]
+        offsets.append(offset)
         fits.append((offset >= 0) & (offset < sizes[f"{axis}_mask"]))
     pixels = sizes["h_feature"] * sizes["w_feature"]
     channels = offsets[0][:, None, :, None] * sizes["w_mask"] + offsets[1][:, None]
@@ -130,8 +135,9 @@ def masked_im2col_forward(
     pad_w: int,
 ) -> None:
     padded = F.pad(features[0], (pad_w, kernel_w, pad_h, kernel_h))
-    down, across = (torch.arange(side, device=rows.device) for side in (kernel_h, kernel_w))
-    patches.copy_(padded[:, rows + down[:, None, None], columns + across[:, None]].flatten(0, 2))
+    dy = torch.arange(kernel_h, device=rows.device)
+    dx = torch.arange(kernel_w, device=rows.device)
+    patches.copy_(padded[:, rows + dy[:, None, None], columns + dx[:, None]].flatten(0, 2))
 
 
 def masked_col2im_forward(

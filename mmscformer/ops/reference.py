@@ -1,4 +1,4 @@
-"""Calls to mmcv's ops, on inputs that are the same everywhere.
+"""Test cases for mmcv's ops, with fixed inputs, and a check against compiled mmcv's results.
 
 Run this module where mmcv is compiled to record mmcv_ops.npz again.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-VECTORS = Path(__file__).with_name("mmcv_ops.npz")
+RECORDED_RESULTS = Path(__file__).with_name("mmcv_ops.npz")
 Results = Sequence[Any]  # Tensors: the outputs, then any gradients.
 
 
@@ -23,10 +23,10 @@ def uniform(seed: int, *shape: int) -> Tensor:
 
 def boxes_and_scores(count: int) -> Results:
     corners = uniform(0, count, 2) * 60
-    scores = np.random.RandomState(2).permutation(count) / count  # mmcv's order of ties is open.
-    return torch.cat([corners, corners + uniform(1, count, 2) * 20], 1), torch.tensor(
-        scores
-    ).float()
+    # The scores have no ties, because mmcv does not define their order.
+    scores = np.random.RandomState(2).permutation(count) / count
+    boxes = torch.cat([corners, corners + uniform(1, count, 2) * 20], 1)
+    return boxes, torch.tensor(scores).float()
 
 
 def nms(device: str, count: int = 400, **options: Any) -> Results:
@@ -101,7 +101,7 @@ def deformable_attention(device: str, reference: bool = False) -> Results:
         uniform(8, 2, 3, 2, 2, 2, 2) * 1.4 - 0.2,
         uniform(9, 2, 3, 2, 2, 2),
     )
-    value, locations, weights = (each.to(device).requires_grad_() for each in inputs)
+    value, locations, weights = (tensor.to(device).requires_grad_() for tensor in inputs)
     if reference:
         output = ops.multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
     else:
@@ -136,10 +136,10 @@ def nms_match(device: str) -> Results:
 
 
 def with_gradients(device: str, function: Callable[..., Tensor], *inputs: Tensor) -> Results:
-    leaves: list[Any] = [each.to(device).requires_grad_() for each in inputs]
+    leaves: list[Any] = [tensor.to(device).requires_grad_() for tensor in inputs]
     output = function(*leaves)
     output.backward(uniform(11, *output.shape).to(device))
-    return output, *(each.grad for each in leaves)
+    return output, *(leaf.grad for leaf in leaves)
 
 
 # Stride, padding, dilation, groups and offset groups; then the output's size, from a 7x6 input.
@@ -156,7 +156,8 @@ def deformable_conv(
     from mmcv import ops
 
     settings, size = CONV_SHAPES[shape]
-    size, (*_, groups, offset_groups) = offset_size or size, settings
+    size = offset_size or size
+    *_, groups, offset_groups = settings
     x, weight = uniform(12, 2, 4, 7, 6), uniform(13, 2, 4 // groups, 3, 3) - 0.5
     offset = uniform(14, 2, 18 * offset_groups, *size) * 5 - 2.5
     if not modulated:
@@ -164,7 +165,9 @@ def deformable_conv(
             device, lambda *t: ops.deform_conv2d(*t, *settings), x, offset, weight
         )
     inputs = [x, offset, uniform(15, 2, 9 * offset_groups, *size), weight]
-    inputs, rest = ([*inputs, uniform(16, 2)], settings) if bias else (inputs, (None, *settings))
+    if bias:
+        inputs.append(uniform(16, 2))
+    rest = settings if bias else (None, *settings)
     return with_gradients(device, lambda *t: ops.modulated_deform_conv2d(*t, *rest), *inputs)
 
 
@@ -213,7 +216,7 @@ CUDA_ONLY_CASES: dict[str, Callable[..., Results]] = {
 
 
 def check_against_record(name: str, results: Results, tolerance: float = 1e-5) -> None:
-    with np.load(VECTORS) as recorded:
+    with np.load(RECORDED_RESULTS) as recorded:
         for i, result in enumerate(results):
             expected = torch.tensor(recorded[f"{name}.{i}"])
             torch.testing.assert_close(
@@ -228,7 +231,7 @@ if __name__ == "__main__":
     results = {name: case("cpu") for name, case in COMPILED_CASES.items()}
     results |= {name: case("cpu", reference=True) for name, case in CUDA_ONLY_CASES.items()}
     np.savez_compressed(
-        VECTORS,
+        RECORDED_RESULTS,
         recorded_with=f"mmcv {mmcv.__version__}, torch {torch.__version__}",
         **{f"{k}.{i}": t.detach().numpy() for k, v in results.items() for i, t in enumerate(v)},
     )

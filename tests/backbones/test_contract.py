@@ -38,7 +38,8 @@ def check_shapes(model, height, width):
         (1, channels, math.ceil(height / stride), math.ceil(width / stride))
         for channels, stride in zip(model.out_channels, model.out_strides, strict=True)
     ]
-    assert all(output.isfinite().all() and output.is_contiguous() for output in outputs)
+    assert all(output.isfinite().all() for output in outputs)
+    assert all(output.is_contiguous() for output in outputs)
 
 
 @every_variant
@@ -87,22 +88,24 @@ def test_any_out_indices_build_only_what_is_used(family, seed):
 @both_families
 @pytest.mark.parametrize("read", range(4))
 @pytest.mark.parametrize("options", [{}, dict(out_norm=False), dict(frozen_stages=2)])
-def test_unread_maps_leave_no_parameter_without_a_gradient(family, read, options):
-    model, x = randomise(family(TINY[family], norm_eval=True, **options)), torch.randn(2, 3, 40, 40)
-    learning = {key: each for key, each in model.named_parameters() if each.requires_grad}
+def test_unused_outputs_leave_no_parameter_without_a_gradient(family, read, options):
+    model = randomise(family(TINY[family], norm_eval=True, **options))
+    x = torch.randn(2, 3, 40, 40)
+    trainable = {key: param for key, param in model.named_parameters() if param.requires_grad}
     model(x)[read].pow(2).sum().backward()
-    assert [key for key, each in learning.items() if each.grad is None] == []
+    assert [key for key, param in trainable.items() if param.grad is None] == []
 
     alone = family(TINY[family], out_indices=read, norm_eval=True, **options)
     alone.load_state_dict(model.state_dict(), strict=False)
-    if (loss := alone(x)[0].pow(2).sum()).requires_grad:
+    loss = alone(x)[0].pow(2).sum()
+    if loss.requires_grad:
         loss.backward()
-    expected = {key: each.grad for key, each in alone.named_parameters()}
-    for key, each in learning.items():
-        torch.testing.assert_close(each.grad, expected.get(key, torch.zeros_like(each)))
+    expected = {key: param.grad for key, param in alone.named_parameters()}
+    for key, param in trainable.items():
+        torch.testing.assert_close(param.grad, expected.get(key, torch.zeros_like(param)))
 
 
-def test_an_overflow_in_an_unread_map_stays_there():
+def test_an_overflow_in_an_unused_output_stays_there():
     model = SCFormer(TINY_ARCH)
     model.out_norms["3"].bias.data.fill_(float("inf"))
     assert model(torch.randn(2, 3, 40, 40))[0].isfinite().all()
@@ -143,7 +146,8 @@ def test_norm_eval_survives_train_and_reverted_syncbn(family, arch):
     assert any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
     model = revert_sync_batchnorm(model).train()
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-    assert model.training and norms
+    assert model.training
+    assert norms
     assert not any(norm.training or norm.weight.requires_grad for norm in norms)
 
 
@@ -186,13 +190,15 @@ def test_finite_under_autocast_at_detection_size(dtype):
     with torch.autocast("cpu", dtype):
         outputs = model(torch.randn(1, 3, 800, 1333) * 3)
     sum(output.float().square().mean() for output in outputs).backward()
-    assert all(output.dtype == dtype and output.isfinite().all() for output in outputs)
+    assert all(output.dtype == dtype for output in outputs)
+    assert all(output.isfinite().all() for output in outputs)
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_attention_sums_in_float32_under_autocast():
     mixer = SpatialCoordinationAttention(8, 2, [(1, 1)], nn.BatchNorm2d)
-    nn.init.constant_(mixer.qk.bias, 3000)  # Over 4,096 tokens, a length of 192,000: past float16.
+    # Over 4,096 tokens, this gives a norm of 192,000, which overflows float16.
+    nn.init.constant_(mixer.qk.bias, 3000)
     nn.init.constant_(mixer.qk.bias[::3], -3000)
     x = torch.randn(1, 8, 64, 64)
     with torch.autocast("cpu", torch.float16 if torch.__version__ >= "2.2" else torch.bfloat16):

@@ -17,7 +17,7 @@ both_strides = pytest.mark.parametrize("stride", [8, 16])
 
 @both_strides
 @pytest.mark.parametrize("size", [(224, 256), (97, 131), (5, 40)])
-def test_a_dilated_map_holds_the_plain_one_at_every_second_or_fourth_pixel(stride, size):
+def test_a_dilated_feature_map_holds_the_plain_one_at_every_second_or_fourth_pixel(stride, size):
     plain, dilated = randomise(SCFormer(ARCH)).eval(), SCFormer(ARCH, output_stride=stride).eval()
     dilated.load_state_dict(plain.state_dict())
     assert dilated.out_strides == {8: (4, 8, 8, 8), 16: (4, 8, 16, 16)}[stride]

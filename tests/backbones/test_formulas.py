@@ -26,7 +26,7 @@ def gelu(x):
 
 
 class Reference:
-    """On one (C, H, W) image, in eval mode."""
+    """Computes the network on one (C, H, W) image, in eval mode."""
 
     def __init__(self, state):
         self.state = {key: tensor.numpy() for key, tensor in state.items()}
@@ -53,7 +53,9 @@ class Reference:
         return np.concatenate([self.conv(f"{name}.{conv}", part) for conv, part in convs])
 
     def sca(self, name, x, stage):
-        state, (channels, height, width), tokens = self.state, x.shape, []
+        state = self.state
+        channels, height, width = x.shape
+        tokens = []
         for index, (tall, wide) in enumerate(POOLS[stage]):
             tall, wide = min(tall, height), min(wide, width)
             rows, columns = height // tall, width // wide

@@ -33,7 +33,7 @@ def test_parameters_and_macs(arch, parameters, published_gmacs):
 
 
 def mixer_by_loops(weights, x, low_width, stride):
-    """One image, (C, H, W), a cell at a time."""
+    """Compute the mixer on one (C, H, W) image, one pixel at a time."""
     _, height, width = x.shape
     cells = list(itertools.product(range(height), range(width)))
     half = (len(x) - low_width) // 2
@@ -47,7 +47,7 @@ def mixer_by_loops(weights, x, low_width, stride):
                 yield (dy + 1) * 3 + dx + 1, values[row + dy, column + dx]
 
     def depthwise(name, values, cell):
-        return sum(matrix(name)[:, tap] * value for tap, value in neighbours(values, *cell))
+        return sum(matrix(name)[:, index] * value for index, value in neighbours(values, *cell))
 
     pixel = {cell: x[:, cell[0], cell[1]] for cell in cells}
     widened = {cell: matrix("high_mixer.conv1") @ pixel[cell][:half] for cell in cells}
@@ -81,7 +81,7 @@ def mixer_by_loops(weights, x, low_width, stride):
 def test_the_mixer_against_loops(stride, size):
     mixer = randomise(InceptionMixer(72, 2, stride, 3)).double()
     x = 2 * torch.randn(2, 72, *size, dtype=torch.double)
-    expected = torch.stack([mixer_by_loops(mixer.state_dict(), each, 64, stride) for each in x])
+    expected = torch.stack([mixer_by_loops(mixer.state_dict(), image, 64, stride) for image in x])
     torch.testing.assert_close(mixer(x), expected)
 
 
@@ -106,14 +106,16 @@ def test_the_keys_are_those_of_the_authors_checkpoints():
         "blocks3.4.attn.low_mixer.qkv.weight": (864, 288),
         "blocks4.2.layer_scale_2": (384,),
     }
-    assert expected.items() <= shapes.items() and "blocks2.0.layer_scale_1" not in shapes
+    assert expected.items() <= shapes.items()
+    assert "blocks2.0.layer_scale_1" not in shapes
 
 
 def test_weights_load_from_the_authors_layout_and_wrong_ones_are_named(tmp_path):
     trained = tiny_backbone("IFormer", out_norm=False)
     head = {"norm.weight": torch.ones(48), "head.weight": torch.ones(5, 48)}
     torch.save({**trained.state_dict(), **head}, "authors.pth")
-    load_backbone(model := IFormer(TINY_IFORMER, out_norm=False), "authors.pth")
+    model = IFormer(TINY_IFORMER, out_norm=False)
+    load_backbone(model, "authors.pth")
     assert_same_tensors(model.state_dict(), trained.state_dict())
     load_backbone(IFormer(TINY_IFORMER, in_channels=1, out_indices=1), "authors.pth")
     with pytest.raises(CheckpointError, match="holds no SCFormer"):

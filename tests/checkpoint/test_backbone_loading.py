@@ -42,11 +42,11 @@ def test_the_backbone_is_found(state, log, prefix, container):
 
 
 @pytest.mark.parametrize(
-    ("averaged", "raw"),
+    ("ema", "raw"),
     [("state_dict", "ema_state_dict"), ("state_dict_ema", "state_dict"), ("model_ema", "model")],
 )
-def test_averaged_weights_are_preferred(state, averaged, raw):
-    torch.save({raw: SCFormer(TINY_ARCH).state_dict(), averaged: state}, "w.pth")
+def test_ema_weights_are_preferred(state, ema, raw):
+    torch.save({raw: SCFormer(TINY_ARCH).state_dict(), ema: state}, "w.pth")
     assert_same_tensors(loaded("w.pth").state_dict(), state)
 
 
@@ -80,7 +80,7 @@ def test_another_variant_is_named():
         dict(norm_cfg=dict(type="GN")),
     ],
 )
-def test_a_trunk_that_computes_something_else_is_refused(state, options):
+def test_a_backbone_that_computes_something_else_is_refused(state, options):
     torch.save({"state_dict": state, "meta": {"arch": SCFormer(TINY_ARCH).arch_record}}, "w.pth")
     with pytest.raises(CheckpointError, match=r"does not fit|pool_sizes"):
         loaded("w.pth", **options)

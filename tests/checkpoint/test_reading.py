@@ -21,7 +21,8 @@ from ..helpers import TEST_DATA
 
 
 def torch_bytes(contents, **options):
-    torch.save(contents, buffer := io.BytesIO(), **options)
+    buffer = io.BytesIO()
+    torch.save(contents, buffer, **options)
     return buffer.getvalue()
 
 
@@ -75,7 +76,8 @@ def test_numpy_values_become_plain_ones():
 def test_a_stock_checkpoint_from_numpy_1_and_torch_2_1():
     """Written by mmengine's own Runner from tests.engine.toy's epoch config."""
     path = TEST_DATA / "stock_numpy1.pth"
-    assert b"numpy.core.multiarray" in path.read_bytes() and b"HistoryBuffer" in path.read_bytes()
+    assert b"numpy.core.multiarray" in path.read_bytes()
+    assert b"HistoryBuffer" in path.read_bytes()
     checkpoint = read_checkpoint(path)
     assert checkpoint["meta"]["dataset_meta"]["palette"] == [[0, 0, 0], [9, 9, 9]]
     assert checkpoint["param_schedulers"][1]["milestones"] == {2: 1, 3: 1}
@@ -96,7 +98,8 @@ def test_a_file_cut_anywhere_is_named(write):
 
 def test_a_flipped_bit_is_noticed():
     weight = torch.randn(500)
-    damaged = bytearray(whole := torch_bytes({"weight": weight}))
+    whole = torch_bytes({"weight": weight})
+    damaged = bytearray(whole)
     damaged[whole.index(weight.numpy().tobytes()) + 100] ^= 1
     Path("w.pth").write_bytes(damaged)
     with pytest.raises(CheckpointError, match="checksum"):
@@ -146,7 +149,9 @@ def server(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
-        site.files, site.withheld, site.url = {}, 0, f"http://127.0.0.1:{site.server_port}"
+        site.files = {}
+        site.withheld = 0  # Bytes that Content-Length promises and the server never sends.
+        site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         yield site
         site.shutdown()

@@ -26,12 +26,14 @@ def _offline(monkeypatch):
 
 
 def test_an_init_cfg_and_timm_load_them_and_nothing_else_does(dummy_starter):
-    (backbone := mmscformer.SCFormer("xxs", init_cfg=STARTER)).init_weights()
+    backbone = mmscformer.SCFormer("xxs", init_cfg=STARTER)
+    backbone.init_weights()
     assert_same_tensors(backbone.state_dict(), dummy_starter)
     features = timm.create_model("scformer_xxs", pretrained=True, features_only=True)
     loaded = features.model.backbone.state_dict()
     assert_same_tensors(loaded, {key: dummy_starter[key] for key in loaded})
-    (plain := mmscformer.SCFormer("xxs")).init_weights()
+    plain = mmscformer.SCFormer("xxs")
+    plain.init_weights()
     assert not plain.has_loaded_weights
 
 
@@ -57,13 +59,16 @@ def test_a_variant_without_them_is_told_how_to_make_some(dummy_starter, family, 
 
 
 def test_a_users_own_file_of_that_name_comes_first():
-    torch.save((own := mmscformer.SCFormer(TINY_ARCH)).state_dict(), "starter")
-    (backbone := mmscformer.SCFormer(TINY_ARCH, init_cfg=STARTER)).init_weights()
+    own = mmscformer.SCFormer(TINY_ARCH)
+    torch.save(own.state_dict(), "starter")
+    backbone = mmscformer.SCFormer(TINY_ARCH, init_cfg=STARTER)
+    backbone.init_weights()
     assert_same_tensors(backbone.state_dict(), own.state_dict())
 
 
 def test_weights_beyond_float16_are_not_stored_in_it():
-    (backbone := mmscformer.SCFormer(TINY_ARCH)).out_norms["3"].running_var.fill_(1e5)
+    backbone = mmscformer.SCFormer(TINY_ARCH)
+    backbone.out_norms["3"].running_var.fill_(1e5)
     with pytest.raises(CheckpointError, match=r"cannot hold out_norms\.3\.running_var"):
         save_backbone(backbone, Path("w.pth"), float16=True)
 
@@ -80,19 +85,19 @@ def test_the_shipped_files_are_small_and_in_half_precision():
 
 @pytest.mark.parametrize("name", ["scformer_xxs", "scformer_s"])
 def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
-    """By the nearest class mean, from 20 images a class. Chance is 10%."""
+    """Classify by the nearest class mean of 20 images per class. Chance is 10%."""
     by_class = {}
     with tarfile.open(shared_data / "cifar10.tar.gz") as archive:
         for member in archive:
-            if (
-                member.isfile()
-                and len(same := by_class.setdefault(Path(member.name).parent.name, [])) < 40
-            ):
-                same.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
+            if not member.isfile():
+                continue
+            images = by_class.setdefault(Path(member.name).parent.name, [])
+            if len(images) < 40:
+                images.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
     pixels = torch.from_numpy(np.array(list(by_class.values()))).flatten(0, 1).movedim(3, 1) / 255
     model = timm.create_model(name, pretrained=True, num_classes=0).eval()
     with torch.no_grad():
         features = Normalised.from_timm(model)(pixels)
     features = ((features - features.mean(0)) / features.std(0)).view(10, 40, -1)
-    guesses = (features[:, 20:] @ features[:, :20].mean(1).T).argmax(2)
-    assert (guesses == torch.arange(10)[:, None]).float().mean() > 0.4
+    predictions = (features[:, 20:] @ features[:, :20].mean(1).T).argmax(2)
+    assert (predictions == torch.arange(10)[:, None]).float().mean() > 0.4

@@ -12,7 +12,7 @@ SCRIPT = """
 import contextlib, sys
 sys.modules.update(dict.fromkeys(["mmcv", "mmdet", "mmseg", "mmpretrain", "cv2", "torchvision"]))
 import mmscformer.cli, torch
-print(len(mmscformer.SCFormer("xxs").eval()(torch.zeros(1, 3, 8, 8))), "maps")
+print(len(mmscformer.SCFormer("xxs").eval()(torch.zeros(1, 3, 8, 8))), "feature maps")
 with contextlib.suppress(SystemExit):
     mmscformer.cli.main(["train", "--help"])
 
@@ -37,7 +37,8 @@ def test_what_needs_no_toolbox(tmp_path):
     (tmp_path / "mmcv/__init__.py").touch()
     (tmp_path / "mmcv/_ext.py").write_text("nms = 'its own'")
     output = run(sys.executable, "-c", SCRIPT)
-    assert "4 maps" in output and "--data-root" in output  # The backbone, and --help.
+    assert "4 feature maps" in output  # The backbone.
+    assert "--data-root" in output  # The help text.
     assert "[1, 10]" in output  # The timm adapter.
     assert "its own False compiled mmcv" in output  # An mmcv with its own ops is left alone.
     assert "MMSCFormerRunner" in output  # The engine needs no OpenCV.

@@ -7,23 +7,22 @@ import torch.nn.functional as F
 from mmcv import ops
 
 from mmscformer.errors import UnsupportedOpError
-from mmscformer.ops import has_compiled_ops
-from mmscformer.ops import reference as op_cases
+from mmscformer.ops import has_compiled_ops, reference
 
 pytestmark = pytest.mark.skipif(has_compiled_ops(), reason="compiled mmcv is in use")
-CASES = op_cases.COMPILED_CASES | op_cases.CUDA_ONLY_CASES
+CASES = reference.COMPILED_CASES | reference.CUDA_ONLY_CASES
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_matches_what_mmcv_recorded(name, device):
-    op_cases.check_against_record(name, CASES[name](device))
+    reference.check_against_record(name, CASES[name](device))
 
 
 def test_roi_align_reads_channels_last():
-    results = op_cases.roi_align("cpu", 0, True, layout=torch.channels_last)
-    op_cases.check_against_record("roi_align_0_True", results)
+    results = reference.roi_align("cpu", 0, True, layout=torch.channels_last)
+    reference.check_against_record("roi_align_0_True", results)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -31,7 +30,9 @@ def test_half_precision(dtype):
     features = torch.ones(1, 2, 8, 8, dtype=dtype, requires_grad=True)
     output = ops.roi_align(features, torch.tensor([[0.0, 1, 1, 5, 5]]), 2)
     output.sum().backward()
-    assert output.dtype == dtype and (output == 1).all() and features.grad.sum() == 8
+    assert output.dtype == dtype
+    assert (output == 1).all()
+    assert features.grad.sum() == 8
     boxes = torch.tensor([[0.0, 0, 10, 10], [1, 1, 10, 10]])
     assert ops.nms(boxes, torch.tensor([0.5, 0.9], dtype=dtype), 0.5)[1].tolist() == [1]
 
@@ -55,7 +56,7 @@ def test_focal_loss_is_finite_for_extreme_logits():
 def test_deformable_attention_by_hand():
     from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
 
-    # A 1x2 map holding 10 and 30: its centre reads 20, and its right edge half of 30.
+    # A 1x2 feature map holding 10 and 30: its centre reads 20, and its right edge half of 30.
     value = torch.tensor([10.0, 30.0]).view(1, 2, 1, 1)
     locations = torch.tensor([[0.5, 0.5], [1.0, 0.5]]).view(1, 1, 1, 1, 2, 2)
     weights = torch.tensor([0.75, 0.25]).view(1, 1, 1, 1, 2)
@@ -71,11 +72,12 @@ def test_deformable_attention_by_hand():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_carafe_by_hand(device):
-    # A 1x2 map in two groups, enlarged twice. A 3x3 window's taps 3, 4 and 5 are left, own, right.
+    # A 1x2 feature map in two groups, upsampled 2x.
+    # Positions 3, 4 and 5 of a 3x3 window are its left, centre and right pixels.
     features = torch.tensor([[1.0, 2], [10, 20]], device=device).view(1, 2, 1, 2).requires_grad_()
     masks = torch.zeros(2, 9, 2, 4, device=device)
     masks[0, 4, 0], masks[0, 5, 1] = 1, 3  # Its upper row copies; its lower one reads rightwards.
-    masks[1, 3], masks[1, 4, :, ::2], masks[1, 1] = 0.5, 0.25, 7  # Tap 1 lies above the map.
+    masks[1, 3], masks[1, 4, :, ::2], masks[1, 1] = 0.5, 0.25, 7  # Position 1 is in the padding.
     masks = masks.view(1, 18, 2, 4).requires_grad_()
     output = ops.carafe(features, masks, 3, 2, 2)
     assert output.tolist() == [[[[1, 1, 2, 2], [6, 6, 0, 0]], [[2.5, 0, 10, 5]] * 2]]
@@ -111,12 +113,13 @@ def test_deformable_conv_in_half_precision():
     output.sum().backward()
     expected = F.conv2d(x.float(), conv.weight.float(), padding=1) / 2
     torch.testing.assert_close(output, expected.bfloat16())
-    assert x.grad.dtype == torch.bfloat16 and x.grad.any()
+    assert x.grad.dtype == torch.bfloat16
+    assert x.grad.any()
 
 
 def test_too_few_offsets_are_refused():
     with pytest.raises(ValueError, match="too small"):
-        op_cases.deformable_conv("cpu", "plain", modulated=True, offset_size=(3, 3))
+        reference.deformable_conv("cpu", "plain", modulated=True, offset_size=(3, 3))
 
 
 @pytest.mark.parametrize("roi", [[0.0, 5, 5, 1, 1], [1.0, 1, 1, 5, 5], [-1.0, 1, 1, 5, 5]])

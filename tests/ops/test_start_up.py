@@ -1,4 +1,4 @@
-"""The start-up file, in interpreters that see it but no other of this environment's."""
+"""Tests the start-up file, in interpreters that load none of this environment's .pth files."""
 
 import sys
 import sysconfig
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmscformer import compat as start_up
+from mmscformer import compat
 from mmscformer.cli import main
 
 from ..helpers import REPO, run
@@ -17,10 +17,10 @@ PACKAGES = sysconfig.get_path("purelib")
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    """A site folder that has had `env --enable-ops`, beside an mmcv without ops."""
+    """A site folder with the file that `env --enable-ops` writes, and an mmcv without ops."""
     (tmp_path / "mmcv").mkdir()
     (tmp_path / "mmcv/__init__.py").touch()
-    monkeypatch.setattr(start_up, "hook_file", lambda: tmp_path / "ops.pth")
+    monkeypatch.setattr(compat, "hook_file", lambda: tmp_path / "ops.pth")
     assert main(["env", "--enable-ops"]) == 0
     return tmp_path
 
@@ -34,7 +34,7 @@ def python(site, code, *paths, status=0):
 def test_it_imports_nothing_until_the_ops_are_wanted(site):
     code = "print([name for name in set(sys.modules) - before if 'encodings' not in name])"
     code += "; import mmcv._ext; print(mmcv._ext.nms.__module__)"
-    assert python(site, code, REPO, PACKAGES).split() == ["[]", "mmscformer.ops.misc"]
+    assert python(site, code, REPO, PACKAGES).split() == ["[]", "mmscformer.ops.nms"]
 
 
 def test_a_program_that_never_imports_us_reads_a_bundled_base(site):
@@ -63,6 +63,6 @@ def test_it_can_be_undone(site):
 
 
 def test_an_environment_that_cannot_be_written_is_explained(monkeypatch, capsys):
-    monkeypatch.setattr(start_up, "hook_file", lambda: Path("absent/ops.pth"))
+    monkeypatch.setattr(compat, "hook_file", lambda: Path("absent/ops.pth"))
     assert main(["env", "--enable-ops"]) == 1
     assert "import mmscformer" in capsys.readouterr().err
