@@ -4,6 +4,7 @@ Importing this module patches mmengine. It can go once plugins can join mmengine
 """
 
 import difflib
+from importlib.util import find_spec
 from pathlib import Path
 
 from mmengine.config import Config
@@ -34,9 +35,10 @@ def _lookup(base: str, filename: str) -> tuple[str, str | None]:
     if base.startswith(PREFIX):
         return str(bundled_base(base)), None  # No scope: our classes are in the root registries.
     toolbox = base.partition("::")[0]
-    if toolbox in ("mmdet", "mmseg", "mmpretrain"):  # If it is missing, say how to install it.
+    if toolbox in ("mmdet", "mmseg", "mmpretrain"):
         require("pkg_resources")  # mmengine finds the toolbox through it.
-        require(toolbox)
+        if find_spec(toolbox) is None:  # Reading a config must not import an installed toolbox.
+            require(toolbox)  # Raises the error that says how to install it.
     return _stock_lookup(base, filename)
 
 
