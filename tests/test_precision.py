@@ -23,7 +23,7 @@ IN_FLOAT32 = set(
 )
 
 
-class CudasCasts(TorchFunctionMode):
+class CudaAutocastRules(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")
         if torch.is_autocast_enabled("cpu"):
@@ -37,7 +37,7 @@ class CudasCasts(TorchFunctionMode):
 def _as_on_a_gpu(monkeypatch):
     @contextmanager
     def autocast(dtype=None):
-        with torch.autocast("cpu", torch.float16), CudasCasts():
+        with torch.autocast("cpu", torch.float16), CudaAutocastRules():
             yield
 
     monkeypatch.setattr("mmengine.runner.amp.autocast", autocast)
@@ -58,7 +58,8 @@ def assert_takes_a_step(cfg, options):
         lambda module, _, out: types.add(out.dtype) if type(module) is torch.nn.Conv2d else None
     ):
         runner = mmscformer.train(cfg, amp=True, cfg_options=options)
-    assert types == {torch.float16} and runner.optim_wrapper.optimizer.state
+    assert types == {torch.float16}
+    assert runner.optim_wrapper.optimizer.state
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What ``train`` and ``test`` do before they build a Runner."""
+"""Config preparation, checks and Runner construction that ``train`` and ``test`` share."""
 
 import os
 import shlex
@@ -16,8 +16,8 @@ from ..errors import ConfigError, DataError
 from ..fileio import PathLike
 from ..tasks import task_of
 
-_FROM_MMCV_1 = {
-    "fp16": "For mixed precision, give --amp",
+_MMCV_1_KEY_HINTS = {
+    "fp16": "For mixed precision, pass --amp",
     "optimizer_config": "Use optim_wrapper",
     "lr_config": "Use param_scheduler",
     "runner": "Use train_cfg",
@@ -25,7 +25,7 @@ _FROM_MMCV_1 = {
     "evaluation": "Use train_cfg.val_interval and val_evaluator",
     "checkpoint_config": "Use default_hooks.checkpoint",
     "log_config": "Use default_hooks.logger",
-    "resume_from": "Give --resume FILE",
+    "resume_from": "Pass --resume FILE",
     "data": "Use train_dataloader and val_dataloader",
 }
 
@@ -41,13 +41,13 @@ def job_config(
     cfg = load_config(config, cfg_options, data_root)
     cfg.setdefault("runner_type", MMSCFormerRunner.__name__)
     cfg.work_dir = str(Path(work_dir or default_work_dir(cfg)).expanduser())
-    # Left to itself under torchrun, each process would train alone, into the same files.
+    # Without a launcher, torchrun's processes would each train alone and write to the same files.
     cfg.launcher = launcher or ("pytorch" if "TORCHELASTIC_RUN_ID" in os.environ else "none")
     if device is not None:
         if ":" in device and cfg.launcher != "none":
             raise ConfigError(
-                f"Each process takes a GPU of its own, so --device cannot be {device}. Choose "
-                "them with CUDA_VISIBLE_DEVICES."
+                f"Each process uses its own GPU, so --device cannot be {device}. Choose the "
+                "GPUs with CUDA_VISIBLE_DEVICES."
             )
         cfg.run_device = device
     return cfg
@@ -57,37 +57,38 @@ def build_runner(cfg: Config) -> MMSCFormerRunner:
     runner = RUNNERS.build(cfg)
     for hook in task_of(cfg).hooks():
         runner.register_hook(hook)
-    for key, successor in _FROM_MMCV_1.items():
+    for key, hint in _MMCV_1_KEY_HINTS.items():
         if cfg.get(key) is not None:
-            runner.logger.warning(
-                f"The config's `{key}` is mmcv 1's, and does nothing. {successor}."
-            )
+            runner.logger.warning(f"The config's `{key}` is mmcv 1's, and does nothing. {hint}.")
     return runner
 
 
 def require_parts(cfg: Config, job: str, *parts: str) -> None:
-    if missing := [part for part in ("model", *parts) if cfg.get(part) is None]:
+    missing = [part for part in ("model", *parts) if cfg.get(part) is None]
+    if missing:
         raise ConfigError(f"To {job}, {cfg.filename or 'the config'} needs {', '.join(missing)}.")
 
 
 def check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
-    missing: dict[Path, None] = {}
-    layouts: dict[str, None] = {}
+    """Raise DataError with the missing paths and, for a public dataset, its expected layout."""
+    missing: list[Path] = []
+    layouts: list[str] = []
     published = task_of(cfg).published_layouts
     for split in splits:
         for dataset in leaf_datasets(cfg.get(f"{split}_dataloader")):
             absent = [path for path in data_paths(dataset) if not path.exists()]
-            missing.update(dict.fromkeys(path.absolute() for path in absent))
+            missing += absent
             for name in (dataset.get("type"), Path(dataset.get("ann_file") or "").name):
                 if absent and name in published:
                     root = shlex.quote(dataset.get("data_root", ".").rstrip("/"))
-                    layouts[published[name].format(root=root)] = None
+                    layouts.append(published[name].format(root=root))
         for metric in metric_configs(cfg.get(f"{split}_evaluator")):
-            missing.update({p.absolute(): None for p in data_paths(metric) if not p.exists()})
+            missing += [path for path in data_paths(metric) if not path.exists()]
     if missing:
-        remedy = "If the data is elsewhere, give its folder with --data-root."
-        raise DataError(
-            "\n".join(
-                ["The data is missing:", *(f"  {path}" for path in missing), *layouts, remedy]
-            )
-        )
+        lines = [
+            "The data is missing:",
+            *(f"  {path.absolute()}" for path in missing),
+            *layouts,
+            "If the data is elsewhere, give its folder with --data-root.",
+        ]
+        raise DataError("\n".join(dict.fromkeys(lines)))  # Splits often repeat a path or layout.

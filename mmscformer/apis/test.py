@@ -1,7 +1,9 @@
-"""What the ``test`` command calls."""
+"""The ``test`` command: scores a checkpoint or an ONNX file on a config's test data."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -36,8 +38,10 @@ from ..tasks import PredictionTask, task_of
 from ..text import format_list, normalize_name
 from .common import build_runner, check_data_exists, job_config, require_parts
 
-_NOT_FOR_METRICS = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
-_MAX_SIDE = 1600
+_REFUSED_OUT_SUFFIXES = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
+_MAX_DRAWING_SIDE = 1600
+# Every bundled task's results include one of these, which identifies an earlier --out file.
+_KNOWN_METRICS = {"coco/bbox_mAP", "coco/segm_mAP", "aAcc", "accuracy/top1", "retrieval_seconds"}
 
 
 @expands_home
@@ -67,10 +71,10 @@ def test(
         out: A file for the metrics, as flat JSON.
         show_dir: A folder for an image of each prediction.
         tta: Use test-time augmentation.
-        fuse: Run the backbone in its faster form for inference.
+        fuse: Fuse the backbone's layers for faster inference.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
-        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
+        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but never mps.
         runtime: For ONNX, 'onnxruntime' or 'openvino'.
         amp: Mixed precision, on a GPU or a CPU with bfloat16.
 
@@ -82,9 +86,9 @@ def test(
     check_data_exists(cfg, ("test",))
     if out is not None:
         out = output_file(
-            out, refused=_NOT_FOR_METRICS, rule="--out takes a file for the metrics as JSON"
+            out, refused=_REFUSED_OUT_SUFFIXES, rule="--out takes a file for the metrics as JSON"
         )
-        check_overwrite(out, json_matching(_are_metrics))
+        check_overwrite(out, json_matching(lambda old: _is_test_output(old, Path(cfg.work_dir))))
     if is_onnx(checkpoint):
         if tta or show_dir or cfg.launcher != "none" or device not in (None, "cpu"):
             raise ConfigError(
@@ -92,27 +96,21 @@ def test(
             )
         scores = score_graph(cfg, checkpoint, runtime, amp)
     elif runtime:
-        raise ConfigError(f"A runtime is for an .onnx file. Export {checkpoint} to one first.")
+        raise ConfigError(f"--runtime needs an .onnx file. Export {checkpoint} to one first.")
     else:
         scores = _score_checkpoint(cfg, checkpoint, show_dir, tta, fuse, amp)
     metrics = {
-        # Through text, or a float32 93.47 would become 93.47000122070312.
+        # Convert through str, or a float32 93.47 would become 93.47000122070312.
         name: float(str(value)) if math.isfinite(value) else None
         for name, value in scores.items()
         if isinstance(value, Real)
     }
-
-    def is_score(name: str) -> bool:
-        """Numbers by name may be the user's own too. Metrics have a prefix, but for mmseg's."""
-        return name in metrics or "/" in name or name == "aAcc"
-
     if out is not None and is_main_process():
-        check_overwrite(Path(out), json_matching(lambda old: not old or any(map(is_score, old))))
         write_json(Path(out), metrics)
     return metrics
 
 
-test.__test__ = False  # type: ignore[attr-defined]  # For pytest, where a user imports it.
+test.__test__ = False  # type: ignore[attr-defined]  # Keeps pytest from collecting it as a test.
 
 
 def _score_checkpoint(
@@ -123,23 +121,34 @@ def _score_checkpoint(
     cfg.load_from, cfg.resume = weights.name, False
     if tta:
         task_of(cfg).enable_tta(cfg)
-    # The averaged weights load directly. The hook would swap parameters that fusion replaces.
+    # The EMA weights load without EMAHook, which would swap parameters that fusion replaces.
     cfg.custom_hooks = [hook for hook in cfg.get("custom_hooks") or [] if not is_ema_hook(hook)]
-    hooks = [*([FuseHook()] if fuse else []), *_drawing_hooks(cfg, show_dir)]
+    hooks: list[Hook] = [FuseHook()] if fuse else []
+    hooks += _drawing_hooks(cfg, show_dir)
     runner = build_runner(cfg)
-    if amp:  # Around the step itself: mmengine's loop turns autocast off.
+    if amp:  # Wrap the step itself, because mmengine's loop turns autocast off.
         model = runner.bare_model
         check_mixed_precision(next(model.parameters()).device.type)
         model.test_step = mixed_precision(model)(model.test_step)
-    runner.already_read = weights
+    runner.preloaded = weights
     del weights  # So that its memory is freed once the model has it.
     for hook in hooks:
         runner.register_hook(hook)
     return runner.test()
 
 
-def _are_metrics(contents: dict[str, object]) -> bool:
-    return all(isinstance(value, float | None) for value in contents.values())
+def _is_test_output(contents: dict[str, object], work_dir: Path) -> bool:
+    """Return whether a JSON file's contents are metrics from ``test``, and not a user's numbers."""
+    if not all(isinstance(value, float | None) for value in contents.values()):
+        return False
+    if not contents or contents.keys() & _KNOWN_METRICS:  # format_only gives no metrics.
+        return True
+    # Other metrics' names are unknown until they run, but mmengine logs those of each test.
+    for log in work_dir.glob("[0-9]*/[0-9]*.json"):
+        with suppress(OSError, ValueError):
+            if contents.keys() <= set(json.loads(log.read_bytes())) - {"time", "data_time"}:
+                return True
+    return False
 
 
 def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
@@ -155,24 +164,26 @@ def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
 def score_graph(
     cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
 ) -> dict[str, Any]:
-    graph, task = OnnxBackend(path, runtime, 1, None, amp=amp), task_of(cfg)
+    """Score an ONNX file on the config's test data, and return the metrics."""
+    graph = OnnxBackend(path, runtime, 1, None, amp=amp)
+    task = task_of(cfg)
     if not isinstance(task, PredictionTask) or graph.task != task.name:
-        raise ConfigError(f"{path} is a {graph.task}, and the config is not for one.")
+        raise ConfigError(f"{path} is a {graph.task}, but the config is for another task.")
     task.resolve_classes(cfg, Checkpoint(str(path), {"meta": {"classes": graph.classes}}))
-    reading = next(leaf_datasets(cfg.test_dataloader))
+    dataset_cfg = next(leaf_datasets(cfg.test_dataloader))
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         dataset = build_dataset(cfg.test_dataloader.dataset)
         classes = class_names(dataset) or graph.classes
         if list(map(normalize_name, classes)) != list(map(normalize_name, graph.classes)):
             raise ConfigError(
-                f"{path} has the classes {format_list(graph.classes, 10)}, and the data "
+                f"{path} has the classes {format_list(graph.classes, 10)}, but the data has "
                 f"{format_list(classes, 10)}. Give the config that it was trained with."
             )
         evaluator = Evaluator(metric_configs(cfg.test_evaluator))
         evaluator.dataset_meta = dataset.metainfo
         for index in with_progress(range(len(dataset)), "Scoring"):
             sample = dataset[index]["data_samples"]
-            image = read_as_dataset(reading, sample.img_path)
+            image = read_as_dataset(dataset_cfg, sample.img_path)
             task.record_prediction(sample, graph.predict([image], 0, len(classes))[0])
             evaluator.process([sample], {})
         metrics = evaluator.evaluate(len(dataset))
@@ -188,7 +199,7 @@ class FuseHook(Hook):
 
 
 class DrawPredictionsHook(Hook):
-    """Draws each test image's labels beside its prediction, under the image's own name."""
+    """Draws each test image's ground truth beside its prediction, under the image's own name."""
 
     def __init__(self, out_dir: Path, task: PredictionTask) -> None:
         self.out_dir = out_dir
@@ -196,21 +207,22 @@ class DrawPredictionsHook(Hook):
 
     def before_test(self, runner: Runner) -> None:
         configs = list(leaf_datasets(runner.cfg.test_dataloader))
-        self.reading = configs[0].get("ignore_exif", False), configs[0].get("white", WHITE_16_BIT)
-        folders = [path.absolute() for each in configs for path in data_paths(each)]
-        is_apart = "work_dirs" in self.out_dir.parts  # No export is read from there.
-        if not is_apart and any(map(self.out_dir.absolute().is_relative_to, folders)):
+        self.ignore_exif = configs[0].get("ignore_exif", False)
+        self.white = configs[0].get("white", WHITE_16_BIT)
+        folders = [path.absolute() for config in configs for path in data_paths(config)]
+        in_work_dirs = "work_dirs" in self.out_dir.parts  # The dataset readers skip that folder.
+        if not in_work_dirs and any(map(self.out_dir.absolute().is_relative_to, folders)):
             raise ConfigError(
                 f"--show-dir {self.out_dir} is among the data. Choose another folder."
             )
 
-        def name_of(path: Path) -> Path:
+        def relative_name(path: Path) -> Path:
             below = [path.relative_to(folder) for folder in folders if path.is_relative_to(folder)]
             return below[0] if below and ".." not in below[0].parts else Path(path.name)
 
         dataset = runner.test_dataloader.dataset
         paths = [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
-        stems = output_stems(name_of(Path(path).absolute()) for path in paths)
+        stems = output_stems(relative_name(Path(path).absolute()) for path in paths)
         self.stems = dict(zip(paths, stems, strict=True))
         on_main_rank(lambda: check_overwrite_images(self.out_dir / f"{s}.png" for s in stems))
         self.classes = class_names(dataset) or []
@@ -223,8 +235,7 @@ class DrawPredictionsHook(Hook):
         outputs: Sequence[BaseDataElement] | None = None,
     ) -> None:
         for sample in outputs or ():
-            tiles = self.task.draw_sample(
-                sample, read_image(sample.img_path, *self.reading), self.classes
-            )
+            image = read_image(sample.img_path, self.ignore_exif, self.white)
+            tiles = self.task.draw_sample(sample, image, self.classes)
             target = self.out_dir / f"{self.stems[sample.img_path]}.png"
-            save_drawing(draw_sheet(tiles.items(), len(tiles), _MAX_SIDE), target)
+            save_drawing(draw_sheet(tiles.items(), len(tiles), _MAX_DRAWING_SIDE), target)

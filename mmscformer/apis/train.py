@@ -1,4 +1,4 @@
-"""What the ``train`` command calls."""
+"""The ``train`` command: trains the model of a config."""
 
 import os
 from collections.abc import Mapping
@@ -51,16 +51,16 @@ def train(
         work_dir: For logs and checkpoints. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
         pretrained: Weights for the backbone, in place of the config's: 'starter' or True, a path,
-            a URL or hf://owner/repo/file. False is a random start.
+            a URL or hf://owner/repo/file. False means random initialisation.
         resume: True continues from the work directory's newest checkpoint; a path, from that one.
         restart: Start afresh, moving the work directory's checkpoints into a subfolder.
-        accumulate: Batches in each update, or 'auto' for the recipe's total batch.
+        accumulate: Micro-batches per update, or 'auto' to reach the recipe's total batch.
         amp: Mixed precision. Needs a GPU, or a CPU with bfloat16.
         compile: Pass the backbone's blocks through ``torch.compile``.
-        auto_scale_lr: Scale the learning rate by the total batch over the recipe's.
+        auto_scale_lr: Scale the learning rate by the ratio of the total batch to the recipe's.
         cfg_options: Values by dotted key. A new key needs a leading ``+``.
         launcher: none, pytorch, slurm or mpi. By default pytorch under torchrun, else none.
-        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but not Apple's.
+        device: Such as cpu, cuda:1 or mps. By default a GPU if there is one, but never mps.
         tensorboard: Also log for TensorBoard.
 
     Raises:
@@ -102,7 +102,7 @@ def train(
 
 
 def _write_report(runner: MMSCFormerRunner, device: str | None) -> None:
-    """The model is trained and saved, whatever goes wrong here."""
+    """Write the run's report. A failure is only a warning, as the model is already saved."""
     hook = runner.checkpoint_hook
     checkpoint = next((path for _, path in hook.best.values()), hook.last_ckpt)
     try:
@@ -112,7 +112,7 @@ def _write_report(runner: MMSCFormerRunner, device: str | None) -> None:
     except (UserError, OSError) as error:
         runner.logger.warning(f"No report was written: {error}")
     else:
-        runner.logger.info(f"The report is {written.path}")
+        runner.logger.info(f"Wrote the report to {written.path}")
 
 
 def _add_tensorboard(cfg: Config) -> None:
@@ -132,7 +132,7 @@ def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
             "Leave one out; --cfg-options load_from=None removes the config's."
         )
     if "backbone" not in cfg.model:
-        raise ConfigError(f"{flag} sets model.backbone.init_cfg, which this model lacks.")
+        raise ConfigError(f"{flag} sets model.backbone.init_cfg, but this model has no backbone.")
     if source is False:
         cfg.model.backbone.init_cfg = None
         if cfg.model.get("pretrained"):  # Where mmseg's configs name the weights.
@@ -161,18 +161,18 @@ def _enable_amp(cfg: Config, wrapper: str) -> None:
 
 
 def _check_classes(cfg: Config) -> None:
-    """Both splits must have the same classes, and the heads one output for each."""
-    named = [
+    """Check that both splits have the same classes, and that the heads have an output per class."""
+    class_lists = [
         classes
         for split in ("train", "val")
         for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
         if is_dataset_of(CheckedDataset, dataset, cfg.get("default_scope"))
         and (classes := configured_classes(dataset, cfg.get("default_scope")))
     ]
-    for classes in named:
-        if classes != named[0]:
+    for classes in class_lists:
+        if classes != class_lists[0]:
             raise ConfigError(
-                f"The datasets have different classes: {format_list(named[0], 5)} against "
+                f"The datasets have different classes: {format_list(class_lists[0], 5)} versus "
                 f"{format_list(classes, 5)}. Give them all the same metainfo."
             )
         check_head_sizes(cfg.model, classes)

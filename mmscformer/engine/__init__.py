@@ -1,4 +1,4 @@
-"""Our Runner, its loops and hooks. Importing this registers them."""
+"""The Runner, its loops and its hooks. Importing this package registers them."""
 
 from ..signals import TrainingStopped
 from .config import load_config

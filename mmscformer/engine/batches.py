@@ -1,4 +1,4 @@
-"""Training batches: seeded by step, resumable at any step, and accumulated."""
+"""Loads training batches that are seeded per step, and accumulates gradients over them."""
 
 import itertools
 import math
@@ -26,26 +26,28 @@ from .runner_utils import (
 )
 
 Indices = list[Any]
-Batch = Any  # Whatever the loader's collate_fn gives.
+Batch = Any  # Whatever the loader's collate_fn returns.
 LoaderSource = DataLoader | dict[str, Any]
-UNSUITED = (
-    "--accumulate needs an epoch or iteration loop of mmengine's or ours, and no "
+CANNOT_ACCUMULATE = (
+    "--accumulate needs a built-in epoch or iteration loop, and cannot be combined with "
     "optim_wrapper.accumulative_counts. Remove one or the other."
 )
 
 
 class Purpose(IntEnum):
-    """Keeps the streams apart. The values are part of the checkpoint format."""
+    """Separates the random streams. The values are part of the checkpoint format."""
 
     SAMPLER = 0
     BATCH = 1
     STEP = 2
 
 
-def reseed(seed: int, purpose: Purpose, rank: int, step: int, piece: int = 0) -> None:
+def reseed(seed: int, purpose: Purpose, rank: int, step: int, micro_batch: int = 0) -> None:
     """Seed Python's, NumPy's and PyTorch's global generators."""
-    place = [seed, int(purpose), rank, step, *([piece] if piece else [])]
-    words = np.random.SeedSequence(place).generate_state(6)
+    entropy = [seed, int(purpose), rank, step]
+    if micro_batch:
+        entropy.append(micro_batch)
+    words = np.random.SeedSequence(entropy).generate_state(6)
     python_seed, _, torch_seed = words.view(np.uint64).tolist()
     random.seed(python_seed)
     np.random.seed(words[2:4])
@@ -54,8 +56,8 @@ def reseed(seed: int, purpose: Purpose, rank: int, step: int, piece: int = 0) ->
         torch.cuda.manual_seed(torch_seed)
 
 
-class _Piece(NamedTuple):
-    """One micro-batch of a step. A worker makes one at a time: a whole step can take gigabytes."""
+class _MicroBatch(NamedTuple):
+    """The samples of one micro-batch. Workers load these, as a whole step can take gigabytes."""
 
     step: int
     number: int
@@ -64,7 +66,7 @@ class _Piece(NamedTuple):
 
 
 class _SeededBatches(Dataset[tuple[Batch, bool]]):
-    """Maps a piece to its batch, the same in any process, and whether it ends its step."""
+    """Maps a micro-batch to (its data, whether it ends the step), identically in any process."""
 
     def __init__(self, dataset: Dataset, collate: Callable[..., Batch], seed: int) -> None:
         self.dataset = dataset
@@ -72,20 +74,23 @@ class _SeededBatches(Dataset[tuple[Batch, bool]]):
         self.seed = seed
         self.rank = get_rank()
 
-    def __getitem__(self, piece: _Piece) -> tuple[Batch, bool]:
-        reseed(self.seed, Purpose.BATCH, self.rank, piece.step, piece.number)
-        return self.collate([self.dataset[index] for index in piece.indices]), piece.is_last
+    def __getitem__(self, key: _MicroBatch) -> tuple[Batch, bool]:
+        reseed(self.seed, Purpose.BATCH, self.rank, key.step, key.number)
+        return self.collate([self.dataset[index] for index in key.indices]), key.is_last
 
 
-def _pieces(steps: Iterable[tuple[int, Indices]], size: int) -> Iterator[_Piece]:
-    """Dealt in turn, as among ranks, which parts the copies that RepeatAugSampler puts in a row."""
+def _split_steps(steps: Iterable[tuple[int, Indices]], size: int) -> Iterator[_MicroBatch]:
+    """Split each step's indices into micro-batches of at most ``size`` (0 for no limit).
+
+    They are interleaved, as among ranks, to separate RepeatAugSampler's consecutive copies.
+    """
     for step, indices in steps:
         count = math.ceil(len(indices) / size) if size else 1
         for number in range(count):
-            yield _Piece(step, number, number == count - 1, indices[number::count])
+            yield _MicroBatch(step, number, number == count - 1, indices[number::count])
 
 
-def _whole_steps(loaded: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
+def _group_by_step(loaded: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
     batches = []
     for batch, is_last in loaded:
         batches.append(batch)
@@ -94,33 +99,34 @@ def _whole_steps(loaded: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
             batches = []
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _identity(batch: Batch) -> Batch:
     return batch
 
 
 def epoch_indices(loader: DataLoader, epoch: int) -> Iterator[Indices]:
-    """The sample indices of each step of an epoch."""
+    """Yield the sample indices of each step of an epoch."""
     for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-        if set_epoch := getattr(sampler, "set_epoch", None):
+        set_epoch = getattr(sampler, "set_epoch", None)
+        if set_epoch:
             set_epoch(epoch)
     is_empty = True
     for indices in loader.batch_sampler or ():
         is_empty = False
         yield indices
     if is_empty:
-        raise too_small_for_a_batch(loader)
+        raise dataset_too_small_error(loader)
 
 
-def too_small_for_a_batch(loader: DataLoader) -> DataError:
+def dataset_too_small_error(loader: DataLoader) -> DataError:
     return DataError(
         f"The training set has {len(cast(Sized, loader.dataset))} samples, fewer than the total "
         f"batch of {batch_size_of(loader) * get_world_size()}, and the loader drops incomplete "
-        "batches. Give --accumulate 1, or lower train_dataloader.batch_size."
+        "batches. Pass --accumulate 1, or lower train_dataloader.batch_size."
     )
 
 
 def endless_indices(loader: DataLoader) -> Iterator[Indices]:
-    """The sample indices of each step, epoch after epoch."""
+    """Yield the sample indices of each step, epoch after epoch."""
     for epoch in itertools.count():
         yield from epoch_indices(loader, epoch)
 
@@ -131,11 +137,11 @@ def load_batches(
     """Load each step's samples with ``loader``'s settings, as up to ``accumulate`` batches."""
     step_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
     micro_batch_size = math.ceil(step_size / accumulate) if accumulate > 1 else 0
-    feed = DataLoader(
+    seeded_loader = DataLoader(
         _SeededBatches(loader.dataset, loader.collate_fn, seed),
         batch_size=None,
-        sampler=_pieces(enumerate(indices, first_step), micro_batch_size),
-        collate_fn=_unchanged,
+        sampler=_split_steps(enumerate(indices, first_step), micro_batch_size),
+        collate_fn=_identity,
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
@@ -144,38 +150,41 @@ def load_batches(
         prefetch_factor=loader.prefetch_factor,
     )
     with stop_signals_deferred():
-        return _whole_steps(iter(feed))
+        return _group_by_step(iter(seeded_loader))
 
 
 def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:
-    """The loader for one process's share of an update, and the micro-batches in that share."""
+    """Return a loader sized to one process's part of an update, and its micro-batch count."""
     requested = runner.cfg.get("accumulate")
     total = _default_total_batch(runner, loader) if requested is None else None
     if total is None and requested in (None, 1):
         return loader, 1
     if not isinstance(loader, dict) or _uses_stock_accumulation(runner):
-        raise ConfigError(UNSUITED)
+        raise ConfigError(CANNOT_ACCUMULATE)
     size = loader.get("batch_size", 1)
-    if requested == "auto" and (total := recipe_batch(runner)) is None:
-        raise ConfigError(
-            "accumulate='auto' needs the recipe's total batch, and the config has no "
-            "auto_scale_lr.base_batch_size. Set that, or give a number."
-        )
+    if requested == "auto":
+        total = recipe_batch(runner)
+        if total is None:
+            raise ConfigError(
+                "accumulate='auto' needs the recipe's total batch, but the config has no "
+                "auto_scale_lr.base_batch_size. Set that, or set accumulate to a number."
+            )
     if total is not None:
-        share = max(1, round(total / runner.world_size))  # As near as the processes divide it.
+        per_process = max(1, round(total / runner.world_size))
     elif type(requested) is int and requested > 0:
-        share = size * requested
+        per_process = size * requested
     else:
         raise ConfigError(f"accumulate must be 'auto' or a positive integer, not {requested!r}.")
-    replace_train_loader(runner, resized := {**loader, "batch_size": share})
+    resized = {**loader, "batch_size": per_process}
+    replace_train_loader(runner, resized)
     needs_whole_batch = getattr(bare_model(runner), "needs_whole_batch", False)
-    return resized, 1 if needs_whole_batch else math.ceil(share / size)
+    return resized, 1 if needs_whole_batch else math.ceil(per_process / size)
 
 
 def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
-    """The total batch to reach unasked, or None where the user has chosen a batch of their own.
+    """Return the total batch to accumulate to by default, or None if the user chose the batch.
 
-    A recipe's config repeats its batch size as ``default_batch_size``, which shows a change.
+    A recipe's config repeats its batch size as ``default_batch_size``, so a change can be detected.
     """
     is_default = (
         isinstance(loader, dict)
@@ -185,8 +194,8 @@ def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
     )
     if not is_default:
         return None
-    start = getattr(runner, "start", None)  # mmengine's Runner has none.
-    return start.total_batch if start and start.resume_from else recipe_batch(runner)
+    plan = getattr(runner, "start_plan", None)  # mmengine's Runner has none.
+    return plan.total_batch if plan and plan.resume_from else recipe_batch(runner)
 
 
 def _uses_stock_accumulation(runner: Runner) -> bool:
@@ -194,18 +203,18 @@ def _uses_stock_accumulation(runner: Runner) -> bool:
 
 
 def accumulated_step(
-    model: BaseModel, pieces: list[Batch], wrapper: OptimWrapper
+    model: BaseModel, micro_batches: list[Batch], wrapper: OptimWrapper
 ) -> dict[str, torch.Tensor]:
-    """Make one update from all the pieces, and return the mean of what they log."""
-    begin_update(wrapper, len(pieces))  # An epoch's last update may have fewer pieces.
+    """Make one update from all the micro-batches, and return the means of the logged values."""
+    begin_update(wrapper, len(micro_batches))  # An epoch's last update may have fewer.
     logs: dict[str, list[torch.Tensor]] = {}
-    for piece in pieces:
-        for name, value in model.train_step(piece, optim_wrapper=wrapper).items():
+    for micro_batch in micro_batches:
+        for name, value in model.train_step(micro_batch, optim_wrapper=wrapper).items():
             logs.setdefault(name, []).append(torch.as_tensor(value).detach().float().mean())
     begin_update(wrapper, 1)
     return {name: torch.stack(values).mean() for name, values in logs.items()}
 
 
 def is_between_updates(wrapper: OptimWrapper) -> bool:
-    """Whether mmengine's own accumulation holds gradients, which no checkpoint can."""
+    """Return whether mmengine's own accumulation holds gradients, which a checkpoint would lose."""
     return not getattr(wrapper, "should_update", lambda: True)()

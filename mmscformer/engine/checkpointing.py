@@ -1,4 +1,4 @@
-"""Saves checkpoints atomically, and removes an old one only after its successor is safe."""
+"""Saves checkpoints atomically, and removes an old one only after the new one is on disk."""
 
 import logging
 import math
@@ -33,9 +33,9 @@ from .batches import Batch, is_between_updates
 from .distributed import on_main_rank
 from .divergence import check_weights
 from .runner_utils import bare_model, total_batch
-from .work_dir import POINTER, read_folder_metadata
+from .work_dir import LAST_CHECKPOINT_NAME, read_folder_metadata
 
-# What the message hub says of the current process, and must not inherit from an earlier one.
+# Message hub entries that describe the current process, and so are neither saved nor restored.
 TRANSIENT_INFO = (
     "cfg",
     "config",
@@ -45,12 +45,14 @@ TRANSIENT_INFO = (
     "loop_stage",
     "eta",
 )
-_REMEDY = "Earlier checkpoints are untouched. Make room, then continue with --resume."
+_WRITE_ERROR_HINT = (
+    "Earlier checkpoints are untouched. Free some disk space, then continue with --resume."
+)
 STOPPED_NAME = "stopped_iter_{}.pth"
 
 
 def scheduler_states(schedulers: Any) -> Any:
-    """The states of a list of schedulers, or of a dict of such lists, in the same shape."""
+    """Return the states of a list of schedulers, or of a dict of lists, in the same structure."""
     if isinstance(schedulers, dict):
         return {name: scheduler_states(group) for name, group in schedulers.items()}
     return [scheduler.state_dict() for scheduler in schedulers or []]
@@ -61,7 +63,7 @@ class _NotPlain(Exception):
 
 
 def to_plain(value: object, where: str = "checkpoint") -> Any:
-    """Copy ``value`` into CPU tensors and built-in types, leaving out entries with no such form."""
+    """Copy ``value`` into CPU tensors and built-in types, and drop entries that do not convert."""
     if isinstance(value, np.ndarray | np.generic):
         return to_plain(value.tolist(), where)
     if value is None or type(value) in (bool, int, float, str):
@@ -80,8 +82,8 @@ def to_plain(value: object, where: str = "checkpoint") -> Any:
         try:
             plain[to_plain(key, where)] = to_plain(item, f"{where}.{key}")
         except _NotPlain:
-            if not callable(item):  # Functions come back when the config is built.
-                message = f"{where}.{key}, a {type(item).__name__}, is not plain data: not saved."
+            if not callable(item):  # Building the config recreates the functions.
+                message = f"Not saving {where}.{key}: a {type(item).__name__} is not plain data."
                 print_log(message, "current", logging.WARNING)
     return plain
 
@@ -89,17 +91,19 @@ def to_plain(value: object, where: str = "checkpoint") -> Any:
 def class_names(dataset: object) -> list[str] | None:
     meta: Any = getattr(dataset, "metainfo", {})  # mmdet's ConcatDataset may have a list.
     classes = (meta[0] if isinstance(meta, list) else meta).get("classes")
-    if isinstance(classes, str):  # ('cat') without its comma
+    if isinstance(classes, str):  # The user wrote ('cat') and meant ('cat',).
         return [classes]
     return None if classes is None else [str(name) for name in classes]
 
 
-def pack(runner: Runner, meta: Meta, with_optimizer: bool, with_schedulers: bool) -> dict[str, Any]:
-    """Gather a run's state. ``meta`` must hold the finished ``epoch`` and ``iter``."""
+def build_checkpoint(
+    runner: Runner, meta: Meta, with_optimizer: bool, with_schedulers: bool
+) -> dict[str, Any]:
+    """Return a run's checkpoint. ``meta`` must hold the completed ``epoch`` and ``iter`` counts."""
     dataset = runner.train_dataloader.dataset
     hub = runner.message_hub
-    kept = hub.state_dict()["runtime_info"]
-    info = {key: value for key, value in kept.items() if key not in TRANSIENT_INFO}
+    runtime_info = hub.state_dict()["runtime_info"]
+    info = {key: value for key, value in runtime_info.items() if key not in TRANSIENT_INFO}
     checkpoint = {
         "meta": {
             "format_version": FORMAT_VERSION,
@@ -145,27 +149,31 @@ def save_checkpoint(
     by_epoch: bool = True,
     backend_args: dict[str, Any] | None = None,
 ) -> None:
-    """``Runner.save_checkpoint``, which every rank must call.
+    """Replace ``Runner.save_checkpoint`` with an atomic save. Every rank must call it.
 
-    Remote storage is written by mmengine, and so not atomically.
+    mmengine does the writing to remote storage, which is therefore not atomic.
     """
-    position: Meta = {"epoch": runner.epoch + by_epoch, "iter": runner.iter + (not by_epoch)}
+    position: Meta = {"epoch": runner.epoch, "iter": runner.iter}
+    if by_epoch:
+        position["epoch"] += 1
+    else:
+        position["iter"] += 1
     position.update(meta or {})
     check_weights(bare_model(runner), position["iter"])
 
     def write() -> None:
-        checkpoint = pack(runner, position, save_optimizer, save_param_scheduler)
+        checkpoint = build_checkpoint(runner, position, save_optimizer, save_param_scheduler)
         if file_client_args or backend_args or "://" in str(out_dir):
             target = join_path(str(out_dir), filename, backend_args=backend_args)
             save_through_backend(checkpoint, target, file_client_args, backend_args)
         else:
-            write_checkpoint(checkpoint, Path(out_dir, filename), _REMEDY)
+            write_checkpoint(checkpoint, Path(out_dir, filename), _WRITE_ERROR_HINT)
 
     on_main_rank(write)
 
 
-def _numbered(folder: Path, template: str) -> dict[int, Path]:
-    """The files that ``template`` names, by their number, in rising order."""
+def _numbered_files(folder: Path, template: str) -> dict[int, Path]:
+    """Return the files that match ``template``, keyed by their number in ascending order."""
     before, after = re.split(r"\{[^}]*\}", template)
     pattern = re.compile(rf"{re.escape(before)}(\d+){re.escape(after)}")
     matches = ((pattern.fullmatch(path.name), path) for path in folder.iterdir())
@@ -174,7 +182,7 @@ def _numbered(folder: Path, template: str) -> dict[int, Path]:
 
 @HOOKS.register_module()
 class SafeCheckpointHook(CheckpointHook):
-    """Takes the place, and the arguments, of CheckpointHook. Saves to local folders only."""
+    """A drop-in CheckpointHook that saves atomically. It supports local folders only."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -233,7 +241,8 @@ class SafeCheckpointHook(CheckpointHook):
             self._save_numbered(runner, runner.epoch + 1, runner.iter)
 
     def _save_numbered(self, runner: Runner, epoch: int, iteration: int) -> None:
-        folder, step = self.folder(runner), epoch if self.by_epoch else iteration
+        folder = self.folder(runner)
+        step = epoch if self.by_epoch else iteration
         name = self.filename_tmpl.format(step)
         meta: Meta = {"epoch": epoch, "iter": iteration}
         _save(runner, folder / name, meta, self.save_optimizer, self.save_param_scheduler)
@@ -241,16 +250,17 @@ class SafeCheckpointHook(CheckpointHook):
         runner.message_hub.update_info("last_ckpt", self.last_ckpt)
         if not is_main_process():
             return
-        _write_pointer(runner, folder / name)
+        _write_last_checkpoint(runner, folder / name)
         if self.save_optimizer:
             _remove_stopped(folder, up_to=iteration)
         if self.max_keep_ckpts > 0:
-            so_far = [p for n, p in _numbered(folder, self.filename_tmpl).items() if n <= step]
-            for path in so_far[: -self.max_keep_ckpts]:
+            numbered = _numbered_files(folder, self.filename_tmpl)
+            saved = [path for number, path in numbered.items() if number <= step]
+            for path in saved[: -self.max_keep_ckpts]:
                 path.unlink(missing_ok=True)
 
     def save_for_stop(self, runner: Runner) -> Path:
-        """Save, between two steps, all that a resume needs, whatever the hook usually keeps."""
+        """Save all that a resume needs, whatever the hook's settings. Call it between steps."""
         path = self.folder(runner) / STOPPED_NAME.format(runner.iter)
         pending = runner.train_loop.validation_pending
         _save(
@@ -259,7 +269,7 @@ class SafeCheckpointHook(CheckpointHook):
             {"epoch": runner.epoch, "iter": runner.iter, "validation_pending": pending},
         )
         if is_main_process():
-            _write_pointer(runner, path)
+            _write_last_checkpoint(runner, path)
             _remove_stopped(path.parent, up_to=runner.iter - 1)
         return path
 
@@ -268,16 +278,18 @@ class SafeCheckpointHook(CheckpointHook):
             return
         if "auto" in self.key_indicators:  # type: ignore[has-type]
             hints = dict(greater_keys=self.greater_keys, less_keys=self.less_keys)
-            settled = CheckpointHook(save_best=next(iter(metrics)), rule=self.rules[0], **hints)
-            self.key_indicators = settled.key_indicators
-            self.is_better_than = settled.is_better_than
+            resolved = CheckpointHook(save_best=next(iter(metrics)), rule=self.rules[0], **hints)
+            self.key_indicators = resolved.key_indicators
+            self.is_better_than = resolved.is_better_than
         for key in self.key_indicators:
             if key not in metrics:
                 raise ConfigError(
-                    f"save_best names {key!r}, but validation gives {', '.join(metrics)}. "
+                    f"save_best is {key!r}, but the validation metrics are {', '.join(metrics)}. "
                     "Use one of those, and continue with --resume."
                 )
-            if (score := metrics[key]) is None or math.isnan(score := float(score)):
+            value = metrics[key]
+            score = math.nan if value is None else float(value)
+            if math.isnan(score):
                 continue
             if key not in self._best or self.is_better_than[key](score, self._best[key][0]):
                 self._replace_best(runner, key, score)
@@ -288,15 +300,15 @@ class SafeCheckpointHook(CheckpointHook):
         path = self.folder(runner) / name
         meta: Meta = {"epoch": runner.epoch, "iter": runner.iter}
         _save(runner, path, {**meta, "best": {"metric": key, "score": score}}, False, False)
-        _, earlier = self._best.get(key, (score, []))
+        _, old_paths = self._best.get(key, (score, []))
         self._best[key] = score, [path]
-        if len(self.key_indicators) == 1:  # What the parent's published_keys reads.
+        if len(self.key_indicators) == 1:  # The parent reads these paths for published_keys.
             self.best_ckpt_path = str(path)
         else:
             self.best_ckpt_path_dict[key] = str(path)
         if is_main_process():
-            for beaten in set(earlier) - {path}:
-                beaten.unlink(missing_ok=True)
+            for old_path in set(old_paths) - {path}:
+                old_path.unlink(missing_ok=True)
         runner.logger.info(f"{key} of {score:.4f} is the best so far: saved {name}.")
 
 
@@ -308,8 +320,9 @@ def checkpoint_hook_of(runner: Runner) -> SafeCheckpointHook:
 def _save(
     runner: Runner, path: Path, meta: Meta, optimizer: bool = True, schedulers: bool = True
 ) -> None:
-    own = type(runner).save_checkpoint
-    save = save_checkpoint if own is Runner.save_checkpoint else own  # mmengine's is not atomic.
+    save = type(runner).save_checkpoint
+    if save is Runner.save_checkpoint:  # mmengine's is not atomic.
+        save = save_checkpoint
     save(
         runner,
         path.parent,
@@ -321,22 +334,23 @@ def _save(
 
 
 def _best_on_disk(folder: Path) -> dict[str, tuple[float, list[Path]]]:
-    """For each metric, the latest best score and the files saved for it. A kill can leave two."""
+    """Return each metric's latest best score and its files. A killed run can leave two files."""
     outlines = read_folder_metadata(folder, "best_*.pth")
     metas = {path: outline.meta for path, outline in outlines.items() if "best" in outline.meta}
     best: dict[str, tuple[float, list[Path]]] = {}
     for path in sorted(metas, key=lambda path: metas[path]["iter"]):
         metric, score = metas[path]["best"]["metric"], metas[path]["best"]["score"]
-        best[metric] = score, [*best.get(metric, (score, []))[1], path]
+        _, older_paths = best.get(metric, (score, []))
+        best[metric] = score, [*older_paths, path]
     return best
 
 
-def _write_pointer(runner: Runner, path: Path) -> None:
-    with suppress(OSError), atomic_write(Path(runner.work_dir, POINTER)) as file:
+def _write_last_checkpoint(runner: Runner, path: Path) -> None:
+    with suppress(OSError), atomic_write(Path(runner.work_dir, LAST_CHECKPOINT_NAME)) as file:
         file.write(bytes(path))
 
 
 def _remove_stopped(folder: Path, up_to: int) -> None:
-    for number, path in _numbered(folder, STOPPED_NAME).items():
+    for number, path in _numbered_files(folder, STOPPED_NAME).items():
         if number <= up_to:
             path.unlink(missing_ok=True)

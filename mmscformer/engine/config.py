@@ -22,11 +22,11 @@ from .options import apply_options
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Config
 _TOOLBOXES = ("mmdet", "mmseg", "mmpretrain")
-_WIDTH = 100
+_LINE_LENGTH = 100
 
 
 def bundled_configs() -> list[str]:
-    """The names of the configs that come with the package."""
+    """Return the names of the configs that come with the package."""
     return sorted(path.stem for path in BUNDLED_DIR.glob("*.py"))
 
 
@@ -40,11 +40,11 @@ def find_config(name: str | os.PathLike[str]) -> Path:
     if str(path.parent) in (".", "configs") and stem in bundled_configs():
         return BUNDLED_DIR / f"{stem}.py"
     nearest = difflib.get_close_matches(stem, bundled_configs(), n=1)
-    hint = f"The nearest bundled one is {nearest[0]}." if nearest else ""
-    raise ConfigError(
-        f"{name} is neither a file nor a bundled config. "
-        + (hint or f"The bundled ones are {', '.join(bundled_configs())}.")
-    )
+    if nearest:
+        hint = f"The nearest bundled one is {nearest[0]}."
+    else:
+        hint = f"The bundled ones are {', '.join(bundled_configs())}."
+    raise ConfigError(f"{name} is neither a file nor a bundled config. {hint}")
 
 
 @expands_home
@@ -61,7 +61,8 @@ def load_config(
     root_option = options.pop("data_root", None)
     if data_root is not None and root_option is not None:
         raise ConfigError("Give either --data-root or --cfg-options data_root=..., not both.")
-    if (data_root := data_root or root_option) is not None:
+    data_root = data_root or root_option
+    if data_root is not None:
         set_data_root(cfg, str(data_root))
     apply_options(cfg, options)
     return cfg
@@ -72,7 +73,7 @@ def default_work_dir(cfg: Config) -> Path:
 
 
 def escape_templates(source: str) -> str:
-    """Respell ``{{`` in the strings of Python source, or mmengine would expand it."""
+    """Escape ``{{`` in Python source's string literals, where mmengine would see a template."""
     return source.replace("{{", r"\x7b\x7b")
 
 
@@ -95,11 +96,11 @@ def _read(path: Path) -> Config:
 
 
 class Variable(str):
-    """The name of something set earlier in the config."""
+    """The name of a variable defined earlier in the config. It is written without quotes."""
 
 
 def literal(value: object, indent: int = 0, lead: int = 0) -> str:
-    """Python for a value: on one line if that fits after ``indent`` + ``lead`` columns."""
+    """Return a value as Python source, on one line if it fits after ``indent + lead`` columns."""
     if isinstance(value, Variable):
         return str(value)
     if isinstance(value, Mapping):
@@ -114,14 +115,14 @@ def literal(value: object, indent: int = 0, lead: int = 0) -> str:
         return escape_templates(repr(value))
     comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
     line = f"{opening}{', '.join(items)}{comma}{closing}"
-    if "\n" not in line and indent + lead + len(line) < _WIDTH:
+    if "\n" not in line and indent + lead + len(line) < _LINE_LENGTH:
         return line
     body = "".join(f"{' ' * (indent + 4)}{item},\n" for item in items)
     return f"{opening}\n{body}{' ' * indent}{closing}"
 
 
 def write_config(path: Path, sections: Mapping[str, Mapping[str, object]]) -> None:
-    """Write each section's settings under its comment, which must be our words, not the user's."""
+    """Write each section under its key as a comment. Keys are not escaped: pass no user input."""
     blocks = []
     for comment, settings in sections.items():
         lines = [f"# {line}" for line in comment.splitlines()]
@@ -135,26 +136,30 @@ def write_config(path: Path, sections: Mapping[str, Mapping[str, object]]) -> No
 
 @contextmanager
 def explain_build_errors() -> Iterator[None]:
-    """An unknown type gives a KeyError, and an unknown argument a TypeError."""
+    """Turn the KeyError of an unknown type or the TypeError of a bad argument into ConfigError."""
     try:
         yield
     except (KeyError, TypeError) as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
+        frame = traceback.extract_tb(error.__traceback__)[-1]
         raise ConfigError(
             f"The config's model cannot be built: {' '.join(map(str, error.args))} "
-            f"({type(error).__name__} at {Path(place.filename).name}:{place.lineno})\nCheck the "
+            f"({type(error).__name__} at {Path(frame.filename).name}:{frame.lineno})\nCheck the "
             "spelling. When you replace a part with one of another type, give it _delete_=True."
         ) from error
 
 
 def check_neck_fits(model: nn.Module) -> None:
-    """As after a change of ``arch``. Other necks than FPN give ``in_channels`` other meanings."""
+    """Raise ConfigError if an FPN's ``in_channels`` do not fit, as after a change of ``arch``.
+
+    Other necks are not checked, because ``in_channels`` has other meanings there.
+    """
     backbone: Any = getattr(model, "backbone", None)
     neck: Any = getattr(model, "neck", None)
     if isinstance(backbone, StagedBackbone) and type(neck).__name__ == "FPN":
-        read, widths = slice(neck.start_level, neck.backbone_end_level), list(backbone.out_channels)
-        if len(widths) != len(neck.in_channels) or widths[read] != list(neck.in_channels[read]):
+        used = slice(neck.start_level, neck.backbone_end_level)
+        widths = list(backbone.out_channels)
+        if len(widths) != len(neck.in_channels) or widths[used] != list(neck.in_channels[used]):
             raise ConfigError(
-                f"The neck expects maps of {neck.in_channels} channels, and the backbone gives "
-                f"{widths}. Set model.neck.in_channels={','.join(map(str, widths))}."
+                f"The neck expects feature maps with {neck.in_channels} channels, but the backbone "
+                f"outputs {widths}. Set model.neck.in_channels={','.join(map(str, widths))}."
             )

@@ -1,6 +1,6 @@
 """Changes to a model that make training on a CPU faster or smaller, with the same results.
 
-Each saves a tenth of a real job's time or memory: see docs/speed.md.
+Each change saves at least a tenth of a real job's time or memory: see docs/speed.md.
 """
 
 from functools import partial
@@ -30,7 +30,7 @@ def optimize_for_cpu_training(model: nn.Module) -> None:
 
 
 def _is_semantic_fpn(model: nn.Module) -> bool:
-    """Its neck and head are only convs and resizes, which are faster in channels-last format."""
+    """Detect Semantic FPN, whose neck and head (convs and resizes) are faster channels-last."""
     parts = (getattr(model, name, None) for name in ("neck", "decode_head", "auxiliary_head"))
     return [type(part).__name__ for part in parts] == ["FPN", "FPNHead", "NoneType"]
 

@@ -17,7 +17,7 @@ SPLITS = ("train", "val", "test")
 
 
 def leaf_datasets(node: ConfigDict | None) -> Iterator[ConfigDict]:
-    """The configs of the datasets that read files, under a loader or any wrappers."""
+    """Yield the configs of the innermost datasets under a loader or dataset wrapper."""
     if not node:
         return
     inner = [node["dataset"]] if "dataset" in node else node.get("datasets")
@@ -34,7 +34,7 @@ def metric_configs(evaluator: ConfigDict | list[ConfigDict] | None) -> list[Conf
 
 
 def data_paths(dataset: Mapping[str, Any]) -> list[Path]:
-    """The annotation file and the folders that a dataset's config names."""
+    """Return the local annotation file and the folders that a dataset's config names."""
     prefix = dataset.get("data_prefix") or {}
     names = [
         dataset.get("ann_file"),
@@ -54,7 +54,7 @@ def dataset_class(dataset: Mapping[str, Any], scope: str | None) -> type | None:
 
 
 def configured_classes(dataset: Mapping[str, Any], scope: str | None) -> list[str] | None:
-    """The class names that a dataset's config gives or its type has, without reading any file."""
+    """Return the class names from a dataset's config or its type, without reading any file."""
     built_in = getattr(dataset_class(dataset, scope), "METAINFO", {})
     classes = {**built_in, **(dataset.get("metainfo") or {})}.get("classes")
     return [str(name) for name in classes] if isinstance(classes, list | tuple) else None
@@ -62,20 +62,20 @@ def configured_classes(dataset: Mapping[str, Any], scope: str | None) -> list[st
 
 def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
     """Point every loader and evaluator at ``data_root``, in place of the config's own."""
-    datasets = [each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))]
-    roots = {
-        os.path.normpath(each.get("data_root") or cfg.get("data_root") or "") for each in datasets
-    }
-    if len(roots) != 1 or not all(
-        each.get("data_root") or cfg.get("data_root") for each in datasets
-    ):
+    datasets = [
+        dataset for split in SPLITS for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
+    ]
+    configured = [dataset.get("data_root") or cfg.get("data_root") or "" for dataset in datasets]
+    roots = {os.path.normpath(root) for root in configured}
+    if len(roots) != 1 or not all(configured):
         raise ConfigError(
-            "--data-root needs a config whose datasets share one data_root, and this one has "
+            "--data-root needs a config whose datasets share one data_root, but this one has "
             f"{sorted(roots)}. Set each path with --cfg-options instead."
         )
     old_root, new_root = Path(roots.pop()).absolute(), Path(data_root).absolute()
 
     def move(node: ConfigDict, key: str) -> bool:
+        """Move the path to the new root if it is under the old one, and return whether it was."""
         path = Path(os.path.normpath(node[key])).absolute()
         if path.is_relative_to(old_root):
             node[key] = str(new_root / path.relative_to(old_root))
@@ -84,7 +84,8 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
     for dataset in datasets:
         prefix = dataset.get("data_prefix")
         fields = [(dataset, "ann_file"), (dataset, "data_prefix")]
-        fields += [(prefix, key) for key in prefix] if isinstance(prefix, Mapping) else []
+        if isinstance(prefix, Mapping):
+            fields += [(prefix, key) for key in prefix]
         for node, key in fields:
             is_path = isinstance(node.get(key), str) and node[key]
             if is_path and (Path(node[key]).is_absolute() or not dataset.get("data_root")):
@@ -103,7 +104,7 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
 
 
 def is_dataset_of(kind: type, dataset: Mapping[str, Any], scope: str | None) -> bool:
-    """Whether the config builds a ``kind``, under whatever name."""
+    """Return whether the config's dataset type is ``kind`` or a subclass of it."""
     found = dataset_class(dataset, scope)
     return isinstance(found, type) and issubclass(found, kind)
 
@@ -111,7 +112,7 @@ def is_dataset_of(kind: type, dataset: Mapping[str, Any], scope: str | None) -> 
 def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
     """Build a dataset, and refuse an empty one, on which mmengine fails obscurely or hangs."""
     try:
-        dataset = _built(dataset_cfg)
+        dataset = _build_and_init(dataset_cfg)
     except ValueError as error:
         if isinstance(error, UserError) or not any(map(_is_empty, leaf_datasets(dataset_cfg))):
             raise
@@ -125,7 +126,7 @@ def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
     return dataset
 
 
-def _built(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
+def _build_and_init(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
     dataset = DATASETS.build(dataset_cfg)
     if hasattr(dataset, "full_init"):
         dataset.full_init()
@@ -133,9 +134,9 @@ def _built(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
 
 
 def _is_empty(dataset_cfg: Mapping[str, Any]) -> bool:
-    """It is in packing no samples that mmengine fails."""
+    """Check for an empty dataset with serialisation off, as mmengine cannot serialise one."""
     with suppress(TypeError, ValueError):
-        return len(_built({**dataset_cfg, "serialize_data": False})) == 0
+        return len(_build_and_init({**dataset_cfg, "serialize_data": False})) == 0
     return False
 
 
@@ -143,11 +144,13 @@ def _describe(dataset_cfg: Mapping[str, Any]) -> str:
     lines = [f"  reads: {', '.join(map(str, data_paths(dataset_cfg)))}"]
     try:
         dataset = DATASETS.build({**dataset_cfg, "lazy_init": True})
-    except TypeError:  # It is no BaseDataset.
+    except TypeError:  # Only a BaseDataset accepts lazy_init.
         return lines[0]
-    if suffix := getattr(dataset, "img_suffix", None):
+    suffix = getattr(dataset, "img_suffix", None)
+    if suffix:
         lines.append(f"  image suffix: {suffix}")
-    if classes := dataset.metainfo.get("classes"):
+    classes = dataset.metainfo.get("classes")
+    if classes:
         lines.append(f"  classes: {format_list(map(repr, classes), 10)}")
     if dataset_cfg.get("filter_cfg"):
         lines.append(f"  filter: {dict(dataset_cfg['filter_cfg'])}")

@@ -1,4 +1,4 @@
-"""Starts the processes of a distributed job, and keeps them in agreement."""
+"""Starts the processes of a distributed job, keeps them in sync, and detects failed ones."""
 
 import os
 import socket
@@ -24,9 +24,10 @@ _LAUNCHER_VARIABLES = {
     "slurm": ("SLURM_PROCID", "srun"),
     "mpi": ("OMPI_COMM_WORLD_LOCAL_RANK", "mpirun"),
 }
-_PATIENCE = timedelta(days=7)
-_BEAT_SECONDS, _GRACE_SECONDS = 0.5, 10
-_ALL_RANKS_ARE_HERE = ContextVar("all_ranks_are_here", default=False)
+_LONG_TIMEOUT = timedelta(days=7)
+_HEARTBEAT_SECONDS = 0.5
+_GRACE_SECONDS = 10
+_ON_ALL_RANKS = ContextVar("on_all_ranks", default=False)
 
 
 def check_launcher(launcher: str) -> None:
@@ -60,7 +61,7 @@ def _translate_slurm_variables(port: int | None) -> None:
         env["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
 
 
-def largest_over_ranks(*values: int) -> list[int]:
+def max_over_ranks(*values: int) -> list[int]:
     """Return each value's maximum over the processes. All of them must call it."""
     if dist.get_world_size() == 1:
         return list(values)
@@ -71,7 +72,7 @@ def largest_over_ranks(*values: int) -> list[int]:
 
 def on_main_rank(action: Callable[[], T]) -> T:
     """Run ``action`` on rank 0, and give every rank its result or its UserError."""
-    outcome: list[Any] = [None, None]
+    outcome: list[Any] = [None, None]  # The result and the error.
     if dist.is_main_process():
         try:
             outcome[0] = action()
@@ -89,37 +90,36 @@ class _Health(IntEnum):
     FAILED = 2
 
 
-def _new_group() -> Any:
-    if (interface := os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")) and interface in (
-        name for _, name in socket.if_nameindex()
-    ):
+def _new_gloo_group() -> Any:
+    interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
+    if interface and interface in (name for _, name in socket.if_nameindex()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     try:
-        return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        return torch.distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
     except RuntimeError as error:
         raise ConfigError(
             f"The processes cannot reach each other over gloo: {str(error)[:200]}\nSet "
-            "GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+            "GLOO_SOCKET_IFNAME to the network interface that connects the machines."
         ) from error
 
 
 @contextmanager
 def on_all_ranks() -> Iterator[None]:
-    """Marks code that every rank runs, within which one may work for all."""
-    token = _ALL_RANKS_ARE_HERE.set(get_world_size() > 1)
+    """Mark code that every rank runs, so that inside it one rank may do work for the others."""
+    token = _ON_ALL_RANKS.set(get_world_size() > 1)
     try:
         yield
     finally:
-        _ALL_RANKS_ARE_HERE.reset(token)
+        _ON_ALL_RANKS.reset(token)
 
 
 @contextmanager
 def long_timeout_group() -> Iterator["torch.distributed.ProcessGroup | None"]:
-    """A group without NCCL's limit of ten minutes; None outside ``on_all_ranks``."""
-    if not _ALL_RANKS_ARE_HERE.get():
+    """Yield a process group without NCCL's ten-minute timeout, or None outside ``on_all_ranks``."""
+    if not _ON_ALL_RANKS.get():
         yield None
         return
-    group = _new_group()
+    group = _new_gloo_group()
     try:
         yield group
     finally:
@@ -128,37 +128,44 @@ def long_timeout_group() -> Iterator["torch.distributed.ProcessGroup | None"]:
 
 @contextmanager
 def exit_if_a_rank_fails() -> Iterator[None]:
-    """NCCL waits for a dead rank, and takes the launcher's SIGTERM for a request to save first."""
+    """Run a watchdog thread that exits this process if another rank fails.
+
+    Without it the process would hang: NCCL keeps waiting for the dead rank, and the training loop
+    treats the launcher's SIGTERM as a request to finish the step and save.
+    """
     if get_world_size() == 1:
         yield
         return
-    group = _new_group()
-    has_left, own = threading.Event(), _Health.RUNNING
+    group = _new_gloo_group()
+    is_done = threading.Event()
+    health = _Health.RUNNING
 
     def watch() -> None:
         worst = torch.zeros((), dtype=torch.int64)
         try:
             while worst == _Health.RUNNING:
-                has_left.wait(_BEAT_SECONDS)
+                is_done.wait(_HEARTBEAT_SECONDS)
                 torch.distributed.all_reduce(
-                    worst.fill_(own), torch.distributed.ReduceOp.MAX, group
+                    worst.fill_(health), torch.distributed.ReduceOp.MAX, group
                 )
         except RuntimeError:
             worst.fill_(_Health.FAILED)
-        # An error that all the ranks share needs a moment to reach each.
-        if worst == _Health.FAILED and not has_left.wait(_GRACE_SECONDS):
+        # If all ranks hit the same error, give this one time to raise it by itself.
+        if worst == _Health.FAILED and not is_done.wait(_GRACE_SECONDS):
             with suppress(OSError):
                 os.write(2, b"error: Another process of this job failed. See its message.\n")
             os._exit(1)
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    watchdog = threading.Thread(target=watch, daemon=True)
+    watchdog.start()
     try:
         yield
-        own = _Health.FINISHED
+        health = _Health.FINISHED
     except TrainingStopped:
-        own = _Health.FINISHED
+        health = _Health.FINISHED
         raise
     finally:
-        own = own or _Health.FAILED
-        has_left.set()
-        watcher.join(_GRACE_SECONDS)
+        if health == _Health.RUNNING:
+            health = _Health.FAILED
+        is_done.set()
+        watchdog.join(_GRACE_SECONDS)

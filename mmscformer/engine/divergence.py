@@ -8,13 +8,13 @@ from torch import nn
 from ..checkpoint.state import non_finite
 from ..errors import DivergenceError
 from ..text import format_list
-from .distributed import largest_over_ranks
+from .distributed import max_over_ranks
 
-# The fp16 scaler skips a bad step and halves its scale. This many in a row is no passing overflow.
+# The fp16 scaler skips a bad step and halves its scale. This many in a row means divergence.
 MAX_SKIPPED_STEPS = 30
 
 
-def divergence(what: str, step: int) -> DivergenceError:
+def divergence_error(what: str, step: int) -> DivergenceError:
     return DivergenceError(
         f"Training diverged at iteration {step}: {what}. Earlier checkpoints are untouched.\n"
         "Likely causes: a learning rate too high for this batch (lower it, or use "
@@ -25,7 +25,7 @@ def divergence(what: str, step: int) -> DivergenceError:
 
 
 def non_finite_losses(outputs: Mapping[str, torch.Tensor | float] | None) -> list[str]:
-    """The names of the logged losses that are not finite. Other figures may well be NaN."""
+    """Return the names of the non-finite losses. Other logged values are allowed to be NaN."""
     losses = {k: torch.as_tensor(v) for k, v in (outputs or {}).items() if "loss" in k}
     if "loss" in losses and losses["loss"].isfinite().all():
         return []
@@ -40,6 +40,6 @@ def skips_bad_steps(optim_wrapper: object) -> bool:
 def check_weights(model: nn.Module, step: int) -> None:
     """Raise DivergenceError if any rank has a weight or statistic that is not finite."""
     keys = non_finite(model.state_dict())
-    if largest_over_ranks(len(keys))[0]:
+    if max_over_ranks(len(keys))[0]:
         where = format_list(keys) if keys else "another process"
-        raise divergence(f"there are non-finite weights in {where}", step)
+        raise divergence_error(f"there are non-finite weights in {where}", step)

@@ -15,8 +15,9 @@ from ..checkpoint.starter import STARTER
 from ..device import device_kind
 from .runner_utils import batches_per_update
 
-_SILENCE_SECONDS, _TIMED_STEPS = 30, 50
-_FILE_ONLY = (
+_MAX_SILENT_SECONDS = 30
+_TIMED_STEPS = 50
+_FILE_ONLY_PREFIXES = (
     "paramwise_options",
     "Config:\n",
     "Hooks will be executed",
@@ -33,7 +34,8 @@ def log_summary(runner: Runner, is_resumed: bool) -> None:
 
 
 def _log_devices(runner: Runner) -> None:
-    processes, kind = runner.world_size, device_kind()
+    processes = runner.world_size
+    kind = device_kind()
     if kind == "cuda":
         devices = f"{processes} x {torch.cuda.get_device_name()}"
     elif kind == "cpu":
@@ -45,16 +47,19 @@ def _log_devices(runner: Runner) -> None:
         length = f"{runner.max_epochs} epoch(s), {length}"
     images = len(runner.train_dataloader.dataset)
     runner.logger.info(f"Training on {devices}: {images:,} images, {length}.")
-    is_chosen = ":" in (runner.run_device or "")
-    if kind == "cuda" and not is_chosen and processes < (visible := torch.cuda.device_count()):
-        runner.logger.warning(
-            f"{visible - processes} of the {visible} visible GPUs will stand idle. To use them, "
-            "give `mmscformer train` the flag --gpus all."
-        )
+    has_device_index = ":" in (runner.run_device or "")
+    if kind == "cuda" and not has_device_index:
+        visible = torch.cuda.device_count()
+        if processes < visible:
+            runner.logger.warning(
+                f"{visible - processes} of the {visible} visible GPUs will be idle. To use them, "
+                "run `mmscformer train` with --gpus all."
+            )
 
 
 def _log_batch(runner: Runner, is_resumed: bool) -> None:
-    logger, total, recipe = runner.logger, runner.total_batch, runner.recipe_batch
+    logger = runner.logger
+    total, recipe = runner.total_batch, runner.recipe_batch
     per_process = math.ceil(total / runner.world_size / runner.accumulate)
     message = (
         f"Total batch: {total} ({runner.world_size} process(es) x {per_process} images x "
@@ -67,7 +72,9 @@ def _log_batch(runner: Runner, is_resumed: bool) -> None:
     elif is_resumed:
         logger.info(f"{message} The recipe's is {recipe}, but a resumed run keeps its own.")
     elif total == runner.world_size * max(1, round(recipe / runner.world_size)):
-        logger.info(f"{message} No nearer to the recipe's {recipe} divides among the processes.")
+        logger.info(
+            f"{message} The recipe's is {recipe}, which does not divide among the processes."
+        )
     else:
         can_accumulate = not getattr(runner.bare_model, "needs_whole_batch", False)
         remedy = "--accumulate auto" if can_accumulate else "The config's own batch size"
@@ -77,8 +84,9 @@ def _log_batch(runner: Runner, is_resumed: bool) -> None:
         )
     if batches_per_update(runner.optim_wrapper) > 1:
         logger.warning(
-            "optim_wrapper.accumulative_counts divides the number of updates, as lengths and "
-            "schedules still count single batches. --accumulate keeps the recipe unchanged."
+            "optim_wrapper.accumulative_counts reduces the number of updates, as the training "
+            "length and schedules still count micro-batches. --accumulate keeps the recipe "
+            "unchanged."
         )
 
 
@@ -91,11 +99,11 @@ def _log_weights(runner: Runner) -> None:
                 "Training from scratch: the backbone has random weights. The paper's figures "
                 "assume ImageNet pre-training, so expect much lower accuracy."
             )
-    elif source == STARTER and runner.recipe_batch:  # A published recipe, not one of init's.
+    elif source == STARTER and runner.recipe_batch:  # Configs written by `init` have no recipe.
         arch = runner.run_record["arch"]
         runner.logger.info(
-            "Weights: the starter weights. The paper's figures need ImageNet weights, which "
-            f"`mmscformer train scformer_{arch['name']}_300e_in1k` makes, for --pretrained."
+            "Weights: the starter weights. The paper's figures need ImageNet weights: train them "
+            f"with `mmscformer train scformer_{arch['name']}_300e_in1k`, then use --pretrained."
         )
     elif source:
         runner.logger.info(f"Weights: {'the starter weights' if source == STARTER else source}.")
@@ -103,17 +111,19 @@ def _log_weights(runner: Runner) -> None:
 
 def _warn_of_stale_ema(runner: Runner) -> None:
     for hook in runner.hooks:
-        momentum = hook.ema_cfg.get("momentum", 2e-4) if isinstance(hook, EMAHook) else 1
-        if (stale := (1 - momentum) ** runner.max_iters) > 0.01:
+        if not isinstance(hook, EMAHook):
+            continue
+        stale = (1 - hook.ema_cfg.get("momentum", 2e-4)) ** runner.max_iters
+        if stale > 0.01:
             runner.logger.warning(
-                f"After this run's {runner.max_iters} steps, the averaged weights, which are the "
+                f"After this run's {runner.max_iters} steps, the EMA weights, which are the "
                 f"ones scored and saved, will still be {stale:.0%} the initial ones. Raise the "
                 f"EMAHook's momentum to about {min(0.5, 20 / runner.max_iters):.2g}."
             )
 
 
 def shorten_console(logger: logging.Logger) -> None:
-    """Keep mmengine's hundreds of opening lines in the log file, so that warnings get seen."""
+    """Send mmengine's long start-up output to the log file only, so that warnings stand out."""
     for handler in logger.handlers:
         if not isinstance(handler, logging.FileHandler):
             handler.addFilter(_is_for_console)
@@ -121,7 +131,7 @@ def shorten_console(logger: logging.Logger) -> None:
 
 def _is_for_console(record: logging.LogRecord) -> bool:
     text = str(record.msg)
-    return not (text.startswith(_FILE_ONLY) or text.endswith("its requires_grad=False"))
+    return not (text.startswith(_FILE_ONLY_PREFIXES) or text.endswith("its requires_grad=False"))
 
 
 @HOOKS.register_module()
@@ -129,7 +139,7 @@ class PacedLoggerHook(LoggerHook):
     """A LoggerHook that also logs after 30 silent seconds: 50 steps on a CPU can take an hour.
 
     Args:
-        estimate_time: Whether to say, after the first steps, how long training will take.
+        estimate_time: Whether to log, after the first steps, how long training will take.
     """
 
     def __init__(self, *args: Any, estimate_time: bool = True, **kwargs: Any) -> None:
@@ -143,7 +153,7 @@ class PacedLoggerHook(LoggerHook):
 
     def every_n_inner_iters(self, batch_idx: int, n: int) -> bool:
         now = time.monotonic()
-        if super().every_n_inner_iters(batch_idx, n) or now - self._logged_at > _SILENCE_SECONDS:
+        if super().every_n_inner_iters(batch_idx, n) or now - self._logged_at > _MAX_SILENT_SECONDS:
             self._logged_at = now
             return True
         return False
@@ -157,17 +167,18 @@ class PacedLoggerHook(LoggerHook):
         # Timed from the end of the first step, which also starts workers and allocates memory.
         now = time.monotonic()
         self._first_step = self._first_step or (runner.iter, now)
-        steps, seconds = runner.iter - self._first_step[0], now - self._first_step[1]
+        first_iter, first_time = self._first_step
+        steps, seconds = runner.iter - first_iter, now - first_time
         steps_left = runner.max_iters - runner.iter - 1
-        if steps_left and (steps >= _TIMED_STEPS or seconds > _SILENCE_SECONDS):
+        if steps_left and (steps >= _TIMED_STEPS or seconds > _MAX_SILENT_SECONDS):
             self.estimate_time = False
             runner.logger.info(
-                f"At {seconds / steps:.3g} s a step, the remaining {steps_left:,} steps will take "
-                f"about {_duration(seconds / steps * steps_left)}, plus validation."
+                f"At {seconds / steps:.3g} s per step, the remaining {steps_left:,} steps will "
+                f"take about {_format_duration(seconds / steps * steps_left)}, plus validation."
             )
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"

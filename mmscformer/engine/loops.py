@@ -36,11 +36,12 @@ from .batches import (
     with_accumulation,
 )
 from .checkpointing import checkpoint_hook_of
-from .distributed import exit_if_a_rank_fails, largest_over_ranks
+from .distributed import exit_if_a_rank_fails, max_over_ranks
 from .resume import restore_position
 from .runner_utils import bare_model, set_position
 
-_BAD_DATA = 255  # Among the ranks it stands in for a signal's number, and outranks any.
+# Sent to the other ranks in place of a signal number. It exceeds them all, so it takes priority.
+_BAD_DATA = 255
 
 
 class _ValidationAbandoned(Exception):
@@ -48,7 +49,7 @@ class _ValidationAbandoned(Exception):
 
 
 class _LoopHook(Hook):
-    """Tells a loop what happens outside it."""
+    """Passes a loaded checkpoint's meta to the loop, and polls for a stop during validation."""
 
     def __init__(self, loop: "SafeLoop") -> None:
         self.loop = loop
@@ -58,11 +59,11 @@ class _LoopHook(Hook):
         self.loop.loaded_meta = meta_of(checkpoint)
 
     def before_val_epoch(self, runner: Runner) -> None:
-        # The ranks can agree only during the batches that all of them have.
-        self.polls_left = -largest_over_ranks(-len(runner.val_dataloader))[0]
+        # Polling is a collective, so it is limited to the smallest batch count of any rank.
+        self.polls_left = -max_over_ranks(-len(runner.val_dataloader))[0]
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Batch = None) -> None:
-        """Ends a validation on a stop request: it can take longer than a scheduler waits."""
+        """Abandon validation on a stop request, as a job scheduler may not wait for it."""
         if self.polls_left:
             self.polls_left -= 1
             if self.loop.poll_stop_request():
@@ -70,7 +71,7 @@ class _LoopHook(Hook):
 
 
 class SafeLoop:
-    """What the epoch loop and the iteration loop share."""
+    """The common base of the epoch loop and the iteration loop."""
 
     runner: Runner
     dataloader: DataLoader
@@ -85,12 +86,12 @@ class SafeLoop:
     validation_pending = False
     is_restored = False
     loaded_meta: Meta | None = None
-    metrics: dict[str, Any] | None = None  # Of the latest validation.
+    metrics: dict[str, Any] | None = None  # From the latest validation.
     _stop_request = StopRequest()
     _stop_signal = 0
     _skipped_steps = 0
     _first_iter = 0
-    _bad_data: Exception | None = None
+    _data_error: Exception | None = None
 
     def _prepare(self, runner: Runner, dataloader: LoaderSource) -> LoaderSource:
         self._loop_hook = _LoopHook(self)
@@ -117,63 +118,66 @@ class SafeLoop:
         raise NotImplementedError
 
     def poll_stop_request(self) -> bool:
-        """Whether any rank has been asked to stop. All of them must call it."""
-        reason = _BAD_DATA if self._bad_data else self._stop_request.signal_number
-        (self._stop_signal,) = largest_over_ranks(reason)
+        """Return whether any rank has been asked to stop. Every rank must call it."""
+        reason = _BAD_DATA if self._data_error else self._stop_request.signal_number
+        (self._stop_signal,) = max_over_ranks(reason)
         return bool(self._stop_signal)
 
-    def _loaded(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
+    def _load_steps(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
         steps = load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
         while True:
             try:
-                pieces = next(steps, None)
-            except Exception as error:  # Whatever it is, the weights are sound.
-                pieces, self._bad_data = None, error
+                micro_batches = next(steps, None)
+            except Exception as error:  # A loading error leaves the weights valid, so save them.
+                micro_batches = None
+                self._data_error = error
             if self.poll_stop_request() and self._stop_signal == _BAD_DATA:
                 self._save_and_exit()
-            if pieces is None:
+            if micro_batches is None:
                 return
-            yield pieces
+            yield micro_batches
 
-    def _step(self, batch_idx: int, pieces: list[Batch]) -> None:
+    def _step(self, batch_idx: int, micro_batches: list[Batch]) -> None:
         runner = self.runner
         reseed(runner.seed, Purpose.STEP, runner.rank, self.iter)
-        runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=pieces[0])
-        outputs = self._update(pieces)
+        runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=micro_batches[0])
+        outputs = self._update(micro_batches)
         bad_losses = divergence.non_finite_losses(outputs)
-        any_bad, self._stop_signal = largest_over_ranks(
+        any_bad, self._stop_signal = max_over_ranks(
             len(bad_losses), self._stop_request.signal_number
         )
         self._skipped_steps = self._skipped_steps + 1 if any_bad else 0
-        if any_bad:  # Before the hooks, one of which saves.
-            self._refuse_bad_loss(", ".join(bad_losses) or "on another process")
+        if any_bad:  # Check before the hooks run, because one of them saves checkpoints.
+            self._handle_bad_loss(", ".join(bad_losses) or "on another process")
         runner.call_hook(
-            "after_train_iter", batch_idx=batch_idx, data_batch=pieces[0], outputs=outputs
+            "after_train_iter", batch_idx=batch_idx, data_batch=micro_batches[0], outputs=outputs
         )
         set_position(self, self.epoch, self.iter + 1)
 
-    def _update(self, pieces: list[Batch]) -> dict[str, Tensor]:
+    def _update(self, micro_batches: list[Batch]) -> dict[str, Tensor]:
         model, wrapper = self.runner.model, self.runner.optim_wrapper
         try:
             if self.accumulate > 1:
-                return accumulated_step(model, pieces, wrapper)
-            return model.train_step(pieces[0], optim_wrapper=wrapper)
+                return accumulated_step(model, micro_batches, wrapper)
+            return model.train_step(micro_batches[0], optim_wrapper=wrapper)
         except ValueError as error:
             if not is_single_value_norm_error(error):
                 raise
             raise ConfigError(
-                "A BatchNorm got one value a channel to train on, as UperNet's pooled branch does "
-                "at a batch of 1. Set train_dataloader.batch_size to 2 or more (with_cp saves "
-                "memory), or give that part GroupNorm: --cfg-options "
+                "A BatchNorm got only one value per channel in training, as UperNet's pooled "
+                "branch does at batch size 1. Set train_dataloader.batch_size to 2 or more "
+                "(with_cp saves memory), or use GroupNorm in that part: --cfg-options "
                 "model.decode_head.norm_cfg.type=GN +model.decode_head.norm_cfg.num_groups=32"
             ) from error
 
-    def _refuse_bad_loss(self, names: str) -> None:
-        what, step = f"the loss is not finite ({names})", self.iter + 1
+    def _handle_bad_loss(self, names: str) -> None:
+        what = f"the loss is not finite ({names})"
+        step = self.iter + 1
         if not divergence.skips_bad_steps(self.runner.optim_wrapper):
-            raise divergence.divergence(what, step)
+            raise divergence.divergence_error(what, step)
         if self._skipped_steps >= divergence.MAX_SKIPPED_STEPS:
-            raise divergence.divergence(f"{what} for {self._skipped_steps} steps in a row", step)
+            what += f" for {self._skipped_steps} steps in a row"
+            raise divergence.divergence_error(what, step)
         divergence.check_weights(bare_model(self.runner), step)
 
     @property
@@ -181,7 +185,7 @@ class SafeLoop:
         return bool(self._stop_signal) and not is_between_updates(self.runner.optim_wrapper)
 
     def _validate_or_stop(self, position: int, end: int) -> None:
-        """Act on what is due after ``position`` epochs or iterations, of ``end``."""
+        """Validate or stop, if either is due after ``position`` of ``end`` epochs or iterations."""
         self.val_interval = self.dynamic_intervals[
             bisect(self.dynamic_milestones, position + 1) - 1
         ]
@@ -201,40 +205,45 @@ class SafeLoop:
             self.metrics = self.runner.val_loop.run()
         except Exception as error:
             if not isinstance(error, _ValidationAbandoned):
-                if not self._loop_hook.polls_left:  # The other ranks are past hearing of it.
+                # After the last poll, the other ranks can no longer be told about the error.
+                if not self._loop_hook.polls_left:
                     raise
-                self._bad_data = error
+                self._data_error = error
                 self.poll_stop_request()
             for hook in self.runner.hooks:
-                if isinstance(hook, EMAHook):  # It has swapped the averaged weights in.
+                if isinstance(hook, EMAHook):  # Swap the training weights back in for the EMA.
                     hook.after_val_epoch(self.runner)
             self._save_and_exit()
         self.validation_pending = False
         self.poll_stop_request()  # Computing the metrics can take minutes.
 
-    def _saved_state(self) -> Path:
+    def _save_state(self) -> Path:
         return checkpoint_hook_of(self.runner).save_for_stop(self.runner)
 
     def _save_and_exit(self) -> NoReturn:
         if self._stop_signal == _BAD_DATA:
             self._save_and_report_bad_data()
-        path = self._saved_state()
+        path = self._save_state()
         self.runner.logger.info(
             f"Stopped after iteration {self.iter} and saved {path}. Continue with --resume."
         )
         for hook in self.runner.hooks:
-            hook.after_run(self.runner)  # Lets the log back ends flush.
+            hook.after_run(self.runner)  # Lets the logging backends flush.
         raise TrainingStopped(self._stop_signal, path)
 
     def _save_and_report_bad_data(self) -> NoReturn:
-        error, self._bad_data, saved = self._bad_data, None, ""
-        # An OSError from a data worker has that one's traceback above its message.
-        own = str(error) if isinstance(error, UserError) else str(error).strip().split("\n")[-1]
-        message = next(each for each in all_gather_object(error and own) if each is not None)
+        error = self._data_error
+        self._data_error = None
+        message = None
+        if isinstance(error, UserError):
+            message = str(error)
+        elif error is not None:  # A data worker puts its traceback above the message.
+            message = str(error).strip().split("\n")[-1]
+        message = next(text for text in all_gather_object(message) if text is not None)
+        saved = ""
         if self.iter > self._first_iter and not is_between_updates(self.runner.optim_wrapper):
-            saved = (
-                f"Iteration {self.iter} is saved in {self._saved_state()}. Continue with --resume."
-            )
+            path = self._save_state()
+            saved = f"Iteration {self.iter} is saved in {path}. Continue with --resume."
         if error is None or (isinstance(error, DataError | OSError) and saved):
             raise DataError(f"{message}\n{saved}".strip()) from error
         if saved:
@@ -244,7 +253,7 @@ class SafeLoop:
 
 @LOOPS.register_module()
 class ResumableEpochLoop(SafeLoop, EpochBasedTrainLoop):
-    """Takes the place, and the arguments, of EpochBasedTrainLoop."""
+    """A drop-in EpochBasedTrainLoop that can stop and resume at any step."""
 
     def __init__(self, runner: Runner, dataloader: LoaderSource, *args: Any, **kwargs: Any) -> None:
         super().__init__(runner, self._prepare(runner, dataloader), *args, **kwargs)
@@ -259,8 +268,8 @@ class ResumableEpochLoop(SafeLoop, EpochBasedTrainLoop):
         self.runner.model.train()
         done = self.iter - self.epoch_start_iter
         indices = islice(epoch_indices(self.dataloader, self.epoch), done, None)
-        for batch_idx, pieces in enumerate(self._loaded(indices), done):
-            self._step(batch_idx, pieces)
+        for batch_idx, micro_batches in enumerate(self._load_steps(indices), done):
+            self._step(batch_idx, micro_batches)
             if self._must_stop and batch_idx + 1 < len(self.dataloader):
                 self._save_and_exit()
         self.epoch_start_iter = self.iter
@@ -270,28 +279,30 @@ class ResumableEpochLoop(SafeLoop, EpochBasedTrainLoop):
 
 @LOOPS.register_module()
 class ResumableIterLoop(SafeLoop, IterBasedTrainLoop):
-    """Takes the place, and the arguments, of IterBasedTrainLoop."""
+    """A drop-in IterBasedTrainLoop that can stop and resume at any step."""
 
     def __init__(self, runner: Runner, dataloader: LoaderSource, *args: Any, **kwargs: Any) -> None:
         BaseLoop.__init__(self, runner, self._prepare(runner, dataloader))
         built = self.dataloader
         # The parent starts iterating at once, which would use up the sampler's first indices.
-        super().__init__(runner, _Idle(built.dataset), *args, **kwargs)
+        super().__init__(runner, _EmptyLoader(built.dataset), *args, **kwargs)
         self.dataloader = built
 
     def _run_steps(self) -> None:
         self.runner.call_hook("before_train_epoch")
         end = max(self.iter, self.max_iters)
-        for pieces in self._loaded(islice(endless_indices(self.dataloader), self.iter, end)):
+        for micro_batches in self._load_steps(
+            islice(endless_indices(self.dataloader), self.iter, end)
+        ):
             self.runner.model.train()
-            self._step(self.iter, pieces)
+            self._step(self.iter, micro_batches)
             self._validate_or_stop(self.iter, self.max_iters)
             if self.stop_training:
                 break
         self.runner.call_hook("after_train_epoch")
 
 
-class _Idle(list[Batch]):
+class _EmptyLoader(list[Batch]):
     """A loader with a dataset and no batches."""
 
     def __init__(self, dataset: Dataset) -> None:

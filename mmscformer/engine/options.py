@@ -38,14 +38,15 @@ _FORWARDS_TO = {"EMAHook": "ExponentialMovingAverage", "RandomResize": "Resize"}
 
 def apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
     """Set dotted keys in ``cfg``. A key that starts with ``+`` is set unchecked."""
-    if not (options := dict(_flatten(options))):
+    options = dict(_flatten(options))
+    if not options:
         return
     before = dict(copy.deepcopy(cfg).items())
-    # Deletions go first, so that they do not take the new values with them.
+    # Deletions go first, so that they do not remove the new values.
     for key in sorted(options, key=lambda key: not key.endswith(_DELETE)):
         _assign(cfg, key.removeprefix("+").split("."), options[key], key)
     if {"train_dataloader.batch_size", "+train_dataloader.batch_size"} & options.keys():
-        cfg.pop("default_batch_size", None)  # It is the user's choice now, even if it is the same.
+        cfg.pop("default_batch_size", None)  # The user chose the batch size, even if unchanged.
     after = dict(cfg.items())
     for key in options:
         if not key.startswith("+"):
@@ -53,7 +54,7 @@ def apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
 
 
 def _flatten(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A dict value merges, as in mmengine, so each of its keys is an option of its own."""
+    """Yield one dotted option per key of a dict value, since dicts are merged, as in mmengine."""
     for key, value in options.items():
         is_mergeable = isinstance(value, Mapping) and all(
             isinstance(name, str) and name.isidentifier() for name in value
@@ -80,7 +81,7 @@ def _assign(node: Any, path: list[str], value: object, key: str) -> None:
         index = int(name)
     if not rest:
         old = node[index] if isinstance(node, list) else node.get(index)
-        node[index] = ConfigDict(value=_like(old, value))["value"]  # With its dicts converted.
+        node[index] = ConfigDict(value=_cast_like(old, value))["value"]  # Converts nested dicts.
         return
     child = node[index] if isinstance(node, list) else node.get(index)
     if not isinstance(child, dict | list | tuple | None) and rest != [_DELETE]:
@@ -94,8 +95,8 @@ def _assign(node: Any, path: list[str], value: object, key: str) -> None:
     node[index] = tuple(changed) if isinstance(child, tuple) else changed
 
 
-def _like(old: object, value: object) -> object:
-    """mmcv refuses a list for a scale, and a whole number for a probability."""
+def _cast_like(old: object, value: object) -> object:
+    """Cast ``value`` to the type of ``old``: mmcv rejects a list scale and an int probability."""
     if isinstance(old, tuple) and isinstance(value, list):
         return tuple(value)
     return float(value) if type(old) is float and type(value) is int else value
@@ -114,31 +115,31 @@ def _check(key: str, before: Any, after: Any, scope: str | None) -> None:
         raise ConfigError(_helper_variable_message(key, before))
     for depth, name in enumerate(path):
         if isinstance(after, Mapping) and name != _DELETE:
-            is_same_kind = isinstance(before, Mapping) and before.get("type") == after.get("type")
-            spelt = set(before) if is_same_kind else set()
-            if name not in spelt:
+            is_same_type = isinstance(before, Mapping) and before.get("type") == after.get("type")
+            existing = set(before) if is_same_type else set()
+            if name not in existing:
                 accepted = accepted_keys(path[:depth], after, scope)
                 if accepted is not None and name not in accepted:
-                    known = accepted | spelt if depth else accepted
+                    known = accepted | existing if depth else accepted
                     raise ConfigError(_unknown_key_message(path, depth, known, root))
         before, after = _child(before, name), _child(after, name)
 
 
-def _places(node: object, prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Every dotted key that the Runner reads, with its value."""
+def _dotted_items(node: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield every dotted key that the Runner reads, with its value."""
     if isinstance(node, Mapping | list | tuple):
         for name, value in node.items() if isinstance(node, Mapping) else enumerate(node):
             if prefix or name in TOP_LEVEL_KEYS:
                 yield f"{prefix}{name}", value
-                yield from _places(value, f"{prefix}{name}.")
+                yield from _dotted_items(value, f"{prefix}{name}.")
 
 
 def _helper_variable_message(key: str, cfg: Mapping[str, object]) -> str:
     name, dot, rest = key.partition(".")
     value = _without_scope(cfg[name])
-    uses = [place for place, held in _places(cfg) if _without_scope(held) == value]
-    uses = [place for place in uses if place.endswith(name)] or uses
-    remedy = " and ".join(place + dot + rest for place in uses[:3]) or "the keys that use it"
+    uses = [dotted for dotted, item in _dotted_items(cfg) if _without_scope(item) == value]
+    uses = [dotted for dotted in uses if dotted.endswith(name)] or uses
+    remedy = " and ".join(dotted + dot + rest for dotted in uses[:3]) or "the keys that use it"
     return (
         f"--cfg-options {key} would have no effect: {name} is a variable that the config file has "
         f"already used. Set {remedy} instead."
@@ -158,9 +159,9 @@ def _unknown_key_message(path: list[str], depth: int, known: set[str], cfg: obje
         ".".join([*path[:depth], name, *path[depth + 1 :]])
         for name in difflib.get_close_matches(path[depth], names, n=1, cutoff=0.7)
     ]
-    places = [place for place, _ in _places(cfg) if place != key]
-    same_name = [place for place in places if place.endswith(f".{path[-1]}")]
-    nearest = nearest or difflib.get_close_matches(key, same_name or places, n=1, cutoff=0)
+    all_keys = [dotted for dotted, _ in _dotted_items(cfg) if dotted != key]
+    same_name = [dotted for dotted in all_keys if dotted.endswith(f".{path[-1]}")]
+    nearest = nearest or difflib.get_close_matches(key, same_name or all_keys, n=1, cutoff=0)
     return (
         f"--cfg-options {key}: {'.'.join(path[:depth]) or 'the config'} has no key {path[depth]!r}."
         f" The nearest is {nearest[0]}. To add a new key on purpose, write +{key}=VALUE."
@@ -168,7 +169,7 @@ def _unknown_key_message(path: list[str], depth: int, known: set[str], cfg: obje
 
 
 def _arguments(target: Callable[..., object]) -> set[str]:
-    """A callable's argument names, with those that it hands to its parent through ``**kwargs``."""
+    """Return a callable's argument names, including those its ``**kwargs`` pass to a parent."""
     if inspect.isclass(target):
         functions = [vars(cls)["__init__"] for cls in target.__mro__ if "__init__" in vars(cls)]
     else:
@@ -192,8 +193,8 @@ TOP_LEVEL_KEYS = (_arguments(Runner) - {"cfg"}) | _words(
     "pretraining compile_backbone class_layers heads_from run_device report default_batch_size"
 )
 _LOADER_KEYS = _arguments(DataLoader) | {"num_batch_per_epoch"}
-# For dicts that no class's signature describes in full, by the key that holds them.
-_KEYS_BY_PLACE = {
+# The valid keys of dicts that no class signature fully describes, by the name of the parent key.
+_KEYS_BY_PARENT = {
     "train_dataloader": _LOADER_KEYS,
     "val_dataloader": _LOADER_KEYS,
     "test_dataloader": _LOADER_KEYS,
@@ -221,15 +222,15 @@ _SEGMENTOR_TEST_KEYS = _words("mode crop_size stride")
 
 
 def accepted_keys(path: list[str], node: Mapping[str, Any], scope: str | None) -> set[str] | None:
-    """The keys that the dict ``node`` at ``path`` can take, or None if it takes any."""
+    """Return the keys that the dict ``node`` at ``path`` accepts, or None if it accepts any."""
     if not path:
         return TOP_LEVEL_KEYS
     if "custom_keys" in path or path == ["class_layers"]:
         return None
-    place = path[-1]
+    parent = path[-1]
     defaults = {**_DEFAULT_TYPES, **(_TOP_LEVEL_DEFAULT_TYPES if len(path) == 1 else {})}
-    types = [node["type"]] if "type" in node else defaults.get(place, [])
-    keys = set(_KEYS_BY_PLACE.get(place, ()))
+    types = [node["type"]] if "type" in node else defaults.get(parent, [])
+    keys = set(_KEYS_BY_PARENT.get(parent, ()))
     if path == ["model", "test_cfg"] and "mode" in node:
         keys |= _SEGMENTOR_TEST_KEYS
     for kind in [*types, *(_FORWARDS_TO[kind] for kind in types if kind in _FORWARDS_TO)]:

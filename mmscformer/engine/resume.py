@@ -21,36 +21,38 @@ from ..errors import CheckpointError, ConfigError
 from ..text import format_list
 from .checkpointing import TRANSIENT_INFO, scheduler_states
 from .runner_utils import set_position, total_batch
-from .work_dir import files_outside_history, newest_checkpoint, run_files
+from .work_dir import conflicting_files, newest_checkpoint, run_files
 
-_FINE_TUNE = "To start a new run from its weights, use --cfg-options load_from=FILE."
+_FINE_TUNE_HINT = "To start a new run from its weights, use --cfg-options load_from=FILE."
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPlan:
+    """How a run starts. Every field but ``to_set_aside`` is None unless the run resumes."""
+
     resume_from: str | None = None
-    seed: int | None = None  # The resumed run's.
+    seed: int | None = None
     to_set_aside: list[Path] = field(default_factory=list)
-    checkpoint: Checkpoint | None = None  # That of ``resume_from``.
-    total_batch: int | None = None  # The resumed run's.
+    checkpoint: Checkpoint | None = None
+    total_batch: int | None = None
 
 
-def _resuming(checkpoint: Checkpoint, to_set_aside: list[Path]) -> Start:
+def _resume_plan(checkpoint: Checkpoint, to_set_aside: list[Path]) -> StartPlan:
     meta = checkpoint.meta
-    return Start(
+    return StartPlan(
         checkpoint.name, meta.get("seed"), to_set_aside, checkpoint, meta.get("total_batch")
     )
 
 
 def loads_whole_model(model: nn.Module, load_from: str | None) -> bool:
-    """Whether a file will replace all the weights, so that the backbone's own are not needed."""
+    """Return whether a file will replace all weights, which makes the backbone's unnecessary."""
     init_cfg = getattr(model, "init_cfg", None) or []
     entries = init_cfg if isinstance(init_cfg, list | tuple) else [init_cfg]
     return bool(load_from) or any("Pretrained" in str(entry.get("type")) for entry in entries)
 
 
-def check_initial_weights(model: nn.Module, start: Start, load_from: str | None) -> None:
-    """Refuse weights that do not exist or would be ignored, before the data takes its minutes."""
+def check_initial_weights(model: nn.Module, start: StartPlan, load_from: str | None) -> None:
+    """Reject initial weights that are missing or would be ignored, before the slow data loading."""
     is_replaced = loads_whole_model(model, load_from)
     for backbone in backbones_in(model):
         source = (split_init_cfg(backbone.init_cfg)[0] or {}).get("checkpoint")
@@ -58,25 +60,24 @@ def check_initial_weights(model: nn.Module, start: Start, load_from: str | None)
             began_with = value_at(start.checkpoint.run, "initial_weights.source")
             if began_with == STARTER and source not in (None, STARTER):
                 raise CheckpointError(
-                    f"{start.resume_from} is of a run that began from the starter weights, so "
+                    f"{start.resume_from} is from a run that began with the starter weights, so "
                     f"resuming it would ignore {source}. Choose another --work-dir for a new run."
                 )
         elif asks_for_starter(source) and not (is_replaced or backbone.has_loaded_weights):
-            starter_file(backbone.arch_record)
+            starter_file(backbone.arch_record)  # Raises if this variant has none.
 
 
 def check_can_resume(checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
     if not (checkpoint.is_resumable if with_optimizer else checkpoint.has_position):
         raise CheckpointError(
-            f"{checkpoint.name} holds weights only, without the optimiser and position that "
-            "--resume needs. "
-            "To start a new run from it, use --cfg-options load_from=FILE for the whole model, "
-            "or --pretrained FILE for the backbone."
+            f"{checkpoint.name} holds weights only, without the optimiser state and iteration "
+            "that --resume needs. To start a new run from it, use --cfg-options load_from=FILE "
+            "for the whole model, or --pretrained FILE for the backbone."
         )
 
 
-def fine_tunes(cfg: Config) -> bool:
-    """Whether ``load_from`` is the config file's own, and not a file that a tool is resuming."""
+def is_fine_tuning(cfg: Config) -> bool:
+    """Return whether the config file sets ``load_from`` itself, rather than a tool that resumes."""
     if not (cfg.get("load_from") and cfg.filename and Path(cfg.filename).is_file()):
         return False
     written = Config.fromfile(cfg.filename)
@@ -90,16 +91,16 @@ def plan_start(
     restart: bool,
     logger: MMLogger,
     with_optimizer: bool = True,
-) -> Start:
-    """Choose the checkpoint to resume, if any, and the files that stand in the run's way.
+) -> StartPlan:
+    """Choose the checkpoint to resume, if any, and the existing files that conflict with the run.
 
     Args:
         folder: Where the run saves.
         resume: False; 'auto' for the folder's newest checkpoint; a file; or True, which is 'auto'
             unless ``load_from`` is in the folder or the folder holds no run.
         load_from: The config's ``load_from``.
-        restart: Whether files in the way may be moved.
-        logger: Told what was chosen.
+        restart: Whether conflicting files may be moved into a subfolder.
+        logger: Receives warnings about the choice.
         with_optimizer: Whether a file to resume must hold the optimiser's state.
     """
     # mmdet's tool passes a file to resume as load_from; mmseg's leaves the config's value there.
@@ -111,42 +112,42 @@ def plan_start(
     if resume in (True, "auto"):
         if restart:
             raise ConfigError("--resume continues this run and --restart ends it. Choose one.")
-        if newest := newest_checkpoint(folder):
-            return _resuming(newest, [])
+        newest = newest_checkpoint(folder)
+        if newest:
+            return _resume_plan(newest, [])
         logger.warning(f"There is no checkpoint to resume in {folder}. Starting from iteration 0.")
-        return Start()
+        return StartPlan()
 
     if resume:
         named = Checkpoint.read(str(resume))
         check_can_resume(named, with_optimizer)
-        in_the_way = files_outside_history(folder, named.meta)
-        start = _resuming(named, in_the_way)
-        problem = f"checkpoints that are later than {resume} or of another run"
+        start = _resume_plan(named, conflicting_files(folder, named.meta))
+        problem = f"checkpoints that are later than {resume} or from another run"
     else:
-        start = Start(to_set_aside=run_files(folder))
+        start = StartPlan(to_set_aside=run_files(folder))
         problem = "checkpoints"
     if start.to_set_aside and not restart:
+        names = format_list(path.name for path in start.to_set_aside)
         raise CheckpointError(
-            f"{folder} already holds {problem}: "
-            f"{format_list(path.name for path in start.to_set_aside)}"
-            ". Continue from the newest with a plain --resume, choose another --work-dir, or add "
-            "--restart to move them into a subfolder."
+            f"{folder} already holds {problem}: {names}. Continue from the newest with a plain "
+            "--resume, choose another --work-dir, or add --restart to move them into a subfolder."
         )
     return start
 
 
 def restore_position(runner: Runner, meta: Meta, name: str) -> None:
-    """Move the loop to the checkpoint's step, if a step still means what it did."""
+    """Move the loop to the checkpoint's step. The total batch and epoch length must match."""
     loop = runner.train_loop
     if meta.get("total_batch") not in (None, total_batch(runner)):
         raise CheckpointError(
-            f"{name} was trained at a total batch of {meta['total_batch']}, and this run has "
+            f"{name} was trained at a total batch of {meta['total_batch']}, but this run has "
             f"{total_batch(runner)}, so the schedule would no longer fit. Restore that total with "
-            f"--accumulate, the batch size or the number of GPUs. {_FINE_TUNE}"
+            f"--accumulate, the batch size or the number of GPUs. {_FINE_TUNE_HINT}"
         )
     if isinstance(loop, EpochBasedTrainLoop):
         length = len(runner.train_dataloader)
-        if (start := meta.get("epoch_start_iter")) is not None:
+        start = meta.get("epoch_start_iter")
+        if start is not None:
             fits = meta["iters_per_epoch"] == length
         else:
             start = meta["epoch"] * length
@@ -155,7 +156,7 @@ def restore_position(runner: Runner, meta: Meta, name: str) -> None:
             raise CheckpointError(
                 f"{name} is at iteration {meta['iter']} after {meta['epoch']} epochs, from a run "
                 f"whose epochs were not {length} iterations long as they are now: the training "
-                f"set or the total batch has changed. Restore it. {_FINE_TUNE}"
+                f"set or the total batch has changed. Restore it. {_FINE_TUNE_HINT}"
             )
         loop.epoch_start_iter = start
         is_finished = meta["epoch"] >= loop.max_epochs
@@ -175,7 +176,7 @@ def restore_message_hub(runner: Runner, checkpoint: dict[str, Any]) -> None:
             runner.message_hub.update_info(key, value)
 
 
-def _flat(groups: Any) -> list[Any]:
+def _flatten(groups: Any) -> list[Any]:
     if isinstance(groups, dict):
         return [item for group in groups.values() for item in group]
     return list(groups or [])
@@ -186,14 +187,15 @@ def _wrappers(wrapper: OptimWrapper) -> list[OptimWrapper]:
 
 
 def _param_groups(wrapper: OptimWrapper) -> list[dict[str, Any]]:
-    return [group for each in _wrappers(wrapper) for group in each.param_groups]
+    return [group for inner in _wrappers(wrapper) for group in inner.param_groups]
 
 
 def describe_schedule(runner: Runner) -> dict[str, Any]:
-    """The optimiser's settings and the schedulers' states. Call it before the first step."""
+    """Return the optimiser's settings and the schedulers' states. Call it before the first step."""
     settings = ("lr", "weight_decay", "momentum", "betas", "eps")
+    wrappers = _wrappers(runner.optim_wrapper)
     return {
-        "optimizers": [type(each.optimizer).__name__ for each in _wrappers(runner.optim_wrapper)],
+        "optimizers": [type(wrapper.optimizer).__name__ for wrapper in wrappers],
         "groups": [
             {name: group[name] for name in settings if name in group}
             for group in _param_groups(runner.optim_wrapper)
@@ -205,9 +207,9 @@ def describe_schedule(runner: Runner) -> dict[str, Any]:
 def restore_schedule(
     runner: Runner, checkpoint: Checkpoint, with_optimizer: bool, with_schedulers: bool
 ) -> None:
-    """Load the optimiser's state, and put the schedule where the loop now stands.
+    """Load the optimiser's state, and advance the schedulers to the loop's current step.
 
-    Whichever is left out starts afresh.
+    A part whose ``with_`` flag is False keeps its initial state.
     """
     configured = [
         {key: value for key, value in group.items() if key != "params"}
@@ -215,8 +217,8 @@ def restore_schedule(
     ]
     if with_optimizer:
         _load_optimizer(runner, checkpoint)
-    schedulers = _flat(runner.param_schedulers)
-    states = _flat(checkpoint.contents.get("param_schedulers"))
+    schedulers = _flatten(runner.param_schedulers)
+    states = _flatten(checkpoint.contents.get("param_schedulers"))
     is_changed = checkpoint.meta.get("schedule") not in (None, runner.initial_schedule)
     if with_optimizer and with_schedulers and not is_changed and len(states) == len(schedulers):
         for scheduler, state in zip(schedulers, states, strict=True):
@@ -234,10 +236,10 @@ def restore_schedule(
 
 
 def _load_optimizer(runner: Runner, checkpoint: Checkpoint) -> None:
-    kind = (checkpoint.meta.get("schedule") or {}).get("optimizers")
+    saved_types = (checkpoint.meta.get("schedule") or {}).get("optimizers")
     try:
-        if kind and kind != runner.initial_schedule["optimizers"]:
-            raise ValueError(f"it is that of {', '.join(kind)}")
+        if saved_types and saved_types != runner.initial_schedule["optimizers"]:
+            raise ValueError(f"it was saved by {', '.join(saved_types)}")
         runner.optim_wrapper.load_state_dict(checkpoint.contents["optimizer"])
     except (ValueError, KeyError) as error:
         raise CheckpointError(
@@ -248,12 +250,14 @@ def _load_optimizer(runner: Runner, checkpoint: Checkpoint) -> None:
 
 
 def _fast_forward(schedulers: list[Any], epochs: int, iters: int, iters_per_epoch: int) -> None:
-    """Step the schedulers in the loop's order, as each one scales what the others have left."""
+    """Step the schedulers in the loop's order, as each scales the previous one's result."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `scheduler.step")
         for done in range(1, iters + 1):
             ends_epoch = done % iters_per_epoch == 0 and done // iters_per_epoch <= epochs
-            for by_epoch in (False, True) if ends_epoch else (False,):
-                for scheduler in schedulers:
-                    if scheduler.by_epoch == by_epoch:
-                        scheduler.step()
+            for scheduler in schedulers:
+                if not scheduler.by_epoch:
+                    scheduler.step()
+            for scheduler in schedulers:
+                if scheduler.by_epoch and ends_epoch:
+                    scheduler.step()

@@ -1,4 +1,4 @@
-"""What a run was trained on and how, as plain data: in its checkpoints, and in run.json."""
+"""Records a run's data and settings, as plain data for its checkpoints and run.json."""
 
 import hashlib
 import json
@@ -19,9 +19,9 @@ from .checkpointing import to_plain
 from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
-START_NAME = "start.json"  # In each start's log folder: the iteration at which it began.
-# Where the files are, and what changes speed or memory but not the result.
-_NEUTRAL_KEYS = frozenset(
+START_NAME = "start.json"  # In each log folder. It holds the iteration at which that log begins.
+# Keys left out of the recipe: file locations, and settings that affect only speed or memory.
+_IGNORED_KEYS = frozenset(
     "_scope_ ann_file backend_args data_prefix data_root init_cfg metainfo with_cp".split()  # noqa: SIM905
 )
 
@@ -31,7 +31,7 @@ def is_ema_hook(hook_cfg: Mapping[str, Any]) -> bool:
 
 
 def recipe_of(cfg: Config) -> dict[str, Any]:
-    """The parts of a config that decide a run's result, but for its batch and initial weights."""
+    """Return the parts of a config that affect the result, except the batch and initial weights."""
     training, validation = (cfg.get(f"{split}_dataloader") or {} for split in ("train", "val"))
     lengths = {key: (cfg.get("train_cfg") or {}).get(key) for key in ("max_epochs", "max_iters")}
     parts = {
@@ -48,14 +48,14 @@ def recipe_of(cfg: Config) -> dict[str, Any]:
             "ema": [hook for hook in cfg.get("custom_hooks") or [] if is_ema_hook(hook)],
         },
     }
-    return json.loads(json.dumps(_without_neutral_keys(parts), default=str))
+    return json.loads(json.dumps(_without_ignored_keys(parts), default=str))
 
 
-def _without_neutral_keys(node: object) -> object:
+def _without_ignored_keys(node: object) -> object:
     if isinstance(node, Mapping):
-        return {str(k): _without_neutral_keys(v) for k, v in node.items() if k not in _NEUTRAL_KEYS}
+        return {str(k): _without_ignored_keys(v) for k, v in node.items() if k not in _IGNORED_KEYS}
     if isinstance(node, list | tuple):
-        return [_without_neutral_keys(item) for item in node]
+        return [_without_ignored_keys(item) for item in node]
     return node
 
 
@@ -94,9 +94,9 @@ def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
 
 
 def _digest(dataset: object) -> str:
-    """Of the annotation files, and of what our readers found in the images, wherever they lie."""
-    inner = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
-    parts = [_digest(each) for each in inner if each is not None]
+    """Hash a dataset's annotation files and its ``files_digest``, regardless of their location."""
+    children = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
+    parts = [_digest(child) for child in children if child is not None]
     digest = hashlib.sha256(repr([*parts, getattr(dataset, "files_digest", "")]).encode())
     with suppress(OSError, TypeError), Path(getattr(dataset, "ann_file", "")).open("rb") as file:
         while block := file.read(2**20):
@@ -119,7 +119,7 @@ def _initial_weights(runner: Runner) -> InitialWeights | None:
 
 
 def write_record(runner: Runner, has_ended: bool) -> None:
-    """Also called as a run starts, so that an earlier run's scores are not taken for its own."""
+    """Write run.json. This also happens at the start, to clear a previous run's scores."""
     if is_main_process():
         metrics = to_plain(getattr(runner.train_loop, "metrics", None) or {})
         metrics = {k: None if v != v else v for k, v in metrics.items()}  # JSON has no NaN.

@@ -31,7 +31,7 @@ from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
 from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
 from ..signals import ignoring_stop_signals
-from .batches import UNSUITED, LoaderSource, Purpose, reseed, too_small_for_a_batch
+from .batches import CANNOT_ACCUMULATE, LoaderSource, Purpose, dataset_too_small_error, reseed
 from .checkpointing import (
     SafeCheckpointHook,
     checkpoint_hook_of,
@@ -47,11 +47,11 @@ from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_g
 from .logs import PacedLoggerHook, log_summary, shorten_console
 from .loops import ResumableEpochLoop, ResumableIterLoop, SafeLoop
 from .resume import (
-    Start,
+    StartPlan,
     check_can_resume,
     check_initial_weights,
     describe_schedule,
-    fine_tunes,
+    is_fine_tuning,
     loads_whole_model,
     plan_start,
     restore_message_hub,
@@ -62,8 +62,8 @@ from .run_record import RECORD_NAME, begin_record, write_record
 from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
 from .work_dir import set_aside
 
-# Configs keep mmengine's names, so that any config gains these by naming this Runner.
-REPLACEMENTS = {
+# Configs keep mmengine's names, so any config gets these classes just by using this Runner.
+_REPLACEMENTS = {
     "EpochBasedTrainLoop": ResumableEpochLoop,
     "IterBasedTrainLoop": ResumableIterLoop,
     "CheckpointHook": SafeCheckpointHook,
@@ -72,18 +72,18 @@ REPLACEMENTS = {
 }
 
 
-def _with_our_type(cfg: Any) -> Any:
+def _with_replaced_type(cfg: Any) -> Any:
     if not isinstance(cfg, dict) or "type" not in cfg:
         return cfg
     name = str(getattr(cfg["type"], "__name__", cfg["type"])).removeprefix("mmengine.")
-    return {**cfg, "type": REPLACEMENTS.get(name, cfg["type"])}
+    return {**cfg, "type": _REPLACEMENTS.get(name, cfg["type"])}
 
 
 def check_amp_device() -> None:
     if device_kind() in ("cpu", "mps"):
         raise ConfigError(
-            "AmpOptimWrapper needs a CUDA GPU, and PyTorch finds none; --amp also serves a CPU "
-            "that has bfloat16. To train in float32, leave --amp out, or give --cfg-options "
+            "AmpOptimWrapper needs a CUDA GPU, but PyTorch finds none. (--amp also works on a CPU "
+            "that supports bfloat16.) To train in float32, leave --amp out, or pass --cfg-options "
             "optim_wrapper.type=OptimWrapper. `mmscformer env` shows the device."
         )
 
@@ -100,11 +100,12 @@ class MMSCFormerRunner(OpenRunner):
     accumulate = 1
     initial_schedule: dict[str, Any] | None = None
     run_record: RunRecord | None = None
-    already_read: Checkpoint | None = None  # Serves once, in place of the file of its name.
+    start_plan: StartPlan | None = None  # Set once training is under way.
+    preloaded: Checkpoint | None = None  # Used once, to avoid reading the same file again.
     _is_loaded = False
-    _resumed_parts = (True, True)  # The optimiser, and the schedulers.
+    _resume_optimizer = True
+    _resume_schedulers = True
     _resumed_meta: Meta | None = None
-    start: Start | None = None  # Set once training is under way.
 
     bare_model = property(bare_model)
     total_batch = property(total_batch)
@@ -121,17 +122,18 @@ class MMSCFormerRunner(OpenRunner):
 
     @property
     def config_copy(self) -> Path:
-        """The run's full config: in the work directory, unless a user's file has that name.
+        """The path of the run's full config.
 
-        Each start also keeps a copy in its log folder. That tells ours from a user's.
+        It is in the work directory, or in the log folder if that would overwrite a user's file.
+        Every log folder keeps a copy, so a file that matches none of them is the user's.
         """
         source = Path(self.cfg.filename or "config.py")
-        copy = Path(self.work_dir, source.name).with_suffix(".py")
-        is_free = self.cfg.filename and copy.resolve() != source.resolve()
-        if is_free and copy.is_file():
-            kept = Path(self.work_dir).glob(f"[0-9]*/{glob.escape(copy.name)}")
-            is_free = copy.read_bytes() in (path.read_bytes() for path in kept)
-        return copy if is_free else Path(self.log_dir, copy.name)
+        target = Path(self.work_dir, source.name).with_suffix(".py")
+        can_write = self.cfg.filename and target.resolve() != source.resolve()
+        if can_write and target.is_file():
+            logged = Path(self.work_dir).glob(f"[0-9]*/{glob.escape(target.name)}")
+            can_write = target.read_bytes() in (path.read_bytes() for path in logged)
+        return target if can_write else Path(self.log_dir, target.name)
 
     # Building
 
@@ -150,7 +152,8 @@ class MMSCFormerRunner(OpenRunner):
         super().set_randomness(*self._seeding)
 
     def build_visualizer(self, visualizer: Visualizer | dict[str, Any] | None = None) -> Visualizer:
-        if isinstance(visualizer, dict):  # Also shared by name, with the first run's log folder.
+        # Visualizers are cached by name, so a second run would reuse the first one's log folder.
+        if isinstance(visualizer, dict):
             visualizer = {**visualizer, "name": self.experiment_name}
         return super().build_visualizer(visualizer)
 
@@ -179,7 +182,7 @@ class MMSCFormerRunner(OpenRunner):
     def register_hook(
         self, hook: Hook | dict[str, Any], priority: Priority | str | int | None = None
     ) -> None:
-        super().register_hook(_with_our_type(hook), priority)
+        super().register_hook(_with_replaced_type(hook), priority)
 
     @staticmethod
     def build_dataloader(
@@ -204,13 +207,14 @@ class MMSCFormerRunner(OpenRunner):
             loop["type"] = "EpochBasedTrainLoop" if loop.pop("by_epoch") else "IterBasedTrainLoop"
         reseed(self.seed, Purpose.SAMPLER, self.rank, 0)
         with on_all_ranks():
-            built = super().build_train_loop(_with_our_type(loop))
+            built = super().build_train_loop(_with_replaced_type(loop))
         if isinstance(built, SafeLoop):
             self.accumulate = built.accumulate
         elif self.cfg.get("accumulate") not in (None, 1):
-            raise ConfigError(UNSUITED)
-        if isinstance(loader := built.dataloader, DataLoader) and len(loader) == 0:
-            raise too_small_for_a_batch(loader)  # Before a scheduler divides by its length.
+            raise ConfigError(CANNOT_ACCUMULATE)
+        loader = built.dataloader
+        if isinstance(loader, DataLoader) and len(loader) == 0:
+            raise dataset_too_small_error(loader)  # A scheduler would divide by its length.
         return built
 
     build_val_loop = on_all_ranks()(Runner.build_val_loop)
@@ -219,20 +223,21 @@ class MMSCFormerRunner(OpenRunner):
     def build_optim_wrapper(self, optim_wrapper: OptimWrapper | dict[str, Any]) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
             check_amp_device()
-        is_for_others = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
-        if is_for_others and backbones_in(self.model):
+        is_stock = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
+        if is_stock and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
-        return super().build_optim_wrapper(_with_our_type(optim_wrapper))
+        return super().build_optim_wrapper(_with_replaced_type(optim_wrapper))
 
     def dump_config(self) -> None:
         """Copy the config into the work directory, once a training run is sure to start."""
-        if self.start is None or not is_main_process():
+        if self.start_plan is None or not is_main_process():
             return
         portable = self.cfg.copy()
-        for key in ("resume", "restart", "launcher", "run_device"):  # Of this start alone.
+        for key in ("resume", "restart", "launcher", "run_device"):  # Specific to this launch.
             portable.pop(key, None)
-        text, copy = escape_templates(portable.pretty_text), self.config_copy
-        for path in (Path(self.log_dir, copy.name), copy):
+        text = escape_templates(portable.pretty_text)
+        target = self.config_copy
+        for path in (Path(self.log_dir, target.name), target):
             with atomic_write(path) as file:
                 file.write(text.encode())
 
@@ -240,14 +245,14 @@ class MMSCFormerRunner(OpenRunner):
 
     def train(self) -> nn.Module:
         with ExitStack() as locks, use_device(self.run_device):
-            on_main_rank(lambda: self._claim_folders(locks))
+            on_main_rank(lambda: self._lock_folders(locks))
             return self._train()
 
     def test(self) -> dict[str, Any]:
         with use_device(self.run_device):
             return super().test()
 
-    def _claim_folders(self, locks: ExitStack) -> None:
+    def _lock_folders(self, locks: ExitStack) -> None:
         for folder in {Path(self.work_dir).resolve(), self.checkpoint_hook.folder(self).resolve()}:
             locks.enter_context(lock_folder(folder, "--work-dir"))
         check_overwrite(
@@ -255,13 +260,15 @@ class MMSCFormerRunner(OpenRunner):
         )
 
     def _train(self) -> nn.Module:
-        self.start = on_main_rank(self._plan_start)
-        self.resume_setting = self.start.resume_from is not None
-        if (seed := self.start.seed) is not None:  # Before the sampler is built from it.
+        self.start_plan = on_main_rank(self._plan_start)
+        self.resume_setting = self.start_plan.resume_from is not None
+        seed = self.start_plan.seed
+        if seed is not None:  # Restore it before the sampler is built from it.
             if self._seeding[0] not in (None, seed):
                 self.logger.warning(f"A resumed run keeps its seed, {seed}, not the config's.")
             self.set_randomness(seed, *self._seeding[1:])
-        if options := self.cfg.get("compile_backbone"):
+        options = self.cfg.get("compile_backbone")
+        if options:
             compile_backbones(self.bare_model, **({} if options is True else options))
         else:
             optimize_for_cpu_training(self.bare_model)
@@ -269,16 +276,18 @@ class MMSCFormerRunner(OpenRunner):
         write_record(self, has_ended=True)
         return model
 
-    def _plan_start(self) -> Start:
-        folder, restart = self.checkpoint_hook.folder(self), self.cfg.get("restart", False)
+    def _plan_start(self) -> StartPlan:
+        folder = self.checkpoint_hook.folder(self)
+        restart = self.cfg.get("restart", False)
         resume = self.resume_setting
-        resume = "auto" if resume is True and fine_tunes(self.cfg) else resume
+        if resume is True and is_fine_tuning(self.cfg):
+            resume = "auto"
         start = plan_start(
-            folder, resume, self.load_from, restart, self.logger, self._resumed_parts[0]
+            folder, resume, self.load_from, restart, self.logger, self._resume_optimizer
         )
         check_initial_weights(self.bare_model, start, self.load_from)
-        self.already_read = self.already_read or start.checkpoint
-        return replace(start, checkpoint=None)  # The other ranks read their own.
+        self.preloaded = self.preloaded or start.checkpoint
+        return replace(start, checkpoint=None)  # The other ranks read the file themselves.
 
     def initialise_weights(self) -> None:
         if self.resume_setting or self._is_loaded:
@@ -291,19 +300,22 @@ class MMSCFormerRunner(OpenRunner):
             super().initialise_weights()
 
     def load_or_resume(self) -> None:
-        if self.start is None:
+        if self.start_plan is None:
             if self.load_from and not self._is_loaded:
-                self.resume_setting = False  # Or EMAHook would score the raw weights.
+                self.resume_setting = False  # Otherwise EMAHook would load the non-EMA weights.
                 self.load_checkpoint(self.load_from)
             return
         if self.initial_schedule is not None:
             return
         self.initial_schedule = to_plain(describe_schedule(self))
-        if self.start.resume_from:
-            self.resume(self.start.resume_from, *self._resumed_parts)
+        if self.start_plan.resume_from:
+            self.resume(
+                self.start_plan.resume_from, self._resume_optimizer, self._resume_schedulers
+            )
         elif not self._is_loaded:
-            self._load_earlier_model()
-        if files := self.start.to_set_aside:
+            self._load_source_checkpoint()
+        files = self.start_plan.to_set_aside
+        if files:
             barrier()  # Another rank may still be loading one of them.
             on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
         self.dump_config()
@@ -314,27 +326,31 @@ class MMSCFormerRunner(OpenRunner):
     # Loading
 
     def _read(self, source: CheckpointSource, map_location: MapLocation = "cpu") -> Checkpoint:
-        held, self.already_read = self.already_read, None
-        return held if held and held.name == source else Checkpoint.read(source, map_location)
+        preloaded = self.preloaded
+        self.preloaded = None
+        if preloaded and preloaded.name == source:
+            return preloaded
+        return Checkpoint.read(source, map_location)
 
-    def _load_earlier_model(self) -> None:
+    def _load_source_checkpoint(self) -> None:
         heads_from = self.cfg.get("heads_from")
         if self.load_from and heads_from:
-            raise ConfigError("load_from and heads_from would both fill the heads. Remove one.")
-        if not (source := self.load_from or heads_from):
+            raise ConfigError("load_from and heads_from would both load the heads. Remove one.")
+        source = self.load_from or heads_from
+        if not source:
             return
         classes = class_names(self.train_dataloader.dataset) or []
         layers = self.cfg.get("class_layers") or {}
-        earlier = self._read(source)
-        earlier, told = transfer.adapted(
-            earlier, self.bare_model, classes, layers, bool(heads_from)
+        checkpoint = self._read(source)
+        checkpoint, messages = transfer.adapted(
+            checkpoint, self.bare_model, classes, layers, bool(heads_from)
         )
-        for line in told:
+        for line in messages:
             self.logger.info(line)
         if heads_from:
-            self._take(earlier, earlier.state)
+            self._load_state(checkpoint, checkpoint.state)
         else:
-            self.load_checkpoint(earlier, strict=False)
+            self.load_checkpoint(checkpoint, strict=False)
 
     def load_checkpoint(
         self,
@@ -347,16 +363,17 @@ class MMSCFormerRunner(OpenRunner):
         checkpoint = self._read(filename, map_location)
         revised = checkpoint.with_state(with_keys_revised(checkpoint.state, revise_keys))
         state = state_for_model(self.bare_model, revised, allow_new_heads=not strict)
-        for loop in self.built_loops if strict else ():
-            check_same_classes(checkpoint, class_names(loop.dataloader.dataset))
-        return self._take(checkpoint, state)
+        if strict:
+            for loop in self.built_loops:
+                check_same_classes(checkpoint, class_names(loop.dataloader.dataset))
+        return self._load_state(checkpoint, state)
 
-    def _take(self, checkpoint: Checkpoint, fitting: State) -> dict[str, Any]:
-        contents = {**checkpoint.contents, "state_dict": fitting}
+    def _load_state(self, checkpoint: Checkpoint, state: State) -> dict[str, Any]:
+        contents = {**checkpoint.contents, "state_dict": state}
         self.call_hook("after_load_checkpoint", checkpoint=contents)
         self.bare_model.load_state_dict(contents["state_dict"], strict=False)
         self._is_loaded = True
-        count, total = len(fitting), len(self.bare_model.state_dict())
+        count, total = len(state), len(self.bare_model.state_dict())
         self.logger.info(f"Loaded {count} of the model's {total} tensors from {checkpoint.name}.")
         return contents
 
@@ -370,10 +387,11 @@ class MMSCFormerRunner(OpenRunner):
         """Continue from a checkpoint. Before ``train()``, this takes effect when that is called."""
         name = os.fspath(filename)
         if map_location not in ("cpu", "default"):
-            self.already_read = Checkpoint.read(name, map_location)
-        if self.start is None:  # train() has to see the seed before it builds the sampler.
+            self.preloaded = Checkpoint.read(name, map_location)
+        if self.start_plan is None:  # train() has to see the seed before it builds the sampler.
             self.resume_setting = name
-            self._resumed_parts = resume_optimizer, resume_param_scheduler
+            self._resume_optimizer = resume_optimizer
+            self._resume_schedulers = resume_param_scheduler
             return
         checkpoint = self._read(name)
         check_can_resume(checkpoint, resume_optimizer)

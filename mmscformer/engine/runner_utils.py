@@ -12,7 +12,7 @@ _RUNS_BY_TIMESTAMP: Counter[str] = Counter()
 
 
 def bare_model(runner: Runner) -> BaseModel:
-    """The model without distributed or test-time wrappers."""
+    """Return the model without distributed or test-time wrappers."""
     model = runner.model
     while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
         model = model.module
@@ -20,7 +20,7 @@ def bare_model(runner: Runner) -> BaseModel:
 
 
 def total_batch(runner: Runner) -> int:
-    """Samples in one iteration, over all processes."""
+    """Return the number of samples in one iteration, over all processes."""
     return runner.world_size * batch_size_of(runner.train_dataloader)
 
 
@@ -33,7 +33,7 @@ def batch_size_of(loader: DataLoader) -> int:
 
 
 class OpenRunner(Runner):
-    """Gives a subclass what Runner keeps to itself."""
+    """A Runner that exposes to subclasses the private attributes and methods they need."""
 
     _resume: bool | str
     _timestamp: str
@@ -52,18 +52,19 @@ class OpenRunner(Runner):
 
     @property
     def built_loops(self) -> list[BaseLoop]:
-        """The public properties would build the others, and so read their data."""
+        """The loops built so far. Runner's own properties would build a loop and read its data."""
         loops = self._train_loop, self._val_loop, self._test_loop
         return [loop for loop in loops if isinstance(loop, BaseLoop)]
 
     def make_timestamp_unique(self) -> None:
-        """mmengine shares loggers and message hubs by a name that ends in this second's time."""
+        """Add a counter, or runs started in the same second would share loggers and hubs."""
         _RUNS_BY_TIMESTAMP[self.timestamp] += 1
-        if (count := _RUNS_BY_TIMESTAMP[self.timestamp]) > 1:
+        count = _RUNS_BY_TIMESTAMP[self.timestamp]
+        if count > 1:
             self._timestamp += f"_{count}"
 
     def initialise_weights(self) -> None:
-        """To be overridden."""
+        """Initialise the model's weights. Subclasses override this, not the private method."""
         super()._init_model_weights()
 
     def _init_model_weights(self) -> None:
@@ -71,7 +72,7 @@ class OpenRunner(Runner):
 
 
 def replace_train_loader(runner: Runner, settings: Mapping[str, object]) -> None:
-    runner._train_dataloader = settings  # From which it scales the learning rate.
+    runner._train_dataloader = settings  # auto_scale_lr reads the batch size from here.
 
 
 def set_position(loop: BaseLoop, epoch: int, iteration: int) -> None:
@@ -83,5 +84,7 @@ def batches_per_update(wrapper: OptimWrapper) -> int:
 
 
 def begin_update(wrapper: OptimWrapper, batches: int) -> None:
-    """Count afresh, so that the wrapper steps after this many batches."""
-    wrapper._accumulative_counts, wrapper._inner_count, wrapper._max_counts = batches, 0, -1
+    """Reset the wrapper's counters, so that it steps after ``batches`` micro-batches."""
+    wrapper._accumulative_counts = batches
+    wrapper._inner_count = 0
+    wrapper._max_counts = -1

@@ -1,4 +1,4 @@
-"""Finds a run's checkpoints by what is in the folder, never by a stored path."""
+"""Finds a run's checkpoints by listing its folder, so that the folder can be moved."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from ..checkpoint.state import check_finite
 from ..errors import CheckpointError
 from ..text import format_list
 
-POINTER = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
+LAST_CHECKPOINT_NAME = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
 _RUN_FILE_NAME = re.compile(r"(.*_)?(epoch|iter)_\d+")
 
 
@@ -21,7 +21,7 @@ def checkpoint_files(folder: Path, pattern: str = "*.pth") -> list[Path]:
 
 
 def read_folder_metadata(folder: Path, pattern: str = "*.pth") -> dict[Path, Checkpoint]:
-    """Each file without its tensors; with no contents, if it cannot be read."""
+    """Read each checkpoint without its tensors. An unreadable file gets empty contents."""
     found = {}
     for path in checkpoint_files(folder, pattern):
         try:
@@ -32,7 +32,7 @@ def read_folder_metadata(folder: Path, pattern: str = "*.pth") -> dict[Path, Che
 
 
 def run_files(folder: Path) -> list[Path]:
-    """The files that a run wrote or could overwrite, as opposed to weights someone put there."""
+    """Return the files that a run wrote or could overwrite, but not weights a user put there."""
     return [
         path
         for path, outline in read_folder_metadata(folder).items()
@@ -41,9 +41,9 @@ def run_files(folder: Path) -> list[Path]:
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
-    """The resumable checkpoint with the most iterations that reads back whole.
+    """Return the intact, resumable checkpoint with the most iterations.
 
-    Returns None if no run has saved here, and raises if one has but nothing of it is usable.
+    Return None if no run has saved here. Raise CheckpointError if one has, but no file is usable.
     """
 
     def progress(outline: Checkpoint) -> tuple[int, bool, int]:
@@ -60,11 +60,12 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
         except NewerFormatError:
             raise
         except CheckpointError as error:
-            print_log(f"Passing over a checkpoint: {error}", "current", logging.WARNING)
+            print_log(f"Skipping a checkpoint: {error}", "current", logging.WARNING)
         else:
             if checkpoint.is_resumable:
                 return checkpoint
-    if files := run_files(folder):
+    files = run_files(folder)
+    if files:
         raise CheckpointError(
             f"Nothing in {folder} can be resumed: {format_list(path.name for path in files)} are "
             "damaged or hold weights only. To start from such weights, use --cfg-options "
@@ -73,13 +74,16 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     return None
 
 
-def files_outside_history(folder: Path, resumed: Meta) -> list[Path]:
-    """The checkpoints that are later than the one with meta ``resumed``, or of another run."""
+def conflicting_files(folder: Path, resumed: Meta) -> list[Path]:
+    """Return the checkpoints that are later than the ``resumed`` one, or are from another run."""
     return [
         path
         for path, outline in read_folder_metadata(folder).items()
-        if isinstance(done := outline.meta.get("iter"), int)
-        and (done > resumed["iter"] or outline.meta.get("seed") != resumed.get("seed"))
+        if isinstance(outline.meta.get("iter"), int)
+        and (
+            outline.meta["iter"] > resumed["iter"]
+            or outline.meta.get("seed") != resumed.get("seed")
+        )
     ]
 
 
@@ -88,5 +92,5 @@ def set_aside(files: list[Path], subfolder: str) -> None:
     destination.mkdir(exist_ok=True)
     for path in files:
         path.rename(destination / path.name)
-    (destination.parent / POINTER).unlink(missing_ok=True)
-    print_log(f"Moved the earlier checkpoints to {destination}.", "current")
+    (destination.parent / LAST_CHECKPOINT_NAME).unlink(missing_ok=True)
+    print_log(f"Moved the existing checkpoints to {destination}.", "current")

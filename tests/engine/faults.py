@@ -20,14 +20,14 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.cli import main
-from mmscformer.engine import distributed as side_channel
+from mmscformer.engine import distributed
 from mmscformer.errors import ConfigError, UserError
 
 from ..helpers import REPO, free_port
 
 
 @HOOKS.register_module()
-class Issue(Hook):
+class InjectFault(Hook):
     """Does ``action`` at the hook point ``when``, once ``iteration`` steps are finished."""
 
     def __init__(self, action, iteration, when="before_train_iter", rank=0, steps=1):
@@ -52,9 +52,11 @@ class Issue(Hook):
         os.killpg(os.getpid(), signal.SIGTERM)
 
     def close_terminal(self, runner, **_):
-        """What a shell does as its terminal goes: the signal to all, and output that fails."""
+        """Imitate a closed terminal: the whole group gets SIGHUP, and writing output fails."""
         master, slave = os.openpty()
-        os.dup2(slave, 1), os.dup2(slave, 2), os.close(master)
+        os.dup2(slave, 1)
+        os.dup2(slave, 2)
+        os.close(master)
         assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
         os.killpg(os.getpid(), signal.SIGHUP)
 
@@ -114,7 +116,7 @@ class DeleteFile(Hook):
 
 @HOOKS.register_module()
 class CountImagesOpened(Hook):
-    """Before the first step, by each rank."""
+    """Counts the images that each rank opens before the first step."""
 
     def __init__(self):
         self.counting = mock.patch("PIL.Image.open", wraps=Image.open)
@@ -138,7 +140,7 @@ def _in_child(folder, env, job, *arguments):
     os.environ["TORCH_HOME"] = str(folder / "torch_home")
     os.environ.update(env)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
-    side_channel._GRACE_SECONDS = 3
+    distributed._GRACE_SECONDS = 3
     torch.set_num_threads(1)
     sys.exit(job(*arguments))
 
@@ -163,16 +165,16 @@ def _command(words, script):
 def _run_apart(envs, *job):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.preloaded"])
-    jobs = [context.Process(target=_in_child, args=(Path.cwd(), env, *job)) for env in envs]
+    processes = [context.Process(target=_in_child, args=(Path.cwd(), env, *job)) for env in envs]
     # The server must find this `tests`, and not the one that mmsegmentation installs.
     with mock.patch.dict(os.environ, PYTHONPATH=str(REPO)):
-        for each in jobs:
-            each.start()
-    for each in jobs:
-        each.join(180)
-    statuses = [each.exitcode for each in jobs]
-    for each in jobs:
-        each.kill()
+        for process in processes:
+            process.start()
+    for process in processes:
+        process.join(180)
+    statuses = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
     return statuses
 
 
@@ -200,4 +202,4 @@ def command_apart(words, envs, script=None):
 
 
 def fault(action, iteration, **options):
-    return dict(type="Issue", action=action, iteration=iteration, **options)
+    return dict(type="InjectFault", action=action, iteration=iteration, **options)

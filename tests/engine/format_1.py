@@ -1,6 +1,6 @@
 """The run behind tests/data/format_1.pth, which was stopped after 4 of its 6 iterations.
 
-format_1_end.pth holds the averaged weights that the same run reaches uninterrupted.
+format_1_end.pth holds the EMA weights that the same run reaches uninterrupted.
 """
 
 import torch

@@ -15,8 +15,8 @@ from ..helpers import assert_same_tensors, saved
 from .faults import fault, train_apart
 from .toy import toy_config
 
-# Without BatchNorm and dropout, a batch's gradient is exactly the mean of its pieces'. Fourteen
-# samples end each epoch on a short update.
+# Without BatchNorm and dropout, a batch's gradient is exactly the mean over its micro-batches.
+# Fourteen samples end each epoch on a short update.
 RECIPE = {
     "model": dict(norm=False, dropout=0.0),
     "train_dataloader.dataset": dict(size=14, noise=0),
@@ -39,12 +39,12 @@ def test_accumulation_gives_the_recipes_weights_schedule_and_ema(loop, last, bat
     mmscformer.train(toy_config(loop, RECIPE), work_dir="whole")
     sizes = set()
 
-    def note(module, inputs):
+    def record(module, inputs):
         if isinstance(module, torch.nn.Tanh) and module.training:
             sizes.add(len(inputs[0]))
 
     cfg = toy_config(loop, RECIPE | {"train_dataloader.batch_size": batch})
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
         mmscformer.train(cfg, accumulate=accumulate, auto_scale_lr=True)
     assert sizes == {batch}
     assert_same_run(("run", "whole"), last)
@@ -88,19 +88,27 @@ def test_impossible_accumulation_is_refused(options, accumulate, message):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "share", "pieces"), [(1, 2048, 16), (3, 683, 6), (5, 410, 4), (6, 341, 3), (7, 293, 3)]
+    ("gpus", "per_process", "micro_batches"),
+    [(1, 2048, 16), (3, 683, 6), (5, 410, 4), (6, 341, 3), (7, 293, 3)],
 )
-def test_auto_comes_as_near_to_imagenets_batch_as_the_gpus_divide_it(gpus, share, pieces):
+def test_auto_comes_as_near_to_imagenets_batch_as_the_gpus_divide_it(
+    gpus, per_process, micro_batches
+):
     cfg = Config(dict(accumulate="auto", optim_wrapper={}))
     runner = SimpleNamespace(cfg=cfg, world_size=gpus, auto_scale_lr=dict(base_batch_size=2048))
     runner.model = torch.nn.Identity()
-    assert with_accumulation(runner, dict(batch_size=128)) == (dict(batch_size=share), pieces)
+    assert with_accumulation(runner, dict(batch_size=128)) == (
+        dict(batch_size=per_process),
+        micro_batches,
+    )
 
 
-def test_a_piece_has_no_image_twice_and_is_all_that_a_worker_makes_at_once(monkeypatch):
-    images, sent = range(5000), []
+def test_a_micro_batch_has_no_image_twice_and_is_loaded_on_its_own(monkeypatch):
+    images = range(5000)
+    sent = []
     loader = DataLoader(images, 2048, sampler=RepeatAugSampler(images, seed=0), collate_fn=list)
-    monkeypatch.setattr("mmscformer.engine.batches._unchanged", lambda b: sent.append(b) or b)
+    monkeypatch.setattr("mmscformer.engine.batches._identity", lambda b: sent.append(b) or b)
     step = next(load_batches(loader, endless_indices(loader), 0, seed=0, accumulate=16))
-    assert [len(set(piece)) for piece in step] == [128] * 16
-    assert len(sent) == 16 and len({index for piece in step for index in piece}) == 683
+    assert [len(set(batch)) for batch in step] == [128] * 16
+    assert len(sent) == 16
+    assert len({index for batch in step for index in batch}) == 683

@@ -54,18 +54,19 @@ def classifier_config(*faults):
     return Config(settings, format_python_code=False)
 
 
-def test_a_classifier_resumes_bit_for_bit_and_lends_its_averaged_backbone():
+def test_a_classifier_resumes_bit_for_bit_and_its_ema_initialises_a_backbone():
     for name in ("cats", "dogs"):
         scenes.draw_images(Path("images", name))
     mmscformer.train(classifier_config(), work_dir="whole")
     with pytest.raises(TrainingStopped):
         mmscformer.train(classifier_config(fault("sigterm", 3)), work_dir="run")
     runner = mmscformer.train(classifier_config(), work_dir="run", resume=True)
-    averaged = saved("run/epoch_2.pth")["state_dict"]
-    assert_same_tensors(averaged, saved("whole/epoch_2.pth")["state_dict"])
+    ema = saved("run/epoch_2.pth")["state_dict"]
+    assert_same_tensors(ema, saved("whole/epoch_2.pth")["state_dict"])
 
     init_cfg = dict(type="Pretrained", checkpoint="run/epoch_2.pth")
-    (backbone := mmscformer.SCFormer(TINY_ARCH, init_cfg=init_cfg)).init_weights()
+    backbone = mmscformer.SCFormer(TINY_ARCH, init_cfg=init_cfg)
+    backbone.init_weights()
     first_conv = backbone.stem[0].conv.weight
-    assert first_conv.equal(averaged["backbone.stem.0.conv.weight"])
+    assert first_conv.equal(ema["backbone.stem.0.conv.weight"])
     assert not first_conv.equal(runner.model.backbone.stem[0].conv.weight)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mmscformer
-from mmscformer import device as cuda_build
+from mmscformer import device
 from mmscformer.errors import ConfigError
 
 from .toy import toy_config
@@ -18,7 +18,8 @@ def machine(tmp_path, monkeypatch):
     """Sets up a GPU that the driver sees and PyTorch does not."""
 
     def set_up(cuda, driver, capability):
-        (program := tmp_path / "nvidia-smi").write_text(
+        program = tmp_path / "nvidia-smi"
+        program.write_text(
             '#!/bin/sh\ncase "$1" in\n*=name) echo "Some GPU";;\n'
             f"*=driver_version) echo {driver};;\n"
             f"*) {f'echo {capability}' if capability else 'exit 2'};;\nesac\n"
@@ -28,10 +29,10 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        cuda_build._gpu_seen_by_driver.cache_clear()
+        device._gpu_seen_by_driver.cache_clear()
 
     yield set_up
-    cuda_build._gpu_seen_by_driver.cache_clear()
+    device._gpu_seen_by_driver.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -51,8 +52,11 @@ def test_a_gpu_without_kernels(monkeypatch, built_for, capability, remedy):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Some GPU")
-    problem = cuda_build.cuda_problem()
-    assert remedy in problem if remedy else problem is None
+    problem = device.cuda_problem()
+    if remedy:
+        assert remedy in problem
+    else:
+        assert problem is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ import mmscformer
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.cli import main
 from mmscformer.engine import logs
-from mmscformer.engine import logs as summary
 from mmscformer.engine.batches import with_accumulation
 from mmscformer.engine.config import bundled_configs
 from mmscformer.errors import CheckpointError
@@ -91,7 +90,8 @@ def test_the_starter_is_announced_and_each_flag_replaces_it(dummy_starter, froze
     assert_same_tensors(mmscformer.train(frozen).model.backbone.state_dict(), dummy_starter)
     assert "6 images, 1 steps" in log()
     assert re.search(r"starter weights.*ImageNet.*train scformer_xxs_300e_in1k", log())
-    save_backbone(own := mmscformer.SCFormer("xxs"), Path("own.pth"))
+    own = mmscformer.SCFormer("xxs")
+    save_backbone(own, Path("own.pth"))
     runner = mmscformer.train(frozen, pretrained="own.pth", work_dir="own")
     assert_same_tensors(runner.model.backbone.state_dict(), own.state_dict())
     frozen.dump("frozen.py")
@@ -134,16 +134,16 @@ def test_the_time_estimate_leaves_out_the_first_step(monkeypatch, log):
     assert re.findall(r"[\d.]+ \w+", estimate) == ["20 s", "9 steps", "3.0 minutes"]
 
 
-@pytest.mark.parametrize(("device", "is_told"), [(None, True), ("cuda:1", False)])
-def test_idle_gpus_are_named_with_the_flag(monkeypatch, log, device, is_told):
+@pytest.mark.parametrize(("device", "warns"), [(None, True), ("cuda:1", False)])
+def test_idle_gpus_are_named_with_the_flag(monkeypatch, log, device, warns):
     runner = mmscformer.train(toy_config(), device="cpu")
-    monkeypatch.setattr(summary, "device_kind", lambda: "cuda")
+    monkeypatch.setattr(logs, "device_kind", lambda: "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
     runner.run_device = device
-    summary.log_summary(runner, is_resumed=False)
+    logs.log_summary(runner, is_resumed=False)
     assert "1 x A100" in log()
-    assert bool(re.search("7 of the 8 .*--gpus all", log())) == is_told
+    assert bool(re.search("7 of the 8 .*--gpus all", log())) == warns
 
 
 @pytest.mark.parametrize("name", ["fpn_scformer_s_40k_ade20k.py", "examples/fpn_shapes"])

@@ -17,7 +17,7 @@ def test_frozen_tensors_are_listed_in_the_file_alone(tmp_path, capsys):
         )
         logger.warning("Worth reading.")
     finally:
-        del MMLogger._instance_dict[tmp_path.name]  # Or later tests would log to it.
+        del MMLogger._instance_dict[tmp_path.name]  # Otherwise later tests would log to it.
     (line,) = capsys.readouterr().out.splitlines()
     assert "Worth reading." in line
     assert "0.weight" in (tmp_path / "run.log").read_text()

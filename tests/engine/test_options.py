@@ -71,12 +71,8 @@ def test_keys_are_checked_against_a_type_set_with_them():
     options = {"optim_wrapper.optimizer.momentum": 0.9}
     with pytest.raises(ConfigError, match="no key 'momentum'"):
         config(DET, options)
-    assert (
-        config(
-            DET, options | {"optim_wrapper.optimizer.type": "SGD"}
-        ).optim_wrapper.optimizer.momentum
-        == 0.9
-    )
+    cfg = config(DET, options | {"optim_wrapper.optimizer.type": "SGD"})
+    assert cfg.optim_wrapper.optimizer.momentum == 0.9
     with pytest.raises(ConfigError, match=r"init_cfg\.checkpoint\."):
         config(DET, {"model.backbone.init_cfg": dict(type="Pretrained", checkpont="a.pth")})
 
@@ -121,7 +117,8 @@ def test_an_option_changes_one_place_only():
     ],
 )
 def test_values(text, value):
-    assert parse_value(text) == value and type(parse_value(text)) is type(value)
+    assert parse_value(text) == value
+    assert type(parse_value(text)) is type(value)
 
 
 @pytest.mark.parametrize("name", [DET, SEG])
@@ -129,7 +126,8 @@ def test_values(text, value):
 def test_data_root_reaches_every_loader_and_evaluator(name, as_option):
     root = "/my data/{x}"
     cfg = config(name, {"data_root": root}) if as_option else config(name, data_root=root)
-    assert "data/coco" not in str(cfg.to_dict()) and "data/ade" not in str(cfg.to_dict())
+    assert "data/coco" not in str(cfg.to_dict())
+    assert "data/ade" not in str(cfg.to_dict())
     assert {cfg[f"{s}_dataloader"].dataset.data_root for s in ("train", "val", "test")} == {root}
     if name == DET:
         expected = f"{root}/annotations/instances_val2017.json"
@@ -142,7 +140,7 @@ def test_data_root_goes_through_wrappers_and_refuses_what_it_cannot_move():
     joined = dict(type="ConcatDataset", datasets=inner)
     cfg.train_dataloader.dataset = dict(type="RepeatDataset", times=2, dataset=joined)
     moved = load_config(cfg, data_root="/new").train_dataloader.dataset.dataset.datasets
-    assert [each.data_root for each in moved] == ["/new", "/new"]
+    assert [dataset.data_root for dataset in moved] == ["/new", "/new"]
     cfg.test_evaluator.ann_file = "/elsewhere/val.json"
     with pytest.raises(ConfigError, match="cannot move"):
         load_config(cfg, data_root="/new")

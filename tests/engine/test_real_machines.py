@@ -1,4 +1,4 @@
-"""What happens to runs on shared machines: rivals, closed terminals, lost files, dead ranks."""
+"""Runs on shared machines: concurrent runs, closed terminals, lost files and dead ranks."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ from .toy import toy_config
 
 @pytest.fixture
 def data(shapes):
-    """A copy of the shapes that was made a while ago."""
+    """A copy of the shapes with old modification times."""
     for path in Path(shutil.copytree(shapes, "data")).rglob("*"):
         os.utime(path, (1e9, 1e9))
     return Path("data").absolute()
@@ -40,10 +40,8 @@ def test_a_second_run_in_the_work_directory_is_refused():
 
 @pytest.mark.process
 def test_the_lock_dies_with_its_process_though_a_worker_lingers():
-    assert (
-        train_apart(toy_config("iter", {"train_dataloader.num_workers": 1}, [fault("sigkill", 4)]))
-        == -9
-    )
+    cfg = toy_config("iter", {"train_dataloader.num_workers": 1}, [fault("sigkill", 4)])
+    assert train_apart(cfg) == -9
     assert mmscformer.train(toy_config(), resume=True).iter == 12
 
 
@@ -63,11 +61,12 @@ def test_a_failed_rank_takes_the_others_with_it(action, status):
 
 
 @pytest.mark.parametrize(("split", "workers"), [("train", 0), ("train", 1), ("val", 1)])
-def test_a_image_that_vanishes_costs_no_step(data, split, workers):
+def test_an_image_that_vanishes_costs_no_step(data, split, workers):
     options = {f"{split}_dataloader.num_workers": workers, "default_hooks.checkpoint.interval": 99}
     cfg = tiny_config("seg", data, options | {"train_cfg": dict(max_iters=9, val_interval=8)})
     mmscformer.train(cfg, work_dir="whole")
-    contents = (image := data / f"images/{split}/0002.png").read_bytes()
+    image = data / f"images/{split}/0002.png"
+    contents = image.read_bytes()
     deletion = dict(type="DeleteFile", path=str(image), iteration=1)
     with pytest.raises(DataError, match=r"0002\.png.*\n.*stopped_iter_\d\.pth.*--resume") as stop:
         mmscformer.train(with_hooks(cfg.copy(), deletion), work_dir="run")
@@ -79,11 +78,13 @@ def test_a_image_that_vanishes_costs_no_step(data, split, workers):
 
 @pytest.mark.process
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_every_rank_saves_and_tells_of_one_ranks_lost_image(data, split):
+def test_every_rank_saves_and_reports_one_ranks_lost_image(data, split):
     deletion = dict(type="DeleteFile", path=str(data / f"images/{split}/0002.png"), iteration=1)
     assert train_apart(with_hooks(tiny_config("seg", data), deletion), 2, work_dir="run") == [1, 1]
-    assert "0002.png" in (told := Path("error0.txt").read_text()) == Path("error1.txt").read_text()
-    assert next(Path("run").glob("stopped_iter_*.pth")).name in told
+    message = Path("error0.txt").read_text()
+    assert message == Path("error1.txt").read_text()
+    assert "0002.png" in message
+    assert next(Path("run").glob("stopped_iter_*.pth")).name in message
 
 
 @pytest.mark.process
@@ -100,14 +101,15 @@ def test_images_are_checked_by_one_rank_and_again_only_if_changed(data, task, fi
     assert opened(2) == [files, 0]
     Path("torch_home").unlink()
     assert (opened(1), opened(1)) == ([files], [0])
-    (cut := data / "images/train/0003.png").write_bytes(cut.read_bytes()[:200])
-    os.utime(cut, (1e9, 1e9))
+    truncated = data / "images/train/0003.png"
+    truncated.write_bytes(truncated.read_bytes()[:200])
+    os.utime(truncated, (1e9, 1e9))
     assert train_apart(tiny_config(task, data), restart=True) == 1
     assert "0003.png" in Path("error.txt").read_text()
 
 
 @pytest.mark.parametrize("task", ["det", "seg"])
-def test_resuming_tells_of_changed_labels_but_not_of_moved_ones(data, task, log):
+def test_resuming_warns_of_changed_labels_but_not_of_moved_ones(data, task, log):
     length = {"det": {"train_cfg.max_epochs": 1}, "seg": {"train_cfg.max_iters": 1}}[task]
     options = length | dict.fromkeys(["val_cfg", "val_dataloader", "val_evaluator"])
     mmscformer.train(tiny_config(task, data, options))
@@ -127,7 +129,8 @@ def test_a_job_runs_on_the_chosen_device_and_never_on_mps_unasked(monkeypatch, f
     runner = mmscformer.train(toy_config(), device=chosen)
     assert next(runner.model.parameters()).device == torch.device("cpu")
     assert mmscformer.test(toy_config(), "run/iter_12.pth", device=chosen)
-    assert device.get_device() == found and "run_device" not in runner.config_copy.read_text()
+    assert device.get_device() == found
+    assert "run_device" not in runner.config_copy.read_text()
     with device.use_device(chosen):
         assert not trains_on_gpu()
         assert warm_start_config({}, {}, None, None, 0).train_dataloader.num_workers == 0

@@ -40,7 +40,7 @@ def stop(cfg, **keywords):
         (0, "before_train_iter", 1),
         (4, "before_train_iter", 5),
         (5, "before_train_iter", 6),  # An epoch's last step.
-        (6, "after_val_iter", 6),  # With the averaged weights swapped in.
+        (6, "after_val_iter", 6),  # With the EMA weights swapped in.
         (11, "before_train_iter", 12),
     ],
 )
@@ -51,7 +51,7 @@ def test_stopping_anywhere_changes_nothing(loop, iteration, when, saved_at):
     assert checkpoint.name == f"stopped_iter_{saved_at}.pth"
     assert signal.getsignal(signal.SIGTERM) == handler
     ToyData.loaded = 0
-    # Without a seed in the config, the checkpoint's must be taken up.
+    # Without a seed in the config, the checkpoint's must be used.
     runner = mmscformer.train(toy_config(loop, {"randomness.seed": None}), resume=True)
     assert_same_end(LAST[loop])
     assert runner.train_loop.metrics == expected
@@ -144,12 +144,13 @@ def test_the_newest_whole_checkpoint_is_found_in_a_moved_folder(log, pointer):
     )
     Path("run/iter_3.pth").touch()
     mmscformer.train(toy_config(), resume=True)
-    assert "iter_12.pth is truncated" in log() and "iter_9.pth is corrupt" in log()
+    assert "iter_12.pth is truncated" in log()
+    assert "iter_9.pth is corrupt" in log()
     assert "run/iter_6.pth after" in log()
     assert_same_end("iter_12.pth")
 
 
-def test_nothing_to_resume_is_said(log):
+def test_nothing_to_resume_gives_a_warning(log):
     assert mmscformer.train(toy_config(), resume=True).iter == 12
     assert "WARNING There is no checkpoint to resume" in log()
 
@@ -201,10 +202,10 @@ def test_a_changed_schedule_takes_effect(loop, log):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"train_dataloader.batch_size": 2}, "total batch of 4, and this run has 2"),
+        ({"train_dataloader.batch_size": 2}, "total batch of 4, but this run has 2"),
         ({"train_dataloader.dataset.size": 20}, "not 5 iterations long"),
         ({"train_dataloader.dataset.classes": ["high", "low"]}, "other classes"),
-        ({"optim_wrapper.optimizer.type": "SGD"}, "it is that of AdamW"),
+        ({"optim_wrapper.optimizer.type": "SGD"}, "saved by AdamW"),
         ({"model.outputs": 3}, "head.weight"),
     ],
 )
@@ -226,7 +227,8 @@ def test_a_stock_mmengine_run_resumes_and_its_config_text_is_never_run(loop):
     torch.save(checkpoint, newest)
     runner = mmscformer.train(toy_config(loop), resume=True)
     mmscformer.test(toy_config(loop), newest)
-    assert not Path("ran").exists() and program.encode() not in Path("run", LAST[loop]).read_bytes()
+    assert not Path("ran").exists()
+    assert program.encode() not in Path("run", LAST[loop]).read_bytes()
     assert runner.optim_wrapper.get_lr()["lr"] == [pytest.approx(0.05 * 0.01)]
     assert saved(f"run/{LAST[loop]}")["optimizer"]["state"][0]["step"] == 12
 

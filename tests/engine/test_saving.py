@@ -28,7 +28,8 @@ def test_rotation_and_best():
     assert files() == ["best_acc_iter_6.pth", "iter_12.pth", "iter_9.pth"]
     assert Path("run/last_checkpoint").read_text() == str(Path("run/iter_12.pth").absolute())
     best = saved("run/best_acc_iter_6.pth")
-    assert best["meta"]["best"]["score"] == pytest.approx(0.9) and "optimizer" not in best
+    assert best["meta"]["best"]["score"] == pytest.approx(0.9)
+    assert "optimizer" not in best
 
 
 @pytest.mark.process
@@ -43,12 +44,14 @@ def test_rotation_and_best():
 def test_a_failed_save_leaves_the_last_good_checkpoint(action, status, left):
     faults = [fault(action, 5, when="after_train_iter")]
     assert train_apart(toy_config("iter", KEEP_ONE, faults)) == status
-    assert files() == left and saved("run/iter_3.pth")["meta"]["iter"] == 3
+    assert files() == left
+    assert saved("run/iter_3.pth")["meta"]["iter"] == 3
     if action == "fill_disk":
         assert "iter_6.pth" in Path("error.txt").read_text()
         assert "File too large" in Path("error.txt").read_text()
     assert mmscformer.train(toy_config("iter", KEEP_ONE), resume=True).iter == 12
-    assert files() == ["iter_12.pth"] and not list(Path("run").glob(".*.partial"))
+    assert files() == ["iter_12.pth"]
+    assert not list(Path("run").glob(".*.partial"))
 
 
 @pytest.mark.process
@@ -69,7 +72,7 @@ def test_the_best_score_survives_a_resume_in_a_moved_folder():
 
 
 @pytest.mark.parametrize(
-    ("trouble", "message"),
+    ("injected", "message"),
     [
         (fault("nan_input", 4), r"iteration 5: the loss is not finite \(loss, loss_cls\)"),
         (fault("nan_input", 5), "iteration 6: the loss"),
@@ -79,20 +82,20 @@ def test_the_best_score_survives_a_resume_in_a_moved_folder():
         ),
     ],
 )
-def test_divergence_stops_the_run_and_keeps_the_good_checkpoint(trouble, message):
+def test_divergence_stops_the_run_and_keeps_the_good_checkpoint(injected, message):
     with pytest.raises(DivergenceError, match=f"(?s){message}.*learning rate"):
-        mmscformer.train(toy_config("iter", KEEP_ONE, [trouble]))
+        mmscformer.train(toy_config("iter", KEEP_ONE, [injected]))
     assert files() == ["iter_3.pth"]
     assert all(tensor.isfinite().all() for tensor in saved("run/iter_3.pth")["state_dict"].values())
 
 
 @pytest.mark.process
 @pytest.mark.parametrize(
-    "trouble",
+    "injected",
     [fault("nan_input", 4, rank=1), fault("nan_weight", 5, rank=1, when="after_train_iter")],
 )
-def test_divergence_on_one_rank_stops_all(trouble):
-    assert train_apart(toy_config("iter", KEEP_ONE, [trouble]), ranks=2) == [1, 1]
+def test_divergence_on_one_rank_stops_all(injected):
+    assert train_apart(toy_config("iter", KEEP_ONE, [injected]), ranks=2) == [1, 1]
     assert "another process" in Path("error0.txt").read_text()
     assert files() == ["iter_3.pth"]
 
@@ -101,10 +104,11 @@ def test_divergence_on_one_rank_stops_all(trouble):
 def test_steps_that_the_loss_scaler_skips_are_no_failure_unless_they_persist():
     options = {"optim_wrapper.type": "CpuScalerWrapper", "model.norm": False}
     runner = mmscformer.train(toy_config("iter", options, [fault("nan_input", 4, steps=2)]))
-    assert runner.iter == 12 and runner.optim_wrapper.loss_scaler.get_scale() == 2**14
+    assert runner.iter == 12
+    assert runner.optim_wrapper.loss_scaler.get_scale() == 2**14
     options["train_cfg"] = dict(max_iters=99, val_interval=99)
+    cfg = toy_config("iter", options, [fault("nan_input", 4, steps=99)])
     with pytest.raises(DivergenceError, match="30 steps in a row"):
-        cfg = toy_config("iter", options, [fault("nan_input", 4, steps=99)])
         mmscformer.train(cfg, restart=True)
 
 
@@ -138,7 +142,8 @@ def test_weights_with_a_checkpoints_name_are_in_the_way():
 
 
 def test_a_config_in_the_work_directory_is_not_overwritten():
-    Path("mine.py").write_text(text := f"# my notes\n{toy_config().pretty_text}")
+    text = f"# my notes\n{toy_config().pretty_text}"
+    Path("mine.py").write_text(text)
     mmscformer.train("mine.py", work_dir=".")
     assert Path("mine.py").read_text() == text
 

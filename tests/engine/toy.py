@@ -1,4 +1,4 @@
-"""A task that trains in a blink and uses every source of randomness."""
+"""A toy task that trains in milliseconds and uses every source of randomness."""
 
 import random
 import uuid
@@ -55,10 +55,10 @@ class ToyModel(BaseModel):
 
 @METRICS.register_module()
 class ToyMetric(BaseMetric):
-    """The mean logit, and an 'acc' that follows a script of scores by iteration."""
+    """The mean logit, and an 'acc' that is looked up in ``scores`` by iteration."""
 
-    def __init__(self, scores=None):
-        super().__init__(prefix="")
+    def __init__(self, scores=None, prefix=""):
+        super().__init__(prefix=prefix)
         self.scores = dict(scores or ())
 
     def process(self, data_batch, data_samples):
@@ -97,7 +97,7 @@ def toy_config(loop="iter", options=None, faults=()):
         )
 
     by_epoch = loop == "epoch"
-    ordered_map = dict(type="DefaultSampler", shuffle=False)
+    in_order = dict(type="DefaultSampler", shuffle=False)
     cfg = dict(
         custom_imports=dict(imports=["tests.engine.toy", "tests.engine.faults"]),
         default_scope="mmengine",
@@ -107,8 +107,8 @@ def toy_config(loop="iter", options=None, faults=()):
         train_dataloader=loader(
             dict(type="InfiniteSampler" if loop == "iter" else "DefaultSampler")
         ),
-        val_dataloader=loader(ordered_map, noise=0),
-        test_dataloader=loader(ordered_map, noise=0),
+        val_dataloader=loader(in_order, noise=0),
+        test_dataloader=loader(in_order, noise=0),
         val_evaluator=dict(type="ToyMetric"),
         test_evaluator=dict(type="ToyMetric"),
         train_cfg=dict(by_epoch=True, max_epochs=4)
