@@ -1,4 +1,4 @@
-"""Writes a trained model for use elsewhere: what the ``export`` command calls."""
+"""``export``: writes a trained model as ONNX, as a slim checkpoint, or as backbone weights."""
 
 import copy
 import json
@@ -18,6 +18,7 @@ from ..inference.backend import config_and_model, is_onnx, reported_threshold
 from ..inference.load_model import TrainedModel, load_trained
 from ..inference.runtimes import choose_runtime
 from ..inference.stored_config import as_text, config_and_weights, for_predicting
+from .export_int8 import check_int8_possible, export_int8
 from .export_onnx import INPUT_DESCRIPTION, Exported, export_graph
 
 
@@ -42,14 +43,14 @@ def export(
     Args:
         config: A path, a bundled config's name, or a Config.
         checkpoint: A path, a URL or hf://owner/repo/file.
-        output: An .onnx file for the graph, a .pth file for all that ``predict`` needs and no
-            more, or a .safetensors file for the backbone's weights.
+        output: An .onnx file for the graph, a .pth file for a checkpoint with only what ``predict``
+            needs, or a .safetensors file for the backbone's weights.
         backbone: Export only the backbone's graph.
-        fixed_size: The one (height, width) that the graph takes, at a batch of 1.
-        cfg_options: Values by dotted key.
+        fixed_size: Fix the graph's input to this (height, width), and its batch size to 1.
+        cfg_options: Config overrides, by dotted key.
         int8: Calibrate on the config's training images, and score and time the graph before and
             after. It warns if more than a point is lost, or no time is gained.
-        runtime: The one that an int8 graph is made for: 'onnxruntime' or 'openvino'.
+        runtime: The runtime that an int8 graph is made for: 'onnxruntime' or 'openvino'.
         data_root: For int8, replaces the config's data folder.
 
     Raises:
@@ -59,48 +60,48 @@ def export(
         checkpoint, output = None, checkpoint
     if output is None:
         raise ConfigError("export needs a file to write.")
-    given, source = config_and_model(config, checkpoint)
+    config, source = config_and_model(config, checkpoint)
     if is_onnx(source):
         raise ConfigError(f"{source} is exported already. Give the checkpoint that it came from.")
-    path = output_file(output, *_IS_OURS)
+    path = output_file(output, *_IS_OURS_BY_SUFFIX)
     if path.resolve() == Path(source).resolve():
         raise ConfigError(f"The output would replace the checkpoint {path}. Choose another name.")
-    check_overwrite(path, _IS_OURS[kind := path.suffix.lower()])
-    if fixed_size and kind != ".onnx":
+    suffix = path.suffix.lower()
+    check_overwrite(path, _IS_OURS_BY_SUFFIX[suffix])
+    if fixed_size and suffix != ".onnx":
         raise ConfigError("--fixed-size is for .onnx files. Weights take any size.")
-    if backbone and kind == ".pth":
+    if backbone and suffix == ".pth":
         raise ConfigError("A .pth file holds the whole model. For --backbone, write .safetensors.")
     if int8:
-        if kind != ".onnx" or backbone:
+        if suffix != ".onnx" or backbone:
             raise ConfigError("--int8 is for the .onnx file of a whole model, which can be scored.")
-        if given is None:
+        if config is None:
             raise ConfigError(
                 "--int8 calibrates and scores on your data, so give the config before the "
                 "checkpoint: export CONFIG CHECKPOINT --int8 -o model.onnx"
             )
-        from . import export_int8 as int8_export  # It brings in the benchmark, and so matplotlib.
-
-        data, made_for = load_config(given, cfg_options, data_root), choose_runtime(runtime)
-        int8_export.check_int8_possible(data, made_for)
-        given, cfg_options = copy.deepcopy(data), None
+        data_cfg = load_config(config, cfg_options, data_root)
+        int8_runtime = choose_runtime(runtime)
+        check_int8_possible(data_cfg, int8_runtime)
+        config = copy.deepcopy(data_cfg)
+        cfg_options = None  # They are already applied.
     elif runtime or data_root:
         raise ConfigError("--runtime and --data-root are for --int8. Other files need neither.")
-    trained = load_trained(*config_and_weights(given, source, cfg_options))
+    trained = load_trained(*config_and_weights(config, source, cfg_options))
     threshold = trained.meta.get("best_threshold", reported_threshold(source))
-    if kind == ".pth":
+    if suffix == ".pth":
         _save_slim(trained, path, threshold)
         return Exported(path)
-    trunk = getattr(trained.model, "backbone", None)
-    if not isinstance(trunk, StagedBackbone):
+    if not isinstance(getattr(trained.model, "backbone", None), StagedBackbone):
         raise ConfigError("export needs a model whose backbone is an SCFormer or an IFormer.")
-    if kind == ".onnx":
+    if suffix == ".onnx":
 
         def write(file: Path) -> Exported:
             return export_graph(trained, file, backbone, fixed_size, threshold)
 
-        return int8_export.export_int8(data, write, path, made_for) if int8 else write(path)
-    kept = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
-    save_backbone(trunk, path, float16=False, int8=False, **kept)
+        return export_int8(data_cfg, write, path, int8_runtime) if int8 else write(path)
+    meta = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
+    save_backbone(trained.model.backbone, path, float16=False, int8=False, **meta)
     return Exported(path)
 
 
@@ -119,17 +120,18 @@ def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> No
 
 
 def _is_our_graph(path: Path) -> bool:
-    notes = require("onnx").load(path, load_external_data=False).metadata_props
-    return any((note.key, note.value) == ("input", json.dumps(INPUT_DESCRIPTION)) for note in notes)
+    metadata = require("onnx").load(path, load_external_data=False).metadata_props
+    description = json.dumps(INPUT_DESCRIPTION)
+    return any(entry.key == "input" and entry.value == description for entry in metadata)
 
 
-def _are_exported_weights(path: Path) -> bool:
+def _is_our_backbone(path: Path) -> bool:
     meta = Checkpoint.read(path).meta
     return "mmscformer_version" in meta and "warm_start" not in meta
 
 
-_IS_OURS = {
+_IS_OURS_BY_SUFFIX = {
     ".onnx": _is_our_graph,
     ".pth": lambda path: Checkpoint.outline(path).meta.get("for_predicting", False),
-    ".safetensors": _are_exported_weights,
+    ".safetensors": _is_our_backbone,
 }

@@ -27,10 +27,11 @@ from .export_onnx import Exported, Int8Trial, with_metadata
 from .test import score_graph
 
 _CALIBRATION_IMAGES = 64
-_TIMED_INPUTS, _ROUNDS = 3, 9
-_TOLERATED_POINTS = 1.0
-# The headline metrics, by how their names end, and what turns each into points out of 100.
-_POINTS = {
+_TIMED_INPUTS = 3
+_TIMING_ROUNDS = 9
+_MAX_POINTS_LOST = 1.0
+# The headline metrics, by name suffix, and the factors that scale them to points out of 100.
+_POINTS_FACTORS = {
     "_mAP": 100,
     "voc/mAP": 100,
     "mIoU": 1,
@@ -41,7 +42,7 @@ _POINTS = {
 
 
 def check_int8_possible(cfg: Config, runtime: str) -> None:
-    """Before any slow work."""
+    """Fail before any slow work if the runtime, a part of the config or the data is missing."""
     import_runtime(runtime)
     require_parts(cfg, "export in int8", "train_dataloader", "test_dataloader", "test_evaluator")
     check_data_exists(cfg, ("train", "test"))
@@ -51,18 +52,21 @@ def export_int8(
     cfg: Config, write_float: Callable[[Path], Exported], path: Path, runtime: str
 ) -> Exported:
     with tempfile.TemporaryDirectory() as folder:
-        before, after = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
-        written = write_float(before)
-        notes = {**(written.metadata or {}), "int8_for": runtime}
-        if reason := notes.get("not_for_predict"):
+        float_path, int8_path = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        written = write_float(float_path)
+        metadata = {**(written.metadata or {}), "int8_for": runtime}
+        reason = metadata.get("not_for_predict")
+        if reason:
             raise ConfigError(f"An int8 graph must be scored, and this one cannot be: {reason}.")
-        images = _training_images(cfg)
-        backend = OnnxBackend(before, runtime, 1, None)
+        images = _calibration_images(cfg)
+        float_backend = OnnxBackend(float_path, runtime, score_threshold=1, white=None)
         try:
-            inputs = _graph_inputs(backend, with_progress(images, "Calibrating"))
-            after.write_bytes(with_metadata(quantize(before.read_bytes(), inputs, runtime), notes))
-            timed = list(islice(_graph_inputs(backend, images), _TIMED_INPUTS))
-            milliseconds = _milliseconds(backend, OnnxBackend(after, runtime, 1, None), timed)
+            inputs = _graph_inputs(float_backend, with_progress(images, "Calibrating"))
+            graph = quantize(float_path.read_bytes(), inputs, runtime)
+            int8_path.write_bytes(with_metadata(graph, metadata))
+            timed = list(islice(_graph_inputs(float_backend, images), _TIMED_INPUTS))
+            int8_backend = OnnxBackend(int8_path, runtime, score_threshold=1, white=None)
+            milliseconds = _median_times(float_backend, int8_backend, timed)
         except UserError:
             raise
         except Exception as error:  # The runtimes' errors share no base class.
@@ -70,37 +74,38 @@ def export_int8(
                 f"This model cannot be run in int8 by {runtime}: {error!s:.300}\nNothing was "
                 "written. Try the other --runtime, or leave out --int8."
             ) from error
-        old, new = (_points(copy.deepcopy(cfg), each, runtime) for each in (before, after))
+        float_scores = _scores_in_points(copy.deepcopy(cfg), float_path, runtime)
+        int8_scores = _scores_in_points(copy.deepcopy(cfg), int8_path, runtime)
         with atomic_write(path) as file:
-            file.write(after.read_bytes())
-    # An evaluator gives no score at all where nothing is found.
-    scores = {name: (score, new.get(name, 0.0)) for name, score in old.items()}
+            file.write(int8_path.read_bytes())
+    # An evaluator returns no score at all if the model detects nothing.
+    scores = {name: (score, int8_scores.get(name, 0.0)) for name, score in float_scores.items()}
     trial = Int8Trial(runtime, len(images), scores, milliseconds)
     for drawback in drawbacks(trial):
         warn(f"{path} {drawback}. Export without --int8 unless you accept that.")
-    return replace(written, path=path, metadata=notes, int8=trial)
+    return replace(written, path=path, metadata=metadata, int8=trial)
 
 
 def drawbacks(trial: Int8Trial) -> Iterator[str]:
     if not any(before for before, _ in trial.scores.values()):
         yield "may have lost any amount: the test data gave no mAP, mIoU or accuracy to compare"
     for name, (before, after) in trial.scores.items():
-        if before - after > _TOLERATED_POINTS:
+        if before - after > _MAX_POINTS_LOST:
             yield f"loses {before - after:.1f} points of {name}, from {before:.1f} to {after:.1f}"
     before, after = trial.milliseconds
     if after >= before:
         yield f"is no faster here: {after:.1f} ms, against {before:.1f} in float32"
 
 
-def _training_images(cfg: Config) -> list[Callable[[], np.ndarray]]:
-    """Readers of some, evenly spread. The test images must stay unseen, to be scored on."""
-    places = []
+def _calibration_images(cfg: Config) -> list[Callable[[], np.ndarray]]:
+    """Return loaders for evenly spaced training images. The test images are kept for scoring."""
+    samples = []
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         for settings in leaf_datasets(cfg.train_dataloader):
             dataset = build_dataset(settings)
-            places += [(settings, dataset, index) for index in range(len(dataset))]
-    count = min(len(places), _CALIBRATION_IMAGES)
-    chosen = [places[number * len(places) // count] for number in range(count)]
+            samples += [(settings, dataset, index) for index in range(len(dataset))]
+    count = min(len(samples), _CALIBRATION_IMAGES)
+    chosen = [samples[number * len(samples) // count] for number in range(count)]
     return [
         partial(read_as_dataset, settings, dataset.get_data_info(index)["img_path"])
         for settings, dataset, index in chosen
@@ -110,22 +115,22 @@ def _training_images(cfg: Config) -> list[Callable[[], np.ndarray]]:
 def _graph_inputs(
     backend: OnnxBackend, images: Iterable[Callable[[], np.ndarray]]
 ) -> Iterator[np.ndarray]:
-    """What ``predict`` gives the graph: resized, padded, and cut into windows if it slides."""
-    seen: list[np.ndarray] = []
+    """Yield what ``predict`` feeds the graph: resized, padded, and cut into sliding windows."""
+    recorded: list[np.ndarray] = []
 
-    def noting(pixels: np.ndarray) -> Sequence[np.ndarray]:
-        seen.append(pixels)
+    def record_input(pixels: np.ndarray) -> Sequence[np.ndarray]:
+        recorded.append(pixels)
         return backend.model(pixels)
 
-    listener = copy.copy(backend)
-    listener.model = noting
+    recorder = copy.copy(backend)
+    recorder.model = record_input
     for read in images:
-        listener.predict([read()], 1, 1)
-        yield from seen
-        seen.clear()
+        recorder.predict([read()], score_threshold=1, top_k=1)
+        yield from recorded
+        recorded.clear()
 
 
-def _milliseconds(
+def _median_times(
     before: OnnxBackend, after: OnnxBackend, inputs: Sequence[np.ndarray]
 ) -> tuple[float, float]:
     def run_all(session: Session) -> None:
@@ -133,16 +138,16 @@ def _milliseconds(
             session(pixels)
 
     calls = {backend: partial(run_all, backend.model) for backend in (before, after)}
-    quartiles, errors = time_interleaved(calls, torch.device("cpu"), _ROUNDS)
+    quartiles, errors = time_interleaved(calls, torch.device("cpu"), _TIMING_ROUNDS)
     if errors:
         raise next(iter(errors.values()))
     return quartiles[before][1] / len(inputs), quartiles[after][1] / len(inputs)
 
 
-def _points(cfg: Config, path: Path, runtime: str) -> dict[str, float]:
+def _scores_in_points(cfg: Config, path: Path, runtime: str) -> dict[str, float]:
     return {
         name: float(value) * factor
         for name, value in score_graph(cfg, path, runtime).items()
-        for ending, factor in _POINTS.items()
-        if name.endswith(ending) and value >= 0  # An undefined one is NaN, or COCO's -1.
+        for suffix, factor in _POINTS_FACTORS.items()
+        if name.endswith(suffix) and value >= 0  # An undefined metric is NaN, or -1 in COCO.
     }

@@ -1,4 +1,4 @@
-"""Predicts on many images, and writes the results: what the ``predict`` command calls."""
+"""``predict``: runs a model on images and videos, and writes the results to a folder."""
 
 import signal
 import sys
@@ -28,9 +28,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PredictionRun:
-    """``coco`` is what predictions.json holds; ``failures`` has a message for each bad input.
+    """What ``predict`` did.
 
-    ``frames`` has the number predicted in each video, by its name.
+    Attributes:
+        coco: The contents of predictions.json.
+        failures: One message per bad input.
+        frames: The number of predicted frames, by video name.
     """
 
     coco: dict[str, Any]
@@ -50,13 +53,13 @@ def predict(
 ) -> PredictionRun:
     """Write ``overlays/``, ``labels/``, ``videos/`` and ``predictions.json``.
 
-    Call it as ``predict(model, inputs, out_dir)``, or with a config and its checkpoint for the
-    model. Inputs are files, folders and globs. One that cannot be read is reported on stderr and
-    in the result, and the rest go on. An earlier run's results are moved into a subfolder.
+    Call it as ``predict(model, inputs, out_dir)``, or with a config and its checkpoint in place of
+    the model. Inputs are files, folders and globs. An unreadable input is skipped, and reported on
+    stderr and in the result. A previous run's results are moved into a subfolder.
 
-    ``ids_from`` is a COCO file whose image and category ids the results take; they are then also
-    in ``coco_results.json``, for pycocotools. The ``options`` are ``Predictor``'s, but ``streams``
-    is by default as many as the work can keep busy, up to 4.
+    ``ids_from`` is a COCO file whose image and category ids the results should use. They are then
+    also written to ``coco_results.json``, for pycocotools. The ``options`` go to ``Predictor``, but
+    ``streams`` defaults to as many as the inputs can keep busy, up to 4.
     """
     if inputs is None:
         checkpoint, inputs = None, checkpoint
@@ -64,29 +67,29 @@ def predict(
         checkpoint, inputs, out_dir = None, checkpoint, inputs
     if inputs is None or out_dir is None:
         raise ConfigError("predict needs a model, inputs and an out_dir.")
-    config_and_model(config, checkpoint)
+    config_and_model(config, checkpoint)  # Report a wrong model argument before any bad input.
     out = OutputFolder(Path(out_dir))
     suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    names, empty = find_inputs(path_list(inputs), out.earlier_outputs(), suffixes)
+    names, empty = find_inputs(path_list(inputs), out.previous_outputs(), suffixes)
     if not names:
         raise DataError(f"There are no images at {', '.join(empty)}. Check the path.")
     videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
     out.refuse_overwriting(names, bool(videos))
     if options.get("streams") is None:
-        enough = MAX_STREAMS if videos or options.get("tile") else len(names) // 2
-        options["streams"] = max(1, min(MAX_STREAMS, enough))
+        useful = MAX_STREAMS if videos or options.get("tile") else len(names) // 2
+        options["streams"] = max(1, min(MAX_STREAMS, useful))
     predictor = Predictor(config, checkpoint, **options)
     images = [path for path in names if path not in videos]
     ids = read_ids(Path(ids_from), images, predictor.classes) if ids_from else None
     run = PredictionRun(out.coco, [])
-    for given in empty:
-        _fail(run, f"There are no images at {given}.")
+    for pattern in empty:
+        _record_failure(run, f"There are no images at {pattern}.")
     stems: dict[Path, str] = {}
-    for kind in (images, sorted(videos)):
-        stems.update(zip(kind, output_stems(map(names.__getitem__, kind)), strict=True))
-    left = len(stems)
-    ready = _predicted(predictor, images)
-    with lock_folder(out.path, "--out-dir"), StopRequest() as stop, closing(ready):
+    for paths in (images, sorted(videos)):
+        stems.update(zip(paths, output_stems(names[path] for path in paths), strict=True))
+    remaining = len(stems)
+    outcomes = _predict_images(predictor, images)
+    with lock_folder(out.path, "--out-dir"), StopRequest() as stop, closing(outcomes):
         out.begin(predictor.classes, ids and ids.categories)
         try:
             for path, stem in with_progress(stems.items(), "Predicting"):
@@ -95,42 +98,45 @@ def predict(
                 name = names[path].as_posix()
                 try:
                     if path in videos:
-                        place, is_stopped = out.videos / stem, lambda: stop.signal_number
-                        run.frames[name] = predict_video(predictor, path, place, is_stopped)
-                    elif isinstance(outcome := next(ready), DataError):
-                        raise outcome
+                        run.frames[name] = predict_video(
+                            predictor, path, out.videos / stem, lambda: stop.signal_number
+                        )
                     else:
+                        outcome = next(outcomes)
+                        if isinstance(outcome, DataError):
+                            raise outcome
                         out.add(outcome, name, stem, ids and ids.images[path])
                 except DataError as error:
-                    _fail(run, str(error))
-                left -= not (path in videos and stop.signal_number)
+                    _record_failure(run, str(error))
+                if not (path in videos and stop.signal_number):  # A stopped video is unfinished.
+                    remaining -= 1
         finally:
-            out.end(left)
+            out.end(remaining)
     if stop.signal_number:
-        signal.raise_signal(stop.signal_number)  # It now does what it would have done.
+        signal.raise_signal(stop.signal_number)  # The results are saved, so let it take effect.
     return run
 
 
-def _predicted(
+def _predict_images(
     predictor: Predictor, images: list[Path]
 ) -> Generator[Prediction | DataError, None, None]:
     batches = batched(images, predictor.batch_size)
-    work = partial(_outcomes, predictor)
-    with closing(ordered_map(work, batches, predictor.image_streams)) as done:
-        for outcomes in done:
+    work = partial(_predict_batch, predictor)
+    with closing(ordered_map(work, batches, predictor.image_streams)) as results:
+        for outcomes in results:
             yield from outcomes
 
 
-def _outcomes(predictor: Predictor, images: list[Path]) -> list[Prediction | DataError]:
-    """After a fault in a batch, each is tried alone."""
+def _predict_batch(predictor: Predictor, images: list[Path]) -> list[Prediction | DataError]:
+    """Return a prediction or an error per image. A failed batch is retried image by image."""
     try:
         return list(predictor(images)) if len(images) > 1 else [predictor(images[0])]
     except DataError as error:
         if len(images) == 1:
             return [error]
-    return [each for path in images for each in _outcomes(predictor, [path])]
+    return [outcome for path in images for outcome in _predict_batch(predictor, [path])]
 
 
-def _fail(run: PredictionRun, message: str) -> None:
+def _record_failure(run: PredictionRun, message: str) -> None:
     run.failures.append(message)
     print(f"error: {message}", file=sys.stderr)

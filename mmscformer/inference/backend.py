@@ -1,4 +1,4 @@
-"""What the Predictor's two backends share."""
+"""The interface of the Predictor's two backends, and helpers for the model files they load."""
 
 import hashlib
 import json
@@ -15,31 +15,31 @@ from ..errors import ConfigError
 from ..fileio import PathLike
 
 WHITE_OPTION = "+test_dataloader.dataset.white"
-_CONFIGS = (".py", ".json", ".yaml", ".yml")
-_MODELS = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx")
 FIGURES_NAME = "report.json"
+_CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
+_MODEL_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx")
 
 
 class Backend(Protocol):
     model: Any
     task: str  # detector, segmentor or classifier.
     classes: list[str]
-    white: int
+    white: int  # The 16-bit value that becomes 255.
     is_on_gpu: bool
-    streams: int  # How many threads may be at the model at once.
-    score_threshold: float  # As it was asked for, with 'best' looked up.
+    streams: int  # How many threads may run the model at once.
+    score_threshold: float  # The requested threshold, with 'best' resolved to a number.
 
     def predict(
         self, images: Sequence[np.ndarray], score_threshold: float, top_k: int
     ) -> list[Prediction]:
-        """On BGR images. Each comes out as it would alone."""
+        """Predict on BGR images. An image's result does not depend on the rest of the batch."""
 
 
-def by_shape(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
-    """The places that can share a batch. Padding would change what our backbones see."""
+def group_by_shape(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
+    """Return the indices that can share a batch. Padding would change the backbones' outputs."""
     groups: dict[tuple[int, ...], list[int]] = {}
-    for place, shape in enumerate(shapes):
-        groups.setdefault(shape, []).append(place)
+    for index, shape in enumerate(shapes):
+        groups.setdefault(shape, []).append(index)
     return list(groups.values())
 
 
@@ -52,20 +52,20 @@ def is_onnx(source: object) -> bool:
 
 
 def is_model(source: object) -> bool:
-    if not isinstance(source, str | os.PathLike) or _suffix(source) in _CONFIGS:
+    if not isinstance(source, str | os.PathLike) or _suffix(source) in _CONFIG_SUFFIXES:
         return False
     name = os.fspath(source)
-    return _suffix(name) in _MODELS or "://" in name or Path(name).is_file()
+    return _suffix(name) in _MODEL_SUFFIXES or "://" in name or Path(name).is_file()
 
 
 def config_and_model(first: Any, second: Any) -> tuple[Any, Any]:
-    """From (CONFIG, CHECKPOINT), or from (MODEL, None) to (None, MODEL)."""
+    """Return (CONFIG, CHECKPOINT) unchanged, or turn (MODEL, None) into (None, MODEL)."""
     if second is not None:
         return first, second
     if not is_model(first):
         name = os.fspath(first) if isinstance(first, str | os.PathLike) else "This"
         raise ConfigError(
-            f"{name} is no model's file. Give a checkpoint or an .onnx file, or a config and then "
+            f"{name} is not a model file. Give a checkpoint or an .onnx file, or a config and then "
             "its checkpoint."
         )
     return None, first
@@ -76,6 +76,7 @@ def digest_of(checkpoint: Path) -> str:
 
 
 def reported_threshold(checkpoint: PathLike) -> float | None:
+    """Return the best threshold from the report next to this checkpoint, if one was made for it."""
     path = Path(checkpoint)
     with suppress(OSError, ValueError, LookupError, TypeError):
         figures = json.loads(path.with_name(FIGURES_NAME).read_bytes())
@@ -85,11 +86,12 @@ def reported_threshold(checkpoint: PathLike) -> float | None:
 
 
 def best_threshold(path: PathLike, stored: float | None = None) -> float:
-    """``stored`` is the one that ``export`` put into the file."""
-    if (threshold := reported_threshold(path) if stored is None else stored) is not None:
-        return threshold
-    raise ConfigError(
-        f"The best threshold comes from a {FIGURES_NAME} beside {path}, made for that very file, "
-        "and there is none. Run `mmscformer report` on its folder, with it as --checkpoint, "
-        "before any export; or give a number."
-    )
+    """Return the threshold that ``export`` ``stored`` in the file, or else the report's."""
+    threshold = reported_threshold(path) if stored is None else stored
+    if threshold is None:
+        raise ConfigError(
+            f"The best threshold is read from the {FIGURES_NAME} next to {path}, but there is no "
+            "report for this file. Run `mmscformer report` on its folder with it as --checkpoint, "
+            "before you export it, or give the threshold as a number."
+        )
+    return threshold

@@ -1,4 +1,4 @@
-"""Builds a config's model and loads a checkpoint into it, with no Runner and none of the data."""
+"""Builds a config's model and loads a checkpoint into it, without a Runner or a dataset."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,7 @@ class TrainedModel:
 
     @property
     def outputs(self) -> int:
-        """A classifier's number of logits; 0 for other models."""
+        """The size of a classifier's output, or 0 for other models."""
         return getattr(getattr(self.model, "head", None), "num_classes", 0)
 
 
@@ -43,29 +43,30 @@ def load_trained(
     checkpoint: CheckpointSource | None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> TrainedModel:
-    """Without a checkpoint, the weights are random."""
+    """Build the config's model and load the checkpoint. Without one, the weights are random."""
     cfg = load_config(config, cfg_options)
     if not cfg.get("model"):
         raise ConfigError(f"{cfg.filename or 'The config'} has no model.")
     if checkpoint is not None:
         checkpoint = Checkpoint.read(checkpoint)
         task_of(cfg).resolve_classes(cfg, checkpoint)
-    model, scope = build_model(cfg).eval(), cfg.get("default_scope")
+    model = build_model(cfg).eval()
     dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
-    classes = configured_classes(dataset, scope) if dataset else None
+    classes = configured_classes(dataset, cfg.get("default_scope")) if dataset else None
     if checkpoint is None:
         return TrainedModel(cfg, model, classes, {})
     model.load_state_dict(state_for_model(model, checkpoint), strict=False)
-    if classes := classes or checkpoint.classes:
+    classes = classes or checkpoint.classes
+    if classes:
         check_same_classes(checkpoint, classes)
         check_head_sizes(cfg.model, classes)
     return TrainedModel(cfg, model, classes, checkpoint.meta)
 
 
 def build_model(cfg: Config) -> BaseModel:
-    """For one process, and before ``init_weights``."""
+    """Build the model for a single process (no SyncBN), without calling ``init_weights``."""
     settings = cfg.model
-    if cfg.get("data_preprocessor"):  # The Runner hands it over in the same way.
+    if cfg.get("data_preprocessor"):  # The Runner passes it to the model in the same way.
         settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
     with DefaultScope.overwrite_default_scope(cfg.get("default_scope")), explain_build_errors():
         return revert_sync_batchnorm(MODELS.build(settings))
@@ -73,20 +74,24 @@ def build_model(cfg: Config) -> BaseModel:
 
 @contextmanager
 def quiet_log() -> Iterator[None]:
-    """For a trial whose command gives its own account."""
+    """Hide mmengine's log messages below ERROR, for commands that print their own summary."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
     logger = MMLogger.get_current_instance()
-    logger.addFilter(quiet := lambda record: record.levelno >= logging.ERROR)
+    logger.addFilter(is_error)
     try:
         yield
     finally:
-        logger.removeFilter(quiet)
+        logger.removeFilter(is_error)
 
 
 def normalisation_of(model: BaseModel) -> tuple[Tensor, Tensor, bool]:
-    """The mean and deviation that a model expects of values from 0 to 1, and whether in BGR."""
+    """Return the model's mean and std for pixels from 0 to 1, and whether it takes BGR."""
     preprocessor = model.data_preprocessor
-    # One name for each toolbox.
-    to_rgb = ("to_rgb", "_channel_conversion", "channel_conversion")
-    is_bgr = not any(getattr(preprocessor, name, False) for name in to_rgb)
+    # Every toolbox has its own name for this flag.
+    to_rgb_flags = ("to_rgb", "_channel_conversion", "channel_conversion")
+    is_bgr = not any(getattr(preprocessor, name, False) for name in to_rgb_flags)
     mean = getattr(preprocessor, "mean", torch.zeros(()))
     return mean / 255, getattr(preprocessor, "std", torch.ones(())) / 255, is_bgr

@@ -1,4 +1,4 @@
-"""Loads other people's models through timm: teachers, and models to compare ours with."""
+"""Loads timm models, as teachers for distillation and as baselines for comparison."""
 
 import json
 from collections.abc import Sequence
@@ -26,18 +26,22 @@ def load_timm_model(source: PathLike, **options: Any) -> Any:
     Args:
         source: A timm name (``resnet18.a1_in1k``), a hub repository (``owner/repo``), a folder
             downloaded from one, a file in such a folder, or ``NAME=FILE`` for any other file.
-        options: For ``timm.create_model``.
+        options: Passed to ``timm.create_model``.
     """
-    timm, text = require("timm"), with_home(str(source))
+    timm = require("timm")
+    text = with_home(str(source))
     name, overlay = _resolve(text)
     if "num_classes" in overlay:
         options = {"num_classes": overlay["num_classes"], **options}
     try:
-        # Building draws random numbers, which a resumed run would draw at another step.
+        # Building draws random numbers, and a resumed run builds its teacher at a different step.
         with torch.random.fork_rng(devices=[]):
-            if overlay and options.get("features_only"):  # Which alone would load what it could.
-                whole = {"num_classes": overlay.get("num_classes")}
-                timm.create_model(name, True, pretrained_cfg_overlay=overlay, **whole)
+            if overlay and options.get("features_only"):
+                # features_only loads non-strictly, so check the file against the whole model first.
+                num_classes = overlay.get("num_classes")
+                timm.create_model(
+                    name, True, pretrained_cfg_overlay=overlay, num_classes=num_classes
+                )
             model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
     except Exception as error:  # timm passes on whatever its HTTP client raises.
         remedy = (
@@ -52,7 +56,7 @@ def load_timm_model(source: PathLike, **options: Any) -> Any:
 
 
 def _resolve(text: str) -> tuple[str, dict[str, Any]]:
-    """Return timm's name for the model, and for a local file what replaces its download."""
+    """Return timm's name for the model, and for a local file its ``pretrained_cfg_overlay``."""
     if Path(text).exists():
         return _from_file(Path(text), None)
     name, has_file, file = text.partition("=")
@@ -76,26 +80,25 @@ def _from_file(path: Path, name: str | None) -> tuple[str, dict[str, Any]]:
     overlay: dict[str, Any] = {}
     if name is None:
         try:
-            described = json.loads(path.with_name("config.json").read_bytes())
-            name, given = described["architecture"], described.get("pretrained_cfg", described)
-            overlay = {key: given[key] for key in ("mean", "std", "input_size") if key in given}
+            hub_config = json.loads(path.with_name("config.json").read_bytes())
+            name = hub_config["architecture"]
+            cfg = hub_config.get("pretrained_cfg", hub_config)
+            overlay = {key: cfg[key] for key in ("mean", "std", "input_size") if key in cfg}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(
-                f"Which timm model does {path} hold? There is no config.json of timm's beside it. "
-                f"Write it as NAME=FILE, such as resnet18={path}."
+                f"Cannot tell which timm model {path} holds: there is no timm config.json next to "
+                f"it. Write it as NAME=FILE, such as resnet18={path}."
             ) from error
-    known = (
-        require("timm").models.get_pretrained_cfg(name.partition(".")[0])
-        if is_timm_name(name)
-        else None
-    )
-    if (head := state.get(f"{getattr(known, 'classifier', None)}.weight")) is not None:
-        overlay["num_classes"] = len(head)
+    if is_timm_name(name):
+        default_cfg = require("timm").models.get_pretrained_cfg(name.partition(".")[0])
+        head = state.get(f"{getattr(default_cfg, 'classifier', None)}.weight")
+        if head is not None:
+            overlay["num_classes"] = len(head)
     return name, {**overlay, "state_dict": state, "custom_load": False}
 
 
 class Normalised(nn.Module):
-    """A model behind its own normalisation: it takes RGB values from 0 to 1."""
+    """Wraps a model with its input normalisation, so that it takes RGB values from 0 to 1."""
 
     mean: Tensor
     std: Tensor
@@ -108,9 +111,11 @@ class Normalised(nn.Module):
         bgr: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.bgr = model, bgr
+        self.model = model
+        self.bgr = bgr
         for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.as_tensor(values).float().view(1, -1, 1, 1), False)
+            buffer = torch.as_tensor(values).float().view(1, -1, 1, 1)
+            self.register_buffer(name, buffer, persistent=False)
         self.training = model.training
 
     @classmethod
@@ -126,19 +131,20 @@ class Normalised(nn.Module):
                 raise
             raise ConfigError(
                 f"timm's {cfg['architecture']} takes only images of {cfg['input_size'][1:]}, not "
-                f"{tuple(pixels.shape[2:])}. Change the size if you can, or else the model."
+                f"{tuple(pixels.shape[2:])}. Change the size, or choose another model."
             ) from error
 
 
 class Teacher:
     """A frozen timm model, called on RGB values from 0 to 1.
 
-    It is no ``nn.Module``, so it stays out of checkpoints, optimisers, averages and ``train()``.
+    It is not an ``nn.Module``, so it stays out of checkpoints, optimisers, the EMA and ``train()``.
     It loads on first use, so testing a student needs no teacher.
     """
 
     def __init__(self, source: PathLike, **options: Any) -> None:
-        self.source, self._options = str(source), options
+        self.source = str(source)
+        self._options = options
         self._network: Normalised | None = None
         self._device: torch.device | None = None
 

@@ -21,9 +21,9 @@ from ..console import with_progress
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
-_TURN_MS = 100  # A quick model is called several times in its turn.
-_SETTLING_MS = 1000  # What the turn before left in the caches does not count in a longer call.
-_MATRIX_MS = 20  # Long enough for the cost of a call not to count.
+_SAMPLE_MS = 100  # A fast call is repeated until one timing sample takes about this long.
+_MAX_WARM_UP_MS = 1000  # A slower call needs no warm-up, as cold caches hardly affect it.
+_MIN_MATMUL_MS = 20  # Long enough to make the overhead of a call negligible.
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -37,8 +37,8 @@ def _attention_flops(
 
 
 def count_macs(run: Callable[[], object]) -> int:
-    """Of the convs, linear layers and attention products that ``run`` calls, unfused."""
-    # PyTorch's counter knows the fused attention of GPUs only.
+    """Return the MACs of the convs, linear layers and attention in ``run``, of an unfused model."""
+    # PyTorch's counter knows only the fused attention kernels for GPUs.
     cpu_attention = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
     extra = {cpu_attention: _attention_flops} if cpu_attention else {}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=extra) as counter:
@@ -47,7 +47,7 @@ def count_macs(run: Callable[[], object]) -> int:
 
 
 def time_ms(call: Call, device: torch.device, count: int = 1) -> float:
-    """The mean time of a call. On CUDA the device's own clock is read."""
+    """Return the mean time of ``count`` calls. On CUDA it is measured with device events."""
     if device.type == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
@@ -66,10 +66,11 @@ def time_ms(call: Call, device: torch.device, count: int = 1) -> float:
 def time_interleaved(
     calls: Mapping[Key, Call], device: torch.device, rounds: int
 ) -> tuple[dict[Key, tuple[float, float, float]], dict[Key, Exception]]:
-    """Each warmed-up call's quartiles in ms, or its error.
+    """Time warmed-up calls. Return their quartiles in ms, and the errors of those that failed.
 
-    The calls take turns, so that a slow spell of the machine hits them all. A turn opens with an
-    untimed call, in which the last runtime's threads stop spinning and the caches fill.
+    The calls are interleaved, so that a slow period of the machine affects them all. Every sample
+    starts with an untimed call, in which the previous runtime's threads stop spinning and the
+    caches fill.
     """
     counts = dict.fromkeys(calls, 1)
     times: dict[Key, list[float]] = {key: [] for key in calls}
@@ -77,10 +78,10 @@ def time_interleaved(
     for _ in with_progress(range(rounds), "Timing"):
         for key in list(times):
             try:
-                if min(times[key], default=0) < _SETTLING_MS:
+                if min(times[key], default=0) < _MAX_WARM_UP_MS:
                     calls[key]()
                 times[key].append(time_ms(calls[key], device, counts[key]))
-                counts[key] = max(1, round(_TURN_MS / times[key][-1]))
+                counts[key] = max(1, round(_SAMPLE_MS / times[key][-1]))
             except RuntimeError as error:  # Out of memory, now that all the models are loaded.
                 errors[key] = error.with_traceback(None)
                 del times[key]
@@ -88,47 +89,47 @@ def time_interleaved(
 
 
 def _quartiles(values: list[float]) -> tuple[float, float, float]:
-    low, median, high = statistics.quantiles(
-        values * 2 if len(values) < 2 else values, method="inclusive"
-    )
+    if len(values) == 1:
+        return values[0], values[0], values[0]
+    low, median, high = statistics.quantiles(values, method="inclusive")
     return low, median, high
 
 
 def matrix_product(device: torch.device, dtype: torch.dtype) -> tuple[Call, int]:
-    """A call that runs the device at its peak, and its MACs."""
+    """Return a matrix product that runs the device at its peak throughput, and its MACs."""
     side = 192
     while True:
         left, right, out = (torch.rand(side, side, device=device, dtype=dtype) for _ in range(3))
         calls: list[Call] = [partial(torch.mm, left, right, out=out)]
         if device.type == "cpu" and dtype == torch.float32:
-            # Through oneDNN. On AMD's CPUs the MKL of torch.mm reaches half of the peak.
+            # This uses oneDNN. torch.mm uses MKL, which reaches only half the peak on AMD CPUs.
             calls.append(partial(F.linear, left.to_mkldnn(), right.to_mkldnn()))
         times = [min(time_ms(call, device) for _ in range(3)) for call in calls]
-        if min(times) > _MATRIX_MS:
+        if min(times) > _MIN_MATMUL_MS:
             return calls[times.index(min(times))], side**3
         side *= 2
 
 
 def peak_memory_mb(call: Call, device: torch.device) -> float:
-    """The most that PyTorch allocates during a call, over what it held before."""
+    """Return the peak memory that PyTorch allocates during a call, above what it already had."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports on itself.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Silences the profiler's own log.
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
         call()
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-        events = [
-            e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"
-        ]
-    held = peak = 0
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        trace = json.loads(path.read_text())
+    events = [event for event in trace["traceEvents"] if event["name"] == "[memory]"]
+    allocated = peak = 0
     for event in sorted(events, key=lambda event: event["ts"]):
-        held += event["args"]["Bytes"]
-        peak = max(peak, held)
+        allocated += event["args"]["Bytes"]
+        peak = max(peak, allocated)
     return peak / 1e6
 
 

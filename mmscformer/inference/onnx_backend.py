@@ -1,4 +1,4 @@
-"""Predicts with an exported graph, from its metadata alone, and without torch."""
+"""Predicts with an exported graph, using only its metadata. It does not import torch."""
 
 import itertools
 import json
@@ -25,12 +25,12 @@ from ..data.predictions import (
 )
 from ..errors import CheckpointError, DataError, UserError
 from ..fileio import PathLike
-from .backend import best_threshold, by_shape
-from .resizing import resized
+from .backend import best_threshold, group_by_shape
+from .resizing import apply_resizing
 from .runtimes import GRAPH_FORMAT, RUNTIMES, choose_runtime, installed_runtimes
-from .streams import asked_threads, fitting_streams, usable_cores
+from .streams import choose_num_streams, requested_threads, usable_cores
 
-Logits = Callable[[np.ndarray], np.ndarray]
+LogitsFunction = Callable[[np.ndarray], np.ndarray]
 
 
 class OnnxBackend:
@@ -45,174 +45,223 @@ class OnnxBackend:
         streams: int = 1,
         amp: bool = False,
     ) -> None:
-        self.streams = fitting_streams(streams, usable_cores())
+        self.streams = choose_num_streams(streams, usable_cores())
         self.runtime = choose_runtime(runtime, amp)
-        load = partial(_opened, Path(path), streams=self.streams, amp=amp)
-        self.model, self.notes = load(self.runtime)
-        if (meant := self.notes.get("int8_for", self.runtime)) != self.runtime:
-            if runtime is None and not amp and meant in installed_runtimes():
-                self.runtime, self.model = meant, load(meant)[0]
+        load = partial(_load_graph, Path(path), streams=self.streams, amp=amp)
+        self.model, self.metadata = load(self.runtime)
+        int8_runtime = self.metadata.get("int8_for", self.runtime)
+        if int8_runtime != self.runtime:
+            if runtime is None and not amp and int8_runtime in installed_runtimes():
+                self.runtime = int8_runtime
+                self.model, _ = load(int8_runtime)
             else:
                 warn(
-                    f"{path} is in int8 for {meant}, and in {self.runtime} it may be slower than "
-                    f"float32. Run it in {meant}, or export it with --runtime {self.runtime}."
+                    f"{path} is in int8 for {int8_runtime}, and in {self.runtime} it may be slower "
+                    f"than float32. Run it in {int8_runtime}, or export it with --runtime "
+                    f"{self.runtime}."
                 )
-        self.task, self.classes = self.notes["task"], list(self.notes["classes"])
-        self.white, self._turns = white or self.notes["white"], threading.Semaphore(self.streams)
+        self.task = self.metadata["task"]
+        self.classes = list(self.metadata["classes"])
+        self.white = white or self.metadata["white"]
+        self._free_streams = threading.Semaphore(self.streams)
         if score_threshold is None:
-            score_threshold = best_threshold(path, self.notes.get("best_threshold"))
+            score_threshold = best_threshold(path, self.metadata.get("best_threshold"))
         self.score_threshold = score_threshold
-        if score_threshold < (floor := self.notes.get("least_score", 0)):
+        min_score = self.metadata.get("least_score", 0)
+        if score_threshold < min_score:
             warn(
-                f"{path} gives nothing that scores under {floor}. For that, export it with "
-                "--cfg-options model.test_cfg.rcnn.score_thr=0."
+                f"{path} drops detections that score below {min_score}. To keep them, export it "
+                "with --cfg-options model.test_cfg.rcnn.score_thr=0."
             )
 
     def predict(
         self, images: Sequence[np.ndarray], score_threshold: float, top_k: int
     ) -> list[Prediction]:
-        inputs = [resized(each, self.notes["resizing"]) for each in images]
-        done = {}
-        for places in self._batches(inputs):
-            given, originals = [inputs[i] for i in places], [images[i] for i in places]
-            pixels = np.ascontiguousarray(np.stack(given).transpose(0, 3, 1, 2)[:, ::-1], "f")
+        inputs = [apply_resizing(image, self.metadata["resizing"]) for image in images]
+        results = {}
+        for indices in self._batches(inputs):
+            batch = np.stack([inputs[i] for i in indices])
+            pixels = np.ascontiguousarray(batch.transpose(0, 3, 1, 2)[:, ::-1], np.float32)  # RGB.
+            originals = [images[i] for i in indices]
             if self.task == "detector":
-                predictions = [self._objects(pixels, originals[0], score_threshold)]
+                predictions = [self._detect(pixels, originals[0], score_threshold)]
             elif self.task == "segmentor":
-                sizes = [each.shape[:2] for each in originals]
-                maps = label_map(lambda part: self._run(part)[0], pixels, sizes, self.notes)
-                pairs = zip(originals, maps, strict=True)
-                predictions = [segmentation_prediction(p, self.classes, each) for p, each in pairs]
+                predictions = self._segment(pixels, originals)
             else:
-                names = self.notes.get("shown_names", self.classes)
-                pairs = zip(originals, self._chances(pixels), strict=True)
-                predictions = [
-                    classification_prediction(p, names, each, top_k) for p, each in pairs
-                ]
-            for i, each in zip(places, predictions, strict=True):
-                done[i] = replace(each, zoom=max(pixels.shape[2:]) / max(each.width, each.height))
-        return [done[i] for i in range(len(images))]
+                predictions = self._classify(pixels, originals, top_k)
+            for i, prediction in zip(indices, predictions, strict=True):
+                scale_factor = max(pixels.shape[2:]) / max(prediction.width, prediction.height)
+                results[i] = replace(prediction, zoom=scale_factor)
+        return [results[i] for i in range(len(images))]
 
-    def _batches(self, inputs: Sequence[np.ndarray]) -> Iterator[list[int]]:
-        for places in by_shape([each.shape for each in inputs]):
-            yield from [places] if self.notes["batches"] else ([place] for place in places)
+    def _batches(self, inputs: Sequence[np.ndarray]) -> list[list[int]]:
+        groups = group_by_shape([image.shape for image in inputs])
+        if self.metadata["batches"]:
+            return groups
+        return [[index] for group in groups for index in group]
 
     def _run(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
-        if min(pixels.shape[2:]) < (least := self.notes.get("smallest_side", 1)):
+        min_side = self.metadata.get("smallest_side", 1)
+        if min(pixels.shape[2:]) < min_side:
             raise DataError(
-                f"An image is {pixels.shape[3]}x{pixels.shape[2]} once it is resized, and this "
-                f"graph needs {least} pixels each way. Pad the image, or use the checkpoint."
+                f"An image is {pixels.shape[3]}x{pixels.shape[2]} after resizing, but this graph "
+                f"needs at least {min_side} pixels per side. Pad the image, or use the checkpoint."
             )
-        with self._turns:
+        with self._free_streams:
             return self.model(np.ascontiguousarray(pixels))
 
-    def _objects(self, pixels: np.ndarray, image: np.ndarray, threshold: float) -> Prediction:
+    def _detect(self, pixels: np.ndarray, image: np.ndarray, threshold: float) -> Prediction:
         boxes, scores, labels, *masks = self._run(pixels)
-        height, width = size = image.shape[0], image.shape[1]
-        boxes = boxes * np.array([width / pixels.shape[3], height / pixels.shape[2]] * 2, "f")
-        found = []
+        height, width = image.shape[:2]
+        scale_factors = [width / pixels.shape[3], height / pixels.shape[2]]
+        boxes = boxes * np.array(scale_factors * 2, np.float32)
+        detections = []
         for i in np.flatnonzero(scores >= threshold):
-            box, mask = boxes[i].tolist(), None
+            box = boxes[i].tolist()
+            mask = None
             if masks:
-                mask = pasted_mask(masks[0][i], box, size, self.notes["mask_threshold"])
-            found.append(Detection(int(labels[i]), box, mask, float(scores[i])))
-        return detection_prediction(image, self.classes, found, bool(masks))
+                mask_threshold = self.metadata["mask_threshold"]
+                mask = pasted_mask(masks[0][i], box, (height, width), mask_threshold)
+            detections.append(Detection(int(labels[i]), box, mask, float(scores[i])))
+        return detection_prediction(image, self.classes, detections, bool(masks))
 
-    def _chances(self, pixels: np.ndarray) -> np.ndarray:
+    def _segment(self, pixels: np.ndarray, images: Sequence[np.ndarray]) -> list[Prediction]:
+        sizes = [image.shape[:2] for image in images]
+        label_maps = _label_maps(lambda x: self._run(x)[0], pixels, sizes, self.metadata)
+        return [
+            segmentation_prediction(image, self.classes, labels)
+            for image, labels in zip(images, label_maps, strict=True)
+        ]
+
+    def _classify(
+        self, pixels: np.ndarray, images: Sequence[np.ndarray], top_k: int
+    ) -> list[Prediction]:
         logits = self._run(pixels)[0]
-        if self.notes["activation"] == "sigmoid":
-            return np.exp(-np.logaddexp(0, -logits))
-        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        if self.metadata["activation"] == "sigmoid":
+            probabilities = _sigmoid(logits)
+        else:
+            probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        names = self.metadata.get("shown_names", self.classes)
+        return [
+            classification_prediction(image, names, scores, top_k)
+            for image, scores in zip(images, probabilities, strict=True)
+        ]
 
 
-def _opened(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any, dict[str, Any]]:
-    threads = usable_cores() if streams > 1 else asked_threads()
+def _load_graph(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any, dict[str, Any]]:
+    """Return a function that runs the graph, and the graph's decoded metadata."""
+    threads = usable_cores() if streams > 1 else requested_threads()
     try:
-        # A segmentor's labels are at the input's size, and we need them at the image's.
-        run, metadata = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp, "logits")
+        # Skip a segmentor's labels: they are at the input's size, and we need the image's size.
+        run, encoded = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp, "logits")
     except UserError:
         raise
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except Exception as error:  # The runtimes' errors share no base class.
         raise CheckpointError(
-            f"{runtime} cannot load {path}, which may be cut short or not ONNX. Copy it again. "
+            f"{runtime} cannot load {path}, which may be truncated or not ONNX. Copy it again. "
             f"({' '.join(str(error).split()):.200})"
         ) from error
-    if "mmscformer_format" not in metadata:
+    if "mmscformer_format" not in encoded:
         raise CheckpointError(
-            f"{path} does not say how to prepare an image: it is from an earlier release, or "
+            f"{path} has no preprocessing metadata: it is from an earlier release, or "
             "from another program. Write it again with `mmscformer export`."
         )
-    notes = {}
-    for key, text in metadata.items():
+    metadata = {}
+    for key, text in encoded.items():
         with suppress(ValueError):  # Other tools add entries of their own.
-            notes[key] = json.loads(text)
-    if notes["mmscformer_format"] > GRAPH_FORMAT:
+            metadata[key] = json.loads(text)
+    if metadata["mmscformer_format"] > GRAPH_FORMAT:
         raise CheckpointError(f"{path} is from a later release. Update mmscformer.")
-    if "not_for_predict" in notes:
-        raise CheckpointError(f"predict cannot use {path}: {notes['not_for_predict']}.")
-    return run, notes
+    if "not_for_predict" in metadata:
+        raise CheckpointError(f"predict cannot use {path}: {metadata['not_for_predict']}.")
+    return run, metadata
 
 
-def _enlarged(scores: np.ndarray, size: Sequence[int], aligns_corners: bool) -> np.ndarray:
-    if not aligns_corners:
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _resize_scores(scores: np.ndarray, size: Sequence[int], align_corners: bool) -> np.ndarray:
+    """Resize one class's scores to (height, width), like bilinear ``F.interpolate``."""
+    if not align_corners:
         return cv2.resize(scores, (size[1], size[0]))
-    for length in size:  # The rows, and then the columns as rows.
-        places = np.linspace(0, len(scores) - 1, length, dtype="f")
-        before, shares = places.astype(int), (places % 1)[:, None]
+    for length in size:  # Interpolate along the first axis and transpose, twice.
+        positions = np.linspace(0, len(scores) - 1, length, dtype=np.float32)
+        before = positions.astype(int)
         after = np.minimum(before + 1, len(scores) - 1)
-        scores = (scores[before] * (1 - shares) + scores[after] * shares).T
+        weights = (positions % 1)[:, None]
+        scores = (scores[before] * (1 - weights) + scores[after] * weights).T
     return scores
 
 
-def _padded(pixels: np.ndarray, padding: Mapping[str, Any]) -> np.ndarray:
-    unit, (height, width) = padding["multiple"], pixels.shape[2:]
+def _pad(pixels: np.ndarray, padding: Mapping[str, Any]) -> np.ndarray:
+    height, width = pixels.shape[2:]
+    multiple = padding["multiple"]
     sides = zip((height, width), padding["least"], strict=True)
-    size = [max(least, math.ceil(side / unit) * unit) for side, least in sides]
-    canvas = np.empty((*pixels.shape[:2], *size), "f")
+    size = [max(minimum, math.ceil(side / multiple) * multiple) for side, minimum in sides]
+    canvas = np.empty((*pixels.shape[:2], *size), np.float32)
     canvas[:] = np.reshape(padding["rgb"], (3, 1, 1))
     canvas[..., :height, :width] = pixels
     return canvas
 
 
-def _by_windows(run: Logits, pixels: np.ndarray, notes: Mapping[str, Any]) -> np.ndarray:
-    spans = [
-        [
-            slice(max(0, min(start, length - side)), start + side)
-            for start in range(0, max(length - side, 0) + stride, stride)
-        ]
-        for length, side, stride in zip(
-            pixels.shape[2:], notes["windows"]["size"], notes["windows"]["stride"], strict=True
-        )
-    ]
-    sums, counts = None, np.zeros(pixels.shape[2:], "f")
-    for rows, columns in itertools.product(*spans):
-        window = rows, columns
-        logits = run(part := pixels[..., rows, columns])
-        sums = np.zeros(logits.shape[:2] + counts.shape, "f") if sums is None else sums
-        for place in np.ndindex(logits.shape[:2]):
-            sums[place][window] += _enlarged(logits[place], part.shape[2:], notes["align_corners"])
-        counts[window] += 1
+def _window_slices(length: int, side: int, stride: int) -> list[slice]:
+    """Return the sliding windows along one axis. The last one is moved back to fit."""
+    starts = range(0, max(length - side, 0) + stride, stride)
+    return [slice(max(0, min(start, length - side)), start + side) for start in starts]
+
+
+def _sliding_window_logits(
+    run: LogitsFunction, pixels: np.ndarray, metadata: Mapping[str, Any]
+) -> np.ndarray:
+    """Return the logits at the input's size, averaged where windows overlap."""
+    windows = metadata["windows"]
+    slices = map(_window_slices, pixels.shape[2:], windows["size"], windows["stride"])
+    sums: Any = None
+    counts = np.zeros(pixels.shape[2:], np.float32)
+    for rows, columns in itertools.product(*slices):
+        crop = pixels[..., rows, columns]
+        logits = run(crop)
+        if sums is None:
+            sums = np.zeros(logits.shape[:2] + counts.shape, np.float32)
+        for index in np.ndindex(logits.shape[:2]):
+            scores = _resize_scores(logits[index], crop.shape[2:], metadata["align_corners"])
+            sums[index][rows, columns] += scores
+        counts[rows, columns] += 1
     return sums / counts
 
 
-def label_map(
-    run: Logits, pixels: np.ndarray, sizes: Sequence[Sequence[int]], notes: Mapping[str, Any]
+def _label_maps(
+    run: LogitsFunction,
+    pixels: np.ndarray,
+    sizes: Sequence[Sequence[int]],
+    metadata: Mapping[str, Any],
 ) -> Iterator[np.ndarray]:
-    """For each image of a batch, at its own size. Like mmseg, it enlarges in two steps."""
-    (height, width), aligns = pixels.shape[2:], notes["align_corners"]
-    pixels = _padded(pixels, notes["padding"]) if notes.get("padding") else pixels
-    batch = _by_windows(run, pixels, notes) if notes.get("windows") else run(pixels)
+    """Yield a label map for every image of a batch, at its original size.
+
+    As in mmseg, the logits are resized twice: to the input's size, and then to the image's.
+    """
+    height, width = pixels.shape[2:]
+    align_corners = metadata["align_corners"]
+    if metadata.get("padding"):
+        pixels = _pad(pixels, metadata["padding"])
+    is_sliding = metadata.get("windows")
+    batch = _sliding_window_logits(run, pixels, metadata) if is_sliding else run(pixels)
     for logits, size in zip(batch, sizes, strict=True):
-        planes = (_enlarged(each, pixels.shape[2:], aligns)[:height, :width] for each in logits)
+        planes = (
+            _resize_scores(plane, pixels.shape[2:], align_corners)[:height, :width]
+            for plane in logits
+        )
         if len(logits) == 1:
-            chances = np.exp(-np.logaddexp(0, -next(planes)))
-            yield (_enlarged(chances, size, aligns) > notes["threshold"]).astype(np.uint8)
+            probabilities = _resize_scores(_sigmoid(next(planes)), size, align_corners)
+            yield (probabilities > metadata["threshold"]).astype(np.uint8)
             continue
-        best, labels = _enlarged(next(planes), size, aligns), np.zeros(size, np.uint8)
+        best = _resize_scores(next(planes), size, align_corners)
+        labels = np.zeros(size, np.uint8)
         for label, plane in enumerate(planes, 1):
-            scores = _enlarged(plane, size, aligns)
+            scores = _resize_scores(plane, size, align_corners)
             np.putmask(labels, scores > best, label)
             np.maximum(best, scores, out=best)
         yield labels

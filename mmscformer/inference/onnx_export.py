@@ -1,4 +1,4 @@
-"""Writes a module as ONNX, and runs ONNX in the runtimes."""
+"""Traces a module to ONNX, replacing the layers that ONNX cannot express at a dynamic size."""
 
 import io
 import warnings
@@ -11,31 +11,32 @@ from torch import Tensor, nn
 
 from ..backbones.scformer import PooledDescriptors
 from ..extras import require
-from .runtimes import INPUT_NAME, Session, in_onnxruntime, in_openvino
+from .runtimes import INPUT_NAME, Session, load_in_onnxruntime, load_in_openvino
 
-_OPSET = 17  # The first with LayerNorm. The runtimes find GELU in its erf form.
+_OPSET = 17  # The first opset with LayerNorm. The runtimes recognise GELU in its erf form.
 
 
 class _AdaptivePool(nn.Module):
-    """AdaptiveAvgPool2d as two matrix products: ONNX has no such pool for a free input size."""
+    """AdaptiveAvgPool2d as two matrix products: ONNX has no such pool for dynamic sizes."""
 
     def __init__(self, size: int | Sequence[int]) -> None:
         super().__init__()
         self.size = (size, size) if isinstance(size, int) else tuple(size)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, columns = (self._averager(n, x.shape[2 + i]) for i, n in enumerate(self.size))
+        rows, columns = (self._pooling_matrix(n, x.shape[2 + i]) for i, n in enumerate(self.size))
         return rows @ x @ columns.T
 
     @staticmethod
-    def _averager(bins: int, length: int) -> Tensor:
-        places, starts = torch.arange(length) * bins, torch.arange(bins)[:, None] * length
-        inside = ((places + bins > starts) & (places < starts + length)).float()
+    def _pooling_matrix(bins: int, length: int) -> Tensor:
+        positions = torch.arange(length) * bins
+        starts = torch.arange(bins)[:, None] * length
+        inside = ((positions + bins > starts) & (positions < starts + length)).float()
         return inside / inside.sum(1, keepdim=True)
 
 
-class _PartialWindows(torch.autograd.Function):
-    """Average pooling that keeps the windows which reach past the map."""
+class _CeilModeAvgPool(torch.autograd.Function):
+    """Average pooling that keeps the windows which reach past the edge of the feature map."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, size: list[int]) -> Tensor:
@@ -47,12 +48,12 @@ class _PartialWindows(torch.autograd.Function):
         return graph.op("AveragePool", x, kernel_shape_i=size, strides_i=size, pads_i=pads)
 
 
-def _pool_any_map(x: Tensor, size: Sequence[int]) -> Tensor:
-    """SCA's pool, whose window shrinks to a small map, with no branch for a trace to lose."""
+def _pool_any_size(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Apply SCA's pool, whose window shrinks on small inputs, without branching on their size."""
     if max(size) == 1:
         return x
     rows, columns = ((torch.as_tensor(x.shape[2 + i]) // size[i]).clamp(min=1) for i in (0, 1))
-    return _PartialWindows.apply(x, list(size))[:, :, :rows, :columns]
+    return _CeilModeAvgPool.apply(x, list(size))[:, :, :rows, :columns]
 
 
 def _make_traceable(parent: nn.Module) -> None:
@@ -60,33 +61,34 @@ def _make_traceable(parent: nn.Module) -> None:
         if isinstance(child, nn.AdaptiveAvgPool2d) and child.output_size not in (1, (1, 1)):
             setattr(parent, name, _AdaptivePool(child.output_size))  # type: ignore[arg-type]
         _make_traceable(child)
-    if hasattr(parent, "memory_format"):  # ONNX knows one layout, and would get transposes.
+    if hasattr(parent, "memory_format"):  # ONNX has one layout, so any other would add transposes.
         parent.memory_format = parent.output_format = torch.contiguous_format  # type: ignore[assignment]
 
 
 def to_onnx(
     module: nn.Module, example: Tensor, outputs: Sequence[str] | None = None, dynamic: bool = False
 ) -> bytes:
-    """Trace ``module``, which is changed. ``dynamic`` frees the batch, height and width.
+    """Trace ``module`` and return the serialised graph. This modifies the module.
 
-    A module whose outputs are lists of objects has ``lists_objects``, and takes one image.
+    With ``dynamic``, the graph takes any batch size, height and width. A detector sets the
+    attribute ``outputs_detections``: it takes one image, and its outputs have one row per object.
     """
     require("onnx")
     _make_traceable(module)
     module.to(memory_format=torch.contiguous_format)
-    lists_objects = any(getattr(each, "lists_objects", False) for each in module.modules())
+    is_detector = any(getattr(layer, "outputs_detections", False) for layer in module.modules())
     axes: dict[str, dict[int, str]] = {INPUT_NAME: {}}
     if dynamic:
-        axes[INPUT_NAME] = {2: "height", 3: "width"} | ({} if lists_objects else {0: "batch"})
-        for each in module.modules():
-            if isinstance(each, PooledDescriptors):
-                each.pool = _pool_any_map  # type: ignore[method-assign]
+        axes[INPUT_NAME] = {2: "height", 3: "width"} | ({} if is_detector else {0: "batch"})
+        for layer in module.modules():
+            if isinstance(layer, PooledDescriptors):
+                layer.pool = _pool_any_size  # type: ignore[method-assign]
     buffer = io.BytesIO()
     # The tracing exporter takes seconds where the newer one takes minutes, and torch 2.1 has it.
     tracer = {"dynamo": False} if torch.__version__ >= "2.5" else {}
     with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")  # What they fear, `export` checks at other sizes.
-        if lists_objects:
+        warnings.simplefilter("ignore")  # The tracer warns of baked-in sizes; `export` tests that.
+        if is_detector:
             axes |= {name: {0: "objects"} for name in outputs or ()}
         elif dynamic and outputs:
             for name, output in zip(outputs, module(example), strict=True):
@@ -98,7 +100,7 @@ def to_onnx(
             buffer,  # type: ignore[arg-type]
             input_names=[INPUT_NAME],
             output_names=outputs,
-            dynamic_axes=axes if dynamic or lists_objects else None,
+            dynamic_axes=axes if dynamic or is_detector else None,
             opset_version=_OPSET,
             **tracer,  # type: ignore[arg-type]
         )
@@ -106,10 +108,10 @@ def to_onnx(
 
 
 def onnxruntime_session(graph: bytes) -> Session:
-    """On the CPU, with as many threads as PyTorch uses."""
-    return in_onnxruntime(graph, torch.get_num_threads()).run
+    """Load a graph in ONNX Runtime on the CPU, with as many threads as PyTorch uses."""
+    return load_in_onnxruntime(graph, torch.get_num_threads()).run
 
 
 def openvino_session(graph: bytes) -> Session:
-    """The same, in float32."""
-    return in_openvino(graph, torch.get_num_threads()).run
+    """Load a graph in OpenVINO on the CPU in float32, with as many threads as PyTorch uses."""
+    return load_in_openvino(graph, torch.get_num_threads()).run

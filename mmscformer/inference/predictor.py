@@ -1,4 +1,4 @@
-"""A trained model, ready for new images."""
+"""The Predictor, which runs a checkpoint or an ONNX file on new images."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,37 +18,37 @@ from ..fileio import PathLike, expands_home
 from .backend import WHITE_OPTION, Backend, config_and_model, is_onnx
 from .onnx_backend import OnnxBackend
 from .streams import batched, ordered_map
-from .tiling import joined_labels, merged_objects, predicted_tiles, tiles_of
+from .tiling import make_tiles, merge_detections, merge_labels, predict_tiles
 
 if TYPE_CHECKING:
     from ..engine.config import ConfigSource
 
-_SMALLEST_TILE = 32
-_MUCH_SHRUNK = 0.4
+_MIN_TILE_SIZE = 32
+_WARN_BELOW_SCALE = 0.4
 
 
 class Predictor:
-    """Loads a model once, to be called on images. It needs none of the data.
+    """Loads a model once, and predicts when called on images. It does not need the dataset.
 
     Give it one file, ``Predictor("model.pth")`` or ``Predictor("model.onnx")``, or a config and
-    its checkpoint. Threads may share it: they read their images at once, and as many as there
-    are streams run the model.
+    its checkpoint. Threads may share it: they read their images in parallel, and up to ``streams``
+    of them run the model at once.
 
     Args:
-        config: The one file; or a config's path, a bundled config's name, or a Config.
+        config: The model file; or a config's path, a bundled config's name, or a Config.
         checkpoint: After a config: a path, a URL or hf://owner/repo/file.
         device: By default a GPU if there is one, else the CPU. ONNX runs on the CPU.
         score_threshold: Detections that score less are left out. 'best' takes the threshold with
             the best F1, which ``report`` found for this checkpoint.
         top_k: How many classes a classifier gives.
         fuse: Run the backbone in its faster form for inference.
-        cfg_options: Values by dotted key.
+        cfg_options: Config overrides, by dotted key.
         runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed,
             or with ``amp`` the second.
         tile: Predict in overlapping squares of this many pixels, and merge them.
-        batch_size: The most images or tiles at once. By default 8 on a GPU, else 1.
-        streams: Divide a CPU's cores between up to this many images or tiles. Each then takes
-            longer, and a list less time.
+        batch_size: The maximum number of images or tiles per batch. By default 8 on a GPU, else 1.
+        streams: Divide a CPU's cores between up to this many images or tiles. This raises both
+            throughput and latency.
         amp: Mixed precision, on a GPU or a CPU with bfloat16.
     """
 
@@ -74,34 +74,41 @@ class Predictor:
         ):
             raise ConfigError(f"The score threshold must be from 0 to 1, not {score_threshold}.")
         threshold = None if isinstance(score_threshold, str) else score_threshold
-        limits = ("top_k", top_k, 1), ("tile", tile, _SMALLEST_TILE), ("batch_size", batch_size, 1)
-        for name, value, least in (*limits, ("streams", streams, 1)):
-            if value is not None and value < least:
-                raise ConfigError(f"{name} must be {least} or more, not {value}.")
-        given, model = config_and_model(config, checkpoint)
+        for name, value, minimum in (
+            ("top_k", top_k, 1),
+            ("tile", tile, _MIN_TILE_SIZE),
+            ("batch_size", batch_size, 1),
+            ("streams", streams, 1),
+        ):
+            if value is not None and value < minimum:
+                raise ConfigError(f"{name} must be {minimum} or more, not {value}.")
+        config, model = config_and_model(config, checkpoint)
         self._backend: Backend
         if is_onnx(model):
-            white = _white(device, cfg_options)
+            white = _onnx_white_level(device, cfg_options)
             self._backend = OnnxBackend(model, runtime, threshold, white, streams, amp)
         elif runtime:
-            raise ConfigError(f"A runtime is for an .onnx file. Export {model} to one first.")
+            raise ConfigError(f"A runtime needs an .onnx file. Export {model} to ONNX first.")
         else:
             with explain_missing_packages():
                 from .torch_backend import TorchBackend
             self._backend = TorchBackend(
-                given, model, device, threshold, fuse, cfg_options, streams, amp
+                config, model, device, threshold, fuse, cfg_options, streams, amp
             )
-        self.task, self.classes = self._backend.task, self._backend.classes
+        self.task = self._backend.task
+        self.classes = self._backend.classes
         if tile and self.task == "classifier":
-            raise ConfigError("A classifier judges a whole image. Leave --tile out.")
-        self.score_threshold, self.top_k = self._backend.score_threshold, top_k
-        self.tile, self.batch_size = tile, batch_size or (8 if self._backend.is_on_gpu else 1)
+            raise ConfigError("A classifier labels the whole image. Leave --tile out.")
+        self.score_threshold = self._backend.score_threshold
+        self.top_k = top_k
+        self.tile = tile
+        self.batch_size = batch_size or (8 if self._backend.is_on_gpu else 1)
         self.streams = self._backend.streams
         self.warns_of_shrinking = self.task != "classifier"
 
     @property
     def image_streams(self) -> int:
-        """How many batches of images to give it at once. Tiles take the streams themselves."""
+        """How many batches of images to run in parallel. With tiling, the tiles use the streams."""
         return 1 if self.tile else self.streams
 
     @property
@@ -124,69 +131,77 @@ class Predictor:
         """Predict on an image, or on a list of them, which gives a list.
 
         An image is a file or a PIL image, turned upright by its EXIF; an (H, W, 3) 8-bit **RGB**
-        array; or a (3, H, W) RGB tensor, of 8 bits or from 0 to 1. (N, 3, H, W) is a list.
+        array; or a (3, H, W) RGB tensor, 8-bit or from 0 to 1. (N, 3, H, W) counts as a list.
         """
-        sources = image if is_several(image) else [image]
+        sources = image if _is_batch(image) else [image]
         batches = list(batched(sources, self.batch_size))
         streams = self.image_streams if len(batches) > 1 else 1
-        predictions = [each for some in ordered_map(self._batch, batches, streams) for each in some]
-        return predictions if is_several(image) else predictions[0]
+        results = ordered_map(self._predict_batch, batches, streams)
+        predictions = [prediction for batch in results for prediction in batch]
+        return predictions if _is_batch(image) else predictions[0]
 
-    def _batch(self, sources: Sequence[Any]) -> list[Prediction]:
-        pixels = [as_image(each, self._backend.white) for each in sources]
+    def _predict_batch(self, sources: Sequence[Any]) -> list[Prediction]:
+        images = [_to_bgr(source, self._backend.white) for source in sources]
         try:
-            return list(map(self._in_tiles, pixels)) if self.tile else self._whole(pixels)
+            if self.tile:
+                return [self._predict_tiled(image) for image in images]
+            return self._predict_whole(images)
         except DataError as error:
-            names = [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
-            raise DataError(": ".join([" or ".join(names), str(error)][not names :])) from error
+            paths = [os.fspath(path) for path in sources if isinstance(path, str | os.PathLike)]
+            if not paths:
+                raise
+            raise DataError(f"{' or '.join(paths)}: {error}") from error
 
-    def _whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
+    def _predict_whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
         predictions = self._backend.predict(images, self.score_threshold, self.top_k)
-        least = min(predictions, key=lambda each: each.zoom)
-        if self.warns_of_shrinking and least.zoom < _MUCH_SHRUNK and not self.tile:
+        shrunk = min(predictions, key=lambda prediction: prediction.zoom)
+        if self.warns_of_shrinking and shrunk.zoom < _WARN_BELOW_SCALE and not self.tile:
             self.warns_of_shrinking = False
             warn(
-                f"An image of {least.width}x{least.height} is shrunk to "
-                f"{least.zoom * max(least.width, least.height):.0f} pixels, where small things "
-                "vanish. Unless the training images were as large, give --tile PX (in Python, "
-                "tile=PX), with about their size."
+                f"An image of {shrunk.width}x{shrunk.height} is shrunk to "
+                f"{shrunk.zoom * max(shrunk.width, shrunk.height):.0f} pixels, so small objects "
+                "may be lost. Unless the training images were as large, give --tile PX (in "
+                "Python, tile=PX), with about their size."
             )
         return predictions
 
-    def _in_tiles(self, image: np.ndarray) -> Prediction:
+    def _predict_tiled(self, image: np.ndarray) -> Prediction:
         assert self.tile
-        size, grid = (image.shape[0], image.shape[1]), tiles_of(image, self.tile)
-        if len(grid) == 1:
-            return self._whole([image])[0]
-        remaining = with_progress(grid, "Tiles")
-        predicted = predicted_tiles(self._whole, image, remaining, self.batch_size, self.streams)
+        tiles = make_tiles(image, self.tile)
+        if len(tiles) == 1:
+            return self._predict_whole([image])[0]
+        results = predict_tiles(
+            self._predict_whole, image, with_progress(tiles, "Tiles"), self.batch_size, self.streams
+        )
+        size = image.shape[0], image.shape[1]
         if self.task == "segmentor":
-            return segmentation_prediction(image, self.classes, joined_labels(predicted, size))
-        return detection_prediction(image, self.classes, *merged_objects(predicted, size))
+            return segmentation_prediction(image, self.classes, merge_labels(results, size))
+        return detection_prediction(image, self.classes, *merge_detections(results, size))
 
 
-def _white(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | None:
-    """The one option that a graph leaves open."""
+def _onnx_white_level(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | None:
+    """Return the white level, which is the only option that an ONNX file takes. Refuse others."""
     if device not in (None, "cpu"):
         raise ConfigError(f"predict runs ONNX on the CPU. For {device}, give the checkpoint.")
     options = {f"+{key.lstrip('+')}": value for key, value in (cfg_options or {}).items()}
     white = options.pop(WHITE_OPTION, None)
     if options:
-        raise ConfigError(f"An .onnx file has {min(options)[1:]} built in. Give it to export.")
+        key = min(options).removeprefix("+")
+        raise ConfigError(f"An .onnx file has {key} built in. Set it when you export the model.")
     return white
 
 
-def is_several(source: object) -> bool:
+def _is_batch(source: object) -> bool:
     return isinstance(source, list | tuple) or (_is_tensor(source) and source.ndim == 4)  # type: ignore[attr-defined]
 
 
 def _is_tensor(source: object) -> bool:
-    return hasattr(source, "detach")  # Without importing torch.
+    return hasattr(source, "detach")  # Avoids importing torch.
 
 
-def as_image(source: Any, white: int) -> np.ndarray:
+def _to_bgr(source: Any, white: int) -> np.ndarray:
     if isinstance(source, str | os.PathLike):
-        return _read(os.fspath(source), white)
+        return _read_file(os.fspath(source), white)
     if isinstance(source, Image.Image):
         with raising_data_errors("The PIL image"):
             source = from_pillow(ImageOps.exif_transpose(source), white)[..., ::-1]
@@ -205,17 +220,17 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     if tensor.ndim != 3 or len(tensor) not in (1, 3) or not tensor.numel():
         raise DataError(f"Expected a (3, H, W) RGB tensor, not {tuple(tensor.shape)}.")
     if tensor.is_floating_point():
-        least, most = float(tensor.min()), float(tensor.max())
-        if not -0.01 <= least <= most <= 1.01:
+        low, high = float(tensor.min()), float(tensor.max())
+        if not -0.01 <= low <= high <= 1.01:
             raise DataError(
-                f"A floating-point tensor must run from 0 to 1, not from {least:.3g} to "
-                f"{most:.3g}. The model does its own normalising."
+                f"A floating-point tensor must run from 0 to 1, not from {low:.3g} to "
+                f"{high:.3g}. The model does its own normalising."
             )
         tensor = (tensor.float().clamp(0, 1) * 255).round().byte()
     return tensor.expand(3, -1, -1).permute(1, 2, 0).numpy()
 
 
-def _read(path: str, white: int) -> np.ndarray:
+def _read_file(path: str, white: int) -> np.ndarray:
     with raising_data_errors(path):
         issues = IssueLog(path)
         checked_header(path, "", True, white, issues)

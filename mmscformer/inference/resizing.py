@@ -1,4 +1,4 @@
-"""A test pipeline's resizing, as plain data for a graph's metadata, and without a toolbox."""
+"""Describes a test pipeline's resizing as ONNX metadata, and applies it without a toolbox."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,25 +24,30 @@ def _pair(value: Any) -> tuple[Any, Any]:
     return tuple(value) if isinstance(value, list | tuple) else (value, value)
 
 
-def describe_step(name: str, given: Mapping[str, Any]) -> Step:
-    """Of one transform. ``export`` checks the outcome against the transform itself."""
-    how = {
-        "interpolation": given.get("interpolation", "bilinear"),
-        "library": "pillow" if given.get("backend") == "pillow" else "opencv",
+def describe_step(name: str, transform: Mapping[str, Any]) -> Step:
+    """Describe one transform as a step. ``export`` checks the step against the real transform."""
+    method = {
+        "interpolation": transform.get("interpolation", "bilinear"),
+        "library": "pillow" if transform.get("backend") == "pillow" else "opencv",
     }
-    if name in ("Resize", "CentredResize") and given.get("scale"):
-        width, height = scale = _pair(given["scale"])
-        if given.get("keep_ratio"):
-            return {"step": "fit", "long_side": max(scale), "short_side": min(scale), **how}
-        return {"step": "stretch", "width": width, "height": height, **how}
-    if name == "Resize" and isinstance(given.get("scale_factor"), int | float):
-        return {"step": "zoom", "factor": given["scale_factor"], **how}
-    if name == "ResizeEdge" and given.get("edge", "short") == "short":
-        return {"step": "short_side", "length": given["scale"], **how}
+    if name in ("Resize", "CentredResize") and transform.get("scale"):
+        scale = _pair(transform["scale"])
+        width, height = scale
+        if transform.get("keep_ratio"):
+            return {"step": "fit", "long_side": max(scale), "short_side": min(scale), **method}
+        return {"step": "stretch", "width": width, "height": height, **method}
+    if name == "Resize" and isinstance(transform.get("scale_factor"), int | float):
+        return {"step": "zoom", "factor": transform["scale_factor"], **method}
+    if name == "ResizeEdge" and transform.get("edge", "short") == "short":
+        return {"step": "short_side", "length": transform["scale"], **method}
     if name == "ResizeToMultiple":
-        return {"step": "stretch_to_multiple", "multiple": given.get("size_divisor", 32), **how}
+        return {
+            "step": "stretch_to_multiple",
+            "multiple": transform.get("size_divisor", 32),
+            **method,
+        }
     if name == "CenterCrop":
-        width, height = _pair(given["crop_size"])
+        width, height = _pair(transform["crop_size"])
         return {"step": "centre_crop", "width": width, "height": height}
     raise ConfigError(f"its test pipeline has {name}, which a graph's metadata cannot describe")
 
@@ -52,30 +57,33 @@ def _new_size(step: Step, width: int, height: int) -> tuple[int, int]:
         case "stretch":
             return step["width"], step["height"]
         case "stretch_to_multiple":
-            unit = step["multiple"]
-            return math.ceil(width / unit) * unit, math.ceil(height / unit) * unit
+            multiple = step["multiple"]
+            return math.ceil(width / multiple) * multiple, math.ceil(height / multiple) * multiple
         case "short_side":
             length, short = step["length"], min(width, height)
             return int(length * width / short), int(length * height / short)
         case "zoom":
-            zoom = step["factor"]
+            factor = step["factor"]
         case "fit":
             short, long = sorted((width, height))
-            zoom = min(step["long_side"] / long, step["short_side"] / short)
+            factor = min(step["long_side"] / long, step["short_side"] / short)
         case other:
-            raise ConfigError(f"The model's resizing has the step {other!r}. Update mmscformer.")
-    return max(1, int(width * zoom + 0.5)), max(1, int(height * zoom + 0.5))
+            raise ConfigError(
+                f"The model has an unknown resizing step {other!r}. Update mmscformer."
+            )
+    return max(1, int(width * factor + 0.5)), max(1, int(height * factor + 0.5))
 
 
-def resized(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
+def apply_resizing(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
     for step in steps:
         height, width = image.shape[:2]
         if step["step"] == "centre_crop":
-            spare = height - step["height"], width - step["width"]
-            top, left = (max(0, round(each / 2)) for each in spare)
+            top = max(0, round((height - step["height"]) / 2))
+            left = max(0, round((width - step["width"]) / 2))
             image = image[top : top + step["height"], left : left + step["width"]]
             continue
-        size, (opencv, pillow) = _new_size(step, width, height), _FILTERS[step["interpolation"]]
+        size = _new_size(step, width, height)
+        opencv, pillow = _FILTERS[step["interpolation"]]
         if step["library"] == "pillow":
             image = np.asarray(Image.fromarray(image).resize(size, pillow))
         else:

@@ -13,18 +13,18 @@ from ..extras import require
 from .streams import Pool
 
 INPUT_NAME = "pixels"
-GRAPH_FORMAT = 1  # Of the metadata: see docs/shipping.md.
+GRAPH_FORMAT = 1  # The version of the metadata: see docs/shipping.md.
 _TELEMETRY = "openvino_telemetry"
 Session = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
-class Loaded(NamedTuple):
+class LoadedGraph(NamedTuple):
     run: Session
     metadata: Mapping[str, str]
 
 
 def import_runtime(name: str) -> Any:
-    """Importing OpenVINO sends Intel a usage report, unless its telemetry package is missing."""
+    """Import a runtime. OpenVINO's telemetry is hidden, or it would send Intel a usage report."""
     if name != "openvino" or _TELEMETRY in sys.modules:
         return require(name)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
@@ -34,12 +34,13 @@ def import_runtime(name: str) -> Any:
         sys.modules.pop(_TELEMETRY, None)
 
 
-def in_onnxruntime(
-    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
-) -> Loaded:
-    """``threads`` are shared between ``streams`` callers at once. 0 is the runtime's own choice.
+def load_in_onnxruntime(
+    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, output_name: str = ""
+) -> LoadedGraph:
+    """Load a graph for ``streams`` concurrent callers, which share ``threads``.
 
-    If the graph has an output named ``only``, no other is returned.
+    With 0 threads, the runtime chooses the number. If the graph has an output called
+    ``output_name``, only that one is returned.
     """
     if amp:
         raise ConfigError(
@@ -47,22 +48,22 @@ def in_onnxruntime(
         )
     runtime = require("onnxruntime")
     options = runtime.SessionOptions()
-    # Each caller works too, beside the session's one pool.
-    options.intra_op_num_threads = threads and threads - streams + 1
+    # The calling threads compute too, alongside the session's single thread pool.
+    options.intra_op_num_threads = threads - streams + 1 if threads else 0
     options.log_severity_level = 3
     # Its threads would otherwise keep the cores busy after a call, and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     metadata = session.get_modelmeta().custom_metadata_map
-    wanted = [output.name for output in session.get_outputs() if output.name == only] or None
-    return Loaded(lambda pixels: session.run(wanted, {INPUT_NAME: pixels}), metadata)
+    wanted = [output.name for output in session.get_outputs() if output.name == output_name] or None
+    return LoadedGraph(lambda pixels: session.run(wanted, {INPUT_NAME: pixels}), metadata)
 
 
-def in_openvino(
-    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, only: str = ""
-) -> Loaded:
-    """In float32 unless asked: left to itself it uses bfloat16 where the CPU has it."""
-    core = _lasting_core(import_runtime("openvino"))
+def load_in_openvino(
+    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, output_name: str = ""
+) -> LoadedGraph:
+    """Like ``load_in_onnxruntime``. It uses bfloat16 only with ``amp``, not by default."""
+    core = _shared_core(import_runtime("openvino"))
     if amp and not _has_bfloat16(core):
         raise ConfigError(NO_MIXED_PRECISION)
     settings = {
@@ -74,24 +75,26 @@ def in_openvino(
         "ENABLE_CPU_PINNING": False,
     }
     model = core.read_model(graph)
-    notes = model.get_rt_info(["framework"]).astype(dict) if model.has_rt_info("framework") else {}
-    others = [each for each in model.get_results() if only not in each.output(0).names]
-    if len(others) < len(model.outputs):  # What leads only to them is then not computed.
+    metadata = {}
+    if model.has_rt_info("framework"):
+        metadata = model.get_rt_info(["framework"]).astype(dict)
+    others = [result for result in model.get_results() if output_name not in result.output(0).names]
+    if len(others) < len(model.outputs):  # Nodes that feed only these outputs are then skipped.
         for result in others:
             model.remove_result(result)
     compiled = core.compile_model(model, "CPU", settings)
     requests = Pool(compiled.create_infer_request() for _ in range(streams))
 
     def run(pixels: np.ndarray) -> Sequence[np.ndarray]:
-        with requests.borrowed() as request:
+        with requests.acquire() as request:
             return request.infer(pixels, share_inputs=True).to_tuple()
 
-    return Loaded(run, {key: value.astype(str) for key, value in notes.items()})
+    return LoadedGraph(run, {key: value.astype(str) for key, value in metadata.items()})
 
 
 @cache
-def _lasting_core(openvino: Any) -> Any:
-    """Once cores have come and gone, the process's next signal, such as Ctrl-C, can crash it."""
+def _shared_core(openvino: Any) -> Any:
+    """Keep one Core alive. After one is destroyed, a signal such as Ctrl-C can crash Python."""
     return openvino.Core()
 
 
@@ -99,7 +102,7 @@ def _has_bfloat16(core: Any) -> bool:
     return "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-RUNTIMES = {"onnxruntime": in_onnxruntime, "openvino": in_openvino}
+RUNTIMES = {"onnxruntime": load_in_onnxruntime, "openvino": load_in_openvino}
 
 
 def installed_runtimes() -> list[str]:
@@ -107,7 +110,7 @@ def installed_runtimes() -> list[str]:
 
 
 def choose_runtime(name: str | None, amp: bool = False) -> str:
-    """By default, the first that is installed; for ``amp``, the only one that has it."""
+    """Validate ``name``. The default is OpenVINO for ``amp``, else the first installed runtime."""
     name = name or ("openvino" if amp else next(iter(installed_runtimes()), "onnxruntime"))
     if name not in RUNTIMES:
         raise ConfigError(f"The runtime must be {' or '.join(RUNTIMES)}, not {name!r}.")

@@ -1,4 +1,4 @@
-"""Runs images side by side. Cores do more on an image each than together on one."""
+"""Runs several images in parallel, which uses a CPU better than putting all cores on one image."""
 
 import itertools
 import os
@@ -12,37 +12,38 @@ from typing import Generic, TypeVar
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Item = TypeVar("Item")
-MAX_STREAMS = 4  # By default. Each holds an image's maps, and all share Python's lock.
+MAX_STREAMS = 4  # The default limit. Streams hold their own feature maps, and share the GIL.
 
 
-def asked_threads() -> int:
-    """0 if the user has not said."""
+def requested_threads() -> int:
+    """Return OMP_NUM_THREADS, or 0 if it is not set to a number."""
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdecimal() else 0
 
 
 def usable_cores() -> int:
-    if asked_threads():
-        return asked_threads()
+    if requested_threads():
+        return requested_threads()
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fitting_streams(most: int, cores: int) -> int:
-    """The count that leaves the fewest cores idle, and of those the largest."""
-    counts = range(min(most, cores), min(most, cores, 2) - 1, -1)
+def choose_num_streams(max_streams: int, cores: int) -> int:
+    """Return the largest count that leaves the fewest cores idle. It is 1 only if it has to be."""
+    largest = min(max_streams, cores)
+    counts = range(largest, min(largest, 2) - 1, -1)
     return min(counts, key=lambda count: cores % count)
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    rest = iter(items)
-    while some := list(itertools.islice(rest, size)):
-        yield some
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch
 
 
 def ordered_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], streams: int
 ) -> Generator[Result, None, None]:
-    """``map`` on that many threads, which stays only a few jobs ahead of its reader."""
+    """Like ``map``, on ``streams`` threads. It runs only a few jobs ahead of the consumer."""
     if streams == 1:
         yield from map(work, jobs)
         return
@@ -60,7 +61,7 @@ def ordered_map(
 
 
 class Pool(Generic[Item]):
-    """Lends each of its items to one thread at a time."""
+    """A set of items, which only one thread at a time may use."""
 
     def __init__(self, items: Iterable[Item]) -> None:
         self._idle: SimpleQueue[Item] = SimpleQueue()
@@ -68,7 +69,7 @@ class Pool(Generic[Item]):
             self._idle.put(item)
 
     @contextmanager
-    def borrowed(self) -> Iterator[Item]:
+    def acquire(self) -> Iterator[Item]:
         item = self._idle.get()
         try:
             yield item

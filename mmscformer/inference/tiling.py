@@ -12,13 +12,13 @@ from ..data import rle
 from ..data.predictions import Detection, ObjectRecord, Prediction
 from .streams import batched, ordered_map
 
-_OVERLAP = 0.2  # At least.
-_SAME = 0.5  # Of the smaller of two boxes, as far as both tiles see them.
-_NEAR_EDGE = 0.01  # Of a tile's side, and at least two pixels.
+_MIN_OVERLAP = 0.2  # Between neighbouring tiles, as a fraction of their side.
+_MATCH_FRACTION = 0.5  # Two boxes match if they overlap by this fraction of the smaller one.
+_EDGE_MARGIN = 0.01  # A box is cut off if it is this near a tile's edge, as a fraction of the side.
 
 
 class Span(NamedTuple):
-    """A tile along one axis, and the part of that which is nearer its middle than another's."""
+    """A tile's extent along one axis. It owns the part that is nearest to its own centre."""
 
     start: int
     end: int
@@ -38,58 +38,61 @@ class Tile(NamedTuple):
 def _spans(length: int, side: int) -> list[Span]:
     if length <= side:
         return [Span(0, length, 0, length)]
-    count = math.ceil((length - side) / (side * (1 - _OVERLAP))) + 1
+    count = math.ceil((length - side) / (side * (1 - _MIN_OVERLAP))) + 1
     starts = np.linspace(0, length - side, count).round().astype(int).tolist()
     borders = [0, *((a + side + b) // 2 for a, b in itertools.pairwise(starts)), length]
     return [Span(start, start + side, *borders[i : i + 2]) for i, start in enumerate(starts)]
 
 
-def tiles_of(image: np.ndarray, side: int) -> list[Tile]:
+def make_tiles(image: np.ndarray, side: int) -> list[Tile]:
     height, width = image.shape[:2]
-    return [Tile(*each) for each in itertools.product(_spans(height, side), _spans(width, side))]
+    return [Tile(*spans) for spans in itertools.product(_spans(height, side), _spans(width, side))]
 
 
-def predicted_tiles(
+def predict_tiles(
     predict: Callable[[Sequence[np.ndarray]], list[Prediction]],
     image: np.ndarray,
     tiles: Iterator[Tile],
     batch_size: int,
     streams: int = 1,
 ) -> Iterator[tuple[Tile, Prediction]]:
-    def predicted(some: list[Tile]) -> Iterator[tuple[Tile, Prediction]]:
-        corners = (each.corners for each in some)
-        parts = [np.ascontiguousarray(image[y1:y2, x1:x2]) for x1, y1, x2, y2 in corners]
-        return zip(some, predict(parts), strict=True)
+    def predict_batch(batch: list[Tile]) -> Iterator[tuple[Tile, Prediction]]:
+        corners = (tile.corners for tile in batch)
+        crops = [np.ascontiguousarray(image[y1:y2, x1:x2]) for x1, y1, x2, y2 in corners]
+        return zip(batch, predict(crops), strict=True)
 
-    for pairs in ordered_map(predicted, batched(tiles, batch_size), streams):
+    for pairs in ordered_map(predict_batch, batched(tiles, batch_size), streams):
         yield from pairs
 
 
-def joined_labels(predicted: Iterator[tuple[Tile, Prediction]], size: Sequence[int]) -> np.ndarray:
-    """Each pixel's label is from the tile that saw the most around it."""
+def merge_labels(results: Iterator[tuple[Tile, Prediction]], size: Sequence[int]) -> np.ndarray:
+    """Return the image's label map. A pixel's label comes from the tile with the most context."""
     labels = np.empty(size, np.uint8)
-    for tile, prediction in predicted:
+    for tile, prediction in results:
         assert prediction.labels is not None
-        inside = tuple(
-            slice(each.own_start - each.start, each.own_end - each.start) for each in tile
+        in_image = tuple(slice(span.own_start, span.own_end) for span in tile)
+        in_tile = tuple(
+            slice(span.own_start - span.start, span.own_end - span.start) for span in tile
         )
-        labels[tuple(slice(*each[2:]) for each in tile)] = prediction.labels[inside]
+        labels[in_image] = prediction.labels[in_tile]
     return labels
 
 
 @dataclass(eq=False)
-class _Sighting:
+class _Candidate:
+    """One tile's detection of an object."""
+
     tile: Tile
-    found: ObjectRecord  # In the tile's own pixels.
-    box: np.ndarray
-    is_cut: bool
-    group: list["_Sighting"]
+    record: ObjectRecord  # In the tile's coordinates.
+    box: np.ndarray  # In the image's coordinates.
+    is_cut: bool  # The tile's edge may have cut it off.
+    group: list["_Candidate"]  # All candidates for the same object, including this one.
 
 
-class _Seen(NamedTuple):
+class _TileDetections(NamedTuple):
     corners: np.ndarray
-    interior: np.ndarray  # A box that leaves this may go on in another tile.
-    sightings: list[_Sighting]
+    interior: np.ndarray  # A box that reaches outside this may continue in another tile.
+    candidates: list[_Candidate]
 
 
 def _is_inside(box: np.ndarray, outer: np.ndarray) -> bool:
@@ -100,91 +103,102 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
     return np.maximum(boxes[..., 2:] - boxes[..., :2], 0).prod(-1)
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     starts, ends = np.maximum(a[..., :2], b[..., :2]), np.minimum(a[..., 2:], b[..., 2:])
     return np.concatenate([starts, ends], -1)
 
 
-def _seen(tile: Tile, prediction: Prediction, size: tuple[int, int]) -> _Seen:
+def _tile_detections(tile: Tile, prediction: Prediction, size: tuple[int, int]) -> _TileDetections:
     corners = np.array(tile.corners, float)
     inwards = np.array([1, 1, -1, -1])
-    margin = max(2, _NEAR_EDGE * max(prediction.width, prediction.height))
+    margin = max(2, _EDGE_MARGIN * max(prediction.width, prediction.height))
     is_border = corners == (0, 0, size[1], size[0])
     interior = np.where(is_border, -np.inf * inwards, corners + margin * inwards)
-    sightings = []
-    for found in prediction.objects:
-        x, y, width, height = found["bbox"]
+    candidates = []
+    for record in prediction.objects:
+        x, y, width, height = record["bbox"]
         box = np.array([x, y, x + width, y + height]) + corners[[0, 1, 0, 1]]
-        sightings.append(each := _Sighting(tile, found, box, not _is_inside(box, interior), []))
-        each.group.append(each)
-    return _Seen(corners, interior, sightings)
+        candidate = _Candidate(tile, record, box, not _is_inside(box, interior), [])
+        candidate.group.append(candidate)
+        candidates.append(candidate)
+    return _TileDetections(corners, interior, candidates)
 
 
-def _likely_pairs(first: _Seen, second: _Seen) -> Iterator[tuple[float, _Sighting, _Sighting]]:
-    """One tile's objects are never paired: its own NMS has told them apart."""
-    shared = _common(first.corners, second.corners)
+def _matches(
+    first: _TileDetections, second: _TileDetections
+) -> Iterator[tuple[float, _Candidate, _Candidate]]:
+    """Yield the IoU and the pair, for candidates that match where the two tiles overlap."""
+    shared = _intersection(first.corners, second.corners)
     a, b = (
-        _common(np.reshape([each.box for each in seen.sightings], (-1, 4)), shared)
-        for seen in (first, second)
+        _intersection(np.reshape([candidate.box for candidate in candidates], (-1, 4)), shared)
+        for candidates in (first.candidates, second.candidates)
     )
-    areas_a, areas_b, both = _areas(a)[:, None], _areas(b), _areas(_common(a[:, None], b))
-    for i, j in np.argwhere((both > 0) & (both >= _SAME * np.minimum(areas_a, areas_b))):
-        one, other = first.sightings[i], second.sightings[j]
-        if one.found["category_id"] == other.found["category_id"]:
-            yield both[i, j] / (areas_a[i, 0] + areas_b[j] - both[i, j]), one, other
+    areas_a, areas_b = _areas(a)[:, None], _areas(b)
+    overlaps = _areas(_intersection(a[:, None], b))
+    is_match = (overlaps > 0) & (overlaps >= _MATCH_FRACTION * np.minimum(areas_a, areas_b))
+    for i, j in np.argwhere(is_match):
+        one, other = first.candidates[i], second.candidates[j]
+        if one.record["category_id"] == other.record["category_id"]:
+            yield overlaps[i, j] / (areas_a[i, 0] + areas_b[j] - overlaps[i, j]), one, other
 
 
-def merged_objects(
-    predicted: Iterable[tuple[Tile, Prediction]], size: tuple[int, int]
+def merge_detections(
+    results: Iterable[tuple[Tile, Prediction]], size: tuple[int, int]
 ) -> tuple[list[Detection], bool]:
-    """In the whole image of (height, width), and whether the model gives masks."""
-    tiles, has_masks = [], False
-    for tile, prediction in predicted:
-        tiles.append(_seen(tile, prediction, size))
+    """Return the detections in an image of (height, width), and whether the model gives masks."""
+    tiles = []
+    has_masks = False
+    for tile, prediction in results:
+        tiles.append(_tile_detections(tile, prediction, size))
         has_masks = prediction.labels is not None
-    corners = np.array([each.corners for each in tiles])
-    neighbours = [np.flatnonzero(_areas(_common(corners, each))) for each in corners]
-    pairs = [
-        pair
+    all_corners = np.array([tile.corners for tile in tiles])
+    neighbours = [
+        np.flatnonzero(_areas(_intersection(all_corners, corners))) for corners in all_corners
+    ]
+    matches = [
+        match
         for i, near in enumerate(neighbours)
         for j in near[near > i]
-        for pair in _likely_pairs(tiles[i], tiles[j])
+        for match in _matches(tiles[i], tiles[j])
     ]
-    for _, one, other in sorted(pairs, key=lambda pair: -pair[0]):
-        if {each.tile for each in one.group}.isdisjoint(each.tile for each in other.group):
+    for _, one, other in sorted(matches, key=lambda match: -match[0]):
+        # Never merge two candidates from one tile: its own NMS has already told them apart.
+        if {member.tile for member in one.group}.isdisjoint(member.tile for member in other.group):
             joining = other.group
             one.group += joining
-            for each in joining:
-                each.group = one.group
-    objects = []
-    for seen, near in zip(tiles, neighbours, strict=True):
-        for each in seen.sightings:
-            # Only a piece, in a place that another tile saw whole and took for something else.
-            is_scrap = all(
+            for member in joining:
+                member.group = one.group
+    detections = []
+    for tile_detections, near in zip(tiles, neighbours, strict=True):
+        for candidate in tile_detections.candidates:
+            # Drop a fragment if another tile saw its whole area and found no such object there.
+            is_fragment = all(
                 member.is_cut and any(_is_inside(member.box, tiles[j].interior) for j in near)
-                for member in each.group
+                for member in candidate.group
             )
-            if each is each.group[0] and not is_scrap:
-                objects.append(_one_object(each.group, size))
-    return objects, has_masks
+            if candidate is candidate.group[0] and not is_fragment:
+                detections.append(_merge_group(candidate.group, size))
+    return detections, has_masks
 
 
-def _one_object(group: Sequence[_Sighting], size: tuple[int, int]) -> Detection:
-    """The best view of the whole of it, or else its pieces together."""
-    boxes = np.array([each.box for each in group])
+def _merge_group(group: Sequence[_Candidate], size: tuple[int, int]) -> Detection:
+    """Return the best candidate that shows the whole object, or else the union of them all."""
+    boxes = np.array([member.box for member in group])
     box = np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
-    whole = [each for each in group if not each.is_cut and _areas(each.box) >= _SAME * _areas(box)]
-    best = max(whole or group, key=lambda each: each.found["score"])
+    min_area = _MATCH_FRACTION * _areas(box)
+    whole = [member for member in group if not member.is_cut and _areas(member.box) >= min_area]
+    best = max(whole or group, key=lambda member: member.record["score"])
     if whole:
-        group, box = [best], best.box
-    mask = _joined_mask(group, size) if "segmentation" in best.found else None
-    return Detection(best.found["category_id"], box.tolist(), mask, best.found["score"])
+        group = [best]
+        box = best.box
+    mask = _merge_masks(group, size) if "segmentation" in best.record else None
+    return Detection(best.record["category_id"], box.tolist(), mask, best.record["score"])
 
 
-def _joined_mask(group: Sequence[_Sighting], size: tuple[int, int]) -> rle.Rle:
-    parts = []
-    for each in group:
-        (rows, columns), pixels = rle.decode_window(each.found["segmentation"])
-        top, left = each.tile.rows.start + rows.start, each.tile.columns.start + columns.start
-        parts.append(rle.encode_window(pixels, top, left, size))
-    return parts[0] if len(parts) == 1 else rle.union(parts)
+def _merge_masks(group: Sequence[_Candidate], size: tuple[int, int]) -> rle.Rle:
+    masks = []
+    for member in group:
+        (rows, columns), pixels = rle.decode_window(member.record["segmentation"])
+        top, left = member.tile.rows.start + rows.start, member.tile.columns.start + columns.start
+        masks.append(rle.encode_window(pixels, top, left, size))
+    return masks[0] if len(masks) == 1 else rle.union(masks)

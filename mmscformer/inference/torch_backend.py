@@ -26,15 +26,15 @@ from ..errors import ConfigError, DataError
 from ..fileio import PathLike
 from ..optim import check_mixed_precision, mixed_precision
 from ..tasks import PredictionTask, task_of
-from .backend import best_threshold, by_shape
+from .backend import best_threshold, group_by_shape
 from .fuse import fuse_in_place
 from .load_model import load_trained
 from .stored_config import config_and_weights
-from .streams import Pool, fitting_streams
+from .streams import Pool, choose_num_streams
 
 
 class Preprocessor:
-    """A config's test pipeline, for an image that is already read and has no labels."""
+    """Applies a config's test pipeline to an image that is already read and has no labels."""
 
     def __init__(self, cfg: Config) -> None:
         dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
@@ -50,15 +50,15 @@ class Preprocessor:
             raise ConfigError(f"predict reads colour images, but the config loads with {first}.")
         self.task = task
         self.white = dataset.get("white", WHITE_16_BIT)
-        self.steps = [each for each in rest if not step_name(each).startswith("Load")]
+        self.steps = [step for step in rest if not step_name(step).startswith("Load")]
         self._loader = LoadImage(first.get("to_float32", False))
-        with in_scope(cfg.default_scope, alone=True):
+        with in_scope(cfg.default_scope, exclusive=True):
             self._pipeline = Compose(self.steps)
 
     def __call__(self, image: np.ndarray) -> dict[str, Any]:
         try:
             return self._pipeline(self._loader.attach(image, {"img_path": None, "img_id": 0}))
-        except cv2.error as error:  # A strip so thin that it shrinks to no rows.
+        except cv2.error as error:  # The image is so thin that one side shrinks to 0 pixels.
             raise DataError(f"Cannot scale an image of {image.shape[:2]}.") from error
 
 
@@ -75,22 +75,25 @@ class TorchBackend:
         amp: bool = False,
     ) -> None:
         target = checked_device(device)
-        self.is_on_gpu, self._amp = target.type != "cpu", amp
+        self.is_on_gpu = target.type != "cpu"
+        self._amp = amp
         if amp:
             check_mixed_precision(target.type)
         self._threads = torch.get_num_threads()
-        self.streams = 1 if self.is_on_gpu else fitting_streams(streams, self._threads)
+        self.streams = 1 if self.is_on_gpu else choose_num_streams(streams, self._threads)
         cfg, weights = config_and_weights(config, checkpoint, cfg_options)
-        self._prepare = Preprocessor(cfg)
+        self._preprocessor = Preprocessor(cfg)
         if score_threshold is None:
             score_threshold = best_threshold(checkpoint, weights.meta.get("best_threshold"))
-        self.score_threshold, self.white = score_threshold, self._prepare.white
-        self._scope, self.task = cfg.default_scope, self._prepare.task.name
+        self.score_threshold = score_threshold
+        self.white = self._preprocessor.white
+        self.task = self._preprocessor.task.name
+        self._scope = cfg.default_scope
 
-        _lower_score_floors(cfg.model.get("test_cfg"), score_threshold)
-        with in_scope(self._scope, alone=True):
+        _lower_score_thresholds(cfg.model.get("test_cfg"), score_threshold)
+        with in_scope(self._scope, exclusive=True):
             trained = load_trained(cfg, weights)
-        # A classifier's bare weights name no classes, so its outputs go by number.
+        # A classifier's bare weights have no class names, so its classes are numbered.
         self.classes = check_class_names(trained.classes or list(range(trained.outputs)) or None)
         self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
 
@@ -101,11 +104,13 @@ class TorchBackend:
     @model.setter
     def model(self, model: Any) -> None:
         self._model = model
-        self._models = Pool([model, *(_twin(model) for _ in range(self.streams - 1))])
+        # Heads keep state while they run, so every stream needs its own modules.
+        copies = [_copy_sharing_weights(model) for _ in range(self.streams - 1)]
+        self._models = Pool([model, *copies])
 
     @contextmanager
     def _stream(self) -> Iterator[nn.Module]:
-        with self._models.borrowed() as model, in_scope(self._scope), torch.no_grad():
+        with self._models.acquire() as model, in_scope(self._scope), torch.no_grad():
             threads = _with_threads(self._threads // self.streams, self._threads)
             with (
                 threads if self.streams > 1 else nullcontext(),
@@ -116,32 +121,33 @@ class TorchBackend:
     def predict(
         self, images: Sequence[np.ndarray], score_threshold: float, top_k: int
     ) -> list[Prediction]:
-        done = {}
+        results = {}
         with self._stream() as model:
-            samples = list(map(self._prepare, images))
-            shapes = [tuple(each["inputs"].shape[1:]) for each in samples]
-            for places in by_shape(shapes):
-                predictions = self._prepare.task.predict(
+            samples = list(map(self._preprocessor, images))
+            shapes = [tuple(sample["inputs"].shape[1:]) for sample in samples]
+            for indices in group_by_shape(shapes):
+                predictions = self._preprocessor.task.predict(
                     model,
-                    pseudo_collate([samples[i] for i in places]),
-                    [images[i] for i in places],
+                    pseudo_collate([samples[i] for i in indices]),
+                    [images[i] for i in indices],
                     self.classes,
                     score_threshold=score_threshold,
                     top_k=top_k,
                 )
-                for i, each in zip(places, predictions, strict=True):
-                    done[i] = replace(each, zoom=max(shapes[i]) / max(each.width, each.height))
-        return [done[i] for i in range(len(images))]
+                for i, prediction in zip(indices, predictions, strict=True):
+                    scale_factor = max(shapes[i]) / max(prediction.width, prediction.height)
+                    results[i] = replace(prediction, zoom=scale_factor)
+        return [results[i] for i in range(len(images))]
 
 
-def _twin(model: nn.Module) -> nn.Module:
-    """With the same weights in memory. Heads keep state as they run, so streams cannot share."""
+def _copy_sharing_weights(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 @contextmanager
 def _with_threads(count: int, afterwards: int) -> Iterator[None]:
-    torch.get_num_threads()  # A new thread's first use takes the process's count. Let it, now.
+    # A new thread adopts the process's count on first use. Trigger that before setting our own.
+    torch.get_num_threads()
     torch.set_num_threads(count)
     try:
         yield
@@ -149,30 +155,39 @@ def _with_threads(count: int, afterwards: int) -> Iterator[None]:
         torch.set_num_threads(afterwards)
 
 
-def _lower_score_floors(test_cfg: object, threshold: float) -> None:
-    """A detector drops what scores under its own ``score_thr`` before we see it."""
+def _lower_score_thresholds(test_cfg: object, threshold: float) -> None:
+    """Cap every ``score_thr`` at ``threshold``, so the model keeps all requested detections."""
     if isinstance(test_cfg, dict):
         if "score_thr" in test_cfg:
             test_cfg["score_thr"] = min(test_cfg["score_thr"], threshold)
         for inner in test_cfg.values():
-            _lower_score_floors(inner, threshold)
+            _lower_score_thresholds(inner, threshold)
 
 
-class _Scopes:
+class _ScopeLock:
+    """Sets mmengine's default scope, which is global, for several threads.
+
+    Threads that need the same scope run together, and the others wait. An ``exclusive`` user runs
+    alone.
+    """
+
     def __init__(self) -> None:
-        self._queue, self._changed = threading.Lock(), threading.Condition()
-        self._opened, self._users = ExitStack(), 0
+        self._queue = threading.Lock()
+        self._changed = threading.Condition()
+        self._opened = ExitStack()
+        self._users = 0
         self._key: object = None
 
     @contextmanager
-    def __call__(self, name: str | None, *, alone: bool = False) -> Iterator[None]:
-        key = object() if alone else name
-        # Whoever waits holds the queue, or a steady flow in one scope would shut it out.
+    def __call__(self, name: str | None, *, exclusive: bool = False) -> Iterator[None]:
+        key = object() if exclusive else name
+        # A waiting thread holds the queue, so that new users of the current scope cannot starve it.
         with self._queue, self._changed:
             self._changed.wait_for(lambda: not self._users or self._key == key)
             if not self._users:
                 self._opened.enter_context(DefaultScope.overwrite_default_scope(name))
-            self._key, self._users = key, self._users + 1
+            self._key = key
+            self._users += 1
         try:
             yield
         finally:
@@ -183,4 +198,4 @@ class _Scopes:
                     self._changed.notify_all()
 
 
-in_scope = _Scopes()
+in_scope = _ScopeLock()

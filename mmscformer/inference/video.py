@@ -1,4 +1,4 @@
-"""Predicts on a video's frames, and writes them as they come."""
+"""Predicts on a video's frames, and writes the results frame by frame."""
 
 import itertools
 import json
@@ -17,60 +17,65 @@ from ..errors import DataError
 from .predictor import Predictor
 from .streams import batched, ordered_map
 
-_USUAL_RATE, _FASTEST_RATE = 25.0, 1000
-_ENOUGH_FRAMES = 0.9  # Of those that the file claims, which is often only an estimate.
+_DEFAULT_FPS = 25.0
+_MAX_FPS = 1000
+_MIN_FRAME_FRACTION = 0.9  # Warn if less is readable. A file's frame count is often an estimate.
 
 
 def predict_video(
     predictor: Predictor, path: Path, stem: Path, is_stopped: Callable[[], object]
 ) -> int:
-    """Write ``stem`` with .mp4 and with .jsonl, and return the number of frames."""
-    with ExitStack() as opened:
+    """Write ``<stem>.mp4`` and ``<stem>.jsonl``, and return the number of frames."""
+    with ExitStack() as stack:
         capture = cv2.VideoCapture(str(path.absolute()))
-        opened.callback(capture.release)
+        stack.callback(capture.release)
         capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        rate, claimed = capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        rate = rate if 0 < rate <= _FASTEST_RATE else _USUAL_RATE
-        frames = _frames(capture, max(claimed, 0), path.name)
-        if (first := next(frames, None)) is None:
+        fps = capture.get(cv2.CAP_PROP_FPS)
+        if not 0 < fps <= _MAX_FPS:
+            fps = _DEFAULT_FPS
+        claimed = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        frames = _read_frames(capture, max(claimed, 0), path.name)
+        first = next(frames, None)
+        if first is None:
             raise DataError(
-                f"{path}: OpenCV can read no frame of it. It may be cut short, or in a codec that "
-                "OpenCV lacks; convert it to H.264."
+                f"{path}: OpenCV cannot read any of its frames. It may be truncated, or use a "
+                "codec that OpenCV lacks; convert it to H.264."
             )
-        size = tuple(side + side % 2 for side in first[1].shape[1::-1])  # As the codec needs.
+        height, width = first[1].shape[:2]
+        size = width + width % 2, height + height % 2  # The codec needs even sides.
         stem.parent.mkdir(parents=True, exist_ok=True)
-        video = cv2.VideoWriter(
-            f"{stem}.mp4", cv2.VideoWriter.fourcc(*"mp4v"), round(rate, 2), size
-        )
-        opened.callback(video.release)
+        video = cv2.VideoWriter(f"{stem}.mp4", cv2.VideoWriter.fourcc(*"mp4v"), round(fps, 2), size)
+        stack.callback(video.release)
         if not video.isOpened():
             raise DataError(f"{path}: OpenCV cannot write {stem}.mp4 at {size[0]}x{size[1]}.")
-        lines = opened.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
-        count, frames = 0, itertools.chain([first], frames)
-        batches = batched(frames, predictor.batch_size)
-        predicted = ordered_map(partial(_with_times, predictor), batches, predictor.image_streams)
-        opened.enter_context(closing(predicted))
-        while not is_stopped() and (some := next(predicted, None)):
-            for seconds, each in some:
-                video.write(_drawn(each, size))
-                line = {"frame": count, "seconds": round(seconds, 3), "annotations": each.objects}
+        lines = stack.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
+        batches = batched(itertools.chain([first], frames), predictor.batch_size)
+        results = ordered_map(partial(_predict_frames, predictor), batches, predictor.image_streams)
+        stack.enter_context(closing(results))
+        count = 0
+        while not is_stopped() and (batch := next(results, None)):
+            for seconds, prediction in batch:
+                video.write(_draw_frame(prediction, size))
+                line = dict(frame=count, seconds=round(seconds, 3), annotations=prediction.objects)
                 lines.write(f"{json.dumps(line)}\n")
                 count += 1
-    if count < _ENOUGH_FRAMES * claimed and not is_stopped():
-        warn(f"{path} claims {claimed:,} frames, and has {count:,} that can be read.")
+    if count < _MIN_FRAME_FRACTION * claimed and not is_stopped():
+        warn(f"{path} claims {claimed:,} frames, but only {count:,} can be read.")
     return count
 
 
-def _with_times(
+def _predict_frames(
     predictor: Predictor, frames: list[tuple[float, np.ndarray]]
 ) -> list[tuple[float, Prediction]]:
+    times = [seconds for seconds, _ in frames]
     predictions = predictor([frame[..., ::-1] for _, frame in frames])
-    return [(seconds, each) for (seconds, _), each in zip(frames, predictions, strict=True)]
+    return list(zip(times, predictions, strict=True))
 
 
-def _frames(
+def _read_frames(
     capture: cv2.VideoCapture, claimed: int, name: str
 ) -> Iterator[tuple[float, np.ndarray]]:
+    """Yield (seconds, BGR frame) until the video ends, which may be after ``claimed`` frames."""
     for _ in itertools.chain(with_progress(range(claimed), name), itertools.count()):
         is_read, frame = capture.read()
         if not is_read:
@@ -78,12 +83,12 @@ def _frames(
         yield capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, frame
 
 
-def _drawn(prediction: Prediction, size: tuple[int, ...]) -> np.ndarray:
-    """With its legend over its foot, so that every frame has the video's own size."""
-    page = cv2.cvtColor(np.asarray(prediction.draw()), cv2.COLOR_RGB2BGR)
-    height = prediction.height * math.ceil(page.shape[1] / prediction.width)
-    frame, legend = page[:height], page[height:][: height // 3]
+def _draw_frame(prediction: Prediction, size: tuple[int, ...]) -> np.ndarray:
+    """Draw a prediction with the legend over its bottom edge, so that all frames have one size."""
+    drawing = cv2.cvtColor(np.asarray(prediction.draw()), cv2.COLOR_RGB2BGR)
+    height = prediction.height * math.ceil(drawing.shape[1] / prediction.width)
+    frame, legend = drawing[:height], drawing[height:][: height // 3]
     if len(legend) and legend.min() < 255:
-        foot = frame[height - len(legend) :]
-        foot[:] = cv2.addWeighted(foot, 0.25, legend, 0.75, 0)
+        bottom = frame[height - len(legend) :]
+        bottom[:] = cv2.addWeighted(bottom, 0.25, legend, 0.75, 0)
     return cv2.resize(frame, size, interpolation=cv2.INTER_AREA)

@@ -1,6 +1,9 @@
 """Small models with dummy weights, whose checkpoints hold their config."""
 
+import json
+
 import numpy as np
+import onnx
 import torch
 from PIL import Image
 from pycocotools import mask as mask_utils
@@ -25,8 +28,8 @@ def save_model(cfg, path="m.pth"):
 def small_config(task, shapes, options=None):
     if task == "cls":
         return tiny_classifier(options={"model.head.num_classes": 3, **(options or {})})
-    few = {"model.test_cfg.rpn.max_per_img": 40, "model.test_cfg.rcnn.max_per_img": 12}
-    cfg = tiny_config(task, shapes, (few if task == "det" else {}) | (options or {}))
+    few_boxes = {"model.test_cfg.rpn.max_per_img": 40, "model.test_cfg.rcnn.max_per_img": 12}
+    cfg = tiny_config(task, shapes, (few_boxes if task == "det" else {}) | (options or {}))
     if task == "det":
         cfg.test_dataloader.dataset.pipeline[1].update(scale=(128, 128), scale_factor=None)
     return cfg
@@ -38,12 +41,17 @@ def photo(width, height, seed=0):
     return np.asarray(coarse) + random.integers(0, 50, (height, width, 3), np.uint8)
 
 
+def read_metadata(path):
+    return {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+
+
 def assert_alike(actual, expected):
     assert (actual.width, actual.height) == (expected.width, expected.height)
     assert (actual.labels is None) == (expected.labels is None)
     assert actual.labels is None or (actual.labels == expected.labels).mean() > 0.995
     for one, other in zip(actual.objects, expected.objects, strict=True):
-        assert one.keys() == other.keys() and one["category_name"] == other["category_name"]
+        assert one.keys() == other.keys()
+        assert one["category_name"] == other["category_name"]
         if "score" in one:
             assert abs(one["score"] - other["score"]) < 1e-3, (one, other)
             np.testing.assert_allclose(one.get("bbox", 0), other.get("bbox", 0), atol=0.1)

@@ -1,4 +1,3 @@
-import json
 import sys
 from pathlib import Path
 
@@ -25,6 +24,7 @@ from ..helpers import (
     relative_error,
     tiny_config,
 )
+from .models import read_metadata
 
 
 def with_weights(cfg):
@@ -44,7 +44,7 @@ def tiny_upernet():
 
 
 @pytest.mark.parametrize("kind", ["fpn", "upernet"])
-def test_a_segmentors_graph_labels_a_image_as_predict_does_in_both_runtimes(shapes, kind):
+def test_a_segmentors_graph_matches_predict_in_both_runtimes(shapes, kind):
     cfg = tiny_config("seg", shapes) if kind == "fpn" else tiny_upernet()
     cfg.test_dataloader.dataset.pipeline = [
         dict(type="LoadImageFromFile"),
@@ -54,7 +54,8 @@ def test_a_segmentors_graph_labels_a_image_as_predict_does_in_both_runtimes(shap
     torch.nn.init.normal_(model.decode_head.conv_seg.weight)
     torch.save(model.state_dict(), "w.pth")
     written = mmscformer.export(cfg, "w.pth", "m.onnx")
-    assert written.smallest_side == (1 if kind == "fpn" else 33) and len(written.errors) == 2
+    assert written.smallest_side == (1 if kind == "fpn" else 33)
+    assert len(written.errors) == 2
     image = np.asarray(Image.open(next(shapes.glob("images/val/*"))).resize((149, 90)))
     expected = mmscformer.Predictor(cfg, "w.pth")(image).labels
     assert len(np.unique(expected)) > 1
@@ -64,13 +65,14 @@ def test_a_segmentors_graph_labels_a_image_as_predict_does_in_both_runtimes(shap
         assert (labels == expected).mean() > 0.999
 
 
-def test_a_classifier_at_free_sizes_and_at_a_small_fixed_one(capsys):
-    (cfg := tiny_classifier()).dump("tiny.py")
+def test_a_classifier_at_dynamic_sizes_and_at_a_small_fixed_one(capsys):
+    cfg = tiny_classifier()
+    cfg.dump("tiny.py")
     model = with_weights(cfg)
     assert main(["export", "tiny.py", "w.pth", "-o", "free.onnx"]) == 0
     assert "any size from 1x1" in capsys.readouterr().out
-    notes = {each.key: json.loads(each.value) for each in onnx.load("free.onnx").metadata_props}
-    assert notes["smallest_side"] == 1
+    metadata = read_metadata("free.onnx")
+    assert metadata["smallest_side"] == 1
     mmscformer.export(cfg, "w.pth", "fixed.onnx", fixed_size=(32, 40))
     for name, size in (("free", (224, 224)), ("free", (1, 9)), ("fixed", (32, 40))):
         rgb = 255 * torch.rand(1, 3, *size)
@@ -81,13 +83,15 @@ def test_a_classifier_at_free_sizes_and_at_a_small_fixed_one(capsys):
 
 
 def test_a_detectors_backbone_alone(shapes, monkeypatch):
-    model = with_weights(cfg := tiny_config("det", shapes))
+    cfg = tiny_config("det", shapes)
+    model = with_weights(cfg)
     written = mmscformer.export(cfg, "w.pth", "m.onnx", backbone=True)
     assert written.outputs == ["stride4", "stride8", "stride16", "stride32"]
 
     monkeypatch.setitem(sys.modules, "onnx", None)
     mmscformer.export(cfg, "w.pth", "slim.safetensors")
-    load_backbone(fresh := mmscformer.SCFormer(cfg.model.backbone.arch), "slim.safetensors")
+    fresh = mmscformer.SCFormer(cfg.model.backbone.arch)
+    load_backbone(fresh, "slim.safetensors")
     assert_same_tensors(fresh.state_dict(), model.backbone.state_dict())
     with pytest.raises(ConfigError, match="would replace the checkpoint"):
         mmscformer.export(cfg, "slim.safetensors", "./slim.safetensors")
@@ -99,16 +103,17 @@ def test_a_graph_that_is_right_only_at_the_traced_size_is_not_written(monkeypatc
         return (maps[-1].sum((2, 3)) / (height * width),)
 
     monkeypatch.setattr(PooledLayerNorm, "forward", mean_with_a_traced_area)
-    with_weights(cfg := tiny_classifier())
+    cfg = tiny_classifier()
+    with_weights(cfg)
     with pytest.raises(ExportError, match="is off by"):
         mmscformer.export(cfg, "w.pth", "m.onnx")
     assert not Path("m.onnx").exists()
 
 
-def test_a_dilated_backbone_has_a_name_for_each_map(shapes):
+def test_a_dilated_backbones_outputs_have_distinct_names(shapes):
     cfg = tiny_config("seg", shapes, {"model.backbone.output_stride": 8})
     with_weights(cfg)
     written = mmscformer.export(cfg, "w.pth", "m.onnx", backbone=True)  # It checks two other sizes.
     names = ["stride4", "stride8", "stride8_stage2", "stride8_stage3"]
-    assert [each.name for each in onnx.load("m.onnx").graph.output] == names
+    assert [output.name for output in onnx.load("m.onnx").graph.output] == names
     assert len(written.errors) == 2

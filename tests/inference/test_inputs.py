@@ -1,4 +1,4 @@
-"""Images as programs hold them, videos, and an annotation file's ids."""
+"""What predict takes: files, arrays, tensors, videos, and an annotation file's ids."""
 
 import json
 from pathlib import Path
@@ -27,8 +27,9 @@ def model(tmp_path_factory, shapes):
     return str(save_model(small_config("det", shapes), tmp_path_factory.mktemp("model") / "m.pth"))
 
 
-def test_every_form_of_a_image_gives_one_answer(model):
-    predictor, tensor = mmscformer.Predictor(model), torch.tensor(IMAGE).permute(2, 0, 1)
+def test_every_form_of_an_image_gives_the_same_result(model):
+    predictor = mmscformer.Predictor(model)
+    tensor = torch.tensor(IMAGE).permute(2, 0, 1)
     save_with_orientation(Image.fromarray(np.rot90(IMAGE)), "turned.png")
     forms = [
         Image.fromarray(IMAGE).convert("RGBA"),
@@ -37,16 +38,17 @@ def test_every_form_of_a_image_gives_one_answer(model):
         Image.open("turned.png"),
     ]
     expected = predictor(IMAGE).objects
-    assert (
-        expected and [each.objects for each in predictor([*forms, "turned.png"])] == [expected] * 5
-    )
-    assert len(predictor(torch.stack([tensor] * 2))) == 2 and predictor([]) == []
-    for wrong, words in (
+    assert expected
+    predictions = predictor([*forms, "turned.png"])
+    assert [prediction.objects for prediction in predictions] == [expected] * 5
+    assert len(predictor(torch.stack([tensor] * 2))) == 2
+    assert predictor([]) == []
+    for wrong, message in (
         (tensor.float(), "from 0 to 1"),
         (tensor.permute(1, 2, 0), "3, H, W"),
         (b"", "bytes"),
     ):
-        with pytest.raises(DataError, match=words):
+        with pytest.raises(DataError, match=message):
             predictor(wrong)
 
 
@@ -56,18 +58,18 @@ def test_batches_change_nothing(task, shapes):
     images = [photo(90, 70, 1), photo(50, 120, 2), photo(90, 70, 3), photo(90, 70, 4), IMAGE]
     sizes = []
     predictor.model.backbone.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
-    together = predictor(images)
+    batched = predictor(images)
     assert sizes == ([4, 1] if task == "cls" else [3, 1, 1])
-    for image, prediction in zip(images, together, strict=True):
+    for image, prediction in zip(images, batched, strict=True):
         assert_alike(prediction, predictor(image))
 
 
-def test_a_bad_file_does_not_take_its_batch_with_it(model):
+def test_a_bad_file_does_not_fail_its_batch(model):
     for name in "abc":
         Image.fromarray(IMAGE).save(f"{name}.png")
     Path("b.png").write_text("no image")
     run = mmscformer.predict(model, "*.png", "out", batch_size=3)
-    assert [each["file_name"] for each in run.coco["images"]] == ["a.png", "c.png"]
+    assert [image["file_name"] for image in run.coco["images"]] == ["a.png", "c.png"]
     assert len(run.failures) == 1
 
 
@@ -81,9 +83,10 @@ def test_a_video(model, capsys):
     for _ in range(2):
         assert main(["predict", model, "in", "--out-dir", "in/out"]) == 1
         printed = capsys.readouterr()
-        assert "for 3 frames of clip.avi to" in printed.out and "broken.mp4: OpenCV" in printed.err
+        assert "for 3 frames of clip.avi to" in printed.out
+        assert "broken.mp4: OpenCV" in printed.err
     lines = list(map(json.loads, Path("in/out/videos/clip.jsonl").read_text().splitlines()))
-    assert [(each["frame"], each["seconds"]) for each in lines] == [(0, 0), (1, 0.1), (2, 0.2)]
+    assert [(line["frame"], line["seconds"]) for line in lines] == [(0, 0), (1, 0.1), (2, 0.2)]
     assert lines[2]["annotations"] == mmscformer.Predictor(model)(photo(90, 70, 2)).objects
     drawn = cv2.VideoCapture("in/out/videos/clip.mp4")
     assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 10)
@@ -94,28 +97,30 @@ def test_pycocotools_takes_results_with_the_files_own_ids(model):
     for folder in "ab":
         Path("images", folder).mkdir(parents=True)
         Image.fromarray(IMAGE).save(f"images/{folder}/x.png")
-    truth = dict(
+    ground_truth = dict(
         info={},
         images=[dict(id=0, file_name="old\\b\\X.png"), dict(id=104, file_name="a/x.png")],
         categories=[dict(id=i, name=n) for i, n in ((7, "triangle"), (3, "circle"), (9, "square"))],
         annotations=[],
     )
-    Path("truth.json").write_text(json.dumps(truth))
-    run = mmscformer.predict(model, "images", "out", ids_from="truth.json", score_threshold=0)
-    assert {each["file_name"]: each["id"] for each in run.coco["images"]} == {
+    Path("ground_truth.json").write_text(json.dumps(ground_truth))
+    run = mmscformer.predict(
+        model, "images", "out", ids_from="ground_truth.json", score_threshold=0
+    )
+    assert {image["file_name"]: image["id"] for image in run.coco["images"]} == {
         "a/x.png": 104,
         "b/x.png": 0,
     }
-    results = (coco := COCO("truth.json")).loadRes("out/coco_results.json").anns.values()
+    coco = COCO("ground_truth.json")
+    results = coco.loadRes("out/coco_results.json").anns.values()
     assert len(results) == len(run.coco["annotations"]) > 10
-    assert all(coco.cats[each["category_id"]]["name"] == each["category_name"] for each in results)
+    for result in results:
+        assert coco.cats[result["category_id"]]["name"] == result["category_name"]
     Image.fromarray(IMAGE).save("images/y.png")
     with pytest.raises(DataError, match=r"no entry for .*y\.png"):
-        mmscformer.predict(model, "images", "out", ids_from="truth.json")
+        mmscformer.predict(model, "images", "out", ids_from="ground_truth.json")
 
 
 def test_the_command_lines_variants_are_the_backbones():
-    assert (tuple(SCFORMER_VARIANTS), ARCH_NAMES) == (
-        arguments.SCFORMER_NAMES,
-        arguments.ARCH_NAMES,
-    )
+    assert tuple(SCFORMER_VARIANTS) == arguments.SCFORMER_NAMES
+    assert ARCH_NAMES == arguments.ARCH_NAMES

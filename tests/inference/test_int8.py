@@ -1,4 +1,4 @@
-"""An int8 graph stays near its model, and export says what was gained and lost."""
+"""An int8 graph stays close to its model, and export reports what was gained and lost."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import mmscformer
-from mmscformer.apis import export_int8 as int8_export
+from mmscformer.apis import export_int8
 from mmscformer.apis.export_onnx import Int8Trial
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError, DataError
@@ -21,7 +21,7 @@ from .models import photo, save_model, small_config
 
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch):
-    monkeypatch.setattr(int8_export, "_ROUNDS", 1)
+    monkeypatch.setattr(export_int8, "_TIMING_ROUNDS", 1)
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def outputs(path, runtime, image):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_a_segmentor_stays_near_its_float_self(perfect_segmentor, runtime, log):
+def test_a_segmentor_stays_close_to_float32(perfect_segmentor, runtime, log):
     trial = mmscformer.export(perfect_segmentor, "m.pth", "q.onnx", int8=True, runtime=runtime).int8
     mmscformer.export("m.pth", "f.onnx")
     image = np.asarray(Image.open(next(Path("data/images/val").iterdir())))[:61]
@@ -53,24 +53,25 @@ def test_a_segmentor_stays_near_its_float_self(perfect_segmentor, runtime, log):
     assert trial.images == 6  # The training images. There are 3 others.
 
     weights = [
-        onnx.numpy_helper.to_array(each)
-        for each in onnx.load("q.onnx").graph.initializer
-        if each.data_type == onnx.TensorProto.INT8 and len(each.dims) == 4
+        onnx.numpy_helper.to_array(tensor)
+        for tensor in onnx.load("q.onnx").graph.initializer
+        if tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) == 4
     ]
     # Two products of 255 and 64 still fit the 16 bits in which AVX2 adds them.
-    assert len(weights) > 20 and max(np.abs(each).max() for each in weights) <= 64
+    assert len(weights) > 20
+    assert max(np.abs(weight).max() for weight in weights) <= 64
 
     assert mmscformer.Predictor("q.onnx")._backend.runtime == runtime
     assert "may be slower" not in log()
-    mmscformer.Predictor("q.onnx", runtime=next(each for each in RUNTIMES if each != runtime))
+    mmscformer.Predictor("q.onnx", runtime=next(name for name in RUNTIMES if name != runtime))
     assert f"is in int8 for {runtime}" in log()
 
 
-def test_a_broken_graph_is_not_handed_over_in_silence(perfect_segmentor, monkeypatch, log, capsys):
-    quantize = int8_export.quantize
+def test_a_badly_calibrated_graph_gives_a_warning(perfect_segmentor, monkeypatch, log, capsys):
+    quantize = export_int8.quantize
     monkeypatch.setattr(
-        int8_export,
-        "quantised",
+        export_int8,
+        "quantize",
         lambda graph, inputs, runtime: quantize(graph, (1e4 * x for x in inputs), runtime),
     )
     perfect_segmentor.dump("mine.py")
@@ -88,14 +89,16 @@ def test_a_detector_keeps_its_scores_and_masks(shapes, runtime):
         mmscformer.Predictor(name, score_threshold=0.05)(photo(150, 97)).objects
         for name in ("q.onnx", "m.pth")
     )
-    scores = [[each["score"] for each in objects[:3]] for objects in (actual, expected)]
-    assert len(actual) > 3 and scores[0] == pytest.approx(scores[1], abs=0.1)
-    assert all(each["segmentation"] for each in actual)
+    scores = [[record["score"] for record in objects[:3]] for objects in (actual, expected)]
+    assert len(actual) > 3
+    assert scores[0] == pytest.approx(scores[1], abs=0.1)
+    assert all(record["segmentation"] for record in actual)
 
 
 def test_a_classifier_whose_data_has_moved(shapes):
     draw_folders("moved")
-    save_model(cfg := small_config("cls", shapes))
+    cfg = small_config("cls", shapes)
+    save_model(cfg)
     with pytest.raises(DataError, match="--data-root"):
         mmscformer.export(cfg, "m.pth", "q.onnx", int8=True)
     trial = mmscformer.export(cfg, "m.pth", "q.onnx", int8=True, data_root="moved").int8
@@ -105,7 +108,7 @@ def test_a_classifier_whose_data_has_moved(shapes):
 
 
 @pytest.mark.parametrize(
-    ("scores", "milliseconds", "words"),
+    ("scores", "milliseconds", "phrases"),
     [
         ({"mIoU": (60.0, 59.1)}, (10, 6), []),
         ({"a_mAP": (30.0, 30.4), "b_mAP": (25.0, 23.8)}, (10, 6), ["loses 1.2 points of b_mAP"]),
@@ -114,20 +117,21 @@ def test_a_classifier_whose_data_has_moved(shapes):
         ({}, (10, 10), ["may have lost any amount", "no faster"]),
     ],
 )
-def test_drawbacks(scores, milliseconds, words):
-    found = int8_export.drawbacks(Int8Trial("openvino", 1, scores, milliseconds))
-    for text, expected in zip(found, words, strict=True):
+def test_drawbacks(scores, milliseconds, phrases):
+    found = export_int8.drawbacks(Int8Trial("openvino", 1, scores, milliseconds))
+    for text, expected in zip(found, phrases, strict=True):
         assert expected in text
 
 
 def test_what_cannot_be_scored_is_refused(shapes):
-    save_model(cfg := small_config("seg", shapes))
-    for arguments, options, words in [
+    cfg = small_config("seg", shapes)
+    save_model(cfg)
+    for arguments, options, message in [
         (("m.pth", "q.onnx"), dict(int8=True), "give the config before the checkpoint"),
         ((cfg, "m.pth", "q.pth"), dict(int8=True), "for the .onnx file of a whole model"),
         ((cfg, "m.pth", "q.onnx"), dict(int8=True, backbone=True), "of a whole model"),
         ((cfg, "m.pth", "q.onnx"), dict(runtime="openvino"), "are for --int8"),
     ]:
-        with pytest.raises(ConfigError, match=words):
+        with pytest.raises(ConfigError, match=message):
             mmscformer.export(*arguments, **options)
     assert not list(Path().glob("q.*"))

@@ -1,4 +1,4 @@
-"""A checkpoint alone is a model, and nothing in it is run."""
+"""A checkpoint predicts without a config file, and its stored config is never executed."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,8 @@ IMAGE = photo(90, 70)
 
 @pytest.mark.parametrize("task", ["det", "seg", "cls"])
 def test_a_checkpoint_and_its_slim_form_predict_as_with_the_config(task, shapes):
-    save_model(cfg := small_config(task, shapes))
+    cfg = small_config(task, shapes)
+    save_model(cfg)
     expected = mmscformer.Predictor(cfg, "m.pth", score_threshold=0)(IMAGE)
     assert expected.objects
     mmscformer.export("m.pth", "slim.pth")
@@ -28,8 +29,9 @@ def test_a_checkpoint_and_its_slim_form_predict_as_with_the_config(task, shapes)
 
 
 def test_a_distilled_classifier_needs_no_teacher():
-    taught = {"model.type": "HardDistilledClassifier", "model.teacher": "regnety_160.deit_in1k"}
-    save_model(cfg := small_config("cls", None, taught))
+    options = {"model.type": "HardDistilledClassifier", "model.teacher": "regnety_160.deit_in1k"}
+    cfg = small_config("cls", None, options)
+    save_model(cfg)
     expected = mmscformer.Predictor(cfg, "m.pth")(IMAGE)
     assert mmscformer.Predictor("m.pth")(IMAGE).objects == expected.objects
 
@@ -40,9 +42,9 @@ def test_a_runs_slim_file_has_no_optimiser_or_path_and_keeps_its_threshold(shape
     for _ in range(2):
         assert main(["export", "run/epoch_1.pth", "-o", "slim.pth"]) == 0
     assert set(saved("slim.pth")) == {"meta", "state_dict"}
-    paths = [str(each).encode() for each in (shapes, Path.cwd().name)]
+    paths = [str(path).encode() for path in (shapes, Path.cwd().name)]
     assert paths[0] in Path("run/epoch_1.pth").read_bytes()
-    assert not any(each in Path("slim.pth").read_bytes() for each in paths)
+    assert not any(path in Path("slim.pth").read_bytes() for path in paths)
     assert mmscformer.Predictor("slim.pth", score_threshold="best").score_threshold == threshold
     assert main(["export", "slim.pth", "-o", "run/epoch_1.pth"]) == 1
     assert "could overwrite" in capsys.readouterr().err
@@ -74,7 +76,8 @@ def test_nothing_in_a_checkpoints_config_runs(name, shapes, monkeypatch):
     change, refusal = TRAPS[name]
     Path("trap.py").write_text(MARK)
     monkeypatch.syspath_prepend(Path.cwd())
-    contents = saved(save_model(cfg := small_config("det", shapes)))
+    cfg = small_config("det", shapes)
+    contents = saved(save_model(cfg))
     if not callable(change):
         cfg.merge_from_dict(change)
     contents["meta"]["cfg"] = change(cfg) if callable(change) else cfg.pretty_text
@@ -89,7 +92,7 @@ def test_nothing_in_a_checkpoints_config_runs(name, shapes, monkeypatch):
     assert not Path("ran").exists()
 
 
-def test_a_file_that_holds_too_little_says_to_give_the_config(shapes):
+def test_a_checkpoint_without_a_config_asks_for_one(shapes):
     torch.save(saved(save_model(small_config("seg", shapes)))["state_dict"], "bare.pth")
     for path in ("bare.pth", TEST_DATA / "format_1.pth"):
         with pytest.raises(CheckpointError, match="Give the config"):
@@ -98,18 +101,19 @@ def test_a_file_that_holds_too_little_says_to_give_the_config(shapes):
         mmscformer.Predictor("maskrcnn_scformer_l_1x_coco")
 
 
-def test_every_order_of_the_commands_words(shapes, capsys):
-    save_model(cfg := small_config("seg", shapes))
+def test_every_order_of_the_arguments(shapes, capsys):
+    cfg = small_config("seg", shapes)
+    save_model(cfg)
     cfg.dump("c.py")
     for name in ("a.png", "b.png"):
         Image.fromarray(IMAGE).save(name)
-    for words in (
+    for command in (
         "m.pth a.png b.png --out-dir out",
         "--out-dir out m.pth --no-fuse a.png b.png",
         "c.py m.pth --out-dir out a.png b.png",
         "c.py --out-dir out m.pth a.png b.png",
     ):
-        assert main(["predict", *words.split()]) == 0
+        assert main(["predict", *command.split()]) == 0
         assert len(json.loads(Path("out/predictions.json").read_text())["images"]) == 2
     assert main(["predict", "m.pth", "a.png", "--out-dir", "out"]) == 0
     assert main(["export", "c.py", "-o", "slim.pth", "m.pth"]) == 0
