@@ -1,8 +1,8 @@
-"""The peak memory and CPU time of training and validating ``init``'s Mask R-CNN on large images.
+"""Measures the peak memory and CPU time of ``init``'s Mask R-CNN on large images.
 
-    python benchmarks/large_images.py OUT_DIR SIDE SIDE OBJECTS [--no-pretrained]
+    python benchmarks/large_images.py OUT_DIR WIDTH HEIGHT OBJECTS [--no-pretrained]
 
-Two steps and a validation, in which every detection is kept. Needs Linux.
+It trains for two steps and then validates, keeping every detection. Needs Linux.
 """
 
 import argparse
@@ -16,18 +16,19 @@ from PIL import Image
 import mmscformer
 
 
-def draw(folder: Path, width: int, height: int, objects: int) -> None:
+def write_dataset(folder: Path, width: int, height: int, objects: int) -> None:
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    side, random = min(width, height) / objects**0.5 / 2, np.random.default_rng(0)
+    side = min(width, height) / objects**0.5 / 2
+    rng = np.random.default_rng(0)
     coco: dict[str, list[object]] = dict(
         images=[], annotations=[], categories=[dict(id=1, name="a")]
     )
     for number in range(3):
         Image.new("RGB", (width, height), "grey").save(folder / f"images/{number}.jpg")
         coco["images"].append(dict(id=number, file_name=f"{number}.jpg"))
-        for x, y in (random.random((objects, 2)) * (width - side, height - side)).tolist():
-            ring = [x, y, x + side, y, x + side, y + side, x, y + side]
-            coco["annotations"].append(dict(image_id=number, category_id=1, segmentation=[ring]))
+        for x, y in (rng.random((objects, 2)) * (width - side, height - side)).tolist():
+            polygon = [x, y, x + side, y, x + side, y + side, x, y + side]
+            coco["annotations"].append(dict(image_id=number, category_id=1, segmentation=[polygon]))
     (folder / "labels.json").write_text(json.dumps(coco))
 
 
@@ -39,7 +40,7 @@ def main() -> None:
     parser.add_argument("--no-pretrained", dest="pretrained", action="store_false")
     args = parser.parse_args()
     folder = args.out_dir
-    draw(folder, *args.size, args.objects)
+    write_dataset(folder, *args.size, args.objects)
     data = mmscformer.DetectionData(
         train_ann=folder / "labels.json", train_images=folder / "images"
     )

@@ -1,4 +1,4 @@
-"""How well a ridge classifier does on a backbone's frozen features.
+"""Scores a ridge classifier on a backbone's frozen features.
 
     python benchmarks/linear_probe.py data/cifar10 s=starter s=random resnet18.a1_in1k
     python benchmarks/linear_probe.py data/camvid s=starter --dense 11
@@ -77,9 +77,11 @@ def top1_scores(model: Backbone, root: Path, draws: int) -> Iterator[float]:
 
 
 def dense_sample(model: Backbone, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    """An image's (H / 8, W / 8, channels) features, and its (H, W) labels."""
-    maps = model(as_batch([read_image(path)]))[-3:]
-    features = torch.cat([F.interpolate(x, maps[0].shape[2:], mode="bilinear") for x in maps], 1)
+    """Return an image's (H / 8, W / 8, channels) features, and its (H, W) labels."""
+    feature_maps = model(as_batch([read_image(path)]))[-3:]
+    features = torch.cat(
+        [F.interpolate(x, feature_maps[0].shape[2:], mode="bilinear") for x in feature_maps], 1
+    )
     labels = np.array(Image.open(path.parents[1] / "masks" / f"{path.stem}.png"))
     return features[0].permute(1, 2, 0), torch.from_numpy(labels).long()
 

@@ -1,9 +1,9 @@
-"""Says where backbones spend their time in ONNX Runtime, by kind of operator.
+"""Profiles backbones in ONNX Runtime, by kind of operator.
 
     python benchmarks/op_profile.py scformer_m fastvit_sa12 --size 512
 
-The models are prepared as `mmscformer benchmark` prepares them, and take turns. A cell is the sum
-of its nodes' median times in ms, and then their number.
+The models are prepared as `mmscformer benchmark` prepares them, and their runs are interleaved. A
+cell gives the sum of its nodes' median times in ms, and the number of nodes in brackets.
 """
 
 import argparse
@@ -28,7 +28,7 @@ KINDS = ("1x1 conv", "other dense conv", "grouped conv", "GELU", "matrix product
 def kind_of(node: dict[str, Any]) -> str:
     operator = node["op_name"]
     if operator.endswith("Conv"):
-        (image,), (weight,) = (each.values() for each in node["input_type_shape"][:2])
+        (image,), (weight,) = (shapes.values() for shapes in node["input_type_shape"][:2])
         if 2 * weight[1] <= image[1]:
             return "grouped conv"
         return "1x1 conv" if weight[2:] == [1, 1] else "other dense conv"
@@ -70,7 +70,7 @@ def main() -> None:
             for session in sessions.values():
                 session.run(None, {INPUT_NAME: images.numpy()})
         rows = [[name, *cells(session)] for name, session in sessions.items()]
-    print(format_table(["model", *KINDS, "in all"], rows))
+    print(format_table(["model", *KINDS, "total"], rows))
 
 
 if __name__ == "__main__":

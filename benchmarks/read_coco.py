@@ -15,7 +15,7 @@ from mmscformer.det.dataset import CheckedCocoDataset, CocoDataset
 
 
 def write_repeated(root: Path, folder: Path, count: int, objects: int) -> None:
-    """Write labels.json, and a link for each image, so that each has a name of its own."""
+    """Write labels.json, and a link for each image, so that every image has a unique name."""
     sample = json.loads((root / "annotations/instances_train2017.json").read_text())
     by_image: dict[int, list[dict[str, object]]] = {}
     for record in sample["annotations"]:
@@ -34,9 +34,10 @@ def write_repeated(root: Path, folder: Path, count: int, objects: int) -> None:
     (folder / "labels.json").write_text(json.dumps(coco))
 
 
-def measure(kind: type, folder: Path) -> None:
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    dataset = kind(
+def measure(dataset_class: type, folder: Path) -> None:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.perf_counter()
+    dataset = dataset_class(
         ann_file=str(folder / "labels.json"),
         data_prefix=dict(img=str(folder)),
         filter_cfg=dict(filter_empty_gt=True, min_size=32),
@@ -44,7 +45,7 @@ def measure(kind: type, folder: Path) -> None:
     )
     seconds = time.perf_counter() - start
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"{kind.__name__}: {len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB")
+    print(f"{dataset_class.__name__}: {len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB")
 
 
 def main() -> None:
@@ -60,7 +61,7 @@ def main() -> None:
             (measure, (CocoDataset, folder)),
             (measure, (CheckedCocoDataset, folder)),
         ):
-            # A process each, so that each has a peak memory of its own.
+            # Peak memory is per process, so each job gets a new one.
             process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
             process.start()
             process.join()

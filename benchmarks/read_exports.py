@@ -2,8 +2,8 @@
 
     python benchmarks/read_exports.py PHOTO --images 5000 50000
 
-Each image is a link to PHOTO, with seven dummy boxes. The time is the CPU's, for building a
-training set with nothing remembered. Needs Linux.
+Each image is a link to PHOTO, with seven dummy boxes. It reports the CPU time to build a
+training set with an empty validation cache. Needs Linux.
 """
 
 import argparse
@@ -50,19 +50,21 @@ FORMATS = {"yolo": (yolo, ".txt"), "voc": (voc, ".xml"), "labelme": (labelme, ".
 
 def write_export(folder: Path, label_format: str, photo: Path, images: int) -> None:
     as_text, suffix = FORMATS[label_format]
-    size, random = Image.open(photo).size, np.random.default_rng(0)
+    size = Image.open(photo).size
+    rng = np.random.default_rng(0)
     folder.mkdir()
     (folder / "classes.txt").write_text("\n".join(CLASSES))
     for number in range(images):
         link = folder / f"{number}{photo.suffix}"
         link.symlink_to(photo.resolve())
-        boxes = random.integers(2, min(size) // 2, (len(CLASSES), 2, 2)).cumsum(axis=1)
+        boxes = rng.integers(2, min(size) // 2, (len(CLASSES), 2, 2)).cumsum(axis=1)
         link.with_suffix(suffix).write_text(as_text(boxes, size, link.name))
 
 
 def measure(folder: Path, label_format: str) -> None:
-    os.environ["TORCH_HOME"] = str(folder.parent / "remembered")
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    os.environ["TORCH_HOME"] = str(folder.parent / "cache")
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.process_time()
     dataset = CheckedCocoDataset(
         ann_file=str(folder), label_format=label_format, metainfo=dict(classes=CLASSES)
     )
@@ -81,7 +83,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as name:
                 folder = Path(name, "export")
                 write_export(folder, label_format, args.photo, images)
-                # A process each, so that each has a peak memory of its own.
+                # Peak memory is per process, so each measurement gets a new one.
                 context = multiprocessing.get_context("fork")
                 process = context.Process(target=measure, args=(folder, label_format))
                 process.start()

@@ -2,9 +2,9 @@
 
     python benchmarks/resnet_peer.py CONFIG WORK_DIR
 
-All else stays: data, heads, optimiser, precision, and what is frozen. It gets the steps that fit
-into the config's own time, found by timing both in turns. To go on with a stopped run, give the
-number that it printed as --steps.
+The data, heads, optimiser, precision and frozen layers stay the same. It gets as many steps as fit
+into the config's own training time, found by timing both models interleaved. To resume a stopped
+run, pass the number that it printed as --steps.
 """
 
 import argparse
@@ -48,7 +48,7 @@ class PeerResNet18(nn.Module):
 
 def seconds(step: Callable[[], None]) -> float:
     started = time.process_time()
-    for _ in range(4):  # Where Muon's matrices take turns, single steps differ in cost.
+    for _ in range(4):  # Steps differ in cost when Muon staggers its work across them.
         step()
     return time.process_time() - started
 
@@ -81,5 +81,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with command_process():  # The huge pages that `mmscformer train` has.
+    with command_process():  # Enables huge pages, as `mmscformer train` does.
         main()

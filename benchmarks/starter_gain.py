@@ -1,10 +1,10 @@
-"""The default start against --no-pretrained, with SCFormer-XXS in the paper's dense configs.
+"""Compares the starter weights with --no-pretrained, on the paper's dense SCFormer-XXS configs.
 
     python benchmarks/starter_gain.py coco data/coco --seeds 0 1 2
     python benchmarks/starter_gain.py ade20k data/ade/ADEChallengeData2016 --seeds 0 1 2
 
 The images, heads and batch are cut down so that a run on a small sample takes minutes on a CPU.
-Both starts get the same steps, and the recipe's optimiser and learning rate.
+Both runs get the same steps, and the recipe's optimiser and learning rate.
 """
 
 import argparse
@@ -72,7 +72,8 @@ def main() -> None:
                 )
             results.append(runner.train_loop.metrics)
         for metric in metrics:
-            scores = [float(result.get(metric, 0)) for result in results]  # None detected.
+            # The metric is missing if nothing was detected.
+            scores = [float(result.get(metric, 0)) for result in results]
             print(
                 f"{title}, {runner.iter} steps, {metric}: {median(scores):g} {scores}", flush=True
             )

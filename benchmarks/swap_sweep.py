@@ -3,7 +3,7 @@
     python benchmarks/swap_sweep.py OUT_DIR [FAMILY...]
 
 Each family gets a process of its own, with its memory capped. Results are kept in OUT_DIR, so a
-stopped sweep goes on where it was; families that are named are run again. Needs Linux.
+stopped sweep resumes; families that are named are run again. Needs Linux.
 """
 
 import argparse
@@ -22,10 +22,11 @@ from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
 from mmscformer.errors import UserError
 
 RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
-# Not whole configs, or not ones that train.
-PASSED_OVER = re.compile(r"_tta|_base\.py|zeroshot|eval|^faster-rcnn.*mot\d|^yolox.*crowdhuman")
-# Where the rule's choice is broken as shipped, lacks what the family is about, or hides a ResNet.
-CHOSEN = {
+# Config fragments, and configs that are not for training.
+SKIPPED = re.compile(r"_tta|_base\.py|zeroshot|eval|^faster-rcnn.*mot\d|^yolox.*crowdhuman")
+# Overrides, where the default config is broken as shipped, lacks the family's feature, or uses a
+# ResNet that its name does not show.
+OVERRIDES = {
     "mmdet/cascade_rpn": "cascade-rpn_faster-rcnn_r50-caffe_fpn_1x_coco.py",
     "mmdet/dcn": "faster-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py",
     "mmdet/dcnv2": "faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
@@ -36,17 +37,17 @@ CHOSEN = {
 
 
 def families() -> dict[str, str]:
-    """Each family's config: a ResNet-50 one, else any ResNet one; the shortest name."""
+    """Pick a config per family, preferring ResNet-50, then any ResNet, then the shortest name."""
     chosen = {}
     for toolbox in TOOLBOXES:
         for folder in sorted(stock_folder(toolbox).glob("[a-z]*/")):
             paths = sorted(folder.glob("*.py"))
-            names = [each.name for each in paths if not PASSED_OVER.search(each.name)]
-            names = names or [each.name for each in paths]
+            names = [path.name for path in paths if not SKIPPED.search(path.name)]
+            names = names or [path.name for path in paths]
             if names and folder.name != "common":
                 family = f"{toolbox}/{folder.name}"
                 name = min(names, key=lambda n: ("r50" not in n, not RESNET.search(n), len(n)))
-                chosen[family] = f"{toolbox}::{folder.name}/{CHOSEN.get(family, name)}"
+                chosen[family] = f"{toolbox}::{folder.name}/{OVERRIDES.get(family, name)}"
     return chosen
 
 
@@ -67,13 +68,13 @@ def main() -> None:
     parser.add_argument("out_dir", type=Path)
     parser.add_argument("only", nargs="*", metavar="FAMILY", help="such as mmdet/dino")
     parser.add_argument("--arch", default="s")
-    parser.add_argument("--gigabytes", type=float, default=8, help="the cap for one family")
+    parser.add_argument("--gigabytes", type=float, default=8, help="the memory limit per family")
     args = parser.parse_args()
     args.out_dir.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     for module in ("mmscformer.det", "mmscformer.seg", "mmdet.models", "mmseg.models"):
         importlib.import_module(module)  # Once, before the forks.
-    importlib.import_module("torch._dynamo")  # The first optimiser does.
+    importlib.import_module("torch._dynamo")  # Otherwise each child's first optimiser imports it.
     gc.freeze()
 
     outcomes = defaultdict(list)
@@ -89,7 +90,7 @@ def main() -> None:
             process.start()
             process.join()
         outcome = json.loads(result.read_bytes()) if result.exists() else {"refused": "CRASHED"}
-        is_resnet = RESNET.search(config.rpartition("/")[2]) or family in CHOSEN
+        is_resnet = RESNET.search(config.rpartition("/")[2]) or family in OVERRIDES
         outcomes["ResNet" if is_resnet else "other"].append((family, outcome.get("refused")))
         print(family, outcome.get("refused", "swapped"), flush=True)
     for kind, results in outcomes.items():

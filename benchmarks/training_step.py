@@ -1,8 +1,8 @@
-"""Times `mmscformer train`'s own steps, with their loading and logging, for runs that take turns.
+"""Times `mmscformer train`'s steps, with their loading and logging, interleaving several runs.
 
     python benchmarks/training_step.py mine.py "mine.py --compile" "mine.py @../earlier_checkout"
 
-A run is train's arguments. With @FOLDER it uses the package in that checkout.
+Each run is a string of train's arguments. With @FOLDER it uses the package in that checkout.
 """
 
 import argparse
@@ -22,13 +22,12 @@ WARM_UP, MARK = 2, "step took"
 
 
 def serve(arguments: list[str]) -> None:
-    """Before each step, say what the last one took and wait for a turn."""
-    from mmscformer import cli as process
-    from mmscformer.cli import main
+    """Train, pausing before each step to print the last one's time and wait for a line on stdin."""
+    from mmscformer.cli import command_process, main
 
     started = time.perf_counter()
 
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
+    def paused_step(*args: Any, **kwargs: Any) -> Any:
         nonlocal started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(MARK, time.perf_counter() - started, peak, flush=True)
@@ -37,10 +36,11 @@ def serve(arguments: list[str]) -> None:
         started = time.perf_counter()
         return step(*args, **kwargs)
 
-    with process.command_process():  # Its settings must come before torch does.
+    with command_process():  # It sets variables that must precede the import of torch.
         from mmengine.model import BaseModel
 
-        step, BaseModel.train_step = BaseModel.train_step, in_turn
+        step = BaseModel.train_step
+        BaseModel.train_step = paused_step
         main(["train", *arguments])
 
 
@@ -51,7 +51,7 @@ def start(run: str, work_dir: str) -> subprocess.Popen[str]:
     return subprocess.Popen(command, env=environment, **pipes)
 
 
-def awaited(process: Any) -> list[float]:
+def wait_for_step(process: Any) -> list[float]:
     for line in process.stdout:
         if line.startswith(MARK):
             return [float(word) for word in line.split()[-2:]]
@@ -62,24 +62,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--steps", type=int, default=21)
-    parser.add_argument("--busy", type=int, default=0, help="other processes that want a core")
+    parser.add_argument("--busy", type=int, default=0, help="busy processes to run alongside")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processes: list[Any] = [start(run, f"{folder}/{i}") for i, run in enumerate(args.runs)]
-        records = [[awaited(process)] for process in processes]
+        records = [[wait_for_step(process)] for process in processes]
         for _ in range(args.busy):
             stack.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
         for _ in range(WARM_UP + args.steps):
             for process, record in zip(processes, records, strict=True):
                 print(file=process.stdin, flush=True)
-                record.append(awaited(process))
+                record.append(wait_for_step(process))
         for process in processes:
             process.communicate()
     for run, record in zip(args.runs, records, strict=True):
-        seconds = [each[0] for each in record[1 + WARM_UP :]]
+        seconds = [elapsed for elapsed, _ in record[1 + WARM_UP :]]
         low, median, high = statistics.quantiles(seconds, method="inclusive")
         print(
-            f"{run}: {median:.2f} s a step (quartiles {low:.2f} and {high:.2f}); the first took "
+            f"{run}: {median:.2f} s per step (quartiles {low:.2f} and {high:.2f}); the first took "
             f"{record[1][0]:.0f} s; peak memory {record[-1][1] / 1e9:.1f} GB"
         )
 

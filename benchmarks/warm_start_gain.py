@@ -1,4 +1,4 @@
-"""What a warm start is worth: SCFormer-XXS from scratch, warm-started, and its teacher.
+"""Compares SCFormer-XXS from scratch, SCFormer-XXS after a warm start, and the teacher.
 
     python benchmarks/warm_start_gain.py cifar10 data/cifar10 --seed 0
     python benchmarks/warm_start_gain.py nuclei data/nuclei --seed 0
@@ -51,7 +51,7 @@ def nuclei(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
     return cfg
 
 
-# The config, its metric, the labelled steps and the warm start's.
+# The config's builder, its metric, the supervised steps and the warm start's steps.
 TASKS = {
     "cifar10": (cifar10, "accuracy/top1", 200, 1000),
     "nuclei": (nuclei, "coco/segm_mAP", 100, 250),
@@ -60,7 +60,7 @@ TASKS = {
 
 @HOOKS.register_module()
 class StepClock(Hook):
-    """The CPU time of a step, with its loading."""
+    """Measures the mean CPU time of a step, with its data loading."""
 
     def before_train_iter(self, runner: Any, **_: Any) -> None:
         if runner.iter == 1:
@@ -95,7 +95,7 @@ def main() -> None:
             cfg.default_hooks.checkpoint.update(by_epoch=False, interval=length)
             cfg.update(log_level="ERROR", log_processor=dict(by_epoch=False))
             cfg.randomness.seed = args.seed
-            cfg.custom_hooks = [dict(type="StepClock")]  # And no EMA, for so few steps.
+            cfg.custom_hooks = [dict(type="StepClock")]  # This also drops EMA: too few steps.
             runner, seconds = timed(
                 lambda: mmscformer.train(cfg, work_dir=folder / title, pretrained=weights)
             )

@@ -1,10 +1,10 @@
-"""Times `mmscformer predict` from files to written results, for runs that take turns.
+"""Times `mmscformer predict` from files to written results, interleaving several runs.
 
     python benchmarks/whole_job.py IMAGES model.pth "model.onnx --runtime openvino" \\
         "mine.py model.pth @../earlier_checkout"
 
-A run is predict's arguments. With @FOLDER it uses the package in that checkout. The rate is read
-from the times at which the overlays were written, after the first few.
+Each run is a string of predict's arguments. With @FOLDER it uses the package in that checkout. The
+throughput is computed from the overlays' modification times, skipping the first few.
 """
 
 import argparse
@@ -21,7 +21,7 @@ WARM_UP = 5
 
 
 def timed(run: str, images: str) -> tuple[float, float]:
-    """Images a second, and the seconds from the command's start to its first result."""
+    """Return the images per second, and the seconds from the launch to its first result."""
     words, environment = arguments_and_environment(run)
     flags = next((i for i, word in enumerate(words) if word.startswith("--")), len(words))
     with tempfile.TemporaryDirectory() as folder:
@@ -47,10 +47,10 @@ def main() -> None:
     args = parser.parse_args()
     rounds = [[timed(run, args.images) for run in args.runs] for _ in range(args.rounds)]
     for run, record in zip(args.runs, zip(*rounds, strict=True), strict=True):
-        rates, waits = zip(*record, strict=True)
+        speeds, waits = zip(*record, strict=True)
         print(
-            f"{run}: {statistics.median(rates):.1f} images a second ({min(rates):.1f} to "
-            f"{max(rates):.1f}); the first after {statistics.median(waits):.1f} s"
+            f"{run}: {statistics.median(speeds):.1f} images/s ({min(speeds):.1f} to "
+            f"{max(speeds):.1f}); the first after {statistics.median(waits):.1f} s"
         )
 
 

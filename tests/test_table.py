@@ -13,7 +13,7 @@ from mmscformer.engine.run_record import recipe_of
 from mmscformer.errors import ConfigError, DataError
 
 from .cls.folders import small_run
-from .cls.test_robustness import some_photos
+from .cls.test_robustness import copy_some_classes
 from .helpers import REPO, config
 
 
@@ -42,7 +42,8 @@ def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own(monke
         mmscformer.plan_table(8, ["m", "l"], weights="starter")
     jobs = {}
     for weights in ("imagenet", "starter"):
-        commands = commands_in(plan := mmscformer.plan_table(8, ["m"], weights=weights))
+        plan = mmscformer.plan_table(8, ["m"], weights=weights)
+        commands = commands_in(plan)
         jobs[weights] = [build_parser().parse_args(c) for c in commands if c[0] == "train"]
         # COCO has 12 epochs of 7,330 steps of 16, ADE20K 40,000 of 32, ImageNet 300 x 625 of 2,048.
         assert "315,460 steps, 386.7 million images" in plan[1]
@@ -53,7 +54,7 @@ def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own(monke
 
 def test_the_whole_chain_in_miniature(shared_data, capsys):
     for split in ("train", "val"):
-        some_photos(shared_data, f"data/imagenet/{split}", 4)
+        copy_some_classes(shared_data, f"data/imagenet/{split}", 4)
     Path("data/coco").symlink_to(shared_data / "coco")
     Path("data/ade").symlink_to(shared_data / "ade")
     dense = {"train_dataloader.batch_size": 2, "train_dataloader.dataset.indices": 2}
@@ -109,7 +110,7 @@ def test_the_whole_chain_in_miniature(shared_data, capsys):
     assert "| scformer_l | not run / 44.3 |" in Path("work_dirs/tables.md").read_text()
 
 
-def faithful(name, samples, total_batch, start=None):
+def run_record(name, samples, total_batch, start=None):
     return {
         "arch": dict(type="SCFormer", name="l"),
         "recipe": recipe_of(config(name, data_root="/elsewhere")),
@@ -141,25 +142,28 @@ def faithful(name, samples, total_batch, start=None):
 )
 def test_only_a_departure_is_marked(path, value, part):
     start = dict(
-        source="a|b_*.pth", run=faithful("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
+        source="a|b_*.pth", run=run_record("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
     )
-    node = run = copy.deepcopy(faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start))
+    node = run = copy.deepcopy(
+        run_record("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
+    )
     *parents, last = path.split(".")
     for key in parents:
         node = node[key]
     node[last] = value
     Path("run.json").write_text(json.dumps(run))
     report = mmscformer.gather_table(".")
-    assert list(report.tables["dense"]["scformer_l"]["box AP"]["departures"]) == [part] * bool(part)
+    departures = report.tables["dense"]["scformer_l"]["box AP"]["departures"]
+    assert list(departures) == ([part] if part else [])
     assert f"**44.1** / 44.3 / -0.2{' †1' if part else ''} |" in str(report)
     assert "a|b" not in str(report)
 
 
 def test_runs_from_the_starter_weights_have_a_table_of_their_own():
-    imagenet = faithful("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
+    imagenet = run_record("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
     for source, run, score in (("starter", None, 0.3), ("epoch_300.pth", imagenet, 0.441)):
         start = dict(source=source, run=run)
-        record = faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
+        record = run_record("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
         Path(source).mkdir()
         record["metrics"] = {"coco/bbox_mAP": score}
         Path(source, "run.json").write_text(json.dumps(record))
@@ -170,21 +174,21 @@ def test_runs_from_the_starter_weights_have_a_table_of_their_own():
 
 
 def test_an_unfinished_run_is_not_shown_and_a_damaged_record_is_named():
-    run = faithful("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16)
+    run = run_record("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16)
     Path("run.json").write_text(json.dumps({**run, "finished": False}))
-    assert "has not finished" in (text := str(mmscformer.gather_table("."))) and "44.1" not in text
+    text = str(mmscformer.gather_table("."))
+    assert "has not finished" in text
+    assert "44.1" not in text
     Path("run.json").write_text("{")
     with pytest.raises(DataError, match=r"run\.json is damaged"):
         mmscformer.gather_table(".")
 
 
 def test_the_model_index_has_every_config_and_no_results():
-    models = {
-        each["Name"]: each
-        for each in yaml.safe_load((REPO / "model-index.yml").read_text())["Models"]
-    }
+    index = yaml.safe_load((REPO / "model-index.yml").read_text())
+    models = {model["Name"]: model for model in index["Models"]}
     assert list(models) == bundled_configs()
-    assert not any({"Results", "Weights"} & set(each) for each in models.values())
+    assert not any({"Results", "Weights"} & set(model) for model in models.values())
     assert models["maskrcnn_scformer_l_1x_coco"]["Metadata"]["Parameters"] == 51_051_514
     assert models["iformer_l_300e_in1k"]["Metadata"]["Parameters"] == 86_637_096
     assert models["upernet_iformer_s_160k_ade20k"]["Metadata"]["FLOPs"] == pytest.approx(

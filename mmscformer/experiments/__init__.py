@@ -1,1 +1,1 @@
-"""The other studies of the paper: speed, robustness, feature plots and tables."""
+"""The paper's experiments besides training: speed, robustness, feature plots and result tables."""

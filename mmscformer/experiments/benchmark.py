@@ -1,4 +1,4 @@
-"""The settings that the benchmark knows."""
+"""The ``benchmark`` command: measures the latency, training time and memory of models."""
 
 import itertools
 import os
@@ -23,7 +23,7 @@ from ..inference.measure import (
     peak_memory_mb,
     time_interleaved,
 )
-from .benchmark_models import GROUPS, Backbone, Setting, build_timed_model
+from .benchmark_models import PAPER_PEERS, Setting, TimedBackbone, build_timed_model
 from .benchmark_report import BenchmarkReport, Row
 from .loaded_model import names_config
 
@@ -51,58 +51,59 @@ def benchmark(
     out_dir: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> BenchmarkReport:
-    """Time models in turns, at every combination of the settings. docs/speed.md has the method.
+    """Time models, interleaved, at every combination of settings. docs/speed.md has the method.
 
     Args:
         models: Backbones such as scformer_m, timm models and configs. By default every SCFormer,
             with its peers.
         peers: Add the models that the paper compares each variant with.
-        sizes: Sides, or (height, width). By default the paper's for each variant, or else 512.
-        batches: Images in a call.
+        sizes: Side lengths, or (height, width). By default the paper's size for each variant,
+            and 512 for other models.
+        batches: The batch sizes.
         dtypes: float32, float16, bfloat16.
         runtimes: plain, eager, compile; on a CPU onnxruntime and openvino; on CUDA cuda-graphs
             and compile-graphs.
         device: By default a GPU if there is one, else the CPU.
         train: Also time a training step.
-        with_cp: Recompute activations in that step.
-        rounds: Turns for each model.
-        checkpoint: Weights for the one config. Without them a detector of the R-CNN kind
-            finds its most objects.
-        out_dir: For benchmark.json and benchmark.png.
-        cfg_options: For the configs.
+        with_cp: Use gradient checkpointing in the training step.
+        rounds: How many times each model is measured.
+        checkpoint: Weights for the config, of which there must be exactly one. Without weights,
+            an R-CNN detector is made to return its maximum number of detections.
+        out_dir: The folder for benchmark.json and benchmark.png.
+        cfg_options: Overrides for the config, by dotted key.
     """
-    names = [models] if isinstance(models, str) else list(models or GROUPS)
+    names = [models] if isinstance(models, str) else list(models or PAPER_PEERS)
     target = checked_device(device)
-    _check(target, dtypes, runtimes, rounds, train, with_cp)
+    _check_arguments(target, dtypes, runtimes, rounds, train, with_cp)
     if (checkpoint or cfg_options) and sum(map(names_config, names)) != 1:
         raise ConfigError(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )
     path = output_file(Path(out_dir, "benchmark.json"), ".json") if out_dir else None
     if path:
-        check_overwrite(path, json_matching(lambda earlier: BenchmarkReport(**earlier)))
+        check_overwrite(path, json_matching(lambda saved: BenchmarkReport(**saved)))
         check_overwrite_images([] if path.exists() else [path.with_suffix(".png")])
-    # Many models in turns would push each other's kernels out of oneDNN's cache.
+    # At its default size, interleaved models would evict each other's kernels from oneDNN's cache.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16384")
     if target.type == "cuda":
         torch.cuda.set_device(target.index or 0)
-    pairs = [(size, size) if isinstance(size, int) else size for size in sizes]
-    lineups: dict[tuple[int, int], dict[str, None]] = {}
+    shapes = [(size, size) if isinstance(size, int) else size for size in sizes]
+    names_by_size: dict[tuple[int, int], list[str]] = {}
     for name in names:
-        side, group = GROUPS.get(name, (_DEFAULT_SIDE, ()))
-        for size in pairs or [(side, side)]:
-            lineup = [name, *(group if peers or not models else ())]
-            lineups.setdefault(size, {}).update(dict.fromkeys(lineup))
-    everyone = dict.fromkeys(name for lineup in lineups.values() for name in lineup)
-    contenders = {name: build_timed_model(name, checkpoint, cfg_options) for name in everyone}
+        side, peer_names = PAPER_PEERS.get(name, (_DEFAULT_SIDE, ()))
+        group = [name, *peer_names] if peers or not models else [name]
+        for size in shapes or [(side, side)]:
+            names_by_size.setdefault(size, []).extend(group)
+    all_names = dict.fromkeys(itertools.chain(*names_by_size.values()))
+    built = {name: build_timed_model(name, checkpoint, cfg_options) for name in all_names}
 
     report = BenchmarkReport(describe_device(target), str(torch.__version__), with_cp, target.type)
-    # Matrix products are not in TF32 either, so float32 means the same for every model.
+    # Matmuls do not use TF32, so convs must not either: float32 then means the same for all models.
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        for size, batch, dtype in itertools.product(lineups, batches, dtypes):
+        for size, batch, dtype in itertools.product(names_by_size, batches, dtypes):
             setting = Setting(size, batch, getattr(torch, dtype), target)
-            entered = [contenders[name] for name in lineups[size]]
-            report.add(_time_models(entered, setting, runtimes, rounds, with_cp if train else None))
+            timed = [built[name] for name in dict.fromkeys(names_by_size[size])]
+            report.add(_time_models(timed, setting, runtimes, rounds, with_cp if train else None))
             if path:
                 write_json(path, asdict(report))
     if path:
@@ -110,7 +111,7 @@ def benchmark(
     return report
 
 
-def _check(
+def _check_arguments(
     device: torch.device,
     dtypes: Sequence[str],
     runtimes: Sequence[str],
@@ -122,7 +123,8 @@ def _check(
     if allowed is None:
         raise ConfigError(f"The benchmark can time cpu and cuda, not {device.type}.")
     for given, known, kind in ((runtimes, allowed, "runtime"), (dtypes, DTYPES, "dtype")):
-        if unknown := [each for each in given if each not in known]:
+        unknown = [name for name in given if name not in known]
+        if unknown:
             raise ConfigError(
                 f"There is no {kind} {unknown[0]!r} on {device.type}. Use {', '.join(known)}."
             )
@@ -131,46 +133,48 @@ def _check(
     if rounds < 1:
         raise ConfigError(f"rounds must be 1 or more, not {rounds}.")
     if with_cp and not train:
-        raise ConfigError("--with-cp changes the training step. Add --train.")
+        raise ConfigError("--with-cp only affects the training step. Add --train.")
 
 
 def _time_models(
-    contenders: Sequence[Backbone],
+    models: Sequence[TimedBackbone],
     setting: Setting,
     runtimes: Sequence[str],
     rounds: int,
     with_cp: bool | None,
 ) -> list[Row]:
-    """One row for each contender and runtime. ``with_cp`` is None if training is not timed."""
+    """Return a row for each model and runtime. With ``with_cp=None``, training is not timed."""
     rows: list[Row] = []
     calls: dict[tuple[int, str], Call] = {}
     height, width = setting.size
     if any(runtime.startswith("compile") for runtime in runtimes):
-        torch.compiler.reset()  # Past its limit on graphs, PyTorch would silently stop compiling.
+        torch.compiler.reset()  # PyTorch silently stops compiling at its recompilation limit.
         check_compiler(setting.device)
-    for contender in with_progress(contenders, f"Preparing for {height}x{width}"):
+    for model in with_progress(models, f"Preparing for {height}x{width}"):
         try:
-            parameters, macs = contender.counts(setting.size)
+            parameters, macs = model.counts(setting.size)
         except (AssertionError, RuntimeError) as error:
             raise ConfigError(
-                f"{contender.name} cannot run at {height}x{width}: {error} Give another --size."
+                f"{model.name} cannot run at {height}x{width}: {error} Give another --size."
             ) from error
         for runtime in runtimes:
-            row: Row = dict(model=contender.name, runtime=runtime, parameters=parameters, macs=macs)
+            row: Row = dict(model=model.name, runtime=runtime, parameters=parameters, macs=macs)
             row |= dict(size=[height, width], batch=setting.batch)
             row["dtype"] = str(setting.dtype).removeprefix("torch.")
-            makers = {"latency": partial(contender.inference, runtime, setting)}
+            factories = {"latency": partial(model.inference, runtime, setting)}
             if with_cp is not None and runtime in TRAINING_RUNTIMES:
-                makers["training"] = partial(contender.training, runtime, setting, with_cp)
-            for job, make in makers.items():
-                if call := _warmed_up(make, row, job, setting.device):
+                factories["training"] = partial(model.training, runtime, setting, with_cp)
+            for job, make in factories.items():
+                call = _warm_up(make, row, job, setting.device)
+                if call:
                     calls[len(rows), job] = call
             rows.append(row)
 
+    # A large matrix product measures the device's peak speed, from which floor_ms follows.
     calls[-1, "peak"], peak_macs = matrix_product(setting.device, setting.dtype)
     times, errors = time_interleaved(calls, setting.device, rounds)
     for (index, job), failure in errors.items():
-        rows[index][f"{job}_error"] = _described(failure)
+        rows[index][f"{job}_error"] = _error_text(failure)
     macs_per_ms = peak_macs / times.pop((-1, "peak"))[1]
     for (index, job), (low, median, high) in times.items():
         rows[index] |= {f"{job}_ms": median, f"{job}_quartiles_ms": [low, high]}
@@ -182,22 +186,26 @@ def _time_models(
     return rows
 
 
-def _warmed_up(make: Callable[[], Call], row: Row, job: str, device: torch.device) -> Call | None:
-    """A model that fails, say for want of memory, must not cost the others their figures."""
+def _warm_up(make: Callable[[], Call], row: Row, job: str, device: torch.device) -> Call | None:
+    """Build and warm up a call, and record its peak memory in ``row``.
+
+    An error, such as running out of memory, is recorded in ``row`` and gives None, so that the
+    other models are still timed.
+    """
     try:
         call = make()
         call()
-        if row["runtime"] in TRAINING_RUNTIMES:  # The others keep memory of their own.
+        if row["runtime"] in TRAINING_RUNTIMES:  # The other runtimes manage their own memory.
             row[f"{job}_memory_mb"] = peak_memory_mb(call, device)
         else:
             call()
     except MissingDependencyError:
         raise
-    except Exception as error:  # Each runtime and compiler has its own kinds.
-        row[f"{job}_error"] = _described(error)
+    except Exception as error:  # Each runtime and compiler raises its own types.
+        row[f"{job}_error"] = _error_text(error)
         return None
     return call
 
 
-def _described(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:300]}"

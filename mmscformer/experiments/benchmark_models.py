@@ -1,4 +1,4 @@
-"""What is timed: one of our backbones, one of timm's, or a config's whole model."""
+"""Prepares models for the benchmark: our backbones, timm's, and whole models from configs."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -32,9 +32,9 @@ from .loaded_model import names_config
 Forward = Callable[..., Any]
 _SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
 _LAYOUTS = (torch.channels_last, torch.contiguous_format)
-_ROUNDS_TO_CHOOSE = 3
-# For each variant, the side at which the paper compares it, and with whom.
-GROUPS = {
+_LAYOUT_TIMING_ROUNDS = 3
+# The input size at which the paper benchmarks each variant, and the models it is compared with.
+PAPER_PEERS = {
     "scformer_xxs": (224, ("mobileone_s0",)),
     "scformer_xs": (224, ("swiftformer_xs", "fastvit_t8")),
     "scformer_s": (224, ("swiftformer_s", "fastvit_t12")),
@@ -55,20 +55,20 @@ class Setting:
         return torch.randn(self.batch, 3, *self.size, device=self.device)
 
     def autocast(self) -> AbstractContextManager[object]:
-        if self.dtype == torch.float32:  # torch 2.1 refuses it, even when disabled.
+        if self.dtype == torch.float32:  # torch 2.1 rejects a float32 autocast, even if disabled.
             return nullcontext()
         return torch.autocast(self.device.type, self.dtype)
 
 
-class Backbone:
-    """One of ours, from images to four maps."""
+class TimedBackbone:
+    """One of our backbones, timed from images to its four feature maps."""
 
     def __init__(self, name: str, model: nn.Module) -> None:
         self.name, self.model = name, model.eval()
-        self._graphs: dict[Setting, bytes] = {}
+        self._onnx_graphs: dict[Setting, bytes] = {}
 
     def counts(self, size: tuple[int, int]) -> tuple[int, int]:
-        """Parameters, and MACs for one image."""
+        """Return the number of parameters, and the MACs for one image."""
         images = torch.zeros(1, 3, *size)
         return count_parameters(self.model), count_macs(lambda: self.model(images))
 
@@ -76,6 +76,7 @@ class Backbone:
         return fuse_in_place(copy.deepcopy(self.model))
 
     def plain(self) -> nn.Module:
+        """Return an unfused copy that uses the contiguous memory format."""
         model = copy.deepcopy(self.model)
         for backbone in backbones_in(model):
             backbone.memory_format = torch.contiguous_format
@@ -84,9 +85,9 @@ class Backbone:
     def inference(self, runtime: str, setting: Setting) -> Call:
         images = setting.images().to(setting.dtype)
         if runtime in _SESSIONS:
-            if setting not in self._graphs:
-                self._graphs = {setting: to_onnx(self.optimised(), images)}
-            session, pixels = _SESSIONS[runtime](self._graphs[setting]), images.numpy()
+            if setting not in self._onnx_graphs:
+                self._onnx_graphs = {setting: to_onnx(self.optimised(), images)}
+            session, pixels = _SESSIONS[runtime](self._onnx_graphs[setting]), images.numpy()
             return lambda: session(pixels)
         if runtime == "plain":
             model = self.plain().to(setting.device, setting.dtype)
@@ -96,13 +97,13 @@ class Backbone:
         if runtime.startswith("compile"):
             forward = _compiled(model, images, runtime == "compile-graphs")
         call = torch.no_grad()(lambda: forward(images))
-        return _captured(call) if runtime == "cuda-graphs" else call
+        return _capture_cuda_graph(call) if runtime == "cuda-graphs" else call
 
     def _fastest_form(self, runtime: str, images: Tensor) -> tuple[nn.Module, Tensor]:
         return self.optimised().to(images), images.contiguous(memory_format=torch.channels_last)
 
     def training(self, runtime: str, setting: Setting, with_cp: bool) -> Call:
-        """Forward, backward and an AdamW step."""
+        """Return a call that runs the forward pass, the backward pass and an AdamW step."""
         model = self.plain() if runtime == "plain" else copy.deepcopy(self.model)
         model.to(setting.device).train()
         optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6)
@@ -126,14 +127,14 @@ class Backbone:
 
     def _loss(self, model: Forward, runtime: str, setting: Setting) -> Callable[[], Tensor]:
         images = setting.images().contiguous(memory_format=_training_layout(runtime))
-        return lambda: torch.stack([each.float().square().mean() for each in model(images)]).sum()
+        return lambda: torch.stack([x.float().square().mean() for x in model(images)]).sum()
 
 
-class Peer(Backbone):
-    """One of timm's: reparameterised, with its norms folded, in the fastest form that we find."""
+class TimedPeer(TimedBackbone):
+    """A timm backbone, timed reparameterised, with folded norms and in its faster memory format."""
 
     def counts(self, size: tuple[int, int]) -> tuple[int, int]:
-        return Backbone(self.name, reparameterised(self.model)).counts(size)
+        return TimedBackbone(self.name, reparameterised(self.model)).counts(size)
 
     def _example(self) -> Tensor:
         cfg: Any = self.model.pretrained_cfg
@@ -152,25 +153,26 @@ class Peer(Backbone):
             )
             for layout in _LAYOUTS
         ]
-        calls = {place: partial(model, given) for place, (model, given) in enumerate(forms)}
-        times, errors = time_interleaved(calls, images.device, _ROUNDS_TO_CHOOSE)
+        calls = {index: partial(model, x) for index, (model, x) in enumerate(forms)}
+        times, errors = time_interleaved(calls, images.device, _LAYOUT_TIMING_ROUNDS)
         if not times:
             raise errors[0]
         return forms[min(times, key=times.__getitem__)]
 
     def _for_training(self, model: nn.Module, runtime: str, with_cp: bool) -> Forward:
         model.to(memory_format=_training_layout(runtime))
-        # Its stages recompute block by block, as ours do. A ResNet has none, so whole layers do.
+        # The first match is the whole model. Flagging its stages instead checkpoints each block,
+        # as in our backbones. A ResNet's stages have no flag, so it checkpoints whole layers.
         stages: list[Any] = [
-            each for each in model.modules() if hasattr(each, "grad_checkpointing")
+            module for module in model.modules() if hasattr(module, "grad_checkpointing")
         ]
         for stage in stages[1:] or stages:
             stage.grad_checkpointing = with_cp
         return torch.compile(model, dynamic=False) if runtime == "compile" else model
 
 
-class WholeModel(Backbone):
-    """A config's model, from decoded images of the given size to its predictions."""
+class TimedWholeModel(TimedBackbone):
+    """A config's whole model, timed from decoded images to predictions."""
 
     def __init__(
         self, config: str, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None
@@ -180,9 +182,9 @@ class WholeModel(Backbone):
         self.scope = trained.cfg.get("default_scope")
         task = task_of(trained.cfg)
         if not isinstance(task, PredictionTask):
-            raise ConfigError(f"{config} is no detector, segmentor or classifier.")
+            raise ConfigError(f"{config} is not a detector, segmentor or classifier.")
         self.make_sample = task.dummy_sample
-        if checkpoint is None:  # Random weights find nothing, and the mask head would not run.
+        if checkpoint is None:  # Random weights detect nothing, so the mask head would not run.
             for name, parameter in self.model.named_parameters():
                 if name.endswith("fc_cls.bias"):
                     parameter.data[0] += 3
@@ -192,7 +194,7 @@ class WholeModel(Backbone):
         sample.set_metainfo(dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0)))
         pixels = torch.randint(0, 256, (3, *size), dtype=torch.uint8)
         batch = pseudo_collate([{"inputs": pixels, "data_samples": sample}] * count)
-        return lambda: {**batch, "data_samples": [each.clone() for each in batch["data_samples"]]}
+        return lambda: {**batch, "data_samples": [s.clone() for s in batch["data_samples"]]}
 
     @contextmanager
     def _scoped(self) -> Iterator[None]:
@@ -208,9 +210,8 @@ class WholeModel(Backbone):
     def inference(self, runtime: str, setting: Setting) -> Call:
         if runtime not in ("plain", "eager", "compile"):
             raise ConfigError("whole models are timed in plain, eager and compile only")
-        model: BaseModel = (self.plain() if runtime == "plain" else self.optimised()).to(
-            setting.device
-        )
+        model: BaseModel = self.plain() if runtime == "plain" else self.optimised()
+        model.to(setting.device)
         if runtime == "compile":
             compile_backbones(model, dynamic=False)
         batch = self._batch(setting.size, setting.batch)
@@ -242,14 +243,14 @@ def _training_layout(runtime: str) -> torch.memory_format:
 
 def build_timed_model(
     name: str, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None
-) -> Backbone:
+) -> TimedBackbone:
     if name in BACKBONES:
         family, arch = BACKBONES[name]
-        return Backbone(name, family(arch))
+        return TimedBackbone(name, family(arch))
     if names_config(name):
-        return WholeModel(name, checkpoint, cfg_options)
+        return TimedWholeModel(name, checkpoint, cfg_options)
     if is_timm_name(name):
-        return Peer(name, build_peer(name.removeprefix("timm/")))
+        return TimedPeer(name, build_peer(name.removeprefix("timm/")))
     raise ConfigError(
         f"{name} is not a config, a timm model, or one of our backbones: {', '.join(BACKBONES)}."
     )
@@ -265,7 +266,7 @@ def _compiled(model: nn.Module, images: Tensor, with_graphs: bool) -> Forward:
     return compiled
 
 
-def _captured(call: Call) -> Call:
+def _capture_cuda_graph(call: Call) -> Call:
     warm_up = torch.cuda.Stream()
     warm_up.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(warm_up):
@@ -275,12 +276,12 @@ def _captured(call: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = call()
-    # The graph reads and writes their memory, so both must stay alive.
+    # The graph uses the memory of the call's inputs and of its outputs, so both must stay alive.
     return lambda _alive=(call, outputs): graph.replay()  # type: ignore[misc]
 
 
 def build_peer(name: str) -> nn.Module:
-    """The backbone alone, with random weights."""
+    """Build a timm model without its head, with random weights."""
     try:
         return require("timm").create_model(name, features_only=True)
     except RuntimeError as error:
@@ -288,19 +289,20 @@ def build_peer(name: str) -> nn.Module:
 
 
 def reparameterised(model: nn.Module) -> nn.Module:
-    """A copy with its training-time branches merged."""
+    """Return a copy with its training-time branches merged."""
     return require("timm.utils").reparameterize_model(model.eval()).eval()
 
 
 @torch.no_grad()
 def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
-    """A copy in which each BatchNorm after a conv, or before a 1x1 conv, is part of that conv.
+    """Return a copy with each BatchNorm after a conv, or before a 1x1 conv, folded into that conv.
 
-    Neighbours are found by watching one call. If that changes the result, none is folded.
+    Adjacent layers are found by tracing one call with hooks. If folding changes the output,
+    ``model`` itself is returned.
     """
     folded = copy.deepcopy(model)
     done = set()
-    for first, second in _neighbours(folded, example, (nn.Conv2d, nn.BatchNorm2d)):
+    for first, second in _adjacent_layers(folded, example, (nn.Conv2d, nn.BatchNorm2d)):
         if type(first) is nn.Conv2d and isinstance(second, nn.BatchNorm2d):
             norm = second
             fold_following_norm(first, norm)
@@ -312,15 +314,16 @@ def with_norms_folded(model: nn.Module, example: Tensor) -> nn.Module:
         done.add(norm)
         # timm's BatchNormAct2d holds its activation.
         _replace(folded, norm, getattr(norm, "act", nn.Identity()))
-    return folded if _agree(folded, model, example) else model
+    return folded if _outputs_match(folded, model, example) else model
 
 
 def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    parent, _, name = next(n for n, each in model.named_modules() if each is old).rpartition(".")
+    path = next(name for name, module in model.named_modules() if module is old)
+    parent, _, name = path.rpartition(".")
     setattr(model.get_submodule(parent), name, new)
 
 
-def _agree(changed: nn.Module, model: nn.Module, example: Tensor) -> bool:
+def _outputs_match(changed: nn.Module, model: nn.Module, example: Tensor) -> bool:
     pairs = zip(changed(example), model(example), strict=True)
     return all((a - b).norm() <= 1e-3 * b.norm() for a, b in pairs)
 
@@ -329,26 +332,26 @@ def _is_pointwise(layer: nn.Module) -> bool:
     return type(layer) is nn.Conv2d and layer.kernel_size == (1, 1) and layer.groups == 1
 
 
-def _neighbours(
-    model: nn.Module, example: Tensor, kinds: tuple[type, ...]
+def _adjacent_layers(
+    model: nn.Module, example: Tensor, types: tuple[type, ...]
 ) -> list[tuple[Any, Any]]:
-    """Pairs of layers of these kinds, where the second, and no other, reads the first's output."""
-    # The tensor is held, so its id stays unique. Its version tells of a shortcut added in place.
-    makers: dict[int, tuple[nn.Module, Tensor, int]] = {}
-    readers: dict[nn.Module, list[nn.Module]] = {}
+    """Return the pairs of layers of these types where only the second reads the first's output."""
+    # Keeping the tensor keeps its id unique. Its version reveals a residual added in place.
+    producers: dict[int, tuple[nn.Module, Tensor, int]] = {}
+    consumers: dict[nn.Module, list[nn.Module]] = {}
 
-    def note_reader(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        maker, _, version = makers.get(id(inputs[0]), (None, None, None))
-        if maker and version == inputs[0]._version:
-            readers.setdefault(maker, []).append(module)
+    def record_input(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        producer, _, version = producers.get(id(inputs[0]), (None, None, None))
+        if producer and version == inputs[0]._version:
+            consumers.setdefault(producer, []).append(module)
 
-    def note_maker(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        makers[id(output)] = module, output, output._version
+    def record_output(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        producers[id(output)] = module, output, output._version
 
     with ExitStack() as hooks:
         for layer in model.modules():
-            if isinstance(layer, kinds):
-                hooks.enter_context(layer.register_forward_pre_hook(note_reader))
-                hooks.enter_context(layer.register_forward_hook(note_maker))
+            if isinstance(layer, types):
+                hooks.enter_context(layer.register_forward_pre_hook(record_input))
+                hooks.enter_context(layer.register_forward_hook(record_output))
         model(example)
-    return [(maker, each[0]) for maker, each in readers.items() if len(each) == 1]
+    return [(producer, layers[0]) for producer, layers in consumers.items() if len(layers) == 1]

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from ..backbones import BACKBONES
 from ..data.drawing import SIGNATURE
 from ..text import format_table
-from .benchmark_models import GROUPS
+from .benchmark_models import PAPER_PEERS
 
 Row = dict[str, Any]
-# Each column's key, unit and format.
+# For each column's title: its key in a row, its divisor and its format.
 _COLUMNS = {
     "M params": ("parameters", 1e6, ".1f"),
     "GMACs": ("macs", 1e9, ".2f"),
@@ -29,46 +29,48 @@ _COLUMNS = {
     "train quartiles": ("training_quartiles_ms", 1, ".0f"),
     "train MB": ("training_memory_mb", 1, ".0f"),
 }
-_OF_A_PATH = (
+_FASTEST_PATH_KEYS = (
     *("model", "runtime", "size", "batch", "dtype", "parameters", "macs"),
     *("latency_ms", "latency_quartiles_ms", "floor_ms", "over_floor"),
 )
-_OURS, _OTHERS = "#d1495b", "#7f8c99"
+_OUR_COLOUR, _PEER_COLOUR = "#d1495b", "#7f8c99"
 
 
-def _time_models(row: Row) -> str:
+def _input_label(row: Row) -> str:
     height, width = row["size"]
     return f"{height}x{width}, batch {row['batch']}, {row['dtype']}"
 
 
-def _setting(row: Row) -> str:
-    return f"{_time_models(row)}, {row['runtime']}"
+def _setting_label(row: Row) -> str:
+    return f"{_input_label(row)}, {row['runtime']}"
 
 
 def _compare_with_peers(rows: list[Row]) -> None:
     times = {row["model"]: row["latency_ms"] for row in rows if "latency_ms" in row}
     for row in rows:
-        _, peers = GROUPS.get(row["model"], (0, ()))
+        _, peers = PAPER_PEERS.get(row["model"], (0, ()))
         if peers and all(name in times for name in (row["model"], *peers)):
             row["over_fastest_peer"] = row["latency_ms"] / min(times[p] for p in peers)
 
 
-def _table(rows: list[Row], names_runtimes: bool = False) -> str:
-    def cell(row: Row, key: str, unit: float, form: str) -> str:
+def _table(rows: list[Row], labels: tuple[str, ...] = ("model",)) -> str:
+    def cell(row: Row, key: str, divisor: float, spec: str) -> str:
         values = row.get(key, [])
-        return " to ".join(f"{each / unit:{form}}" for each in np.atleast_1d(values))
+        return " to ".join(f"{value / divisor:{spec}}" for value in np.atleast_1d(values))
 
-    shown = {name: c for name, c in _COLUMNS.items() if any(c[0] in row for row in rows)}
-    words = ["model", *["runtime"] * names_runtimes]
+    shown = {title: c for title, c in _COLUMNS.items() if any(c[0] in row for row in rows)}
     lines = [
-        [*(row[word] for word in words), *(cell(row, *c) for c in shown.values())] for row in rows
+        [*(row[key] for key in labels), *(cell(row, *c) for c in shown.values())] for row in rows
     ]
-    return format_table([*words, *shown], lines)
+    return format_table([*labels, *shown], lines)
 
 
 @dataclass
 class BenchmarkReport:
-    """``str()`` of it is the table. A row is one model in one setting, and lacks what failed."""
+    """The benchmark's results. ``str()`` formats them as tables.
+
+    Each row is one model in one setting. A measurement that failed is missing from its row.
+    """
 
     device: str
     torch: str
@@ -77,7 +79,7 @@ class BenchmarkReport:
     rows: list[Row] = field(default_factory=list)
 
     def add(self, rows: list[Row]) -> None:
-        """Take one race's rows."""
+        """Add the rows of models that were timed together, at one size, batch and dtype."""
         for runtime in dict.fromkeys(row["runtime"] for row in rows):
             same = [row for row in rows if row["runtime"] == runtime]
             _compare_with_peers(same)
@@ -85,13 +87,13 @@ class BenchmarkReport:
 
     @property
     def fastest_paths(self) -> list[Row]:
-        """Each model's row with the lowest median, compared with its peers' rows of that kind."""
+        """The row of each model's fastest runtime, compared with its peers' fastest runtimes."""
         paths: list[Row] = []
-        for _, rows in groupby(self.rows, _time_models):
+        for _, rows in groupby(self.rows, _input_label):
             best: dict[str, Row] = {}
             for row in filter(lambda row: "latency_ms" in row, rows):
                 if row["latency_ms"] <= best.get(row["model"], row)["latency_ms"]:
-                    best[row["model"]] = {key: row[key] for key in _OF_A_PATH if key in row}
+                    best[row["model"]] = {key: row[key] for key in _FASTEST_PATH_KEYS if key in row}
             _compare_with_peers(list(best.values()))
             paths += best.values()
         return paths
@@ -99,7 +101,7 @@ class BenchmarkReport:
     @property
     def failures(self) -> list[str]:
         return [
-            f"{row['model']} ({_setting(row)}): {text}"
+            f"{row['model']} ({_setting_label(row)}): {text}"
             for row in self.rows
             for key, text in row.items()
             if key.endswith("_error")
@@ -107,17 +109,18 @@ class BenchmarkReport:
 
     def __str__(self) -> str:
         parts = [f"{self.device}; PyTorch {self.torch}"]
-        for setting, rows in groupby(self.rows, _setting):
+        for setting, rows in groupby(self.rows, _setting_label):
             parts.append(f"{setting}\n{_table(list(rows))}")
         if len({row["runtime"] for row in self.rows}) > 1:
-            for race, rows in groupby(self.fastest_paths, _time_models):
-                parts.append(f"{race}: each model's fastest path\n{_table(list(rows), True)}")
-        return "\n\n".join([*parts, *(f"failed: {each}" for each in self.failures)])
+            for inputs, rows in groupby(self.fastest_paths, _input_label):
+                table = _table(list(rows), ("model", "runtime"))
+                parts.append(f"{inputs}: each model's fastest path\n{table}")
+        return "\n\n".join([*parts, *(f"failed: {failure}" for failure in self.failures)])
 
     def plot(self, path: Path) -> None:
-        """One panel of bars for each setting."""
+        """Save a bar chart of the latencies, with one panel for each setting."""
         timed = (row for row in self.rows if "latency_ms" in row)
-        panels = [(setting, list(rows)) for setting, rows in groupby(timed, _setting)]
+        panels = [(setting, list(rows)) for setting, rows in groupby(timed, _setting_label)]
         if not panels:
             return
         columns = min(2, len(panels))
@@ -135,7 +138,8 @@ class BenchmarkReport:
                 [abs(r["latency_quartiles_ms"][i] - r["latency_ms"]) for r in rows] for i in (0, 1)
             ]
             colours = [
-                _OURS if any(ours in name for ours in BACKBONES) else _OTHERS for name in names
+                _OUR_COLOUR if any(ours in name for ours in BACKBONES) else _PEER_COLOUR
+                for name in names
             ]
             bars = axes.barh(names, medians, xerr=spread, color=colours, ecolor="#333333")
             axes.bar_label(bars, fmt="%.1f", padding=3)

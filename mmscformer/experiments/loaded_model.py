@@ -1,4 +1,4 @@
-"""A model to examine, ours or timm's, behind one interface."""
+"""Loads a trained config or a timm model behind one interface, for the experiments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,23 +25,23 @@ class LoadedModel:
     """A frozen model in eval mode.
 
     Attributes:
-        name: For titles and reports.
-        trunk: From RGB values between 0 and 1, through the backbone, or the whole timm model.
-        classifier: From the same values to logits; None for other kinds of model.
+        name: The name shown in titles and reports.
+        backbone: The backbone, or the whole timm model. It takes RGB values in [0, 1].
+        classifier: Maps the same inputs to logits. It is None unless the model is a classifier.
         outputs: The number of logits.
-        classes: Their names, where they are known.
+        classes: The class names, where they are known.
         run: The record of the training run, where there is one.
     """
 
     name: str
-    trunk: Normalised
+    backbone: Normalised
     classifier: Normalised | None
     outputs: int = 0
     classes: list[str] | None = None
     run: RunRecord | None = None
 
     def caption(self, label: int) -> str:
-        """A class's name, in words for ImageNet's. -1 stands for no class."""
+        """Return a class's name, in English for ImageNet's classes. -1 stands for no class."""
         if label < 0:
             return "feature length"
         if is_imagenet(self.classes, self.outputs):
@@ -56,16 +56,16 @@ def names_config(model: ConfigSource) -> bool:
 def load_model_or_timm(
     model: ConfigSource, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None = None
 ) -> LoadedModel:
-    """``model`` is a config, or without a checkpoint what ``load_timm_model`` takes."""
+    """Load a config with its checkpoint or, if there is no checkpoint, a timm model."""
     if checkpoint is None:
         if names_config(model):
-            raise ConfigError("A config needs its CHECKPOINT after it. Only timm models go alone.")
+            raise ConfigError("A config needs its CHECKPOINT after it. Only timm models need none.")
         if cfg_options:
             raise ConfigError(f"--cfg-options changes a config, and {model} is a timm model.")
-        whole = Normalised.from_timm(loaded := load_timm_model(str(model)))
-        return LoadedModel(
-            str(model), whole, whole if loaded.num_classes else None, loaded.num_classes
-        )
+        timm_model = load_timm_model(str(model))
+        whole = Normalised.from_timm(timm_model)
+        classifier = whole if timm_model.num_classes else None
+        return LoadedModel(str(model), whole, classifier, timm_model.num_classes)
     trained = load_trained(model, checkpoint, cfg_options)
     network = trained.model.requires_grad_(False)
 

@@ -1,4 +1,4 @@
-"""The paper's recipes, and the commands that run them."""
+"""The paper's recipes: how a run departs from them, and the commands that reproduce them."""
 
 import math
 import shlex
@@ -16,7 +16,7 @@ from ..engine.run_record import recipe_of
 from ..errors import ConfigError
 from ..fileio import PathLike
 
-_IN1K = (1_281_167, 50_000)
+_IN1K_SIZES = (1_281_167, 50_000)
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,40 @@ class Recipe:
     """A family of bundled configs.
 
     Attributes:
-        name: The config's name, around a backbone's such as scformer_m.
-        marks: Dotted keys of a run's recorded recipe, with the values that identify the family.
-        samples: The sizes of the published training and validation sets, as they are read.
-        starts_from_imagenet: Or else from random weights.
+        name: The configs' name, with {} for a backbone such as scformer_m.
+        signature: Dotted keys of a run's recorded recipe, with the values that identify the family.
+        samples: The sizes of the published training and validation sets, after loading.
+        starts_from_imagenet: Whether it starts from ImageNet weights, and not random ones.
     """
 
     name: str
-    marks: Mapping[str, str]
+    signature: Mapping[str, str]
     samples: tuple[int, int] | None
     starts_from_imagenet: bool = True
 
 
-IMAGENET = Recipe("{}_300e_in1k", {"model.type": "ImageClassifier"}, _IN1K, False)
-DISTILLED = Recipe("{}_300e_in1k_distill", {"model.type": "HardDistilledClassifier"}, _IN1K, False)
+IMAGENET = Recipe("{}_300e_in1k", {"model.type": "ImageClassifier"}, _IN1K_SIZES, False)
+DISTILLED = Recipe(
+    "{}_300e_in1k_distill", {"model.type": "HardDistilledClassifier"}, _IN1K_SIZES, False
+)
 # 1,021 of COCO's 118,287 training images have no object, and are left out.
 MASK_RCNN = Recipe("maskrcnn_{}_1x_coco", {"model.type": "MaskRCNN"}, (117_266, 5_000))
 SEMANTIC_FPN = Recipe("fpn_{}_40k_ade20k", {"model.decode_head.type": "FPNHead"}, (20_210, 2_000))
-# The sets' sizes are not checked; another number of people shows as a change in the model.
+# The datasets' sizes are not checked. A different number of identities shows as a model change.
 SYSU = Recipe("agw_{}_sysu", {"model.type": "AGW", "data.train.type": "SYSUMM01"}, None)
 LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, None)
 RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
+
+# For each choice of initial weights for the dense runs: a description, and the recipes to train.
+_PLANS = {
+    "imagenet": ("pretrain on ImageNet, as the paper does", (IMAGENET, MASK_RCNN, SEMANTIC_FPN)),
+    "starter": ("only the dense runs; expect scores below the paper's", (MASK_RCNN, SEMANTIC_FPN)),
+}
+_TITLES = {
+    IMAGENET.name: "ImageNet-1K, which you put in data/imagenet",
+    MASK_RCNN.name: "Mask R-CNN on COCO",
+    SEMANTIC_FPN.name: "Semantic FPN on ADE20K",
+}
 
 
 def backbone_of(run: RunRecord) -> str:
@@ -52,9 +65,12 @@ def backbone_of(run: RunRecord) -> str:
 
 
 def recipe_followed(run: RunRecord) -> Recipe | None:
-    """Goes by the model, not by file names, so that a user's copy of a config counts too."""
+    """Return the run's recipe, or None if it follows none.
+
+    It is matched by model, not by file name, so that a user's copy of a config counts too.
+    """
     for recipe in RECIPES:
-        if all(value_at(run["recipe"], key) == value for key, value in recipe.marks.items()):
+        if all(value_at(run["recipe"], key) == value for key, value in recipe.signature.items()):
             is_bundled = (BUNDLED_DIR / f"{recipe.name.format(backbone_of(run))}.py").exists()
             return recipe if is_bundled else None
     return None
@@ -62,15 +78,17 @@ def recipe_followed(run: RunRecord) -> Recipe | None:
 
 @cache
 def bundled_recipe(name: str) -> tuple[dict[str, Any], int]:
-    """A bundled config's settings as a run records them, and its total batch."""
+    """Return a bundled config's settings as a run records them, and its total batch size."""
     cfg = load_config(BUNDLED_DIR / f"{name}.py")
     return recipe_of(cfg), cfg.auto_scale_lr.base_batch_size
 
 
 def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
-    """For each of data, model, schedule, batch and initial weights that departs, how it does."""
-    wanted, total_batch = bundled_recipe(recipe.name.format(backbone_of(run)))
-    found = {part: _difference(run["recipe"].get(part), wanted[part], part) for part in wanted}
+    """Return how the run differs from the recipe in data, model, schedule, batch and weights."""
+    expected, total_batch = bundled_recipe(recipe.name.format(backbone_of(run)))
+    found = {
+        part: _first_difference(run["recipe"].get(part), expected[part], part) for part in expected
+    }
     samples = (run["samples"].get("train"), run["samples"].get("val"))
     if recipe.samples not in (None, samples):
         found["data"] = f"{samples} training and validation samples, not {recipe.samples}"
@@ -80,7 +98,7 @@ def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
         found["schedule"] = "the checkpoint is not the run's last"
     if run["total_batch"] != total_batch:
         found["batch"] = f"{run['total_batch']}, not {total_batch}"
-    elif run["accumulate"] > 1 and "SyncBN" in str(wanted["model"]):
+    elif run["accumulate"] > 1 and "SyncBN" in str(expected["model"]):
         found["batch"] = f"accumulated, so SyncBN saw {total_batch // run['accumulate']} images"
     found["initial weights"] = _initial_departure(run["initial_weights"], recipe)
     return {part: how for part, how in found.items() if how}
@@ -91,37 +109,30 @@ def _initial_departure(start: InitialWeights | None, recipe: Recipe) -> str | No
         return start["source"] if start else None
     if start is None:
         return "random, not ImageNet's"
-    source = recipe_followed(run) if (run := start["run"]) else None
+    run = start["run"]
+    source = recipe_followed(run) if run else None
     if not (run and source) or source not in (IMAGENET, DISTILLED):
         return f"{start['source']}, which is not from an ImageNet recipe"
-    if parts := departures(run, source):
+    parts = departures(run, source)
+    if parts:
         return f"{start['source']}, whose run departs in {', '.join(parts)}"
     return None
 
 
-def _difference(actual: object, wanted: object, place: str) -> str | None:
-    """The first value that differs."""
-    if isinstance(actual, list) and isinstance(wanted, list) and len(actual) == len(wanted):
-        actual, wanted = dict(enumerate(actual)), dict(enumerate(wanted))
-    if isinstance(actual, dict) and isinstance(wanted, dict):
-        inner = (_difference(actual.get(k), wanted.get(k), f"{place}.{k}") for k in wanted | actual)
+def _first_difference(actual: object, expected: object, key_path: str) -> str | None:
+    """Describe the first nested value that differs, or return None if they are equal."""
+    if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        inner = (
+            _first_difference(actual.get(k), expected.get(k), f"{key_path}.{k}")
+            for k in expected | actual
+        )
         return next(filter(None, inner), None)
-    if actual == wanted:
+    if actual == expected:
         return None
-    is_short = len(f"{actual}{wanted}") < 60
-    return f"{place} is {actual}, not {wanted}" if is_short else f"{place} differs"
-
-
-# By the weights that the dense runs start from: what that gives, and the recipes to train.
-_PLANS = {
-    "imagenet": ("the paper's own way, through ImageNet", (IMAGENET, MASK_RCNN, SEMANTIC_FPN)),
-    "starter": ("the dense runs alone; expect less than the paper", (MASK_RCNN, SEMANTIC_FPN)),
-}
-_TITLES = {
-    IMAGENET.name: "ImageNet-1K, which you put in data/imagenet",
-    MASK_RCNN.name: "Mask R-CNN on COCO",
-    SEMANTIC_FPN.name: "Semantic FPN on ADE20K",
-}
+    is_short = len(f"{actual}{expected}") < 60
+    return f"{key_path} is {actual}, not {expected}" if is_short else f"{key_path} differs"
 
 
 def plan_table(
@@ -130,22 +141,26 @@ def plan_table(
     work_root: PathLike = "work_dirs",
     weights: str = "imagenet",
 ) -> list[str]:
-    """The lines of a shell script. Every run keeps its recipe's total batch, and can be resumed.
+    """Return the lines of a shell script that reproduces the paper's tables.
+
+    Every run keeps its recipe's total batch size, and can be resumed.
 
     Args:
-        gpus: On the one machine. A run uses fewer if that is needed to divide its batch.
-        archs: The variants.
+        gpus: The number of GPUs, on one machine. A run uses fewer if that is needed to divide
+            its batch evenly.
+        archs: The SCFormer variants.
         work_root: The folder for the work directories.
-        weights: What the dense runs start from: 'imagenet', which is trained first, or 'starter'.
+        weights: The dense runs' initial weights: 'imagenet', which are trained first, or 'starter'.
     """
     if gpus < 1:
         raise ConfigError(f"The number of GPUs must be 1 or more, not {gpus}.")
     if weights not in _PLANS:
         raise ConfigError(f"weights must be {' or '.join(_PLANS)}, not {weights!r}.")
     backbones = [f"scformer_{arch}" for arch in archs]
-    if weights == "starter" and (lacking := [b for b in backbones if b not in starter_names()]):
+    missing = [name for name in backbones if name not in starter_names()]
+    if weights == "starter" and missing:
         raise ConfigError(
-            f"There are no starter weights for {', '.join(lacking)}. Choose others with --arch; "
+            f"There are no starter weights for {', '.join(missing)}. Choose others with --arch; "
             f"these have some: {', '.join(starter_names())}."
         )
     root = Path(work_root)
@@ -162,12 +177,12 @@ def plan_table(
             words += ["--pretrained", str(root / IMAGENET.name.format(backbone) / "epoch_300.pth")]
         return shlex.join(words)
 
-    lines = [f"# `mmscformer table --plan` has two plans. This is that of --weights {weights}."]
+    lines = [f"# `mmscformer table --plan` has two plans. This one is for --weights {weights}."]
     for name, (about, recipes) in _PLANS.items():
-        lines.append(f"#   --weights {name}: {about}. {_cost(recipes, backbones)}.")
+        lines.append(f"#   --weights {name}: {about}. {_describe_cost(recipes, backbones)}.")
     lines += ["set -e", "mmscformer download coco", "mmscformer download ade20k"]
     for recipe in _PLANS[weights][1]:
-        lines.append(f"# {_TITLES[recipe.name]}. {_cost([recipe], backbones)}.")
+        lines.append(f"# {_TITLES[recipe.name]}. {_describe_cost([recipe], backbones)}.")
         lines += [train(recipe, backbone) for backbone in backbones]
     latency = ["mmscformer", "benchmark", *backbones, "--peers", "--size", "512", "--batch", "32"]
     return [
@@ -179,7 +194,7 @@ def plan_table(
     ]
 
 
-def _cost(recipes: Sequence[Recipe], backbones: Sequence[str]) -> str:
+def _describe_cost(recipes: Sequence[Recipe], backbones: Sequence[str]) -> str:
     steps = images = 0
     for recipe in recipes:
         for backbone in backbones:
@@ -188,8 +203,9 @@ def _cost(recipes: Sequence[Recipe], backbones: Sequence[str]) -> str:
             if length is None and recipe.samples:
                 # The ImageNet loader drops an epoch's incomplete last batch.
                 rounded = math.floor if recipe is IMAGENET else math.ceil
-                epoch = rounded(recipe.samples[0] / total_batch)
-                length = settings["schedule"]["max_epochs"] * epoch
-            steps, images = steps + length, images + length * total_batch
+                steps_per_epoch = rounded(recipe.samples[0] / total_batch)
+                length = settings["schedule"]["max_epochs"] * steps_per_epoch
+            steps += length
+            images += length * total_batch
     runs = len(recipes) * len(backbones)
     return f"{runs} run(s), {steps:,} steps, {images / 1e6:,.1f} million images"

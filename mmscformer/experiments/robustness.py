@@ -31,10 +31,10 @@ from ..text import format_table
 from .loaded_model import load_model_or_timm
 
 Classifier = Callable[[Tensor], Tensor]
-RADIUS = 1 / 255
+RADIUS = 1 / 255  # The attacks' L-infinity budget.
 SIDE, RESIZED_SIDE = 224, 256
 SEVERITIES = ("1", "2", "3", "4", "5")
-VALIDATION_IMAGES = 50_000  # Also in each severity of ImageNet-C.
+VALIDATION_IMAGES = 50_000  # Each corruption and severity of ImageNet-C has as many.
 # AlexNet's mean error on each corruption, from Hendrycks and Dietterich (2019).
 ALEXNET_ERRORS = {
     "gaussian_noise": 0.886428,
@@ -53,7 +53,7 @@ ALEXNET_ERRORS = {
     "pixelate": 0.717840,
     "jpeg_compression": 0.606500,
 }
-# Each set's title, published size, and whether only its own 200 logits count.
+# Each dataset's title, its published size, and whether the logits are masked to its 200 classes.
 _SHIFTS = {
     "imagenet_a": ("ImageNet-A", 7_500, True),
     "imagenet_r": ("ImageNet-R", 30_000, True),
@@ -61,7 +61,9 @@ _SHIFTS = {
 }
 
 
-def _ascend(model: Classifier, start: Tensor, clean: Tensor, labels: Tensor, step: float) -> Tensor:
+def _attack_step(
+    model: Classifier, start: Tensor, clean: Tensor, labels: Tensor, step: float
+) -> Tensor:
     start = start.detach().requires_grad_()
     with torch.enable_grad():
         loss = F.cross_entropy(model(start), labels, reduction="sum")
@@ -71,26 +73,26 @@ def _ascend(model: Classifier, start: Tensor, clean: Tensor, labels: Tensor, ste
 
 
 def fgsm(model: Classifier, images: Tensor, labels: Tensor) -> Tensor:
-    return _ascend(model, images, images, labels, RADIUS)
+    return _attack_step(model, images, images, labels, RADIUS)
 
 
 def pgd(model: Classifier, images: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
-    """Five steps of half the radius, from a uniformly random point of the ball."""
+    """Attack with five steps of half the radius, from a uniformly random point in the ball."""
     noise = torch.rand(images.shape, generator=generator).to(images) * 2 - 1
     attacked = (images + RADIUS * noise).clamp(0, 1)
     for _ in range(5):
-        attacked = _ascend(model, attacked, images, labels, RADIUS / 2)
+        attacked = _attack_step(model, attacked, images, labels, RADIUS / 2)
     return attacked
 
 
 def wnids(subset: str = "imagenet") -> list[str]:
-    """The WordNet ids of ImageNet's classes in label order, or of imagenet_a's or imagenet_r's."""
+    """Return the WordNet ids of imagenet, imagenet_a or imagenet_r, in label order."""
     listing = resources.files(require("timm.data")) / "_info" / f"{subset}_synsets.txt"
     return listing.read_text().split()
 
 
 def output_wnids(classes: Sequence[str] | None, outputs: int) -> list[str]:
-    """The id that each of a model's outputs stands for."""
+    """Return the WordNet id of each of a model's outputs."""
     if classes and are_wordnet_ids(classes):
         return list(classes)
     if is_imagenet(classes, outputs):
@@ -102,7 +104,7 @@ def output_wnids(classes: Sequence[str] | None, outputs: int) -> list[str]:
 
 
 class ClassFolderImages(Dataset[tuple[Tensor, int]]):
-    """``<root>/<wnid>/<image>`` as 224x224 8-bit RGB, labelled by place in ``classes``."""
+    """Reads ``<root>/<wnid>/<image>`` as 224x224 8-bit RGB. Labels index into ``classes``."""
 
     def __init__(self, root: Path, classes: Sequence[str], resize: bool = True) -> None:
         issues = IssueLog(root)
@@ -131,13 +133,17 @@ class ClassFolderImages(Dataset[tuple[Tensor, int]]):
 
 
 def corruption_folders(root: Path) -> dict[str, dict[str, Path]]:
-    """By corruption and severity. The archives' own folders (blur/, noise/ ...) may lie between."""
+    """Return ImageNet-C's folders by corruption and severity.
+
+    A corruption may be in ``root``, or one level down as the archives unpack (blur/, noise/ ...).
+    """
     parents = [root, *(root / name for name in folder_names(root) if name not in ALEXNET_ERRORS)]
     found: dict[str, dict[str, Path]] = {}
     for name in ALEXNET_ERRORS:
         for severity in SEVERITIES:
-            places = [parent / name / severity for parent in parents]
-            if folder := next((place for place in places if place.is_dir()), None):
+            candidates = [parent / name / severity for parent in parents]
+            folder = next((path for path in candidates if path.is_dir()), None)
+            if folder:
                 found.setdefault(name, {})[severity] = folder
     if not found:
         raise DataError(
@@ -149,14 +155,15 @@ def corruption_folders(root: Path) -> dict[str, dict[str, Path]]:
 
 @dataclass
 class RobustnessReport:
-    """``str()`` of it is the table that the command prints.
+    """A classifier's robustness scores. ``str()`` formats them as a table.
 
     Attributes:
-        model: What was scored.
+        model: The model's name.
         weights: A digest of its weights.
         run: The record of the training run, if the checkpoint has one.
-        scores: By test: its ``title``, ``metric``, ``value`` in per cent, number of ``pictures``,
-            and whether it is ``complete``: the whole published set, against 1,000 classes.
+        scores: For each test, its ``title``, ``metric``, ``value`` in per cent, number of images
+            (``pictures``) and ``complete``, which is true if the whole published dataset was
+            scored against 1,000 classes.
         corruptions: ImageNet-C's top-1 error in per cent, by corruption and severity.
     """
 
@@ -166,9 +173,11 @@ class RobustnessReport:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     corruptions: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def add(self, key: str, title: str, metric: str, value: float, size: int, whole: bool) -> None:
+    def add(
+        self, key: str, title: str, metric: str, value: float, size: int, complete: bool
+    ) -> None:
         self.scores[key] = dict(
-            title=title, metric=metric, value=value, pictures=size, complete=whole
+            title=title, metric=metric, value=value, pictures=size, complete=complete
         )
 
     def __str__(self) -> str:
@@ -204,15 +213,15 @@ def score_robustness(
         checkpoint: A path, a URL or hf://owner/repo/file.
         imagenet_c: The folder of ``<corruption>/<1..5>/<wnid>/``.
         imagenet_a: The folder of ``<wnid>/``.
-        imagenet_r: The same.
-        imagenet_sketch: The same.
-        attack: ImageNet's validation folder, to score as it is and under FGSM and PGD.
-        out: A .json file for the report. It keeps the same weights' earlier scores.
-        batch_size: Images at a time.
-        workers: Processes that read images. By default 8 for a GPU, and none for a CPU.
-        seed: For PGD's starting points.
+        imagenet_r: The folder of ``<wnid>/``.
+        imagenet_sketch: The folder of ``<wnid>/``.
+        attack: ImageNet's validation folder, to score clean and under FGSM and PGD.
+        out: A .json file for the report. Scores that it already has for these weights are kept.
+        batch_size: The number of images per batch.
+        workers: The number of data loader workers. By default 8 for a GPU, and 0 for a CPU.
+        seed: The random seed for PGD's starting points.
         device: By default a GPU if there is one, else the CPU.
-        cfg_options: Values by dotted key.
+        cfg_options: Overrides for the config, by dotted key.
     """
     shifts = dict(imagenet_a=imagenet_a, imagenet_r=imagenet_r, imagenet_sketch=imagenet_sketch)
     if not any([imagenet_c, attack, *shifts.values()]):
@@ -222,27 +231,29 @@ def score_robustness(
         )
     path = output_file(out, ".json") if out else None
     target = checked_device(device)
-    subject = load_model_or_timm(model, checkpoint, cfg_options)
-    if subject.classifier is None:
-        raise ConfigError(f"robustness scores classifiers, and {subject.name} is none.")
-    classes = output_wnids(subject.classes, subject.outputs)
+    loaded = load_model_or_timm(model, checkpoint, cfg_options)
+    if loaded.classifier is None:
+        raise ConfigError(f"robustness scores classifiers, and {loaded.name} is not one.")
+    classes = output_wnids(loaded.classes, loaded.outputs)
     if workers is None:
         workers = 0 if target.type == "cpu" else 8
-    evaluator = _Scorer(
-        subject.classifier.to(target), classes, target, batch_size, max(workers, 0), seed
+    evaluator = _Evaluator(
+        loaded.classifier.to(target), classes, target, batch_size, max(workers, 0), seed
     )
-    report = RobustnessReport(subject.name, _digest(subject.classifier), subject.run)
+    report = RobustnessReport(loaded.name, _digest(loaded.classifier), loaded.run)
     if path and path.exists():
-        _take_earlier_scores(report, path)
+        _load_saved_scores(report, path)
 
-    # Every set is looked at before any is scored, so that a wrong folder shows at once.
+    # List every dataset before scoring any, so that a wrong folder is reported at once.
     tests = [evaluator.shift(key, Path(root)) for key, root in shifts.items() if root]
-    tests += [evaluator.corruptions(Path(imagenet_c))] if imagenet_c else []
-    tests += [evaluator.under_attack(Path(attack))] if attack else []
+    if imagenet_c:
+        tests.append(evaluator.corruptions(Path(imagenet_c)))
+    if attack:
+        tests.append(evaluator.under_attack(Path(attack)))
     for test in tests:
         try:
             test(report)
-        finally:  # A late fault in ImageNet-C must not cost the hours before it.
+        finally:  # ImageNet-C takes hours, so keep its partial results after an error.
             if path:
                 write_json(path, asdict(report))
     return report
@@ -255,19 +266,19 @@ def _digest(model: torch.nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def _take_earlier_scores(report: RobustnessReport, path: Path) -> None:
+def _load_saved_scores(report: RobustnessReport, path: Path) -> None:
     try:
-        earlier = RobustnessReport(**json.loads(path.read_bytes()))
+        saved = RobustnessReport(**json.loads(path.read_bytes()))
     except (ValueError, TypeError):
-        earlier = None
-    if earlier is None or earlier.weights != report.weights:
-        raise ConfigError(f"{path} holds something other than this model's scores. Give --out.")
-    report.scores, report.corruptions = earlier.scores, earlier.corruptions
+        saved = None
+    if saved is None or saved.weights != report.weights:
+        raise ConfigError(f"{path} does not hold this model's scores. Choose another --out.")
+    report.scores, report.corruptions = saved.scores, saved.corruptions
 
 
 @dataclass
-class _Scorer:
-    """Each public method lists a set, and returns the function that scores it into a report."""
+class _Evaluator:
+    """Each public method lists a dataset, and returns a function that scores it into a report."""
 
     model: Classifier
     classes: Sequence[str]
@@ -276,7 +287,7 @@ class _Scorer:
     workers: int
     seed: int
 
-    def _is_whole(self, images: ClassFolderImages, published: int) -> bool:
+    def _is_complete(self, images: ClassFolderImages, published: int) -> bool:
         return len(images) == published and len(self.classes) == 1000
 
     def shift(self, key: str, root: Path) -> Callable[[RobustnessReport], None]:
@@ -290,7 +301,7 @@ class _Scorer:
 
         def test(report: RobustnessReport) -> None:
             top1 = self._accuracies(images, lambda x: self.model(x)[:, kept], title)["clean"]
-            report.add(key, title, "top-1", top1, len(images), self._is_whole(images, published))
+            report.add(key, title, "top-1", top1, len(images), self._is_complete(images, published))
 
         return test
 
@@ -299,9 +310,9 @@ class _Scorer:
 
         def test(report: RobustnessReport) -> None:
             scores = self._accuracies(images, self.model, "Attacking", attack=True)
-            is_whole = self._is_whole(images, VALIDATION_IMAGES)
+            is_complete = self._is_complete(images, VALIDATION_IMAGES)
             for key, title in (("clean", "No attack"), ("fgsm", "FGSM"), ("pgd", "PGD")):
-                report.add(key, title, "top-1", scores[key], len(images), is_whole)
+                report.add(key, title, "top-1", scores[key], len(images), is_complete)
 
         return test
 
@@ -309,7 +320,8 @@ class _Scorer:
         folders = corruption_folders(root)
 
         def test(report: RobustnessReport) -> None:
-            size, whole_parts, report.corruptions = 0, 0, {}
+            size = complete_folders = 0
+            report.corruptions = {}
             report.scores.pop("imagenet_c", None)
             for name, severities in folders.items():
                 for severity, folder in severities.items():
@@ -318,25 +330,25 @@ class _Scorer:
                     top1 = self._accuracies(images, self.model, f"{name} {severity}")["clean"]
                     report.corruptions.setdefault(name, {})[severity] = 100 - top1
                     size += len(images)
-                    whole_parts += self._is_whole(images, VALIDATION_IMAGES)
-            is_whole = whole_parts == len(ALEXNET_ERRORS) * len(SEVERITIES)
+                    complete_folders += self._is_complete(images, VALIDATION_IMAGES)
+            is_complete = complete_folders == len(ALEXNET_ERRORS) * len(SEVERITIES)
             ratios = [
                 fmean(errors.values()) / ALEXNET_ERRORS[name]
                 for name, errors in report.corruptions.items()
             ]
-            metric = "mCE" if is_whole else "partial CE"
-            report.add("imagenet_c", "ImageNet-C", metric, fmean(ratios), size, is_whole)
+            metric = "mCE" if is_complete else "partial CE"
+            report.add("imagenet_c", "ImageNet-C", metric, fmean(ratios), size, is_complete)
 
         return test
 
     @torch.no_grad()
     def _accuracies(
-        self, images: ClassFolderImages, model: Classifier, doing: str, attack: bool = False
+        self, images: ClassFolderImages, model: Classifier, title: str, attack: bool = False
     ) -> dict[str, float]:
         loader: Any = DataLoader(images, self.batch_size, num_workers=self.workers)
         generator = torch.Generator().manual_seed(self.seed)
         correct: Counter[str] = Counter()
-        for batch, labels in with_progress(loader, doing):
+        for batch, labels in with_progress(loader, title):
             clean, labels = batch.to(self.device) / 255, labels.to(self.device)
             versions: dict[str, Tensor] = {"clean": clean}
             if attack:

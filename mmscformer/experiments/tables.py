@@ -1,4 +1,4 @@
-"""Our figures beside the paper's, as data and as Markdown."""
+"""Gathers the results of runs into tables beside the paper's, as JSON and as Markdown."""
 
 import json
 import re
@@ -36,13 +36,42 @@ _TITLES = {
 }
 
 
+def _retrieval_columns(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
+    columns = {f"{titles[p]} {name}": f"{p}/{name}" for p in titles for name in ("rank-1", "mAP")}
+    return "retrieval", 1, columns
+
+
+# For each recipe: its table, the factor that converts to per cent, and each column's metric.
+_COLUMNS = {
+    recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
+    recipes.DISTILLED.name: ("classification", 1, {"top-1, distilled": "accuracy/top1"}),
+    recipes.MASK_RCNN.name: (
+        "dense",
+        100,
+        {
+            f"{title} AP{iou}": f"coco/{kind}_mAP{suffix}"
+            for title, kind in (("box", "bbox"), ("mask", "segm"))
+            for iou, suffix in (("", ""), ("50", "_50"), ("75", "_75"))
+        },
+    ),
+    recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
+    recipes.SYSU.name: _retrieval_columns({"sysu_all": "SYSU all", "sysu_indoor": "SYSU indoor"}),
+    recipes.LLCM.name: _retrieval_columns(
+        {"llcm_vis_to_ir": "LLCM VIS to IR", "llcm_ir_to_vis": "LLCM IR to VIS"}
+    ),
+}
+
+
 def empty_tables() -> dict[str, dict[str, dict[str, dict[str, Any]]]]:
-    """A cell for each of the paper's figures, by table, row and column."""
+    """Return an unfilled cell for each of the paper's results, by table, row and column."""
     blank = {"ours": None, "difference": None, "source": None}
     return {
         table: {
-            row: {name: {"paper": value, **blank, "departures": {}} for name, value in each.items()}
-            for row, each in rows.items()
+            row: {
+                column: {"paper": value, **blank, "departures": {}}
+                for column, value in values.items()
+            }
+            for row, values in rows.items()
         }
         for table, rows in json.loads(PAPER_RESULTS.read_text("utf-8"))["tables"].items()
     }
@@ -50,12 +79,12 @@ def empty_tables() -> dict[str, dict[str, dict[str, dict[str, Any]]]]:
 
 @dataclass
 class TableReport:
-    """``str()`` of it is Markdown.
+    """Our results beside the paper's. ``str()`` formats them as Markdown.
 
     Attributes:
-        tables: By table, row and column, a cell of ``paper``, ``ours`` (None if not run),
+        tables: The cells by table, row and column. Each has ``paper``, ``ours`` (None if not run),
             ``difference``, ``source`` and ``departures``.
-        notes: What was found, but fills no cell.
+        notes: Messages about results that were found but fill no cell.
     """
 
     tables: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=empty_tables)
@@ -66,33 +95,34 @@ class TableReport:
         self.tables.setdefault(f"{table}_starter", empty_tables()[table])
         return f"{table}_starter"
 
-    def offer(
-        self, place: tuple[str, str, str], value: float, source: str, departures: dict[str, str]
+    def fill_cell(
+        self, position: tuple[str, str, str], value: float, source: str, departures: dict[str, str]
     ) -> None:
-        """Fill a cell, unless a run that is as close to the recipe already has."""
-        table, row, column = place
-        if (cell := self.tables[table].get(row, {}).get(column)) is None:
+        """Fill a cell, unless it holds a run that is at least as close to the recipe."""
+        table, row, column = position
+        cell = self.tables[table].get(row, {}).get(column)
+        if cell is None:
             self.note(f"{source} has scores for {row} that the paper's tables have no cell for.")
             return
         if cell["ours"] is not None:
             is_closer = len(departures) < len(cell["departures"])
             kept, other = (source, cell["source"]) if is_closer else (cell["source"], source)
-            self.note(f"{other} gives the same figures as {kept}, which is shown.")
+            self.note(f"{other} has results for the same cells as {kept}, which is shown.")
             if not is_closer:
                 return
         difference = round(value - cell["paper"], 2)
         cell.update(ours=round(value, 2), difference=difference, source=source)
         cell["departures"] = departures
 
-    def offer_latency(
-        self, merit: tuple[int, ...], times: dict[str, float], source: str, setting: str
+    def fill_latency(
+        self, priority: tuple[int, ...], times: dict[str, float], source: str, setting: str
     ) -> None:
-        """Fill the latency column afresh, unless it holds times of as much merit."""
-        if merit > getattr(self, "_latency_merit", ()):
-            self._latency_merit = merit
+        """Replace the latency column, unless its times have at least this priority."""
+        if priority > getattr(self, "_latency_priority", ()):
+            self._latency_priority = priority
             self.tables["latency"] = empty_tables()["latency"]
             for model, value in times.items():
-                self.offer(("latency", model, "ms"), value, source, {"setting": setting})
+                self.fill_cell(("latency", model, "ms"), value, source, {"setting": setting})
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -106,17 +136,20 @@ class TableReport:
             lines += ["", f"## {_TITLES[table]}", "", f"| | {' | '.join(columns)} |"]
             lines.append("|---" * (len(columns) + 1) + "|")
             for row, cells in rows.items():
-                texts = [_cell(cells[name], footnotes) if name in cells else "" for name in columns]
+                texts = [
+                    _format_cell(cells[name], footnotes) if name in cells else ""
+                    for name in columns
+                ]
                 lines.append(f"| {row} | {' | '.join(texts)} |")
         if footnotes:
             lines += ["", "## Departures from the recipe", ""]
-            lines += [f"- †{n}: {_escaped(text)}" for n, text in enumerate(footnotes, 1)]
+            lines += [f"- †{n}: {_escape(text)}" for n, text in enumerate(footnotes, 1)]
         if self.notes:
-            lines += ["", "## Notes", "", *(f"- {_escaped(note)}" for note in self.notes)]
+            lines += ["", "## Notes", "", *(f"- {_escape(note)}" for note in self.notes)]
         return "\n".join(lines)
 
 
-def _cell(cell: dict[str, Any], footnotes: list[str]) -> str:
+def _format_cell(cell: dict[str, Any], footnotes: list[str]) -> str:
     if cell["ours"] is None:
         return f"not run / {cell['paper']:.1f}"
     text = f"**{cell['ours']:.1f}** / {cell['paper']:.1f} / {cell['difference']:+.1f}"
@@ -129,47 +162,21 @@ def _cell(cell: dict[str, Any], footnotes: list[str]) -> str:
     return f"{text} †{footnotes.index(footnote) + 1}"
 
 
-def _escaped(text: str) -> str:
-    """Users' paths must not turn into markup."""
+def _escape(text: str) -> str:
+    """Escape Markdown, so that users' paths are shown as they are."""
     return re.sub(r"([\\`*\[\]<>|&]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
-
-
-def _retrieval(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
-    columns = {f"{titles[p]} {name}": f"{p}/{name}" for p in titles for name in ("rank-1", "mAP")}
-    return "retrieval", 1, columns
-
-
-# For each recipe: its table, the factor that gives per cent, and each column's metric.
-_COLUMNS = {
-    recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
-    recipes.DISTILLED.name: ("classification", 1, {"top-1, distilled": "accuracy/top1"}),
-    recipes.MASK_RCNN.name: (
-        "dense",
-        100,
-        {
-            f"{title} AP{iou}": f"coco/{kind}_mAP{iou and '_'}{iou}"
-            for title, kind in (("box", "bbox"), ("mask", "segm"))
-            for iou in ("", "50", "75")
-        },
-    ),
-    recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
-    recipes.SYSU.name: _retrieval({"sysu_all": "SYSU all", "sysu_indoor": "SYSU indoor"}),
-    recipes.LLCM.name: _retrieval(
-        {"llcm_vis_to_ir": "LLCM VIS to IR", "llcm_ir_to_vis": "LLCM IR to VIS"}
-    ),
-}
 
 
 @expands_home
 def gather_table(
     work_dirs: PathLike | Iterable[PathLike], out: PathLike | None = None
 ) -> TableReport:
-    """Set finished runs beside the paper's figures, marking each departure from the recipe.
+    """Tabulate finished runs beside the paper's results, marking each departure from the recipe.
 
     Args:
         work_dirs: Work directories, or folders of them. Their run.json, robustness.json and
             benchmark.json are read.
-        out: A .md file to write. The same data goes beside it as .json.
+        out: A .md file to write. The same data is written beside it as .json.
     """
     path = output_file(out, ".md") if out else None
     readers: dict[str, Callable[..., None]] = {
@@ -180,7 +187,7 @@ def gather_table(
     if path and path.with_suffix(".json").name in readers:
         raise ConfigError(f"The JSON beside {path} would replace results. Choose another name.")
     if path:
-        check_overwrite(path, lambda earlier: earlier.read_bytes().startswith(LEGEND.encode()))
+        check_overwrite(path, lambda old: old.read_bytes().startswith(LEGEND.encode()))
         check_overwrite(
             path.with_suffix(".json"), json_matching(lambda old: set(old) == {"tables", "notes"})
         )
@@ -204,10 +211,10 @@ def gather_table(
 def _result_files(
     folders: Iterable[PathLike], names: Iterable[str], report: TableReport
 ) -> Iterator[Path]:
-    for folder in (Path(each) for each in folders):
+    for folder in map(Path, folders):
         if not folder.is_dir():
             raise DataError(f"{folder} is not a folder. Give the runs' work directories.")
-        files = [file for name in names for up in ("", "*/") for file in folder.glob(up + name)]
+        files = [file for name in names for sub in ("", "*/") for file in folder.glob(sub + name)]
         if not files:
             report.note(f"{folder} holds no results.")
         yield from sorted(files)
@@ -215,7 +222,8 @@ def _result_files(
 
 def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
     source = str(file.parent)
-    if (recipe := recipes.recipe_followed(run)) is None:
+    recipe = recipes.recipe_followed(run)
+    if recipe is None:
         report.note(f"{source} is a run of a model that is in none of the tables.")
         return
     if not run["finished"]:
@@ -231,8 +239,8 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
         if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.
             report.note(f"{source} ended without some of its scores.")
         else:
-            place = (table, recipes.backbone_of(run), column)
-            report.offer(place, factor * value, source, departures)
+            position = (table, recipes.backbone_of(run), column)
+            report.fill_cell(position, factor * value, source, departures)
 
 
 def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) -> None:
@@ -249,14 +257,17 @@ def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) ->
             report.note(f"{file} has a partial ImageNet-C, which gives no mCE.")
         elif key != "clean":
             column = "ImageNet-C mCE" if key == "imagenet_c" else score["title"]
-            partial = {"test set": f"{score['pictures']:,} images, a part of {score['title']}"}
-            marks = departures | ({} if score["complete"] else partial)
-            place = ("robustness", recipes.backbone_of(run), column)
-            report.offer(place, score["value"], str(file), marks)
+            test_departures = dict(departures)
+            if not score["complete"]:
+                test_departures["test set"] = (
+                    f"{score['pictures']:,} images, a part of {score['title']}"
+                )
+            position = ("robustness", recipes.backbone_of(run), column)
+            report.fill_cell(position, score["value"], str(file), test_departures)
 
 
 def _add_latency(report: TableReport, results: dict[str, Any], file: Path) -> None:
-    """The whole column is of one setting of one file: that nearest to the paper's."""
+    """Fill the whole latency column from one setting: the one closest to the paper's."""
     keys = ("batch", "dtype", "runtime")
     settings: dict[str, list[dict[str, Any]]] = {}
     for row in results["rows"]:
@@ -265,6 +276,6 @@ def _add_latency(report: TableReport, results: dict[str, Any], file: Path) -> No
             setting = ", ".join([results["device"], *(f"{key} {row[key]}" for key in keys)])
             settings.setdefault(setting, []).append(row)
     for setting, rows in settings.items():
-        merit = (results["device_type"] == "cuda", rows[0]["batch"] == 32, len(rows))
+        priority = (results["device_type"] == "cuda", rows[0]["batch"] == 32, len(rows))
         times = {row["model"]: row["latency_ms"] for row in rows}
-        report.offer_latency(merit, times, str(file), setting)
+        report.fill_latency(priority, times, str(file), setting)

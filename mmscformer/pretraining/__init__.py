@@ -1,4 +1,4 @@
-"""Starting weights from unlabelled images and a public teacher. It needs timm, and no toolbox."""
+"""Pretrains a backbone by distilling a teacher on unlabelled images. It needs only timm."""
 
 from .crops import GrowingCrops, UnlabelledCrops
 from .distiller import FeatureDistiller

@@ -1,4 +1,4 @@
-"""Random crops of unlabelled images."""
+"""A dataset of random crops of unlabelled images, and a sampler that grows the crop size."""
 
 import logging
 import math
@@ -26,13 +26,13 @@ from ..engine.config import load_config
 from ..engine.datasets import build_dataset, leaf_datasets
 from ..errors import ConfigError, DataError
 
-_SMALLEST_CROP = 64
-_MAX_ZOOM_OUT = 6  # An image is shrunk until its short side is at most this many crops.
-_CACHE_BYTES = 512 * 2**20  # In each process. Decoding a photo takes longer than training on it.
+_MIN_CROP_SIZE = 64
+_MAX_DOWNSCALE = 6  # An image is shrunk until its short side is at most this many crop sizes.
+_CACHE_BYTES = 512 * 2**20  # Per process. Decoding a photo takes longer than training on it.
 
 
 def list_images(sources: Sequence[str]) -> dict[str, int]:
-    """Each image with its 16-bit white, from folders, files, globs and configs (.py).
+    """Map each image in these folders, files, globs and configs (.py) to its 16-bit white level.
 
     A config gives its training images only, so that its validation set stays unseen.
     """
@@ -47,7 +47,8 @@ def list_images(sources: Sequence[str]) -> dict[str, int]:
             raise ConfigError(f"{config} has no train_dataloader. Give a folder of images.")
         with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
             for settings in leaf_datasets(cfg.train_dataloader):
-                dataset, white = build_dataset(settings), settings.get("white", WHITE_16_BIT)
+                dataset = build_dataset(settings)
+                white = settings.get("white", WHITE_16_BIT)
                 for index in range(len(dataset)):
                     images[str(Path(dataset.get_data_info(index)["img_path"]).absolute())] = white
     return images
@@ -60,10 +61,11 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
     Args:
         images: See ``list_images``. Unreadable images are reported and left out.
         crop_size: The side of a crop. By default ``max_crop_size``, or less for tiny images.
-        max_crop_size: What the device can afford.
-        min_share: The smallest part of an image's short side that a crop covers, unless
-            that would enlarge it.
-        shares: For each of ``images``, its part of the crops. By default every image is equal.
+        max_crop_size: The upper limit of the default ``crop_size``.
+        min_share: The minimum fraction of an image's short side that a crop covers. A crop may
+            cover less if it still has ``crop_size`` pixels on a side.
+        shares: The relative number of crops from each entry of ``images``. By default every
+            image is equally likely.
     """
 
     def __init__(
@@ -81,10 +83,11 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
                 f"--shares takes a positive number for each of the {len(images)} --images, "
                 f"not {list(shares)}."
             )
-        groups = [list_images([each]) for each in images] if shares else [list_images(images)]
-        self.whites = {path: white for group in groups for path, white in group.items()}
-        issues, short_sides = IssueLog(", ".join(images), skip_bad=True), {}
-        for path in with_progress(self.whites, "Checking images"):
+        groups = [list_images([source]) for source in images] if shares else [list_images(images)]
+        self.white_levels = {path: white for group in groups for path, white in group.items()}
+        issues = IssueLog(", ".join(images), skip_bad=True)
+        short_sides = {}
+        for path in with_progress(self.white_levels, "Checking images"):
             try:
                 short_sides[path] = min(read_header(path).stored_size)
             except BadSample as error:
@@ -94,8 +97,9 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
             raise DataError(" ".join(["None of the images can be read.", *issues.notes]))
         self.paths = list(short_sides)
         self._cumulative_shares = shares and _cumulative_shares(self.paths, groups, shares)
-        # A resumed run compares this, and says if the shares have changed.
+        # A resumed run compares this, and warns if the shares have changed.
         self.files_digest = repr(self._cumulative_shares) if shares else ""
+        # Twice the median short side, rounded up to a multiple of 32.
         doubled = 32 * math.ceil(np.median(list(short_sides.values())) / 16)
         self.crop_size = crop_size or min(max_crop_size, max(64, doubled))
         self.min_share = min_share
@@ -107,7 +111,7 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         return len(self.paths)
 
     def __getitem__(self, request: int | tuple[int, int]) -> dict[str, Tensor]:
-        """``request`` is an image's index, alone or with the crop's side."""
+        """Return a random crop. ``request`` is an image's index, or (index, crop size)."""
         index, size = request if isinstance(request, tuple) else (request, self.crop_size)
         if self._cumulative_shares:
             (index,) = random.choices(range(len(self)), cum_weights=self._cumulative_shares)
@@ -122,20 +126,20 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
 
     def _first_readable(self, index: int) -> np.ndarray:
-        """Damage in the middle of a file shows only now, and must not end the run."""
+        """Read the image, or the next one that decodes: the header check misses some damage."""
         for step in range(len(self)):
             path = self.paths[(index + step) % len(self)]
             try:
                 return self._read(path)
             except BadSample as error:
-                print_log(f"Passing over {path}: {error}", "current", logging.WARNING)
+                print_log(f"Skipping {path}: {error}", "current", logging.WARNING)
         raise DataError("None of the images can be decoded. Replace them.")
 
     def _read(self, path: str) -> np.ndarray:
         if path in self._cache:
             return self._cache[path]
-        image = read_image(path, white=self.whites[path])
-        scale = _MAX_ZOOM_OUT * self.crop_size / min(image.shape[:2])
+        image = read_image(path, white=self.white_levels[path])
+        scale = _MAX_DOWNSCALE * self.crop_size / min(image.shape[:2])
         if scale < 1:
             image = _resized(image, [round(side * scale) for side in image.shape[1::-1]])
         if self._cached_bytes + image.nbytes <= _CACHE_BYTES:
@@ -148,7 +152,7 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
 class GrowingCrops(Sampler[list[tuple[int, int]]]):
     """Batches for ``UnlabelledCrops`` whose crops grow from 64 pixels to its ``crop_size``.
 
-    Small crops teach most for their cost, and the last, large ones fit the network to real sizes.
+    Small crops are the most cost-effective. The final, large ones adapt the network to real sizes.
     """
 
     def __init__(self, sampler: InfiniteSampler, batch_size: int) -> None:
@@ -166,12 +170,16 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
 
 
 def crop_side(progress: float, largest: int) -> int:
-    """A multiple of 32. Each side gets fewer steps than the one before, as it costs more."""
-    sides = range(min(_SMALLEST_CROP, largest), largest + 1, 32)
+    """Return the crop size at this fraction of training, a multiple of 32.
+
+    Larger sizes cost more, so each size gets a number of steps in inverse proportion to it.
+    """
+    sides = range(min(_MIN_CROP_SIZE, largest), largest + 1, 32)
     ends = list(accumulate(1 / side for side in sides))
-    return next(
-        (s for s, end in zip(sides, ends, strict=True) if progress * ends[-1] < end), largest
-    )
+    for side, end in zip(sides, ends, strict=True):
+        if progress * ends[-1] < end:
+            return side
+    return largest
 
 
 def _cumulative_shares(

@@ -23,16 +23,17 @@ _LOSSES = {
 
 @MODELS.register_module()
 class FeatureDistiller(BaseModel):
-    """Each output of ``backbone``, through an adapter, predicts the teacher's map of that stride.
+    """Trains each output of ``backbone`` to predict the teacher's feature map of the same stride.
 
     Args:
         backbone: The student's config.
-        teacher: What ``load_timm_model`` takes.
-        loss: 'cosine' or 'mse', against the teacher's maps with each channel standardised.
-        stage_weights: Of each output's loss.
-        hidden_adapters: Whether an adapter has a hidden layer, or is one 1x1 conv.
-        zero_branches: Start the last layer of each of SCFormer's SCAs and SFFNs at zero.
-        mixup: The share of the crops that another is blended into, for teacher and student alike.
+        teacher: A timm model, as ``load_timm_model`` takes it.
+        loss: 'cosine' or 'mse', against the teacher's feature maps standardised per channel.
+        stage_weights: The weight of each output's loss.
+        hidden_adapters: Whether the adapters from the student's channels to the teacher's have a
+            hidden layer, or are one 1x1 conv.
+        zero_branches: Zero-initialise the last layer of each of SCFormer's SCAs and SFFNs.
+        mixup: The fraction of crops to apply mixup to. Teacher and student see the same blend.
     """
 
     def __init__(
@@ -55,24 +56,27 @@ class FeatureDistiller(BaseModel):
                 f"The warm start takes a loss of {list(_LOSSES)} and {len(strides)} stage_weights, "
                 f"not {loss!r} and {stage_weights}."
             )
-        self.loss, self.stage_weights = _LOSSES[loss], tuple(stage_weights)
+        self.loss = _LOSSES[loss]
+        self.stage_weights = tuple(stage_weights)
         self.mixup = mixup
         self.teacher = Teacher(teacher, features_only=True)
         features: Any = self.teacher.network.model
-        offered = features.feature_info.reduction()
-        if not set(strides) <= set(offered):
+        teacher_strides = features.feature_info.reduction()
+        if not set(strides) <= set(teacher_strides):
             raise ConfigError(
-                f"The teacher {teacher} has maps at strides {offered}, and the student needs "
-                f"{list(strides)}. Choose a staged network such as a ResNet or a ConvNeXt."
+                f"The teacher {teacher} has feature maps at strides {teacher_strides}, and the "
+                f"student needs {list(strides)}. Choose a staged network such as a ResNet or a "
+                "ConvNeXt."
             )
-        self.levels = [max(i for i, each in enumerate(offered) if each == s) for s in strides]
+        last_level = {stride: level for level, stride in enumerate(teacher_strides)}
+        self.levels = [last_level[stride] for stride in strides]
         self.channels_last_teacher = str(getattr(features, "output_fmt", "")).endswith("NHWC")
         widths = [features.feature_info.channels()[level] for level in self.levels]
         self.normalise = Normalised(nn.Identity(), _MEAN, _STD)
         self.standardisers = nn.ModuleList(nn.BatchNorm2d(w, affine=False) for w in widths)
         self.adapters = nn.ModuleList(
-            _adapter(ours, theirs, hidden_adapters)
-            for ours, theirs in zip(self.backbone.out_channels, widths, strict=True)
+            _adapter(in_channels, out_channels, hidden_adapters)
+            for in_channels, out_channels in zip(self.backbone.out_channels, widths, strict=True)
         )
 
     def forward(
@@ -82,23 +86,25 @@ class FeatureDistiller(BaseModel):
         if self.mixup and mode == "loss":
             chosen, amounts = torch.rand(2, len(pixels), 1, 1, 1, device=pixels.device)
             pixels = pixels.lerp(pixels.roll(1, 0), (chosen < self.mixup) * amounts / 2)
-        maps = self.backbone(self.normalise(pixels))
+        features = self.backbone(self.normalise(pixels))
         if mode != "loss":
-            return maps
-        targets = self._targets(pixels, [each.shape[2:] for each in maps])
-        maps = [each.contiguous(memory_format=self.backbone.memory_format) for each in maps]
-        parts = zip(self.backbone.out_strides, self.stage_weights, self.adapters, strict=True)
-        return {
-            f"loss_stride{stride}": weight * self.loss(adapter(ours).float(), target)
-            for (stride, weight, adapter), ours, target in zip(parts, maps, targets, strict=True)
-        }
+            return features
+        targets = self._targets(pixels, [feature.shape[2:] for feature in features])
+        losses = {}
+        for stage, stride in enumerate(self.backbone.out_strides):
+            feature = features[stage].contiguous(memory_format=self.backbone.memory_format)
+            loss = self.loss(self.adapters[stage](feature).float(), targets[stage])
+            losses[f"loss_stride{stride}"] = self.stage_weights[stage] * loss
+        return losses
 
     def _targets(self, pixels: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
-        maps = self.teacher(pixels)
+        features = self.teacher(pixels)
         targets = []
         for level, standardise, size in zip(self.levels, self.standardisers, sizes, strict=True):
-            target = maps[level].permute(0, 3, 1, 2) if self.channels_last_teacher else maps[level]
-            if target.shape[2:] != size:  # A teacher without padding.
+            target = features[level]
+            if self.channels_last_teacher:
+                target = target.permute(0, 3, 1, 2)
+            if target.shape[2:] != size:  # The teacher's convs may be unpadded.
                 target = F.interpolate(target, size, mode="bilinear")
             targets.append(standardise(target.float()))
         return targets
@@ -112,7 +118,10 @@ def _zero_branches(backbone: nn.Module) -> None:
             nn.init.zeros_(module.proj.weight)
 
 
-def _adapter(ours: int, theirs: int, has_hidden_layer: bool) -> nn.Module:
+def _adapter(in_channels: int, out_channels: int, has_hidden_layer: bool) -> nn.Module:
     if not has_hidden_layer:
-        return nn.Conv2d(ours, theirs, 1)
-    return nn.Sequential(nn.Conv2d(ours, 2 * ours, 1), nn.GELU(), nn.Conv2d(2 * ours, theirs, 1))
+        return nn.Conv2d(in_channels, out_channels, 1)
+    hidden = 2 * in_channels
+    return nn.Sequential(
+        nn.Conv2d(in_channels, hidden, 1), nn.GELU(), nn.Conv2d(hidden, out_channels, 1)
+    )

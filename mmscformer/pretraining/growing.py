@@ -27,13 +27,14 @@ from ..checkpoint.reading import Checkpoint
 from ..checkpoint.starter import STARTER
 from ..errors import CheckpointError, ConfigError
 
-# Copies of a channel would get equal gradients for ever without it. Relative to the weights' std.
+# Noise, relative to the weights' std. Without it, copies of a channel get equal gradients forever.
 _NOISE = 0.5
-_CALIBRATION_CROPS, _RIDGE = 32, 1e-3
+_CALIBRATION_CROPS = 32
+_RIDGE_PENALTY = 1e-3
 
 
 def load_source(source: str) -> SCFormer:
-    """The network to grow from: a variant with its starter weights, or the one in a checkpoint."""
+    """Load the network to grow from: a variant's starter weights, or a checkpoint."""
     if source.lower() in SCFORMER_VARIANTS:
         backbone = SCFormer(source)
         load_backbone(backbone, STARTER)
@@ -65,10 +66,8 @@ def check_can_grow(small: SCFormerArch, large: object) -> None:
         large.mixers_of(stage)[:depth] == small.mixers_of(stage)
         for stage, depth in enumerate(small.depths)
     )
-    if not same_mixers or (small.num_heads, small.pool_sizes) != (
-        large.num_heads,
-        large.pool_sizes,
-    ):
+    same_attention = small.num_heads == large.num_heads and small.pool_sizes == large.pool_sizes
+    if not (same_mixers and same_attention):
         raise ConfigError(
             "--from has other mixers, num_heads or pool_sizes than the network to train. "
             "Grow from one that has the same, or leave --from out."
@@ -98,16 +97,16 @@ class GrowHook(Hook):
 
 @torch.no_grad()
 def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
-    """Fill ``large`` from ``small``, on the CPU, and leave both in eval mode.
+    """Initialise ``large`` from ``small``, on the CPU, and leave both in eval mode.
 
     The features are exactly the same where each width is multiplied by a whole number. Otherwise
     SCA's softmax and LayerNorm count the repeated channels more often than the others.
 
     Args:
         small: The trained network.
-        large: No stage of it may be narrower or shallower.
-        images: A normalised batch. An FFN that gains or loses its depthwise conv, or loses hidden
-            channels, cannot be copied, and is fitted to the old one's output on these.
+        large: The network to initialise. None of its stages may be narrower or shallower.
+        images: A normalised calibration batch. An FFN that gains or loses its depthwise conv, or
+            loses hidden channels, cannot be copied, so it is fitted to the old one's output.
     """
     check_can_grow(small.arch, large.arch)
     source = small.eval().state_dict()
@@ -131,21 +130,21 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
 
 
 def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -> None:
-    """Set the FFN's last conv, now zero, by ridge regression, so the block gives ``target``."""
+    """Fit the FFN's zeroed last conv by ridge regression, so that the block outputs ``target``."""
     ffn = block.ffn
     hidden, output = _outputs(backbone, images, ffn.depthwise or ffn.expand, block)
-    residual = target[:, _origins(output.shape[1], target.shape[1])] - output
+    residual = target[:, _source_channels(output.shape[1], target.shape[1])] - output
     x, y = (t.movedim(1, -1).flatten(0, 2).double() for t in (F.gelu(hidden), residual))
     centred = x - x.mean(0)
     gram = centred.T @ centred
-    gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+    gram.diagonal().add_(_RIDGE_PENALTY * gram.diagonal().mean())
     weight = torch.linalg.solve(gram, centred.T @ y)
     ffn.reduce.weight.copy_(weight.T[..., None, None])
     ffn.reduce.get_parameter("bias").copy_(y.mean(0) - x.mean(0) @ weight)
 
 
 def _outputs(backbone: SCFormer, images: Tensor, *modules: nn.Module) -> list[Tensor]:
-    """What these parts of the backbone return, in the order in which they run."""
+    """Return the outputs of these modules of the backbone, in the order in which they run."""
     outputs: list[Tensor] = []
     hooks = [module.register_forward_hook(lambda _, x, y: outputs.append(y)) for module in modules]
     backbone(images)
@@ -154,27 +153,27 @@ def _outputs(backbone: SCFormer, images: Tensor, *modules: nn.Module) -> list[Te
     return outputs
 
 
-def _origins(new: int, old: int) -> Tensor:
-    """Each new channel's old one. Keeping their order keeps ILR's groups and SCA's heads whole."""
+def _source_channels(new: int, old: int) -> Tensor:
+    """Return each new channel's source, in order, so ILR's groups and SCA's heads stay intact."""
     return torch.arange(new) * old // new
 
 
 def _widen(weight: Tensor, shape: torch.Size) -> Tensor:
     if weight.ndim:
-        weight = weight[_origins(shape[0], len(weight))]
-    if weight.ndim > 1:  # The copies of an input channel share its weight.
-        origins = _origins(shape[1], weight.shape[1])
-        weight = (weight.movedim(1, -1)[..., origins] / origins.bincount()[origins]).movedim(-1, 1)
+        weight = weight[_source_channels(shape[0], len(weight))]
+    if weight.ndim > 1:  # An input channel's weight is divided among its copies.
+        sources = _source_channels(shape[1], weight.shape[1])
+        weight = (weight.movedim(1, -1)[..., sources] / sources.bincount()[sources]).movedim(-1, 1)
     return weight
 
 
 def _noise(old: Tensor, new: Tensor) -> Tensor:
-    """It sums to zero over the copies of each input channel, so the layer's output stays."""
+    """Return noise that sums to zero over each input channel's copies, leaving the output as is."""
     if new.ndim < 2 or new.shape[1] <= old.shape[1]:
         return torch.zeros_like(new)
     noise = torch.randn_like(new) * new.std() * _NOISE
     sums = noise.new_zeros(len(new), *old.shape[1:])
-    sums.index_add_(1, _origins(new.shape[1], old.shape[1]), noise)
+    sums.index_add_(1, _source_channels(new.shape[1], old.shape[1]), noise)
     return noise - _widen(sums, new.shape)
 
 

@@ -1,4 +1,4 @@
-"""What the ``warm-start`` command calls."""
+"""The ``warm-start`` command: builds the distillation config, trains it and saves the backbone."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,8 +22,9 @@ from ..fileio import PathLike, expands_home, output_file, path_list
 from .growing import GrowHook, check_can_grow, load_source
 
 DEFAULT_TEACHER = "resnet18.a1_in1k"
-# Steps, crops in a batch, the largest crop, and data workers.
-_CPU_PLAN, _GPU_PLAN = (1000, 16, 128, 0), (5000, 64, 224, 4)
+# Steps, batch size, maximum crop size and data loader workers.
+_CPU_DEFAULTS = (1000, 16, 128, 0)
+_GPU_DEFAULTS = (5000, 64, 224, 4)
 
 
 @HOOKS.register_module()
@@ -71,7 +72,7 @@ def warm_start(
     work_dir: PathLike | None = None,
     **job: Any,
 ) -> Path:
-    """Teach a backbone a public model's features on unlabelled images, and save it.
+    """Distil a public model's features into a backbone on unlabelled images, and save it.
 
     Args:
         arch: A variant's name, or a dict.
@@ -79,24 +80,26 @@ def warm_start(
         output: The .pth or .safetensors file to write, for ``pretrained``.
         grow_from: A smaller SCFormer to start from: a variant's name, for its starter weights,
             or a checkpoint.
-        shares: For each of ``images``, its part of the crops. By default every image is equal.
+        shares: The relative number of crops from each entry of ``images``. By default every
+            image is equally likely.
         teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
-        batch_size: Crops a process and step. By default 16 on a CPU and 64 on a GPU.
+        batch_size: The batch size per process. By default 16 on a CPU and 64 on a GPU.
         crop_size: The side that the crops grow to. By default 128 on a CPU and 224 on a GPU, or
             less for tiny images.
-        seed: For the weights and the crops.
+        seed: The random seed for the initial weights and the crops.
         force: Replace ``output`` if it exists.
-        float16: Store the weights in half the space.
-        int8: Store them in about a quarter, with a scale for each output channel.
-        work_dir: For the log and checkpoints. By default work_dirs/warm_start_<output's name>.
+        float16: Save the weights as float16, which halves the file.
+        int8: Save them as int8 with a scale per output channel, in about a quarter of the space.
+        work_dir: The folder for the log and checkpoints. By default
+            work_dirs/warm_start_<output's name>.
         job: ``resume``, ``restart``, ``amp``, ``compile``, ``launcher``, ``device`` and
             ``cfg_options``, as for ``train``.
     """
     path = output_file(output, *WEIGHT_SUFFIXES, force=force)
-    for name, value, least in (("steps", steps, 1), ("batch_size", batch_size, 2)):
-        if value is not None and value < least:
-            raise ConfigError(f"{name} must be {least} or more, not {value}.")
+    for name, value, minimum in (("steps", steps, 1), ("batch_size", batch_size, 2)):
+        if value is not None and value < minimum:
+            raise ConfigError(f"{name} must be {minimum} or more, not {value}.")
     if crop_size is not None and (crop_size < 32 or crop_size % 32):
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
     if float16 and int8:
@@ -115,10 +118,10 @@ def warm_start(
         cfg = warm_start_config(model, dataset, steps, batch_size, seed)
     if grow_from is not None:
         cfg.custom_hooks.append(dict(type=GrowHook.__name__, source=str(grow_from)))
-        cfg.optim_wrapper.optimizer.lr = 0.004  # A higher one would undo what it has learnt.
+        cfg.optim_wrapper.optimizer.lr = 0.004  # A higher one would undo the source's training.
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}"))
     if _resumes_adamw_recipe(job.get("resume"), folder):
-        follow_adamw_recipe(cfg)
+        _use_adamw_recipe(cfg)
     runner = train(cfg, work_dir=folder, **job)
     record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
     backbone = runner.bare_model.backbone
@@ -129,14 +132,15 @@ def warm_start(
 
 
 def _resumes_adamw_recipe(resume: bool | PathLike | None, work_dir: Path) -> bool:
-    """It is known by its crops, which do not grow."""
+    """Return whether the resumed run began with the AdamW recipe, which has no batch sampler."""
     if not resume:
         return False
-    is_newest = resume in (True, "auto")
-    files = (
-        read_folder_metadata(work_dir).values() if is_newest else [Checkpoint.outline(str(resume))]
-    )
-    return any(not run["recipe"]["data"]["batch_sampler"] for each in files if (run := each.run))
+    if resume in (True, "auto"):
+        checkpoints = list(read_folder_metadata(work_dir).values())
+    else:
+        checkpoints = [Checkpoint.outline(str(resume))]
+    runs = [checkpoint.run for checkpoint in checkpoints]
+    return any(not run["recipe"]["data"]["batch_sampler"] for run in runs if run)
 
 
 def warm_start_config(
@@ -147,10 +151,10 @@ def warm_start_config(
     seed: int,
 ) -> Config:
     default_steps, default_batch, max_crop_size, workers = (
-        _GPU_PLAN if trains_on_gpu() else _CPU_PLAN
+        _GPU_DEFAULTS if trains_on_gpu() else _CPU_DEFAULTS
     )
     steps = steps or default_steps
-    warm_up = min(100, steps // 20) + 2
+    warmup_steps = min(100, steps // 20) + 2
     return Config(
         dict(
             custom_imports=dict(imports=["mmscformer", "mmscformer.pretraining"]),
@@ -174,11 +178,11 @@ def warm_start_config(
                 ),
             ),
             param_scheduler=[
-                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warm_up),
+                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warmup_steps),
                 dict(type="HoldThenDecayLR", by_epoch=False),
             ],
             default_hooks=dict(
-                # The first steps, on the smallest crops, say little about the later ones.
+                # The first steps, on the smallest crops, would give a misleading ETA.
                 logger=dict(type="PacedLoggerHook", interval=50, estimate_time=False),
                 checkpoint=dict(
                     type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1
@@ -191,8 +195,8 @@ def warm_start_config(
     )
 
 
-def follow_adamw_recipe(cfg: Config) -> None:
-    """For resuming a run that was begun with it: crops of one size, unmixed, and cosine decay."""
+def _use_adamw_recipe(cfg: Config) -> None:
+    """Switch to AdamW, a fixed crop size, no mixup and cosine decay, to resume a run with those."""
     cfg.model.mixup = 0.0
     del cfg.train_dataloader["batch_sampler"]
     optimizer = dict(type="AdamW", lr=3e-3, weight_decay=0.01, foreach=True)

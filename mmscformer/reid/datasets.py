@@ -30,11 +30,11 @@ class Shot(NamedTuple):
 
 
 class Layout:
-    """A dataset's folder. Every fault is reported with the layout that was expected."""
+    """Reads a dataset's folder. Every error message shows the expected layout."""
 
     title: str
     tree: str
-    marker: str  # A folder that only the right root holds.
+    marker: str  # A subfolder that identifies the dataset's root.
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser()
@@ -45,66 +45,74 @@ class Layout:
     def testing(self) -> list[Shot]:
         raise NotImplementedError
 
-    def _fault(self, problem: str) -> DataError:
+    def _error(self, problem: str) -> DataError:
         nested = sorted(self.root.glob(f"*/{self.marker}"))
-        remedy = (
-            f"Try --data-root {nested[0].parent}" if nested else "--data-root gives its folder."
+        hint = (
+            f"Try --data-root {nested[0].parent}" if nested else "Give its folder as --data-root."
         )
         return DataError(
             f"{problem}\n{self.title}, which its authors give out on request, is laid out as:\n"
-            f"  {self.root}/\n{self.tree}\n{remedy}"
+            f"  {self.root}/\n{self.tree}\n{hint}"
         )
 
-    def _text(self, name: str) -> str:
+    def _read_text(self, name: str) -> str:
         path = self.root / name
         if not path.is_file():
-            raise self._fault(f"There is no file {path}.")
+            raise self._error(f"There is no file {path}.")
         data = path.read_bytes()
         is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
         return data.decode("utf-16" if is_utf16 else "utf-8-sig", "surrogateescape")
 
-    def _identities(self, name: str) -> set[int]:
-        words = re.findall(r"[^\s,]+", self._text(name))
+    def _read_identities(self, name: str) -> set[int]:
+        words = re.findall(r"[^\s,]+", self._read_text(name))
         bad = [repr(word[:20]) for word in words if not word.isdecimal()]
         if bad or not words:
-            raise self._fault(
-                f"{self.root / name} must hold numbers between commas, not {format_list(bad)}."
+            raise self._error(
+                f"{self.root / name} must hold comma-separated numbers, not {format_list(bad)}."
             )
         return set(map(int, words))
 
-    def _in_folders(self, cameras: Mapping[str, bool], identities: Iterable[int]) -> list[Shot]:
-        """``cameras`` says of each camera's folder whether it is infrared."""
-        if missing := [name for name in cameras if not (self.root / name).is_dir()]:
-            raise self._fault(f"{self.root} lacks {format_list(missing, 6)}.")
+    def _scan_folders(self, cameras: Mapping[str, bool], identities: Iterable[int]) -> list[Shot]:
+        """List these people's images. ``cameras`` maps each folder to whether it is infrared."""
+        missing = [name for name in cameras if not (self.root / name).is_dir()]
+        if missing:
+            raise self._error(f"{self.root} lacks {format_list(missing, 6)}.")
         shots = [
             Shot(str(path), identity, int(name[-1]), infrared)
             for identity in sorted(identities)
             for name, infrared in cameras.items()
             for path in find_images(self.root / name / f"{identity:04d}")
         ]
-        if absent := sorted(set(identities) - {shot.identity for shot in shots}):
+        absent = sorted(set(identities) - {shot.identity for shot in shots})
+        if absent:
             names = format_list(f"{identity:04d}" for identity in absent)
-            raise self._fault(f"No camera has a folder with images of the listed people {names}.")
+            raise self._error(f"No camera has a folder with images of the listed people {names}.")
         return shots
 
 
 class SysuLayout(Layout):
-    title, marker = "SYSU-MM01", "exp"
+    title = "SYSU-MM01"
+    marker = "exp"
     tree = "    cam1 ... cam6/<4-digit id>/*.jpg\n    exp/train_id.txt, val_id.txt, test_id.txt"
     _CAMERAS = {f"cam{number}": number in (3, 6) for number in range(1, 7)}
 
     def training(self) -> list[Shot]:
-        identities = self._identities("exp/train_id.txt") | self._identities("exp/val_id.txt")
-        if shared := sorted(identities & self._identities("exp/test_id.txt")):
-            raise self._fault(f"exp/ lists {format_list(map(str, shared))} to train and to test.")
-        return self._in_folders(self._CAMERAS, identities)
+        identities = self._read_identities("exp/train_id.txt") | self._read_identities(
+            "exp/val_id.txt"
+        )
+        shared = sorted(identities & self._read_identities("exp/test_id.txt"))
+        if shared:
+            names = format_list(map(str, shared))
+            raise self._error(f"exp/ lists {names} for both training and testing.")
+        return self._scan_folders(self._CAMERAS, identities)
 
     def testing(self) -> list[Shot]:
-        return self._in_folders(self._CAMERAS, self._identities("exp/test_id.txt"))
+        return self._scan_folders(self._CAMERAS, self._read_identities("exp/test_id.txt"))
 
 
 class LlcmLayout(Layout):
-    title, marker = "LLCM", "idx"
+    title = "LLCM"
+    marker = "idx"
     tree = (
         "    idx/train_vis.txt, train_nir.txt (a path, a space and a label on each line)\n"
         "    idx/test_id.txt\n"
@@ -116,32 +124,37 @@ class LlcmLayout(Layout):
     }
 
     def training(self) -> list[Shot]:
-        return [*self._listed("idx/train_vis.txt", False), *self._listed("idx/train_nir.txt", True)]
+        return [
+            *self._read_list("idx/train_vis.txt", False),
+            *self._read_list("idx/train_nir.txt", True),
+        ]
 
-    def _listed(self, name: str, infrared: bool) -> Iterator[Shot]:
-        for number, line in enumerate(self._text(name).splitlines(), 1):
+    def _read_list(self, name: str, infrared: bool) -> Iterator[Shot]:
+        for number, line in enumerate(self._read_text(name).splitlines(), 1):
             if not line.strip():
                 continue
-            place = f"{self.root / name}, line {number}"
-            if not (match := re.fullmatch(r"\s*(.*\S)\s+(\d+)\s*", line)):
-                raise self._fault(f"{place}: expected a path and a label, not {line[:80]!r}.")
-            if not (path := self.root / match[1].replace("\\", "/")).is_file():
-                raise self._fault(f"{place}: there is no file {path}.")
+            location = f"{self.root / name}, line {number}"
+            match = re.fullmatch(r"\s*(.*\S)\s+(\d+)\s*", line)
+            if not match:
+                raise self._error(f"{location}: expected a path and a label, not {line[:80]!r}.")
+            path = self.root / match[1].replace("\\", "/")
+            if not path.is_file():
+                raise self._error(f"{location}: there is no file {path}.")
             yield Shot(str(path), int(match[2]), 0, infrared)
 
     def testing(self) -> list[Shot]:
-        return self._in_folders(self._CAMERAS, self._identities("idx/test_id.txt"))
+        return self._scan_folders(self._CAMERAS, self._read_identities("idx/test_id.txt"))
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """Every test image of one modality is a query. The gallery is of the other.
+    """A test protocol. Every image of one modality is a query, and the gallery is from the other.
 
     Attributes:
-        infrared_queries: Or else visible ones.
-        cameras: The gallery's.
-        drops: From the queries' cameras (a column), the gallery's (a row) and where the people
-            are the same, to the pairs that are left out of the ranking.
+        infrared_queries: Whether the queries are the infrared images, or the visible ones.
+        cameras: The cameras that the gallery is drawn from.
+        drops: Returns a (Q, G) mask of the pairs to leave out of the ranking. It takes the query
+            cameras (Q, 1), the gallery cameras (G,) and a (Q, G) mask of matching identities.
     """
 
     infrared_queries: bool
@@ -152,7 +165,7 @@ class Protocol:
         return [i for i, shot in enumerate(shots) if shot.infrared == self.infrared_queries]
 
     def galleries(self, shots: Sequence[Shot]) -> list[list[int]]:
-        """For each trial, one image of each person and camera, as the sets' own scripts draw."""
+        """Draw one image per person and camera for each trial, as the official scripts do."""
         folders: dict[tuple[int, int], list[int]] = {}
         for index, shot in sorted(enumerate(shots), key=lambda pair: pair[1].path):
             if shot.infrared != self.infrared_queries and shot.camera in self.cameras:
@@ -177,8 +190,8 @@ PROTOCOLS = {
 }
 
 
-class _People(BaseDataset):
-    """With ``test_mode``, every image of the test people: the metric draws the galleries."""
+class _RetrievalDataset(BaseDataset):
+    """With ``test_mode``, it holds every test image, and the metric draws the galleries."""
 
     layout: type[Layout]
 
@@ -191,14 +204,15 @@ class _People(BaseDataset):
         if self.test_mode:
             return [{"img_path": shot.path, "shot": tuple(shot)} for shot in layout.testing()]
         shots = layout.training()
-        seen = [{s.identity for s in shots if s.infrared == each} for each in (False, True)]
-        if lopsided := sorted(seen[0] ^ seen[1]):
+        visible = {shot.identity for shot in shots if not shot.infrared}
+        infrared = {shot.identity for shot in shots if shot.infrared}
+        if visible != infrared:
+            names = format_list(map(str, sorted(visible ^ infrared)))
             raise DataError(
-                f"In {layout.root}, the training people {format_list(map(str, lopsided))} "
-                "lack either "
-                "visible or infrared images. Restore those, or take the people off the lists."
+                f"In {layout.root}, the training people {names} lack either visible or infrared "
+                "images. Restore those, or take the people off the lists."
             )
-        labels = {identity: label for label, identity in enumerate(sorted(seen[0]))}
+        labels = {identity: label for label, identity in enumerate(sorted(visible))}
         self._metainfo["classes"] = [f"{identity:04d}" for identity in labels]
         return [
             {"img_path": s.path, "shot": tuple(s), "gt_label": labels[s.identity]} for s in shots
@@ -206,10 +220,10 @@ class _People(BaseDataset):
 
 
 @DATASETS.register_module()
-class SYSUMM01(_People):
+class SYSUMM01(_RetrievalDataset):
     layout = SysuLayout
 
 
 @DATASETS.register_module()
-class LLCM(_People):
+class LLCM(_RetrievalDataset):
     layout = LlcmLayout

@@ -1,4 +1,4 @@
-"""Scores retrieval between the modalities, over the ten trials."""
+"""Scores visible-infrared retrieval, averaged over ten trials, and draws example rankings."""
 
 import time
 from collections.abc import Sequence
@@ -19,20 +19,21 @@ from ..errors import ConfigError, DataError
 from .datasets import PROTOCOLS, Shot
 
 RANKS = (1, 10, 20)
-_QUERIES, _TOP = 8, 10
-_SIZE, _BORDER = (104, 200), 5
-_QUERY, _CORRECT, _WRONG = "#222222", "#1a9850", "#d73027"
+_SHOWN_QUERIES, _SHOWN_MATCHES = 8, 10
+_TILE_SIZE, _BORDER = (104, 200), 5
+_QUERY_COLOUR, _CORRECT_COLOUR, _WRONG_COLOUR = "#222222", "#1a9850", "#d73027"
 
 
 @METRICS.register_module()
 class CrossModalRetrieval(BaseMetric):
-    """``<protocol>/rank-1``, ``rank-10``, ``rank-20``, ``mAP`` and ``mINP``, by cosine similarity.
+    """Ranks the gallery by cosine similarity, and scores it under each protocol.
 
+    The metrics are ``<protocol>/rank-1``, ``rank-10``, ``rank-20``, ``mAP`` and ``mINP``.
     ``retrieval_seconds`` is the time that ranking and scoring took, for all the trials.
 
     Args:
         protocols: Names in ``PROTOCOLS``.
-        show_dir: A folder for images of some queries beside their top ten.
+        show_dir: A folder in which to draw some queries beside their top ten matches.
     """
 
     default_prefix = ""
@@ -42,10 +43,12 @@ class CrossModalRetrieval(BaseMetric):
         if not protocols or not set(protocols) <= set(PROTOCOLS):
             raise ConfigError(f"protocols must be some of {list(PROTOCOLS)}, not {protocols!r}.")
         self.protocols, self.show_dir = protocols, show_dir
-        check_overwrite_images(Path(show_dir, f"{name}.png") for name in protocols if show_dir)
+        if show_dir:
+            check_overwrite_images(Path(show_dir, f"{name}.png") for name in protocols)
 
     def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
-        self.results += [(each["shot"], each["feature"].cpu().numpy()) for each in data_samples]
+        for sample in data_samples:
+            self.results.append((sample["shot"], sample["feature"].cpu().numpy()))
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         started = time.perf_counter()
@@ -55,35 +58,35 @@ class CrossModalRetrieval(BaseMetric):
         features = torch.stack([torch.from_numpy(feature) for _, feature in results])
         identities, cameras = torch.tensor([(shot.identity, shot.camera) for shot in shots]).T
         for name in self.protocols:
-            protocol, trials = PROTOCOLS[name], []
+            protocol = PROTOCOLS[name]
             queries = protocol.queries(shots)
-            sought, sought_ids, sought_cameras = (
-                t[queries] for t in (features, identities, cameras)
-            )
+            query_features, query_ids = features[queries], identities[queries]
+            trials = []
             for gallery in protocol.galleries(shots):
-                is_same = sought_ids[:, None] == identities[gallery]
-                dropped = protocol.drops(sought_cameras[:, None], cameras[gallery], is_same)
-                ranking = rank(
-                    sought @ features[gallery].T, sought_ids, identities[gallery], dropped
-                )
+                is_same = query_ids[:, None] == identities[gallery]
+                dropped = protocol.drops(cameras[queries][:, None], cameras[gallery], is_same)
+                similarity = query_features @ features[gallery].T
+                ranking = rank(similarity, query_ids, identities[gallery], dropped)
                 if not ranking.is_correct.any():
                     raise DataError(
                         f"Under {name}, no query's person is in the gallery. Check that the test "
-                        "people have images in both modalities, and that the set is the config's."
+                        "people have images in both modalities, and that the config is for this "
+                        "dataset."
                     )
                 trials.append(score(ranking))
                 first_trials.setdefault(name, (queries, gallery, ranking))
-            metrics |= {f"{name}/{key}": fmean(each[key] for each in trials) for key in trials[0]}
+            metrics |= {f"{name}/{key}": fmean(trial[key] for trial in trials) for key in trials[0]}
         metrics["retrieval_seconds"] = time.perf_counter() - started
-        for name, trial in first_trials.items() if self.show_dir else ():
-            draw_rankings(Path(self.show_dir or "", f"{name}.png"), shots, *trial)
+        if self.show_dir:
+            for name, trial in first_trials.items():
+                draw_rankings(Path(self.show_dir, f"{name}.png"), shots, *trial)
         return metrics
 
 
 class Ranking(NamedTuple):
-    """Each is (queries, gallery), with the best match first and the dropped pairs last."""
+    """Tensors of (queries, gallery), with the best match first and the dropped pairs last."""
 
-    order: Tensor  # Places in the gallery.
+    order: Tensor  # Indices into the gallery.
     identities: Tensor
     is_kept: Tensor
     is_correct: Tensor
@@ -96,26 +99,25 @@ def rank(similarity: Tensor, query_ids: Tensor, gallery_ids: Tensor, dropped: Te
 
 
 def score(ranking: Ranking) -> dict[str, float]:
-    """rank-1, -10, -20, mAP and mINP in per cent, over the queries that have a correct image."""
+    """Return rank-1, -10, -20, mAP and mINP in per cent, over the queries that have a match."""
     is_scored = ranking.is_correct.any(1)
     identities, is_correct = ranking.identities[is_scored], ranking.is_correct[is_scored]
     length = is_correct.shape[1]
-    places = torch.arange(1, length + 1).expand_as(is_correct)
-    found = is_correct.sum(1).double()
-    precision = (is_correct.cumsum(1).double() / places * is_correct).sum(1) / found
-    penalty = found / (places * is_correct).amax(1)
+    ranks = torch.arange(1, length + 1).expand_as(is_correct)
+    num_correct = is_correct.sum(1).double()
+    average_precision = (is_correct.cumsum(1).double() / ranks * is_correct).sum(1) / num_correct
+    inverse_negative_penalty = num_correct / (ranks * is_correct).amax(1)
 
-    # CMC counts people, not images: those who appear before the first correct image.
-    people, person = ranking.identities[0].unique(), identities.contiguous()
-    never = torch.full((len(person), len(people)), length + 1)
-    first_seen = never.scatter_reduce(1, torch.searchsorted(people, person), places, "amin")
-    first_correct = places.masked_fill(~is_correct, length + 1).amin(1, keepdim=True)
-    ahead = (first_seen < first_correct).sum(1)
-    values = {f"rank-{k}": (ahead < k).double() for k in RANKS} | {
-        "mAP": precision,
-        "mINP": penalty,
-    }
-    return {name: 100 * float(each.mean()) for name, each in values.items()}
+    # CMC counts the distinct people, not the images, that come before the first correct match.
+    people = ranking.identities[0].unique()
+    person_indices = torch.searchsorted(people, identities.contiguous())
+    never = torch.full((len(identities), len(people)), length + 1)
+    first_seen = never.scatter_reduce(1, person_indices, ranks, "amin")
+    first_correct = ranks.masked_fill(~is_correct, length + 1).amin(1, keepdim=True)
+    people_ahead = (first_seen < first_correct).sum(1)
+    per_query = {f"rank-{k}": (people_ahead < k).double() for k in RANKS}
+    per_query |= {"mAP": average_precision, "mINP": inverse_negative_penalty}
+    return {name: 100 * float(values.mean()) for name, values in per_query.items()}
 
 
 def draw_rankings(
@@ -125,21 +127,24 @@ def draw_rankings(
     gallery: Sequence[int],
     ranking: Ranking,
 ) -> None:
-    """One row for each of some evenly spread queries that have a correct image to find."""
+    """Draw evenly spaced queries that have a match, one per row, beside their top results."""
     scored = ranking.is_correct.any(1).nonzero()[:, 0].tolist()
     tiles = []
-    for place in np.linspace(0, len(scored) - 1, min(_QUERIES, len(scored)), dtype=int):
-        row = scored[place]
+    for position in np.linspace(0, len(scored) - 1, min(_SHOWN_QUERIES, len(scored)), dtype=int):
+        row = scored[position]
         query = shots[queries[row]]
-        line = [(f"Query {query.identity:04d}", _tile(query, _QUERY))]
-        for number, index in enumerate(ranking.order[row][ranking.is_kept[row]][:_TOP].tolist(), 1):
+        line = [(f"Query {query.identity:04d}", _tile(query, _QUERY_COLOUR))]
+        matches = ranking.order[row][ranking.is_kept[row]][:_SHOWN_MATCHES].tolist()
+        for number, index in enumerate(matches, 1):
             shot = shots[gallery[index]]
-            word, colour = ("right", _CORRECT) if shot.identity == query.identity else ("", _WRONG)
+            is_correct = shot.identity == query.identity
+            word, colour = ("right", _CORRECT_COLOUR) if is_correct else ("", _WRONG_COLOUR)
             line.append((f"{number}: {shot.identity:04d} {word}", _tile(shot, colour)))
-        tiles += line + [("", Image.new("RGB", _SIZE, "white"))] * (_TOP + 1 - len(line))
-    save_drawing(draw_sheet(tiles, _TOP + 1, max(_SIZE) + 2 * _BORDER), path)
+        padding = [("", Image.new("RGB", _TILE_SIZE, "white"))] * (_SHOWN_MATCHES - len(matches))
+        tiles += line + padding
+    save_drawing(draw_sheet(tiles, _SHOWN_MATCHES + 1, max(_TILE_SIZE) + 2 * _BORDER), path)
 
 
 def _tile(shot: Shot, colour: str) -> Image.Image:
-    image = Image.fromarray(read_image(shot.path)[..., ::-1]).resize(_SIZE)
+    image = Image.fromarray(read_image(shot.path)[..., ::-1]).resize(_TILE_SIZE)
     return ImageOps.expand(image, _BORDER, colour)

@@ -1,4 +1,4 @@
-"""AGW over one of our backbones."""
+"""The AGW retrieval model on an SCFormer or IFormer backbone, and its triplet loss."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -26,11 +26,11 @@ class AGW(BaseModel):
 
     Args:
         backbone: The config of an SCFormer or an IFormer. Its last output is used.
-        num_identities: People in the training set.
-        data_preprocessor: As for any model.
+        num_identities: The number of people in the training set.
+        data_preprocessor: The preprocessor's config, as in ``BaseModel``.
     """
 
-    needs_whole_batch = True  # The triplet loss does, so the Runner never splits a batch.
+    needs_whole_batch = True  # The triplet loss rules out splitting it into micro-batches.
 
     def __init__(
         self,
@@ -59,11 +59,12 @@ class AGW(BaseModel):
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        """A model with one stem, such as a classifier, fills both."""
+        """Load both stems from a checkpoint that has only one, such as a classifier's."""
         if not any(key.startswith(f"{prefix}infrared_stem.") for key in state_dict):
             stem = self.backbone.first_conv_key.partition(".")[0]
             for key in self.infrared_stem.state_dict():
-                if (source := f"{prefix}backbone.{stem}.{key}") in state_dict:
+                source = f"{prefix}backbone.{stem}.{key}"
+                if source in state_dict:
                     state_dict[f"{prefix}infrared_stem.{key}"] = state_dict[source]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -78,8 +79,9 @@ class AGW(BaseModel):
     def _pooled(self, images: Tensor, is_infrared: Tensor) -> Tensor:
         def stems(x: Tensor) -> Tensor:
             pairs = (self.backbone.stem_module(), ~is_infrared), (self.infrared_stem, is_infrared)
-            maps = torch.cat([stem(x[chosen]) for stem, chosen in pairs if chosen.any()])
-            restored = maps[is_infrared.int().argsort(stable=True).argsort()]
+            outputs = torch.cat([stem(x[mask]) for stem, mask in pairs if mask.any()])
+            # The visible images now come first, so restore the batch's order.
+            restored = outputs[is_infrared.int().argsort(stable=True).argsort()]
             return restored.contiguous(memory_format=self.backbone.memory_format)
 
         return self.pool(self.backbone(images, stems)[-1].float())
@@ -105,8 +107,11 @@ class AGW(BaseModel):
 
 
 def weighted_triplet_loss(features: Tensor, labels: Tensor) -> Tensor:
-    """Far positives and near negatives weigh most. An anchor is among its own positives."""
-    # Not by matrix products, whose rounding leaves an anchor at a distance from itself.
+    """Return the soft-margin triplet loss, weighted towards far positives and near negatives.
+
+    An anchor counts among its own positives.
+    """
+    # With the matmul mode, rounding gives an anchor a non-zero distance to itself.
     distances = torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
     is_same = labels[:, None] == labels
     positive = distances.masked_fill(~is_same, -torch.inf).softmax(1)
@@ -115,12 +120,12 @@ def weighted_triplet_loss(features: Tensor, labels: Tensor) -> Tensor:
 
 
 def triplet_loss_over_processes(features: Tensor, labels: Tensor) -> Tensor:
-    """The loss of the total batch, with the gradient that one process would get for it."""
-    count = dist.get_world_size()
-    if count == 1:
+    """Return the loss over all ranks' batches, with the gradient of a single-process run."""
+    world_size = dist.get_world_size()
+    if world_size == 1:
         return weighted_triplet_loss(features, labels)
     gathered = dist.all_gather(features.detach())
     gathered[dist.get_rank()] = features
     loss = weighted_triplet_loss(torch.cat(gathered), torch.cat(dist.all_gather(labels)))
-    # Each process has the gradient of its own share only, and DDP will average them.
-    return count * loss - (count - 1) * loss.detach()
+    # Each rank has only its own samples' gradient. Scale it, as DDP averages instead of summing.
+    return world_size * loss - (world_size - 1) * loss.detach()

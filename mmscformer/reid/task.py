@@ -14,7 +14,7 @@ class RetrievalTask(Task):
     backbone_suffix = " (visible stem)"
 
     def check_export(self) -> None:
-        raise ConfigError("A graph of this model would lack the infrared one of its two stems.")
+        raise ConfigError("This model has two stems, and an export would lack the infrared one.")
 
     def resolve_classes(self, cfg: Config, checkpoint: CheckpointSource | None) -> None:
         """Size the classifier for the checkpoint's people, or else for the training set's."""

@@ -11,32 +11,38 @@ from torchvision import transforms
 from mmscformer import score_robustness
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.experiments import robustness as attacks
-from mmscformer.experiments import robustness as sets
+from mmscformer.experiments.robustness import (
+    ALEXNET_ERRORS,
+    SEVERITIES,
+    fgsm,
+    output_wnids,
+    pgd,
+    wnids,
+)
 
 CROP = transforms.Compose(
     [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
 )
 
 
-def some_photos(shared_data, target, count):
+def copy_some_classes(shared_data, target, count):
     for folder in sorted((shared_data / "imagenet_200").glob("n*"))[:: 200 // count]:
         shutil.copytree(folder, Path(target, folder.name), copy_function=shutil.copyfile)
     return sorted(Path(target).glob("*/*"))
 
 
 def test_the_lists_of_classes(shared_data):
-    places = {wnid: label for label, wnid in enumerate(sets.wnids())}
-    a, r = ([places[wnid] for wnid in sets.wnids(f"imagenet_{name}")] for name in "ar")
+    labels = {wnid: label for label, wnid in enumerate(wnids())}
+    a, r = ([labels[wnid] for wnid in wnids(f"imagenet_{name}")] for name in "ar")
     assert (a[:3], sum(a), r[:3], sum(r)) == ([6, 11, 13], 102_178, [1, 2, 4], 86_135)
-    assert sets.wnids("imagenet_a") == sorted(p.name for p in shared_data.glob("imagenet_200/n*"))
+    assert wnids("imagenet_a") == sorted(p.name for p in shared_data.glob("imagenet_200/n*"))
 
 
 def test_masking_against_a_direct_computation(resnet18, shared_data):
     import timm
 
-    paths = some_photos(shared_data, "a", 25)
-    for path in paths:  # Blurred, so that the model errs, and masking has something to mend.
+    paths = copy_some_classes(shared_data, "a", 25)
+    for path in paths:  # Blur them, so that the model makes errors that masking can fix.
         Image.open(path).convert("RGB").resize((48, 48)).save(path, "PNG")
     prepare = transforms.Compose(
         [
@@ -48,7 +54,7 @@ def test_masking_against_a_direct_computation(resnet18, shared_data):
     with torch.no_grad():
         model = timm.create_model(resnet18, pretrained=True).eval()
         logits = model(torch.stack([prepare(Image.open(path)) for path in paths]))
-    everything, subset = sets.wnids(), {p.name for p in shared_data.glob("imagenet_200/n*")}
+    everything, subset = wnids(), {p.name for p in shared_data.glob("imagenet_200/n*")}
     ranked = [[everything[i] for i in row] for row in logits.argsort(1, descending=True).tolist()]
     pairs = list(zip(paths, ranked, strict=True))
     plain = sum(path.parent.name == row[0] for path, row in pairs)
@@ -65,7 +71,7 @@ def test_masking_against_a_direct_computation(resnet18, shared_data):
 
 
 def test_accuracy_falls_under_attack(resnet18, shared_data, capsys):
-    some_photos(shared_data, "val", 4)
+    copy_some_classes(shared_data, "val", 4)
     assert main(["robustness", resnet18, "--attack", "val"]) == 0
     scores = json.loads(Path("robustness.json").read_text())["scores"]
     assert scores["clean"]["value"] > scores["fgsm"]["value"] >= scores["pgd"]["value"]
@@ -82,12 +88,13 @@ def test_attacks_on_a_linear_model_go_to_the_corner_of_the_ball_and_stay_in_rang
     toward_1 = (model[1].weight[1] - model[1].weight[0]).sign().view(3, 4, 4)
     direction = toward_1 * (1 - 2 * labels).view(-1, 1, 1, 1)
     worst = (images + direction / 255).clamp(0, 1)
-    torch.testing.assert_close(attacks.fgsm(model, images, labels), worst)
-    torch.testing.assert_close(attacks.pgd(model, images, labels, torch.Generator()), worst)
+    torch.testing.assert_close(fgsm(model, images, labels), worst)
+    torch.testing.assert_close(pgd(model, images, labels, torch.Generator()), worst)
 
     nn.init.zeros_(model[1].weight)  # With no gradient, only the random start is left.
-    noise = (attacks.pgd(model, images, labels, torch.Generator()) - images) * 255
-    assert 0.9 < noise.max() <= 1.001 and -1.001 <= noise.min() < -0.9
+    noise = (pgd(model, images, labels, torch.Generator()) - images) * 255
+    assert 0.9 < noise.max() <= 1.001
+    assert -1.001 <= noise.min() < -0.9
 
 
 def test_imagenet_c_is_mce_only_when_whole(monkeypatch):
@@ -97,19 +104,22 @@ def test_imagenet_c_is_mce_only_when_whole(monkeypatch):
     nn.init.zeros_(always_tench.fc.weight)
     always_tench.fc.bias.data[0] = 9
     torch.save(always_tench.state_dict(), "tench.pth")
-    tench, goldfish = sets.wnids()[:2]
-    for name in [*sets.ALEXNET_ERRORS, "speckle_noise"]:
-        for severity in sets.SEVERITIES:
+    tench, goldfish = wnids()[:2]
+    for name in [*ALEXNET_ERRORS, "speckle_noise"]:
+        for severity in SEVERITIES:
             is_wrong = name == "speckle_noise" or (name == "fog" and severity in "45")
-            folder = Path("c", "noise" * ("noise" in name), name, severity)
-            (folder := folder / (goldfish if is_wrong else tench)).mkdir(parents=True)
+            parent = Path("c/noise" if "noise" in name else "c")
+            folder = parent / name / severity / (goldfish if is_wrong else tench)
+            folder.mkdir(parents=True)
             Image.new("RGB", (224, 224)).save(folder / "0.JPEG")
 
     def score():
         return score_robustness("test_resnet=tench.pth", imagenet_c="c")
 
-    assert "mCE" not in str(report := score()) and "partial" in str(report)
-    monkeypatch.setattr(sets, "VALIDATION_IMAGES", 1)
+    text = str(score())
+    assert "mCE" not in text
+    assert "partial" in text
+    monkeypatch.setattr("mmscformer.experiments.robustness.VALIDATION_IMAGES", 1)
     whole = score().scores["imagenet_c"]
     assert (whole["metric"], whole["value"]) == ("mCE", pytest.approx(40 / 0.819324 / 15))
     shutil.rmtree("c/snow/3")
@@ -125,4 +135,4 @@ def test_mistakes():
     with pytest.raises(ConfigError, match="needs its CHECKPOINT"):
         score_robustness("scformer_m_300e_in1k", attack="val")
     with pytest.raises(ConfigError, match="classes are not those"):
-        sets.output_wnids([f"product {number}" for number in range(1000)], 1000)
+        output_wnids([f"product {number}" for number in range(1000)], 1000)

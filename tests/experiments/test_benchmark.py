@@ -1,4 +1,4 @@
-"""That the benchmark counts and compares the right things. Nothing here depends on speed."""
+"""Tests what the benchmark counts and compares. Nothing here depends on the machine's speed."""
 
 import json
 from pathlib import Path
@@ -11,10 +11,9 @@ from torch import nn
 import mmscformer
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError
-from mmscformer.experiments import benchmark_models as peers
+from mmscformer.experiments.benchmark_models import build_peer, reparameterised, with_norms_folded
 from mmscformer.experiments.benchmark_report import BenchmarkReport
-from mmscformer.inference import measure as measuring
-from mmscformer.inference.measure import count_macs
+from mmscformer.inference.measure import count_macs, peak_memory_mb, time_interleaved
 
 from ..helpers import randomise, relative_error, tiny_config
 
@@ -32,20 +31,20 @@ def test_peak_memory_by_hand():
         for _ in range(3):
             torch.ones(1_000_000) + torch.ones(1_000_000)
 
-    assert measuring.peak_memory_mb(call, CPU) == pytest.approx(12, abs=0.01)
+    assert peak_memory_mb(call, CPU) == pytest.approx(12, abs=0.01)
 
 
-def test_models_take_turns_and_the_median_is_given(monkeypatch):
+def test_models_are_interleaved_and_the_quartiles_are_returned(monkeypatch):
     order, clock = [], [0.0]
-    # Each turn opens with a call that does not count, but for a model that takes over a second.
+    # An untimed call precedes each measurement, unless the model takes over a second.
     durations = {"a": iter([7, 0.3, 7, 0.9, 7, 0.2]), "b": iter([7, 1.5, 1.5, 1.5])}
 
     def call(name):
         order.append(name)
         clock[0] += next(durations[name])
 
-    monkeypatch.setattr(measuring.time, "perf_counter", lambda: clock[0])
-    times, _ = measuring.time_interleaved({name: lambda n=name: call(n) for name in "ab"}, CPU, 3)
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    times, _ = time_interleaved({name: lambda n=name: call(n) for name in "ab"}, CPU, 3)
     assert "".join(order) == "aabbaabaab"
     assert times == {"a": pytest.approx((250, 300, 600)), "b": pytest.approx((1500,) * 3)}
 
@@ -68,11 +67,11 @@ def test_the_headline_is_fastest_path_against_fastest_path():
     times = {"eager": (50, 100, 120), "openvino": (60, 80, 40)}
     names = ("scformer_l", "poolformer_s36", "fastvit_sa36")
     report = BenchmarkReport("cpu", "2")
-    for dtype, share in (("float32", 1), ("bfloat16", 0.5)):
-        race = dict(size=(8, 8), batch=1, dtype=dtype)
+    for dtype, factor in (("float32", 1), ("bfloat16", 0.5)):
+        setting = dict(size=(8, 8), batch=1, dtype=dtype)
         report.add(
             [
-                dict(race, model=name, runtime=runtime, latency_ms=share * times[runtime][i])
+                dict(setting, model=name, runtime=runtime, latency_ms=factor * times[runtime][i])
                 for i, name in enumerate(names)
                 for runtime in times
             ]
@@ -83,16 +82,17 @@ def test_the_headline_is_fastest_path_against_fastest_path():
         (50, 1.25),
         (25, 1.25),
     ]
-    assert str(report).count("each model's fastest path") == 2
+    assert str(report).count("fastest path") == 2
 
 
 @pytest.mark.parametrize("name", ["resnet18", "swiftformer_xs", "fastvit_t8"])
 def test_peers_lose_their_norms_and_keep_their_function(name):
-    model = randomise(peers.build_peer(name)).eval()
-    fast = peers.with_norms_folded(peers.reparameterised(model), torch.randn(1, 3, 64, 64))
+    model = randomise(build_peer(name)).eval()
+    fast = with_norms_folded(reparameterised(model), torch.randn(1, 3, 64, 64))
     assert not any(isinstance(module, nn.BatchNorm2d) for module in fast.modules())
+    x = torch.randn(1, 3, 96, 96)
     with torch.no_grad():
-        assert relative_error(fast(x := torch.randn(1, 3, 96, 96)), model(x)) < 1e-3
+        assert relative_error(fast(x), model(x)) < 1e-3
 
 
 def test_the_command_writes_a_table_json_and_a_plot(capsys):
@@ -103,7 +103,8 @@ def test_the_command_writes_a_table_json_and_a_plot(capsys):
     assert (eager["size"], eager["batch"], eager["macs"]) == ([64, 96], 2, onnx["macs"])
     assert eager["pictures_per_s"] == pytest.approx(2000 / eager["latency_ms"])
     assert eager["training_memory_mb"] > 3 * eager["latency_memory_mb"] > 0
-    assert "training_ms" not in onnx and Path("out/benchmark.png").stat().st_size
+    assert "training_ms" not in onnx
+    assert Path("out/benchmark.png").stat().st_size
     assert "64x96, batch 2, float32, onnxruntime" in capsys.readouterr().out
 
 
@@ -112,14 +113,16 @@ def test_a_config_is_timed_whole(shapes, task):
     tiny_config(task, shapes).dump("tiny.py")
     report = mmscformer.benchmark("tiny.py", sizes=[96], rounds=1, train=True, with_cp=True)
     (row,) = report.rows
-    assert not report.failures and {"latency_ms", "training_ms"} <= set(row)
+    assert not report.failures
+    assert {"latency_ms", "training_ms"} <= set(row)
     assert row["macs"] > 20_000_000  # The tiny backbone alone has under 2 million.
 
 
-def test_one_failure_leaves_the_other_figures():
+def test_one_failure_leaves_the_other_measurements():
     # At 32x32 and a batch of 1, BatchNorm cannot train.
     report = mmscformer.benchmark("scformer_xxs", sizes=[32], rounds=1, train=True)
-    assert "latency_ms" in report.rows[0] and "batch of 2" in report.failures[0]
+    assert "latency_ms" in report.rows[0]
+    assert "batch of 2" in report.failures[0]
 
 
 @pytest.mark.parametrize(

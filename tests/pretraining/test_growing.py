@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import mmscformer
 from mmscformer import SCFormer
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError, ConfigError
+from mmscformer.pretraining.crops import UnlabelledCrops
 from mmscformer.pretraining.growing import grow, load_source
 from mmscformer.signals import TrainingStopped
 
@@ -38,7 +38,7 @@ def test_the_copies_of_a_channel_and_the_new_blocks_can_learn():
 # XS has narrower FFNs than XXS in its first stage, and ML lacks S's depthwise convs in its second.
 @pytest.mark.parametrize(("source", "arch"), [("xxs", "xs"), ("s", "m"), ("s", "ml")])
 def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, arch):
-    dataset = mmscformer.pretraining.UnlabelledCrops([str(shared_data / "imagenet_200")], 96)
+    dataset = UnlabelledCrops([str(shared_data / "imagenet_200")], 96)
     images = (torch.stack([dataset[index]["inputs"] for index in range(20)]) / 255 - 0.45) / 0.225
     small, large = load_source(source), SCFormer(arch)
     grow(small, large, images[:16])
@@ -49,7 +49,8 @@ def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, 
 
 
 def test_the_command_grows_once_and_resumes_only_from_the_same_source(shapes):
-    save_backbone(small := tiny_backbone("SCFormer"), Path("small.pth"))
+    small = tiny_backbone("SCFormer")
+    save_backbone(small, Path("small.pth"))
     job = dict(arch=DOUBLED, grow_from="small.pth")
     whole = saved(warm_start(shapes, "whole.pth", **job))
     assert whole["meta"]["warm_start"]["grown_from"] == "small.pth"

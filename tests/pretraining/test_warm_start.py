@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,9 @@ def test_it_learns_and_its_file_starts_a_segmentor(shapes, log):
     path = warm_start(shapes, "start.safetensors", steps=30, work_dir="run", cfg_options=options)
     lines = next(Path("run").glob("*/vis_data/scalars.json")).read_text().splitlines()
     first, *_, last = (json.loads(line)["loss"] for line in lines)
-    assert last < 0.95 * first and "eta: " in log() and "from scratch" not in log()
+    assert last < 0.95 * first
+    assert "eta: " in log()
+    assert "from scratch" not in log()
     stored = read_checkpoint(path)
     assert list(stored["state_dict"].keys() ^ mmscformer.SCFormer(TINY_ARCH).state_dict()) == []
     assert stored["meta"]["warm_start"] == dict(teacher=TEACHER, pictures=9, crop_size=64, steps=30)
@@ -84,14 +87,14 @@ def test_it_resumes_bit_for_bit_but_only_with_the_same_teacher(shapes):
     assert_same_tensors(saved("start.pth")["state_dict"], saved("whole.pth")["state_dict"])
 
 
-def test_resuming_with_other_shares_is_said(shapes, log):
+def test_resuming_with_other_shares_warns(shapes, log):
     images = [shapes / "images/train", shapes / "images/val"]
     settings = dict(teacher=TEACHER, steps=4, batch_size=2, crop_size=64)
     stop = {"custom_hooks": [dict(type="SameWarmStartHook"), fault("sigterm", 1)]}
     with pytest.raises(TrainingStopped):
         mmscformer.warm_start("xxs", images, "w.pth", shares=[3, 1], cfg_options=stop, **settings)
     mmscformer.warm_start("xxs", images, "w.pth", shares=[1, 3], resume=True, **settings)
-    assert "The training data has changed" in log()
+    assert "data has changed" in log()
 
 
 def test_the_command_with_the_default_teacher_takes_a_configs_training_images(
@@ -103,10 +106,11 @@ def test_the_command_with_the_default_teacher_takes_a_configs_training_images(
     record = saved("w.pth")["meta"]["warm_start"]
     assert (record["teacher"], record["pictures"]) == (resnet18, 6)
     assert "--pretrained w.pth" in capsys.readouterr().out
-    assert main(words.split()) == 1 and "--force" in capsys.readouterr().err
+    assert main(words.split()) == 1
+    assert "--force" in capsys.readouterr().err
 
 
-def test_crops_are_rgb_for_any_image_and_bad_files_are_passed_over(log):
+def test_crops_are_rgb_for_any_image_and_bad_files_are_skipped(log):
     Path("p").mkdir()
     Image.new("RGB", (3000, 900), (250, 0, 9)).save("p/large.png")
     Image.new("RGBA", (1, 7), (250, 0, 9)).save("p/thin.png")
@@ -120,7 +124,8 @@ def test_crops_are_rgb_for_any_image_and_bad_files_are_passed_over(log):
         crop = crops[index]["inputs"]
         assert crop.shape == (3, 128, 128)
         assert np.unique(crop.flatten(1), axis=1).tolist() == [[250], [0], [9]]
-    assert "empty.jpg" in log() and "Passing over" in log()
+    assert "empty.jpg" in log()
+    assert re.search(r"Skipping \S*damaged\.png", log())
     assert UnlabelledCrops(["p/thin.png"]).crop_size == 64
 
 
@@ -131,14 +136,14 @@ def test_crops_grow_and_each_source_gives_its_share(monkeypatch):
             Image.new("RGB", (80, 70), (red, 0, 0)).save(f"{name}/{number}.png")
     batches, forward = [], FeatureDistiller.forward
 
-    def noting(self, inputs, **options):
+    def recording_forward(self, inputs, **options):
         batches.append(inputs)
         return forward(self, inputs, **options)
 
-    monkeypatch.setattr(FeatureDistiller, "forward", noting)
+    monkeypatch.setattr(FeatureDistiller, "forward", recording_forward)
     settings = dict(teacher=TEACHER, steps=13, batch_size=8, crop_size=128, shares=[3, 1])
     mmscformer.warm_start(TINY_ARCH, ["few", "many"], "w.pth", float16=True, **settings)
-    # The sides' steps are as 1/64 to 1/96 to 1/128.
+    # The steps per crop size are in the ratio 1/64 : 1/96 : 1/128.
     assert [batch.shape[-1] for batch in batches] == [64] * 6 + [96] * 4 + [128] * 3
     is_red = torch.cat([batch[:, 0, 0, 0] for batch in batches]) == 255
     assert 0.6 < is_red.float().mean() < 0.9
@@ -151,7 +156,8 @@ def test_teacher_and_student_see_the_same_blend():
     for module in (model.normalise, model.teacher.network):
         module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(torch.tensor([0, 255]).view(2, 1, 1, 1).expand(2, 3, 64, 64))
-    assert torch.equal(*seen) and 0 < seen[0][0].mean() < 0.5 < seen[0][1].mean() < 1
+    assert torch.equal(*seen)
+    assert 0 < seen[0][0].mean() < 0.5 < seen[0][1].mean() < 1
 
 
 @pytest.mark.parametrize("crops", [None, dict(type="GrowingCrops")])

@@ -1,7 +1,8 @@
-"""Drawn people, in both published layouts. Only a person's build and stripes carry over.
+"""Synthetic people, in the folder layouts of SYSU-MM01 and LLCM.
 
-In visible light they wear colours of their own on a bright ground. In infrared they are a pale,
-blurred grey on a dark one, and their stripes turn from dark to light.
+Only a person's build and stripes are the same in both modalities. In visible light they wear their
+own colours on a bright background. In infrared they are a pale, blurred grey on a dark one, and
+their stripes are light instead of dark.
 """
 
 from pathlib import Path
@@ -19,11 +20,11 @@ def draw_person(identity, infrared, rng):
     shoulders, waist, stance = own.uniform(4, 13), own.uniform(26, 46), own.uniform(2, 9)
     stripes, bag_height = own.integers(0, 4), own.choice([0, 18, 34])
     colours = [tuple(own.integers(20, 170, 3).tolist()) for _ in range(2)]
-    ground, stripe = tuple(rng.integers(170, 256, 3).tolist()), (0, 0, 0)
+    background, stripe = tuple(rng.integers(170, 256, 3).tolist()), (0, 0, 0)
     if infrared:
         colours = [(int(rng.integers(110, 170)),) * 3 for _ in range(2)]
-        ground, stripe = (int(rng.integers(0, 50)),) * 3, (255, 255, 255)
-    image = Image.new("RGB", (WIDTH, HEIGHT), ground)
+        background, stripe = (int(rng.integers(0, 50)),) * 3, (255, 255, 255)
+    image = Image.new("RGB", (WIDTH, HEIGHT), background)
     pen, x = ImageDraw.Draw(image), WIDTH / 2 + rng.uniform(-2, 2)
     pen.ellipse((x - 4, 2, x + 4, 11), colours[1])
     for side in (-1, 1):
@@ -39,14 +40,15 @@ def draw_person(identity, infrared, rng):
 
 
 def _draw_folder(folder, identity, infrared, count, rng):
-    (folder := Path(folder, f"{identity:04d}")).mkdir(parents=True)
+    folder = Path(folder, f"{identity:04d}")
+    folder.mkdir(parents=True)
     paths = [folder / f"{number + 1:04d}.jpg" for number in range(count)]
     for path in paths:
         draw_person(identity, infrared, rng).save(path, quality=90)
     return paths
 
 
-def _list(path, identities):
+def _write_ids(path, identities):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(",".join(map(str, identities)) + "\n")
 
@@ -57,7 +59,7 @@ def draw_sysu(root, train=8, test=4, count=2):
     for name, part in dict(
         train=everyone[: train - 2], val=everyone[train - 2 : train], test=everyone[train:]
     ).items():
-        _list(root / f"exp/{name}_id.txt", part)
+        _write_ids(root / f"exp/{name}_id.txt", part)
     for identity in everyone:
         for camera in range(1, 7):
             if (identity + camera) % 5 or camera == 6:  # As in the real set, few pass every camera.
@@ -67,7 +69,7 @@ def draw_sysu(root, train=8, test=4, count=2):
 
 def draw_llcm(root, train=6, test=3):
     root, rng = Path(root), np.random.default_rng(0)
-    _list(root / "idx/test_id.txt", range(train, train + test))
+    _write_ids(root / "idx/test_id.txt", range(train, train + test))
     for kind in ("vis", "nir"):
         lines = [
             f"{path.relative_to(root)} {identity}\n"
@@ -76,13 +78,15 @@ def draw_llcm(root, train=6, test=3):
         ]
         (root / f"idx/train_{kind}.txt").write_text("".join(lines))
         for camera in range(1, 10):
-            for identity in range(train, train + test) if (kind, camera) != ("nir", 3) else ():
+            if (kind, camera) == ("nir", 3):
+                continue
+            for identity in range(train, train + test):
                 _draw_folder(root / f"test_{kind}/cam{camera}", identity, kind == "nir", 1, rng)
     return root
 
 
 def small_agw(root, dataset="sysu", options=None):
-    """The bundled config at the drawn size, with a tiny backbone, for two epochs of four people."""
+    """Return the bundled config with small images, a tiny backbone and four people per batch."""
     small = {
         "model.backbone.arch._delete_": True,
         "model.backbone.arch": TINY_ARCH,

@@ -11,7 +11,7 @@ from mmscformer.reid.metric import CrossModalRetrieval, rank, score
 
 
 def scored(protocol, queries, gallery):
-    """Pairs of (person, camera). The gallery is in the order of every query's ranking."""
+    """Score lists of (person, camera). Every query ranks the gallery in the order given."""
     (query_ids, query_cameras), (ids, cameras) = torch.tensor(queries).T, torch.tensor(gallery).T
     dropped = PROTOCOLS[protocol].drops(query_cameras[:, None], cameras, query_ids[:, None] == ids)
     similarity = -torch.arange(len(gallery)).float().expand(len(queries), -1)
@@ -20,7 +20,7 @@ def scored(protocol, queries, gallery):
 
 def test_sysu_drops_all_of_camera_2_for_camera_3():
     gallery = [(9, 2), (1, 1), (1, 2), (8, 4), (1, 5)]
-    # From camera 6: right at 2, 3 and 5. From camera 3: right at 1 and 3, of three left.
+    # From camera 6: matches at ranks 2, 3 and 5. From camera 3: at 1 and 3, of the three left.
     assert scored("sysu_all", [(1, 6)], gallery) == pytest.approx(
         {
             "rank-1": 0,
@@ -63,7 +63,8 @@ def naive(name, shots, features):
         for identity in sorted({shot.identity for shot in shots}):
             for camera in cameras:
                 wanted = (identity, camera, not infrared_queries)
-                if folder := sorted(shot for shot in shots if shot[1:] == wanted):
+                folder = sorted(shot for shot in shots if shot[1:] == wanted)
+                if folder:
                     gallery.append(random.choice(folder))
         for query in (shot for shot in shots if shot.infrared == infrared_queries):
             ranked = sorted(gallery, key=lambda shot: -features[shot] @ features[query])

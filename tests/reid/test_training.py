@@ -55,7 +55,8 @@ def test_processes_share_each_step_of_whole_distinct_people(sysu):
     for batch in whole:
         shots = [dataset.get_data_info(index)["shot"] for index in batch]
         counts = Counter((identity, infrared) for _, identity, _, infrared in shots)
-        assert list(counts.values()) == [4] * 8 and len({person for person, _ in counts}) == 4
+        assert list(counts.values()) == [4] * 8
+        assert len({person for person, _ in counts}) == 4
     for size in (4, 8, 72):
         with pytest.raises(ConfigError, match="does not fit"):
             batches(size)
@@ -63,7 +64,8 @@ def test_processes_share_each_step_of_whole_distinct_people(sysu):
 
 @pytest.mark.parametrize("family", ["SCFormer", "IFormer"])
 def test_both_stems_start_from_the_weights_and_each_sees_its_own_images(family):
-    torch.save((trained := tiny_backbone(family)).state_dict(), "w.pth")
+    trained = tiny_backbone(family)
+    torch.save(trained.state_dict(), "w.pth")
     backbone = dict(type=family, arch=vars(trained.arch), out_indices=3)
     backbone["init_cfg"] = dict(type="Pretrained", checkpoint="w.pth")
     with DefaultScope.overwrite_default_scope("mmpretrain"):
@@ -73,7 +75,8 @@ def test_both_stems_start_from_the_weights_and_each_sees_its_own_images(family):
     kinds, x = [True, False, False, True, False], torch.randn(5, 3, 64, 32)
     samples = [DataSample(metainfo=dict(shot=("", 0, 0, kind))) for kind in kinds]
     pooled = trained.eval()(x)[-1].clamp_min(1e-6).pow(3).mean((2, 3)).pow(1 / 3)
-    torch.testing.assert_close(before := model(x, samples), torch.nn.functional.normalize(pooled))
+    before = model(x, samples)
+    torch.testing.assert_close(before, torch.nn.functional.normalize(pooled))
     next(model.infrared_stem.parameters()).data *= -1
     assert ((model(x, samples) - before).norm(dim=1) > 1e-5).tolist() == kinds
 
@@ -91,8 +94,9 @@ def test_the_recipe():
 
 def test_training_resumes_bit_for_bit_and_testing_agrees_and_draws(sysu):
     runner = mmscformer.train(small_agw(sysu), work_dir="whole")
-    rates = {round(group["initial_lr"], 4) for group in runner.optim_wrapper.optimizer.param_groups}
-    assert rates == {0.1, 0.01} and not runner.model.neck.bias.any()
+    lrs = {round(group["initial_lr"], 4) for group in runner.optim_wrapper.optimizer.param_groups}
+    assert lrs == {0.1, 0.01}
+    assert not runner.model.neck.bias.any()
     with pytest.raises(TrainingStopped):
         mmscformer.train(
             small_agw(sysu, options={"+custom_hooks": [fault("sigterm", 4)]}), work_dir="run"
@@ -126,18 +130,18 @@ def test_llcm_trains_over_iformer_and_reaches_the_table(capsys):
     assert (cell["paper"], cell["ours"]) == (65.2, round(metrics["llcm_ir_to_vis/mAP"], 2))
 
 
-@pytest.mark.parametrize(("gpus", "share"), [(2, 32), (3, 21), (5, 13), (8, 8)])
-def test_the_processes_share_the_recipes_eight_people(gpus, share):
+@pytest.mark.parametrize(("gpus", "batch_size"), [(2, 32), (3, 21), (5, 13), (8, 8)])
+def test_the_processes_share_the_recipes_eight_people(gpus, batch_size):
     shots = [("", person, 1, infrared) for person in range(80) for infrared in (False, True) * 4]
     dataset = mock.MagicMock(get_data_info=lambda i: {"shot": shots[i]})
     dataset.__len__.return_value = len(shots)
     batches = []
     for rank in range(gpus):
         sampler = SimpleNamespace(dataset=dataset, world_size=gpus, rank=rank, seed=0, epoch=0)
-        batches.append([shots[i] for i in next(iter(IdentityBatchSampler(sampler, share)))])
-    assert [len(batch) for batch in batches] == [share] * gpus
+        batches.append([shots[i] for i in next(iter(IdentityBatchSampler(sampler, batch_size)))])
+    assert [len(batch) for batch in batches] == [batch_size] * gpus
     assert len({person for batch in batches for _, person, *_ in batch}) == 8 + (gpus == 5)
-    assert len(IdentityBatchSampler(sampler, share)) == 10 + (gpus == 3)  # Of 640 images.
+    assert len(IdentityBatchSampler(sampler, batch_size)) == 10 + (gpus == 3)  # Of 640 images.
     assert all({infrared for *_, infrared in batch} == {False, True} for batch in batches)
 
 
@@ -154,7 +158,8 @@ def test_two_processes_get_the_triplet_gradient_of_the_total_batch(sysu):
         cfg.custom_hooks = [*silence, dict(type="SaveEachRank")]
         cfg.train_cfg = dict(by_epoch=False, max_iters=1)
         cfg.param_scheduler = cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
-        cfg.train_dataloader.dataset.pipeline = cfg.test_dataloader.dataset.pipeline  # No chance.
+        # The test pipeline has no random augmentation.
+        cfg.train_dataloader.dataset.pipeline = cfg.test_dataloader.dataset.pipeline
         cfg.optim_wrapper.optimizer.update(lr=10, weight_decay=0)
         assert train_apart(cfg, ranks, work_dir=f"run{ranks}") in (0, [0, 0])
         return saved(f"run{ranks}/rank0.pt")["backbone.stem.0.conv.weight"]
@@ -170,9 +175,9 @@ def rewrite(name, text):
     ("dataset", "damage", "message"),
     [
         (SYSUMM01, lambda: shutil.rmtree("set/cam6"), r"lacks cam6[\s\S]*is laid out as"),
-        (SYSUMM01, rewrite("exp/val_id.txt", "3;4"), "numbers between commas, not '3;4'"),
+        (SYSUMM01, rewrite("exp/val_id.txt", "3;4"), "comma-separated numbers, not '3;4'"),
         (SYSUMM01, rewrite("exp/val_id.txt", "3,77"), "listed people 0077"),
-        (SYSUMM01, rewrite("exp/val_id.txt", "5"), "5 to train and to test"),
+        (SYSUMM01, rewrite("exp/val_id.txt", "5"), "5 for both training and testing"),
         (SYSUMM01, lambda: [shutil.rmtree(f"set/cam{c}/0001") for c in (3, 6)], "people 1 lack"),
         (LLCM, rewrite("idx/train_nir.txt", "\nnir/0000/0001.jpg"), "line 2: expected a path and"),
         (LLCM, lambda: Path("set/vis/0001/0002.jpg").unlink(), "line 5: there is no file"),
@@ -204,7 +209,7 @@ def test_training_lifts_rank_1_far_above_chance_on_unseen_people():
         "train_cfg": dict(max_epochs=12, val_interval=12),
         "param_scheduler.0.end": 2,
         "param_scheduler.1.milestones": [9, 11],
-        "optim_wrapper.paramwise_cfg": None,  # One rate: there are no trained weights to protect.
+        "optim_wrapper.paramwise_cfg": None,  # One learning rate: nothing is pretrained.
     }
     root = draw_sysu("set", train=150, test=40)
     untrained = small_agw(
@@ -215,4 +220,5 @@ def test_training_lifts_rank_1_far_above_chance_on_unseen_people():
         for name, cfg in (("before", untrained), ("after", small_agw(root, options=options)))
     )
     print(before, after)
-    assert before["sysu_all/rank-1"] < 15 and after["sysu_all/rank-1"] > 50
+    assert before["sysu_all/rank-1"] < 15
+    assert after["sysu_all/rank-1"] > 50
