@@ -1,4 +1,4 @@
-# Choice: SCFormer's recipe unchanged, so that the two compare. It is not iFormer's paper's.
+# Our choice: SCFormer's recipe, not the one in iFormer's paper, so that the two are comparable.
 _base_ = ["_base_/fpn_40k_ade20k.py"]
 
 model = dict(backbone=dict(type="IFormer", arch="b"), neck=dict(in_channels=[96, 192, 384, 512]))

@@ -1,4 +1,4 @@
-# Choice: SCFormer's recipe unchanged, so that the two compare. It is not iFormer's paper's.
+# Our choice: SCFormer's recipe, not the one in iFormer's paper, so that the two are comparable.
 _base_ = ["_base_/maskrcnn_1x_coco.py"]
 
 model = dict(backbone=dict(type="IFormer", arch="l"), neck=dict(in_channels=[96, 192, 448, 640]))

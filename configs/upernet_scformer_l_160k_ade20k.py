@@ -1,4 +1,4 @@
-# Choice: iFormer's recipe. SCFormer's paper has no UperNet.
+# Our choice: iFormer's recipe. SCFormer's paper has no UperNet.
 _base_ = ["_base_/upernet_160k_ade20k.py"]
 
 model = dict(

@@ -45,7 +45,8 @@ def test_every_variant_builds(name, arch):
 
 def test_coco_recipe():
     cfg = config("maskrcnn_scformer_l_1x_coco")
-    assert cfg.optim_wrapper.type == "OptimWrapper" and not cfg.optim_wrapper.get("clip_grad")
+    assert cfg.optim_wrapper.type == "OptimWrapper"
+    assert not cfg.optim_wrapper.get("clip_grad")
     assert cfg.optim_wrapper.optimizer == ADAMW
     assert (cfg.train_dataloader.batch_size, cfg.auto_scale_lr.base_batch_size) == (2, 16)
     assert cfg.train_cfg.max_epochs == 12
@@ -53,7 +54,8 @@ def test_coco_recipe():
     assert (warm_up.start_factor, warm_up.end, warm_up.by_epoch) == (1e-3, 500, False)
     assert (decay.milestones, decay.gamma, decay.by_epoch) == ([8, 11], 0.1, True)
     training = steps(cfg.train_dataloader.dataset.pipeline)
-    assert training["Resize"].scale == (1333, 800) and training["Resize"].keep_ratio
+    assert training["Resize"].scale == (1333, 800)
+    assert training["Resize"].keep_ratio
     assert training["RandomFlip"].prob == 0.5
     assert cfg.model.data_preprocessor.pad_size_divisor == 32
     assert cfg.train_dataloader.dataset.data_root == "data/coco/"
@@ -61,7 +63,8 @@ def test_coco_recipe():
 
 def test_ade20k_recipe():
     cfg = config("fpn_scformer_l_40k_ade20k")
-    assert cfg.optim_wrapper.type == "OptimWrapper" and cfg.optim_wrapper.optimizer == ADAMW
+    assert cfg.optim_wrapper.type == "OptimWrapper"
+    assert cfg.optim_wrapper.optimizer == ADAMW
     assert (cfg.train_dataloader.batch_size, cfg.auto_scale_lr.base_batch_size) == (4, 32)
     assert (cfg.train_cfg.max_iters, cfg.train_cfg.val_interval) == (40_000, 4_000)
     assert cfg.param_scheduler == [dict(type="PolyLR", power=0.9, eta_min=0, by_epoch=False)]
@@ -72,7 +75,8 @@ def test_ade20k_recipe():
     )
     training = steps(dataset.pipeline)
     assert training["RandomResize"].ratio_range == (0.5, 2.0)
-    assert training["RandomCrop"].cat_max_ratio == 0.75 and "PhotoMetricDistortion" in training
+    assert training["RandomCrop"].cat_max_ratio == 0.75
+    assert "PhotoMetricDistortion" in training
 
 
 @pytest.mark.parametrize("split", ["val", "test"])
@@ -84,7 +88,8 @@ def test_ade20k_stretches_the_image_and_not_the_labels(shared_data, split):
     with DefaultScope.overwrite_default_scope("mmseg"):
         sample = DATASETS.build(cfg[f"{split}_dataloader"].dataset)[0]
     height, width = sample["inputs"].shape[1:]
-    assert min(height, width) == 512 and max(height, width) % 32 == 0
+    assert min(height, width) == 512
+    assert max(height, width) % 32 == 0
     with Image.open(sample["data_samples"].img_path) as image:
         assert sample["data_samples"].gt_sem_seg.shape == image.size[::-1]
 

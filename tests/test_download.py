@@ -13,15 +13,15 @@ from types import SimpleNamespace
 import pytest
 
 import mmscformer
-from mmscformer.apis import download as module
 from mmscformer.apis.common import check_data_exists
+from mmscformer.apis.download import DATASETS
 from mmscformer.cli import main
 from mmscformer.errors import DataError
 
 from .helpers import config
 
 LABELS = json.dumps({"images": [{"id": i} for i in range(3)], "annotations": [{"id": 1}]}).encode()
-PHOTOS = {f"{i}.jpg": os.urandom(20_000) for i in range(3)}
+IMAGES = {f"{i}.jpg": os.urandom(20_000) for i in range(3)}
 
 
 def zipped(files):
@@ -32,8 +32,8 @@ def zipped(files):
     return buffer.getvalue()
 
 
-def photos_in(folder, suffix=".jpg"):
-    return {f"{folder}/{Path(name).stem}{suffix}": photo for name, photo in PHOTOS.items()}
+def images_in(folder, suffix=".jpg"):
+    return {f"{folder}/{Path(name).stem}{suffix}": image for name, image in IMAGES.items()}
 
 
 def files_under(root):
@@ -42,12 +42,12 @@ def files_under(root):
 
 
 ANNOTATIONS = {f"annotations/instances_{split}2017.json": LABELS for split in ("train", "val")}
-COCO = ANNOTATIONS | photos_in("train2017") | photos_in("val2017")
+COCO = ANNOTATIONS | images_in("train2017") | images_in("val2017")
 ADE = {
-    name: photo
+    name: image
     for kind, suffix in (("images", ".jpg"), ("annotations", ".png"))
     for split in ("training", "validation")
-    for name, photo in photos_in(f"{kind}/{split}", suffix).items()
+    for name, image in images_in(f"{kind}/{split}", suffix).items()
 }
 
 
@@ -78,14 +78,16 @@ class Publisher(BaseHTTPRequestHandler):
 def server(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Publisher)
     server.handle_error = lambda *_: None  # Asking for a size reads no body.
-    server.requests, server.has_ranges, server.breaks = [], True, None
+    server.requests = []
+    server.has_ranges = True
+    server.breaks = None  # The archive whose download is cut off.
     server.archives = {
         "annotations_trainval2017.zip": zipped(ANNOTATIONS | {"annotations/captions.json": "{}"}),
-        "train2017.zip": zipped({"train2017/": ""} | photos_in("train2017")),
-        "val2017.zip": zipped(photos_in("val2017")),
+        "train2017.zip": zipped({"train2017/": ""} | images_in("train2017")),
+        "val2017.zip": zipped(images_in("val2017")),
         "ADEChallengeData2016.zip": zipped({f"ADEChallengeData2016/{k}": ADE[k] for k in ADE}),
     }
-    for name, (root, archives) in list(module.DATASETS.items()):
+    for name, (root, archives) in list(DATASETS.items()):
         local = [
             replace(
                 archive,
@@ -94,7 +96,7 @@ def server(monkeypatch):
             )
             for archive in archives
         ]
-        monkeypatch.setitem(module.DATASETS, name, (root, local))
+        monkeypatch.setitem(DATASETS, name, (root, local))
     monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
@@ -121,44 +123,51 @@ def test_it_unpacks_what_the_recipe_reads_where_it_looks_and_only_once(
 
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_a_broken_download_continues(server, has_ranges):
-    server.breaks, server.has_ranges, archives = "train2017.zip", has_ranges, dict(server.archives)
+    server.breaks = "train2017.zip"
+    server.has_ranges = has_ranges
+    archives = dict(server.archives)
     with pytest.raises(DataError, match="again to continue"):
         mmscformer.download("coco", "my data")
-    server.breaks, server.archives, server.requests = None, archives, []
+    server.breaks = None
+    server.archives = archives
+    server.requests.clear()
     assert files_under(mmscformer.download("coco", "my data")) == COCO
-    assert server.requests == [("train2017.zip", 0), ("train2017.zip", 30_000 * has_ranges)]
+    offset = 30_000 if has_ranges else 0
+    assert server.requests == [("train2017.zip", 0), ("train2017.zip", offset)]
 
 
-def test_a_damaged_archive_is_fetched_afresh(server):
-    sound = server.archives["val2017.zip"]
-    server.archives["val2017.zip"] = sound[:25_000] + bytes(100) + sound[25_100:]
+def test_a_damaged_archive_is_downloaded_again(server):
+    intact = server.archives["val2017.zip"]
+    server.archives["val2017.zip"] = intact[:25_000] + bytes(100) + intact[25_100:]
     with pytest.raises(DataError, match=r"val2017\.zip is damaged"):
         mmscformer.download("coco")
-    server.archives["val2017.zip"] = sound
+    server.archives["val2017.zip"] = intact
     assert files_under(mmscformer.download("coco")) == COCO
 
 
 def test_an_archive_with_too_few_images_is_refused(server):
-    server.archives["val2017.zip"] = zipped({"val2017/0.jpg": PHOTOS["0.jpg"]})
+    server.archives["val2017.zip"] = zipped({"val2017/0.jpg": IMAGES["0.jpg"]})
     with pytest.raises(DataError, match="has 1 images, where the published set has 3"):
         mmscformer.download("coco")
 
 
 def test_no_member_leaves_the_folder(server, tmp_path):
     names = ["../out.jpg", "val2017/../../out.jpg", f"{tmp_path}/out.jpg", "val2017/run.sh"]
-    server.archives["val2017.zip"] = zipped(photos_in("val2017") | dict.fromkeys(names, "x"))
+    server.archives["val2017.zip"] = zipped(images_in("val2017") | dict.fromkeys(names, "x"))
     mmscformer.download("coco", "coco")
     assert files_under(tmp_path) == {f"coco/{name}": COCO[name] for name in COCO}
 
 
 def test_a_users_archive_is_used_and_kept(server):
     Path("coco").mkdir()
-    Path("coco/train2017.zip").write_bytes(own := server.archives.pop("train2017.zip"))
+    own = server.archives.pop("train2017.zip")
+    Path("coco/train2017.zip").write_bytes(own)
     assert files_under(mmscformer.download("coco", "coco")) == COCO | {"train2017.zip": own}
 
 
 def test_a_users_file_is_not_replaced(server):
-    (own := Path("coco/annotations/instances_val2017.json")).parent.mkdir(parents=True)
+    own = Path("coco/annotations/instances_val2017.json")
+    own.parent.mkdir(parents=True)
     own.write_text('{"images": []}')
     with pytest.raises(DataError, match="not the published file"):
         mmscformer.download("coco", "coco")
@@ -173,16 +182,16 @@ def test_too_little_space_is_refused_before_the_download(server, monkeypatch):
     assert not any(files_under("coco").values())
 
 
-def test_an_absent_archive_names_its_address_and_another_way(server):
+def test_an_absent_archive_names_its_url_and_another_way(server):
     del server.archives["val2017.zip"]
     with pytest.raises(DataError, match=r"127\.0\.0\.1.*val2017\.zip.*404.*put it into coco"):
         mmscformer.download("coco", "coco")
 
 
-def test_the_addresses_are_those_that_mmdet_lists():
+def test_the_urls_are_those_that_mmdet_lists():
     import mmdet
 
     listed = (Path(mmdet.__file__).parent / ".mim/tools/misc/download_dataset.py").read_text()
-    urls = [archive.url for _, archives in module.DATASETS.values() for archive in archives]
+    urls = [archive.url for _, archives in DATASETS.values() for archive in archives]
     assert len(urls) == 4
     assert [url for url in urls if f"'{url}'" not in listed] == []

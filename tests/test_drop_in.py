@@ -84,6 +84,7 @@ def test_one_training_step_and_one_prediction(name):
         before = first_conv.clone()
         optimizer = OptimWrapper(torch.optim.SGD(model.parameters(), lr=1e-4))
         assert model.train_step(make_batch(), optimizer)["loss"].isfinite()
-        assert first_conv.isfinite().all() and not torch.equal(first_conv, before)
+        assert first_conv.isfinite().all()
+        assert not torch.equal(first_conv, before)
         with torch.no_grad():
             assert prediction in model.eval().test_step(make_batch())[0]

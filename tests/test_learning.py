@@ -1,4 +1,4 @@
-"""That the models learn, on real data and from random weights."""
+"""The models learn on real data, from random weights."""
 
 import pytest
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tools/test.py in several processes: one a GPU, or CPU processes where there is no GPU.
+# Runs tools/test.py in several processes: one per GPU, or CPU processes where there is no GPU.
 # For several machines set NNODES, NODE_RANK, MASTER_ADDR and PORT on each.
 set -euo pipefail
 if [[ $# -lt 3 || ! $3 =~ ^[1-9][0-9]*$ ]]; then

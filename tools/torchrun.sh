@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What dist_train.sh and dist_test.sh share. Usage: torchrun.sh PROCESSES SCRIPT [ARGUMENT...]
+# The launcher behind dist_train.sh and dist_test.sh. Usage: torchrun.sh PROCESSES SCRIPT [ARGUMENT...]
 set -euo pipefail
 python=${PYTHON:-python}
 checkout_python="$(dirname "$0")/../.venv/bin/python"

@@ -3,7 +3,7 @@ _base_ = ["mmpretrain::_base_/default_runtime.py"]
 custom_imports = dict(imports=["mmscformer", "mmscformer.reid"])
 runner_type = "MMSCFormerRunner"
 
-# Choice: the last stage keeps its stride and has an output norm, and there are no non-local blocks.
+# Our choice: the last stage keeps its stride and has an output norm; there are no non-local blocks.
 model = dict(
     type="AGW",
     data_preprocessor=dict(
@@ -28,7 +28,7 @@ pack = dict(type="PackInputs", meta_keys=("shot",))
 
 data_root = "data/SYSU-MM01"
 train_dataloader = dict(
-    batch_size=64,  # 8 people, each in 4 visible and 4 infrared images.
+    batch_size=64,  # 8 identities, each with 4 visible and 4 infrared images.
     num_workers=4,
     sampler=dict(type="DefaultSampler"),
     batch_sampler=dict(type="IdentityBatchSampler", per_modality=4),
@@ -62,5 +62,5 @@ val_cfg = dict()
 test_cfg = dict()
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))
 auto_scale_lr = dict(enable=False, base_batch_size=64)
-# While the batch size is still this, training reaches that total on any number of devices.
+# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
 default_batch_size = 64

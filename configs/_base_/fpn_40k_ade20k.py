@@ -30,7 +30,7 @@ test_pipeline = [
     dict(type="LoadAnnotations", reduce_zero_label=True),
     dict(type="PackSegInputs"),
 ]
-# The same samples as mmseg's own type gives, with the files checked first.
+# This dataset gives the same samples as mmseg's, but checks the files first.
 train_dataloader = dict(dataset=dict(type="CheckedADE20KDataset"))
 val_dataloader = dict(
     dataset=dict(type="CheckedADE20KDataset", test_mode=True, pipeline=test_pipeline)
@@ -45,5 +45,5 @@ optim_wrapper = dict(optimizer=optimizer)
 param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=0.0, by_epoch=False)]
 # The recipe's total batch: 8 GPUs with 4 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=32)
-# While the batch size is still this, training reaches that total on any number of devices.
+# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
 default_batch_size = 4

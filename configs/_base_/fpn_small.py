@@ -1,5 +1,5 @@
-# SCFormer-XXS under a Semantic FPN narrow enough to train from scratch on a CPU in minutes.
-# A config adds its data, classes and length.
+# SCFormer-XXS with a Semantic FPN narrow enough to train from scratch on a CPU in minutes.
+# A config adds its data, classes and schedule length.
 _base_ = ["../fpn_scformer_xxs_40k_ade20k.py"]
 
 model = dict(

@@ -1,5 +1,5 @@
 # iFormer's ImageNet recipe. A variant's config adds its width and its regularisation.
-# Choice: mixed precision, as for SCFormer.
+# Our choice: mixed precision, as for SCFormer.
 _base_ = ["in1k.py"]
 
 model = dict(

@@ -1,5 +1,5 @@
-# ImageNet-1K, or any class folders, at 224 pixels for 300 epochs: what SCFormer's and iFormer's
-# recipes share. `train` sizes the head for the folders that it finds.
+# ImageNet-1K, or any class folders, at 224 pixels for 300 epochs. This is the base of SCFormer's
+# and iFormer's recipes. `train` sizes the head for the folders that it finds.
 _base_ = ["mmpretrain::_base_/default_runtime.py"]
 custom_imports = dict(imports=["mmscformer", "mmscformer.cls"])
 runner_type = "MMSCFormerRunner"
@@ -35,7 +35,7 @@ erase_and_pack = [
     ),
     dict(type="PackInputs"),
 ]
-# Choice: "auto augment" is DeiT's RandAugment.
+# Our choice: "auto augment" is DeiT's RandAugment.
 rand_augment = dict(
     type="RandAugment",
     policies="timm_increasing",
@@ -87,7 +87,7 @@ test_evaluator = val_evaluator
 optim_wrapper = dict(
     type="AmpOptimWrapper",
     optimizer=dict(type="AdamW"),
-    # Choice: no weight decay on norms, biases, temperatures and the like.
+    # Our choice: no weight decay on norms, biases, temperatures and the like.
     paramwise_cfg=dict(
         norm_decay_mult=0.0,
         bias_decay_mult=0.0,
@@ -107,5 +107,5 @@ train_cfg = dict(by_epoch=True, max_epochs=300, val_interval=1)
 val_cfg = dict()
 test_cfg = dict()
 default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))
-# Reaches the recipe's total batch on fewer GPUs.
+# Accumulate gradients to reach the recipe's total batch on fewer GPUs.
 accumulate = "auto"

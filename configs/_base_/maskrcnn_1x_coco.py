@@ -16,14 +16,14 @@ model = dict(
         # The paper starts from ImageNet weights: give those with --pretrained.
         init_cfg=dict(type="Pretrained", checkpoint="starter"),
     ),
-    # These differ from mmdet's only under --amp, where those pool large RoIs from the wrong level.
+    # Under --amp, mmdet's extractors pool large RoIs from the wrong level. These fix only that.
     roi_head=dict(
         bbox_roi_extractor=dict(type="Float32RoIExtractor"),
         mask_roi_extractor=dict(type="Float32RoIExtractor"),
     ),
 )
 
-# The same samples and scores as mmdet's own types give on COCO, with the files checked first.
+# On COCO these give the same samples and scores as mmdet's classes, but check the files first.
 train_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
 val_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
 test_dataloader = dict(dataset=dict(type="CheckedCocoDataset"))
@@ -33,5 +33,5 @@ test_evaluator = dict(type="CheckedCocoMetric")
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4))
 # The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
-# While the batch size is still this, training reaches that total on any number of devices.
+# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
 default_batch_size = 2

@@ -1,9 +1,9 @@
-# SCFormer-XXS under a Mask R-CNN narrow enough to train from scratch on a CPU in minutes.
-# A config adds its data, classes and length.
+# SCFormer-XXS with a Mask R-CNN narrow enough to train from scratch on a CPU in minutes.
+# A config adds its data, classes and schedule length.
 _base_ = ["../maskrcnn_scformer_xxs_1x_coco.py"]
 
 group_norm = dict(type="GN", num_groups=8)
-by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
+by_level = dict(split_thr=500)  # NMS per level keeps the same boxes, and is faster.
 model = dict(
     backbone=dict(init_cfg=None),
     neck=dict(out_channels=48, norm_cfg=group_norm),

@@ -3,6 +3,6 @@ _base_ = ["in1k.py"]
 
 model = dict(backbone=dict(type="SCFormer"))
 optim_wrapper = dict(optimizer=dict(lr=2e-3))
-# An average with decay 0.9995, of the BatchNorm statistics too.
+# EMA with a decay of 0.9995, including the BatchNorm statistics.
 custom_hooks = [dict(type="EMAHook", momentum=5e-4, update_buffers=True, priority="ABOVE_NORMAL")]
 auto_scale_lr = dict(enable=False, base_batch_size=2048)

@@ -1,5 +1,5 @@
 # UperNet, 160,000 iterations, on ADE20K. A variant's config adds its backbone and the heads' input
-# widths. `test --tta` averages six scales, 0.5 to 1.75, each also mirrored.
+# widths. `test --tta` averages six scales, 0.5 to 1.75, each also flipped.
 _base_ = [
     "mmseg::_base_/models/upernet_r50.py",
     "mmseg::_base_/datasets/ade20k.py",
@@ -15,7 +15,7 @@ model = dict(
     backbone=dict(
         _delete_=True,
         norm_cfg=dict(type="SyncBN"),
-        drop_path_rate=0.3,  # Choice: the paper gives none.
+        drop_path_rate=0.3,  # Our choice: the paper gives none.
         # The paper starts from ImageNet weights: give those with --pretrained.
         init_cfg=dict(type="Pretrained", checkpoint="starter"),
     ),
@@ -39,5 +39,5 @@ param_scheduler = [
 ]
 # The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
-# While the batch size is still this, training reaches that total on any number of devices.
+# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
 default_batch_size = 2

@@ -1,4 +1,4 @@
-# Nearest to Table 6, rows 3 and 4: ILR and SCA in turn, and no SFFN. See docs/paper.md.
+# Nearest to Table 6, rows 3 and 4: alternating ILR and SCA, and no SFFN. See docs/paper.md.
 _base_ = ["../scformer_ml_300e_in1k.py"]
 
 model = dict(

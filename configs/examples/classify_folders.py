@@ -5,7 +5,7 @@ pretraining = False
 
 size = 160
 scaling = dict(scale=size, backend="pillow", interpolation="bicubic")
-model = dict(train_cfg=None)  # No Mixup: a short run cannot pay for it.
+model = dict(train_cfg=None)  # The run is too short to benefit from Mixup.
 train_dataloader = dict(
     batch_size=16,
     num_workers=0,

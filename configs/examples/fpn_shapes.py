@@ -1,4 +1,4 @@
-# The segmentor of `mmscformer demo`, which draws this data.
+# The segmentor of `mmscformer demo`, which generates this dataset.
 _base_ = ["../_base_/fpn_small.py"]
 
 data_root = "work_dirs/demo/data"

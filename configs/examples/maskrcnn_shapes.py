@@ -1,4 +1,4 @@
-# The detector of `mmscformer demo`, which draws this data.
+# The detector of `mmscformer demo`, which generates this dataset.
 _base_ = ["../_base_/maskrcnn_small.py"]
 
 data_root = "work_dirs/demo/data"

@@ -1,5 +1,5 @@
 # The ImageNet recipe cut down to CIFAR-10 on a CPU: 64 pixels, milder crops, a batch of 64, and an
-# average short enough for so few steps. See docs/results.md.
+# EMA decay low enough for so few steps. See docs/results.md.
 _base_ = ["../scformer_xxs_300e_in1k.py"]
 
 data_root = "data/cifar10"

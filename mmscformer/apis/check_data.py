@@ -1,4 +1,4 @@
-"""Reads all of a config's data, and reports on it: what the ``check-data`` command calls."""
+"""``check-data``: reads all of a config's data, and reports its problems and class counts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,16 +19,18 @@ from ..fileio import PathLike, expands_home, output_file
 from ..tasks import task_of
 from ..text import format_list, format_table
 
-_TILES_PER_SPLIT, _COLUMNS, _TILE_SIDE = 8, 4, 540
+_TILES_PER_SPLIT = 8
+_COLUMNS = 4
+_TILE_SIDE = 540
 
 
 @dataclass
 class DataReport:
-    """What ``check_data`` found. ``str()`` of it is what the command prints.
+    """What ``check_data`` found. ``str()`` formats it as the command prints it.
 
     Attributes:
-        errors: Faults that stop training.
-        notes: Repairs, and things worth a look.
+        errors: Problems that stop training.
+        notes: Automatic repairs, and warnings.
         surveys: Each split's images, classes and counts.
         sheet: The contact sheet, if there was anything to draw.
     """
@@ -46,7 +48,8 @@ class DataReport:
             parts.append(f"{split}: {len(survey.paths):,} usable images\n{table}\n")
         parts += [f"note: {note}" for note in self.notes]
         parts += [f"error: {error}" for error in self.errors]
-        parts += [f"The labels are drawn in {self.sheet}"] if self.sheet else []
+        if self.sheet:
+            parts.append(f"The labels are drawn in {self.sheet}")
         return "\n".join([*parts, f"{len(self.errors)} errors, {len(self.notes)} notes."])
 
 
@@ -64,7 +67,7 @@ def check_data(
         config: A path, a bundled config's name, or a Config.
         data_root: Replaces the config's data folder.
         sheet: The contact sheet's file. By default labels.jpg in the config's work directory.
-        cfg_options: Values by dotted key.
+        cfg_options: Config overrides, by dotted key.
     """
     cfg = load_config(config, cfg_options, data_root)
     task_of(cfg).resolve_classes(cfg, None)
@@ -76,16 +79,17 @@ def check_data(
         rule="The contact sheet must be a .jpg or .png file",
     )
     check_overwrite_images([sheet])
-    report, seen = DataReport(), []
+    report = DataReport()
+    seen = []
     scope = cfg.get("default_scope")
     with DefaultScope.overwrite_default_scope(scope):
         for split in SPLITS:
             for number, dataset_cfg in enumerate(leaf_datasets(cfg.get(f"{split}_dataloader")), 1):
-                if (files := {**dataset_cfg, "pipeline": None}) not in seen:
+                files = {**dataset_cfg, "pipeline": None}
+                if files not in seen:  # Validation and test often read the same files.
                     seen.append(files)
-                    report.surveys[split if number == 1 else f"{split} {number}"] = _survey(
-                        dataset_cfg, scope
-                    )
+                    name = split if number == 1 else f"{split} {number}"
+                    report.surveys[name] = _survey(dataset_cfg, scope)
     if not report.surveys:
         raise ConfigError(f"{cfg.filename or 'The config'} names no dataset.")
 
@@ -97,9 +101,8 @@ def check_data(
         except ConfigError as error:
             report.errors.append(str(error))
     _compare_splits(report)
-    report.errors, report.notes = (
-        list(dict.fromkeys(each)) for each in (report.errors, report.notes)
-    )
+    report.errors = list(dict.fromkeys(report.errors))
+    report.notes = list(dict.fromkeys(report.notes))
     _draw(report, sheet)
     return report
 
@@ -107,14 +110,15 @@ def check_data(
 def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> DatasetStats:
     if not is_dataset_of(CheckedDataset, dataset_cfg, scope):
         raise ConfigError(
-            f"check-data cannot vouch for how {dataset_cfg['type']} reads its files. Use "
+            f"check-data cannot check how {dataset_cfg['type']} reads its files. Use "
             "type='CheckedCocoDataset', 'CheckedSegDataset' or 'CheckedClassFolders'."
         )
     return DATASETS.build({**dataset_cfg, "lazy_init": True}).survey()
 
 
 def _compare_splits(report: DataReport) -> None:
-    if (training := report.surveys.get("train")) is None:
+    training = report.surveys.get("train")
+    if training is None:
         return
     absent = [
         name for name, n in zip(training.classes, training.counts["images"], strict=True) if not n
@@ -127,7 +131,9 @@ def _compare_splits(report: DataReport) -> None:
         if list(survey.classes) != list(training.classes):
             report.errors.append(f"{split} has other classes than train. Give both one metainfo.")
         if not split.startswith("train"):
-            report.notes += filter(None, [describe_overlap(training.paths, survey.paths, split)])
+            overlap = describe_overlap(training.paths, survey.paths, split)
+            if overlap:
+                report.notes.append(overlap)
 
 
 def _draw(report: DataReport, sheet: Path) -> None:
@@ -139,6 +145,9 @@ def _draw(report: DataReport, sheet: Path) -> None:
         )
     ]
     if chosen:
-        tiles = ((f"{split}: {Path(s.paths[i]).name}", s.draw(i)) for split, s, i in chosen)
+        tiles = (
+            (f"{split}: {Path(survey.paths[index]).name}", survey.draw(index))
+            for split, survey, index in chosen
+        )
         save_drawing(draw_sheet(tiles, _COLUMNS, _TILE_SIDE), sheet)
         report.sheet = sheet

@@ -1,4 +1,4 @@
-"""Trains a small detector and a small segmentor on drawn shapes, with nothing to download."""
+"""Trains a small detector and a small segmentor on synthetic shapes, with nothing to download."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from .test import test
 from .train import train
 
 _CONFIGS = {"Mask R-CNN": "maskrcnn_shapes", "Semantic FPN": "fpn_shapes"}
-CORNERS_BY_CLASS = {"circle": 32, "square": 4, "triangle": 3}
+_CORNERS_BY_CLASS = {"circle": 32, "square": 4, "triangle": 3}
 
 
 @expands_home
@@ -27,36 +27,40 @@ def run_demo(
     """Draw the data, train both models, and return each one's metrics on held-out images.
 
     Args:
-        work_dir: Gets ``data/``, and for each model its checkpoint and ``predictions/``.
-        iterations: Training steps for each model, in place of the configs'.
+        work_dir: Where to write ``data/``, and each model's checkpoint and ``predictions/``.
+        iterations: Overrides the number of training steps per model.
     """
     for toolbox in ("mmdet.models", "mmseg.models"):
         require(toolbox)
     work_dir = Path(work_dir)
     data = work_dir / "data"
-    if any(data.glob("*")):  # Then all that is here must be an earlier demo's.
+    if any(data.glob("*")):  # Only overwrite the files of a previous demo.
         labels = data / "train.json"
-        check_overwrite(labels if labels.exists() else data, json_matching(is_drawn))
+        check_overwrite(labels if labels.exists() else data, json_matching(_is_demo_dataset))
         for name in _CONFIGS.values():
-            for earlier in (work_dir / name / "predictions").glob("[0-9]" * 4 + ".png"):
-                earlier.unlink()
+            for old_prediction in (work_dir / name / "predictions").glob("[0-9]" * 4 + ".png"):
+                old_prediction.unlink()
     draw_dataset(data)
-    options = {"val_cfg": None, "val_dataloader": None, "val_evaluator": None}  # test() scores.
-    length = {} if iterations is None else {"train_cfg.max_iters": iterations}
+    # Skip validation, because test() scores each model afterwards.
+    options: dict[str, Any] = {"val_cfg": None, "val_dataloader": None, "val_evaluator": None}
+    if iterations is not None:
+        options["train_cfg.max_iters"] = iterations
     device = None
-    if problem := cuda_problem():  # The demo is small enough for a CPU.
+    problem = cuda_problem()
+    if problem:  # The demo is small enough for a CPU.
         warn(f"{problem} The demo runs on the CPU.")
         device = "cpu"
     results = {}
     for title, name in _CONFIGS.items():
-        config, folder = BUNDLED_DIR / "examples" / f"{name}.py", Path(work_dir, name)
+        config = BUNDLED_DIR / "examples" / f"{name}.py"
+        folder = work_dir / name
         runner = train(
             config,
             work_dir=folder,
             data_root=data,
             device=device,
             restart=True,
-            cfg_options=options | length,
+            cfg_options=options,
         )
         results[title] = test(
             config,
@@ -75,9 +79,9 @@ def draw_dataset(
 ) -> None:
     """Write ``images/<split>/``, ``labels/<split>/`` and ``<split>.json`` (COCO) under ``root``."""
     rng = np.random.default_rng(seed)
-    categories = [{"id": i, "name": name} for i, name in enumerate(CORNERS_BY_CLASS, 1)]
+    categories = [{"id": i, "name": name} for i, name in enumerate(_CORNERS_BY_CLASS, 1)]
     root.mkdir(parents=True, exist_ok=True)
-    # First, so that a folder that was left half drawn is known as ours.
+    # Written first, so that a later demo recognises a half-written folder as its own.
     (root / "train.json").write_text(json.dumps({"images": [], "categories": categories}))
     for split, count in {"train": train, "val": val}.items():
         for kind in ("images", "labels"):
@@ -96,19 +100,21 @@ def draw_dataset(
         (root / f"{split}.json").write_text(json.dumps(coco))
 
 
-def is_drawn(coco: dict[str, Any]) -> bool:
-    """Whether ``draw_dataset`` wrote this COCO file."""
+def _is_demo_dataset(coco: dict[str, Any]) -> bool:
+    """Return whether ``draw_dataset`` wrote this COCO file."""
     names = [image["file_name"] for image in coco["images"]]
     classes = [category["name"] for category in coco["categories"]]
-    return classes == list(CORNERS_BY_CLASS) and names == [
-        f"{i + 1:04d}.png" for i in range(len(names))
-    ]
+    expected_names = [f"{i + 1:04d}.png" for i in range(len(names))]
+    return classes == list(_CORNERS_BY_CLASS) and names == expected_names
 
 
 def _draw_scene(
     rng: np.random.Generator, size: int
 ) -> tuple[Image.Image, Image.Image, list[dict[str, Any]]]:
-    """Each class has a tint as well as an outline, so that minutes are enough to learn it."""
+    """Return an image, its label map and its COCO annotations.
+
+    Classes differ in colour as well as in shape, so that a model learns them in minutes.
+    """
     blotches = rng.integers(0, 90, (4, 4, 3), dtype=np.uint8)
     image = Image.fromarray(blotches).resize((size, size), Image.Resampling.BICUBIC)
     labels = Image.new("L", (size, size))
@@ -117,11 +123,13 @@ def _draw_scene(
     for _ in range(8):
         radius = rng.uniform(0.13, 0.2) * size
         centre = rng.uniform(radius, size - radius, 2)
-        if any(np.linalg.norm(centre - other) < radius + reach for other, reach in placed):
+        if any(
+            np.linalg.norm(centre - other) < radius + other_radius for other, other_radius in placed
+        ):
             continue
         placed.append((centre, radius))
-        label = int(rng.integers(len(CORNERS_BY_CLASS))) + 1
-        corners = list(CORNERS_BY_CLASS.values())[label - 1]
+        label = int(rng.integers(len(_CORNERS_BY_CLASS))) + 1
+        corners = list(_CORNERS_BY_CLASS.values())[label - 1]
         angles = np.pi / 2 + (2 * np.arange(corners) + 1) * np.pi / corners + rng.uniform(-0.2, 0.2)
         points = (centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)).round(1)
         outline = (points - 0.5).round().ravel().tolist()  # Pillow counts from pixel centres.

@@ -20,9 +20,9 @@ class Archive:
     """A published zip file.
 
     Attributes:
-        url: Its address.
-        contents: What to unpack. A pattern such as ``val2017/*.jpg`` has its number of files, and
-            a COCO annotation file its number of images.
+        url: Where to download it.
+        contents: What to unpack, with the expected count: the number of files for a pattern such
+            as ``val2017/*.jpg``, and the number of images for a COCO annotation file.
         top_folder: The folder inside it that becomes the data root.
     """
 
@@ -68,7 +68,7 @@ DATASETS = {
         ],
     ),
 }
-_SCRATCH = ".mmscformer_download"
+_SCRATCH_DIR = ".mmscformer_download"
 _RUN_AGAIN = "Run the command again to continue."
 
 
@@ -76,8 +76,8 @@ _RUN_AGAIN = "Run the command again to continue."
 def download(dataset: str, data_root: PathLike | None = None) -> Path:
     """Download, unpack and verify what is missing of a dataset, and return its folder.
 
-    An interrupted call continues where it stopped. A publisher's zip file that lies in the folder
-    is used in place of a download. No existing file is replaced.
+    An interrupted call continues where it stopped. If the publisher's zip file is already in the
+    folder, it is used instead of a download. No existing file is replaced.
 
     Args:
         dataset: coco or ade20k.
@@ -87,9 +87,10 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
         raise ConfigError(f"There is no dataset {dataset!r}. Use {' or '.join(DATASETS)}.")
     default_root, archives = DATASETS[dataset]
     root = Path(data_root or default_root)
-    if not (missing := [archive for archive in archives if _shortfall(archive, root)]):
+    missing = [archive for archive in archives if _describe_missing(archive, root)]
+    if not missing:
         return root
-    scratch = root / _SCRATCH
+    scratch = root / _SCRATCH_DIR
     with lock_folder(scratch, "--data-root"):
         to_fetch = [archive for archive in missing if not (root / archive.name).is_file()]
         sizes = {archive.name: _remote_size(archive, root) for archive in to_fetch}
@@ -107,9 +108,10 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
             if archive in to_fetch:
                 _fetch(archive.url, file, sizes[archive.name])
             _unpack(archive, file, root)
-            if shortfall := _shortfall(archive, root):
+            problem = _describe_missing(archive, root)
+            if problem:
                 raise DataError(
-                    f"After unpacking {file}, {shortfall}. It is not the published archive: "
+                    f"After unpacking {file}, {problem}. It is not the published archive: "
                     "delete it, and run the command again."
                 )
             (scratch / archive.name).unlink(missing_ok=True)
@@ -117,13 +119,16 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
     return root
 
 
-def _shortfall(archive: Archive, root: Path) -> str | None:
-    """What ``root`` lacks of the archive. A surplus is an error, as no download cures it."""
+def _describe_missing(archive: Archive, root: Path) -> str | None:
+    """Describe what ``root`` lacks of the archive, or return None if it is complete.
+
+    Extra images raise a DataError, because downloading would not remove them.
+    """
     for pattern, expected in archive.contents.items():
         if "*" in pattern:
             count = sum(not file.name.startswith(".") for file in root.glob(pattern))
         else:
-            count = _images_listed(root / pattern)
+            count = _count_coco_images(root / pattern)
         found = f"{root / pattern} has {count:,} images, where the published set has {expected:,}"
         if count > expected:
             raise DataError(f"{found}. Move the others away, or choose another --data-root.")
@@ -132,7 +137,7 @@ def _shortfall(archive: Archive, root: Path) -> str | None:
     return None
 
 
-def _images_listed(file: Path) -> int:
+def _count_coco_images(file: Path) -> int:
     try:
         # Dropping each record as it is parsed saves gigabytes.
         return json.loads(file.read_bytes(), object_hook=lambda d: len(d.get("images", ())))
@@ -152,7 +157,8 @@ def _remote_size(archive: Archive, root: Path) -> int:
 
 
 def _check_space(root: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(root).free):
+    free = shutil.disk_usage(root).free
+    if needed > free:
         raise DataError(
             f"This needs {needed / 1e9:.1f} GB in {root}, and {free / 1e9:.1f} GB are free. Make "
             "room, or choose another --data-root."
@@ -172,7 +178,7 @@ def _fetch(url: str, file: Path, size: int) -> None:
                 expected_size=size,
                 displayed_filename=file.name,
             )
-        except Exception as error:  # Its HTTP client, and so its errors' classes, vary by release.
+        except Exception as error:  # The exception types vary with huggingface_hub's version.
             raise DataError(f"The download of {url} stopped: {error}\n{_RUN_AGAIN}") from error
 
 
@@ -183,29 +189,35 @@ def _unpack(archive: Archive, file: Path, root: Path) -> None:
             _check_space(root, sum(member.file_size for member in members.values()))
             for target, member in with_progress(members.items(), f"Unpacking {file.name}"):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                partial = target.with_name(f"{_SCRATCH}.partial")
+                partial = target.with_name(f"{_SCRATCH_DIR}.partial")
                 with source.open(member) as packed, partial.open("wb") as stream:
                     shutil.copyfileobj(packed, stream)
                 partial.replace(target)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        is_ours = file.parent != root
-        if is_ours:
+        is_downloaded = file.parent != root
+        if is_downloaded:
             file.unlink()
-        remedy = "Run the command again" if is_ours else "Delete it, and run the command again"
-        raise DataError(f"{file} is damaged ({error}). {remedy} to download it afresh.") from error
+        remedy = (
+            "Run the command again" if is_downloaded else "Delete it, and run the command again"
+        )
+        raise DataError(f"{file} is damaged ({error}). {remedy} to get a new copy.") from error
 
 
 def _members_to_write(
     archive: Archive, source: zipfile.ZipFile, root: Path
 ) -> dict[Path, zipfile.ZipInfo]:
-    """Only names in the folders of ``contents`` are taken, so none can lead out of ``root``."""
+    """Return the members that are still to be unpacked, by target path.
+
+    Only members that match ``archive.contents`` are taken, so none can escape from ``root``.
+    """
     patterns = [PurePosixPath(pattern) for pattern in archive.contents]
     members = {}
     for member in source.infolist():
         name = PurePosixPath(member.filename.removeprefix(archive.top_folder))
         if not any(name.parent == p.parent and name.match(p.name) for p in patterns):
             continue
-        if not (target := root / name).exists():
+        target = root / name
+        if not target.exists():
             members[target] = member
         elif target.stat().st_size != member.file_size:
             raise DataError(

@@ -48,7 +48,8 @@ def _versions(name: str, distributions: list[str]) -> str:
 
 
 def _device() -> str:
-    if problem := cuda_problem():
+    problem = cuda_problem()
+    if problem:
         return problem
     if not torch.cuda.is_available():
         return f"cpu ({torch.get_num_threads()} threads); no CUDA GPU"
@@ -61,5 +62,5 @@ def _ops() -> str:
         return "none: mmcv is not installed"
     if has_compiled_ops():
         return "compiled mmcv"
-    reach = "in every program" if hook_file().is_file() else "after `import mmscformer`"
-    return f"fallback ({', '.join(FALLBACK_OPS)}), {reach}"
+    scope = "in every program" if hook_file().is_file() else "after `import mmscformer`"
+    return f"fallback ({', '.join(FALLBACK_OPS)}), {scope}"

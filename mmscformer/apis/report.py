@@ -40,15 +40,17 @@ from ..inference.load_model import quiet_log
 from ..inference.predictor import Predictor
 from ..tasks import PredictionTask, task_of
 from ..text import format_list
-from .report_page import SIGNATURE, Curves, Example, image, render
+from .report_page import SIGNATURE, Curves, Example, image_url, render
 
-_WORST_IMAGES, _CLASSES_DRAWN, _FEW = 12, 3, 10
-_SCORE = re.compile(r"coco/(bbox|segm)_mAP(_50)?|pascal_voc/mAP|mIoU|aAcc|accuracy/top\d+")
+_MAX_EXAMPLES = 12
+_MAX_CLASSES_DRAWN = 3
+_MIN_CLASS_COUNT = 10
+_SCORE_NAME = re.compile(r"coco/(bbox|segm)_mAP(_50)?|pascal_voc/mAP|mIoU|aAcc|accuracy/top\d+")
 
 
 @dataclass(frozen=True)
 class Report:
-    """The page's path, and the ``figures`` that report.json beside it holds."""
+    """The path of report.html, and the ``figures`` that were written to report.json."""
 
     path: Path
     figures: dict[str, Any]
@@ -68,72 +70,79 @@ def report(
 
     Args:
         work_dir: The folder that ``train`` wrote.
-        config: By default the copy there.
-        checkpoint: A file; by default the best one there, or else the last.
+        config: By default the config that the run saved.
+        checkpoint: A file. By default the run's best checkpoint, or else its last.
         data_root: Replaces the config's data folder.
         device: By default a GPU if there is one, else the CPU.
-        cfg_options: Values by dotted key.
+        cfg_options: Config overrides, by dotted key.
     """
     folder = Path(work_dir)
     if not folder.is_dir():
-        raise ConfigError(f"{folder} is no folder. Give one that train wrote, in work_dirs.")
-    html, numbers = folder / "report.html", folder / FIGURES_NAME
-    check_overwrite(html, lambda path: SIGNATURE in path.read_text("utf-8"))
-    check_overwrite(numbers, json_matching(lambda figures: "checkpoint_sha256" in figures))
-    cfg = load_config(config or config_in(folder), cfg_options, data_root)
+        raise ConfigError(f"{folder} is not a folder. Give one that train wrote, in work_dirs.")
+    html_path = folder / "report.html"
+    json_path = folder / FIGURES_NAME
+    check_overwrite(html_path, lambda path: SIGNATURE in path.read_text("utf-8"))
+    check_overwrite(json_path, json_matching(lambda figures: "checkpoint_sha256" in figures))
+    cfg = load_config(config or _find_config(folder), cfg_options, data_root)
     task = task_of(cfg)
     if not isinstance(task, PredictionTask) or not cfg.get("val_dataloader"):
         raise ConfigError("report needs a detector, segmentor or classifier with a val_dataloader.")
-    weights = Path(checkpoint) if checkpoint else checkpoint_in(folder)
+    weights = Path(checkpoint) if checkpoint else _find_checkpoint(folder)
     task.resolve_classes(cfg, Checkpoint.outline(weights))
     cfg.test_dataloader = cfg.val_dataloader
-    # A threshold of 1 leaves the config's own floor in place, as validation has it.
+    # The Predictor lowers the config's score_thr to its threshold. 1 keeps it as in validation.
     predictor = Predictor(cfg, weights, device=device, score_threshold=1)
     predictor.warns_of_shrinking = False
-    predictor.score_threshold, predictor.top_k = 0, len(classes := predictor.classes)
+    classes = predictor.classes
+    predictor.score_threshold = 0
+    predictor.top_k = len(classes)
 
     with quiet_log(), DefaultScope.overwrite_default_scope(cfg.default_scope):
         settings = list(leaf_datasets(cfg.val_dataloader))
         datasets = list(map(build_dataset, settings))
         evaluator = task.evaluator(datasets, classes)
-        notes = _overlap(cfg, evaluator.paths)
-    images = _Images(evaluator.paths, settings, datasets)
+        notes = _overlap_notes(cfg, evaluator.paths)
+    images = _ImageReader(evaluator.paths, settings, datasets)
     for index in with_progress(range(len(evaluator.paths)), "Predicting for the report"):
         evaluator.add(predictor(images.read(index)[..., ::-1]))
     eval_result = evaluator.evaluate()
-    notes += _too_few(eval_result, classes)
+    notes += _rare_class_notes(eval_result, classes)
 
-    predictor.score_threshold, predictor.top_k = eval_result.threshold or 0, _CLASSES_DRAWN
+    predictor.score_threshold = eval_result.threshold or 0
+    predictor.top_k = _MAX_CLASSES_DRAWN
     model = shlex.join([cfg.filename or "CONFIG", str(weights)])
     text = render(
         eval_result,
         classes,
-        history_of(folder),
+        read_curves(folder),
         title=folder.resolve().name,
         checkpoint=weights.name,
         notes=notes,
         command=f"mmscformer predict {model} IMAGES --out-dir predictions "
         f"--score-threshold {eval_result.threshold}",
-        examples=_worst(eval_result, evaluator, images, predictor),
+        examples=_worst_examples(eval_result, evaluator, images, predictor),
     )
     figures = _figures(eval_result, classes, weights, notes)
-    with atomic_write(html) as file:
+    with atomic_write(html_path) as file:
         file.write(text)
-    write_json(numbers, figures)
-    return Report(html, figures)
+    write_json(json_path, figures)
+    return Report(html_path, figures)
 
 
-class _Images:
+class _ImageReader:
     """Reads each image as its own dataset does."""
 
     def __init__(
-        self, paths: list[str], settings: Sequence[Mapping[str, Any]], sets: Sequence[BaseDataset]
+        self,
+        paths: list[str],
+        settings: Sequence[Mapping[str, Any]],
+        datasets: Sequence[BaseDataset],
     ) -> None:
         self._paths = paths
         self._root = os.path.commonpath([Path(path).absolute().parent for path in paths])
-        self._settings = [
-            each for each, dataset in zip(settings, sets, strict=True) for _ in range(len(dataset))
-        ]
+        self._settings: list[Mapping[str, Any]] = []  # One dataset config per image.
+        for dataset_cfg, dataset in zip(settings, datasets, strict=True):
+            self._settings += [dataset_cfg] * len(dataset)
 
     def name(self, index: int) -> str:
         return Path(self._paths[index]).absolute().relative_to(self._root).as_posix()
@@ -142,38 +151,48 @@ class _Images:
         return read_as_dataset(self._settings[index], self._paths[index])
 
 
-def _overlap(cfg: Config, paths: list[str]) -> list[str]:
+def _overlap_notes(cfg: Config, paths: list[str]) -> list[str]:
     with suppress(DataError, OSError):  # The training images may be on another machine.
         datasets = map(build_dataset, leaf_datasets(cfg.get("train_dataloader")))
-        trained = [each.get_data_info(i)["img_path"] for each in datasets for i in range(len(each))]
-        return list(filter(None, [describe_overlap(trained, paths)]))
+        train_paths = [
+            dataset.get_data_info(i)["img_path"]
+            for dataset in datasets
+            for i in range(len(dataset))
+        ]
+        note = describe_overlap(train_paths, paths)
+        return [note] if note else []
     return []
 
 
-def _too_few(eval_result: EvalResult, classes: Sequence[str]) -> list[str]:
-    rare = [name for name, count in zip(classes, eval_result.counts, strict=True) if count < _FEW]
-    note = f"Under {_FEW} validation {eval_result.unit} are too few to judge a class by"
-    return [f"{note}: {format_list(rare, 10)}."] if rare else []
+def _rare_class_notes(eval_result: EvalResult, classes: Sequence[str]) -> list[str]:
+    counts = zip(classes, eval_result.counts, strict=True)
+    rare = [name for name, count in counts if count < _MIN_CLASS_COUNT]
+    if not rare:
+        return []
+    return [
+        f"Scores are unreliable for classes with fewer than {_MIN_CLASS_COUNT} validation "
+        f"{eval_result.unit}: {format_list(rare, 10)}."
+    ]
 
 
-def _worst(
-    eval_result: EvalResult, evaluator: Evaluator, images: _Images, predictor: Predictor
+def _worst_examples(
+    eval_result: EvalResult, evaluator: Evaluator, images: _ImageReader, predictor: Predictor
 ) -> list[Example]:
     ranked = sorted(enumerate(eval_result.mistakes), key=lambda item: -item[1].badness)
     examples = []
-    for index, mistake in ranked[:_WORST_IMAGES]:
+    for index, mistake in ranked[:_MAX_EXAMPLES]:
         if mistake.badness:
             pixels = images.read(index)
-            drawn = evaluator.draw_truth(index, pixels), predictor(pixels[..., ::-1]).draw()
-            name = images.name(index)
-            examples.append(Example(name, mistake.words, *map(image, drawn)))
+            truth = image_url(evaluator.draw_truth(index, pixels))
+            prediction = image_url(predictor(pixels[..., ::-1]).draw())
+            examples.append(Example(images.name(index), mistake.words, truth, prediction))
     return examples
 
 
 def _figures(
     eval_result: EvalResult, classes: Sequence[str], weights: Path, notes: list[str]
 ) -> dict[str, Any]:
-    def plain(value: float) -> float | None:
+    def rounded(value: float) -> float | None:
         return None if math.isnan(value) else round(float(value), 6)
 
     columns = {
@@ -181,25 +200,24 @@ def _figures(
         "recall": eval_result.recall,
         **eval_result.scores,
     }
+    counts = eval_result.counts.tolist()
     return {
         "checkpoint": weights.name,
         "checkpoint_sha256": digest_of(weights),
-        "overall": {name: plain(value) for name, value in eval_result.overall.items()},
+        "overall": {name: rounded(value) for name, value in eval_result.overall.items()},
         "score_threshold": eval_result.threshold,
         "notes": notes,
         "classes": [
-            {"name": name, "count": count, **{k: plain(each[i]) for k, each in columns.items()}}
-            for i, (name, count) in enumerate(
-                zip(classes, eval_result.counts.tolist(), strict=True)
-            )
+            {"name": name, "count": count, **{key: rounded(columns[key][i]) for key in columns}}
+            for i, (name, count) in enumerate(zip(classes, counts, strict=True))
         ],
         "confusion": eval_result.confusion.tolist(),
     }
 
 
-def config_in(work_dir: Path) -> Path:
-    """The copy that training left, which has the options of its command applied."""
-    # Each start keeps one in its log folder. Other Runners leave one in the work directory alone.
+def _find_config(work_dir: Path) -> Path:
+    """Return the newest config that training saved. It has the command's options applied."""
+    # Our Runner saves one in each log folder. Other Runners save one only in the work directory.
     copies = list(work_dir.glob("[0-9]*/*.py")) or list(work_dir.glob("*.py"))
     if not copies:
         raise ConfigError(
@@ -209,49 +227,52 @@ def config_in(work_dir: Path) -> Path:
     return max(copies, key=lambda path: path.stat().st_mtime)
 
 
-def checkpoint_in(work_dir: Path) -> Path:
-    """The best one, if the run kept that, and else the last."""
-    steps = {path: each.meta.get("iter") for path, each in read_folder_metadata(work_dir).items()}
+def _find_checkpoint(work_dir: Path) -> Path:
+    """Return the run's best checkpoint if it kept one, or else its last."""
+    checkpoints = read_folder_metadata(work_dir)
+    steps = {path: checkpoint.meta.get("iter") for path, checkpoint in checkpoints.items()}
     saved = {path: step for path, step in steps.items() if step is not None}
     if not saved:
         raise CheckpointError(f"{work_dir} holds no run's checkpoint. Name one with --checkpoint.")
     return max(saved, key=lambda path: (path.name.startswith("best_"), saved[path]))
 
 
-def history_of(work_dir: Path) -> tuple[Curves, Curves]:
-    """The losses and the scores of the latest run, through all its resumptions."""
+def read_curves(work_dir: Path) -> tuple[Curves, Curves]:
+    """Return the loss curves and the score curves of the latest run, across all its resumes."""
     losses: Curves = defaultdict(dict)
     scores: Curves = defaultdict(dict)
     for file in sorted(work_dir.glob("*/vis_data/scalars.json")):
-        records = _records(file)
-        if (step := _first_step(file.parents[1], records)) is None:
+        records = _read_records(file)
+        step = _first_step(file.parents[1], records)
+        if step is None:
             continue
+        # Resuming or restarting at this step discards whatever was logged after it.
         for curve in (*losses.values(), *scores.values()):
-            for undone in [each for each in curve if each > step]:
-                del curve[undone]
+            for discarded in [logged for logged in curve if logged > step]:
+                del curve[discarded]
         for record in records:
             is_training = "loss" in record
-            # A validation's own step may be an epoch's number.
+            # The "step" of a validation record may be an epoch number.
             step = max(step, int(record.get("step", 0)))
             for name, value in record.items():
                 if is_training and "loss" in name:
                     losses[name][step] = value
-                elif not is_training and _SCORE.fullmatch(name):
+                elif not is_training and _SCORE_NAME.fullmatch(name):
                     scores[name][step] = value
     return {k: v for k, v in losses.items() if v}, {k: v for k, v in scores.items() if v}
 
 
 def _first_step(log_dir: Path, records: list[dict[str, float]]) -> int | None:
-    """The step at which this start of the run began, or None if it was a test."""
+    """Return the step at which this log's training began, or None if it is a test's log."""
     if (log_dir / START_NAME).is_file():
         return json.loads((log_dir / START_NAME).read_bytes())["iter"]
     # mmengine's Runner leaves no such file.
     return next((int(record["step"]) - 1 for record in records if "loss" in record), None)
 
 
-def _records(file: Path) -> list[dict[str, float]]:
+def _read_records(file: Path) -> list[dict[str, float]]:
     records = []
     for line in file.read_bytes().splitlines():
-        with suppress(ValueError):  # A killed run's last line may be cut.
+        with suppress(ValueError):  # A killed run's last line may be truncated.
             records.append(json.loads(line))
     return records

@@ -1,4 +1,4 @@
-"""Fills the report's template. Jinja escapes every name."""
+"""Renders the report's HTML page. Jinja escapes all class and file names."""
 
 import base64
 import io
@@ -16,21 +16,28 @@ from ..data.drawing import class_colour
 from ..data.evaluation import EvalResult
 
 Curves = dict[str, dict[int, float]]  # By name, then by step.
-SIGNATURE = '<meta name="generator" content="mmscformer">'
-_MOST_IN_MATRIX, _MOST_WITH_NUMBERS, _MIX_UPS = 200, 24, 10
-_IMAGE_SIDE = 720
 Line = tuple[Sequence[float], Sequence[float]]
+SIGNATURE = '<meta name="generator" content="mmscformer">'
+_MAX_MATRIX_CLASSES = 200
+_MAX_ANNOTATED_CLASSES = 24  # A larger confusion matrix has no numbers in its cells.
+_MAX_CONFUSIONS = 10
+_MAX_IMAGE_SIDE = 720
 
 
 class Example(NamedTuple):
+    """One of the worst images. ``truth`` and ``prediction`` are drawings, as data URLs."""
+
     name: str
-    words: str
+    description: str
     truth: str
     prediction: str
 
 
 def render(
-    eval_result: EvalResult, classes: Sequence[str], history: tuple[Curves, Curves], **facts: object
+    eval_result: EvalResult,
+    classes: Sequence[str],
+    history: tuple[Curves, Curves],
+    **context: object,
 ) -> bytes:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -38,9 +45,10 @@ def render(
     environment.filters["figure"] = lambda value: "n/a" if math.isnan(value) else f"{value:.3f}"
     environment.filters["count"] = "{:,}".format
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
-    is_detector = eval_result.threshold is not None
     weakest_first = eval_result.weakest_first
-    shown = sorted(weakest_first[:_MOST_IN_MATRIX]) + [len(classes)] * is_detector
+    shown = sorted(weakest_first[:_MAX_MATRIX_CLASSES])
+    if eval_result.threshold is not None:  # A detector has a background row and a missed column.
+        shown.append(len(classes))
     text = template.render(
         eval_result=eval_result,
         classes=classes,
@@ -55,42 +63,44 @@ def render(
         true_names=[*classes, "(background)"],
         predicted_names=[*classes, "(missed)"],
         shown=shown,
-        has_numbers=len(shown) <= _MOST_WITH_NUMBERS,
+        has_numbers=len(shown) <= _MAX_ANNOTATED_CLASSES,
         cells=eval_result.confusion.tolist(),
         row_totals=eval_result.confusion.sum(axis=1).tolist(),
-        mix_ups=_mix_ups(eval_result.confusion[: len(classes), : len(classes)]),
+        top_confusions=_top_confusions(eval_result.confusion[: len(classes), : len(classes)]),
         charts=_charts(eval_result, *history),
-        **facts,
+        **context,
     )
-    return text.encode(errors="backslashreplace")  # A file's name need not be valid text.
+    return text.encode(errors="backslashreplace")  # A file name may not be valid Unicode.
 
 
-def _mix_ups(confusion: np.ndarray) -> list[tuple[int, int]]:
+def _top_confusions(confusion: np.ndarray) -> list[tuple[int, int]]:
+    """Return the (true, predicted) class pairs that are confused most often."""
     wrong = confusion * ~np.eye(len(confusion), dtype=bool)
-    places = np.argsort(-wrong, axis=None, kind="stable")[: min(_MIX_UPS, np.count_nonzero(wrong))]
-    return [divmod(place, len(wrong)) for place in places.tolist()]
+    count = min(_MAX_CONFUSIONS, np.count_nonzero(wrong))
+    indices = np.argsort(-wrong, axis=None, kind="stable")[:count]
+    return [divmod(index, len(wrong)) for index in indices.tolist()]
 
 
 def _charts(eval_result: EvalResult, losses: Curves, scores: Curves) -> dict[str, str]:
-    drawn = {}
-    if len(losses) == 2:  # The total, and its only part.
+    charts = {}
+    if len(losses) == 2:  # The total equals its only term, so plot it once.
         losses = {"loss": losses["loss"]}
     for title, curves in (("Training loss", losses), ("Validation scores", scores)):
         if curves:
-            lines = {name: (list(each), list(each.values())) for name, each in curves.items()}
-            drawn[title] = line_chart(lines, "step")
+            lines = {name: (list(curve), list(curve.values())) for name, curve in curves.items()}
+            charts[title] = _line_chart(lines, "step")
     if eval_result.curves:
-        (name, xs), *others = ((name, each.tolist()) for name, each in eval_result.curves.items())
-        lines = {title: (xs, ys) for title, ys in others}
-        drawn["By score threshold"] = line_chart(lines, name, eval_result.threshold)
-    return drawn
+        (x_label, xs), *others = eval_result.curves.items()
+        lines = {name: (xs.tolist(), ys.tolist()) for name, ys in others}
+        charts["By score threshold"] = _line_chart(lines, x_label, eval_result.threshold)
+    return charts
 
 
-def _address(kind: str, contents: io.BytesIO) -> str:
+def _data_url(kind: str, contents: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(contents.getvalue()).decode()}"
 
 
-def line_chart(lines: Mapping[str, Line], x_label: str, marked: float | None = None) -> str:
+def _line_chart(lines: Mapping[str, Line], x_label: str, marked: float | None = None) -> str:
     figure = Figure(figsize=(5.2, 3.1), layout="constrained")
     axes = figure.subplots()
     for name, (xs, ys) in lines.items():
@@ -101,11 +111,14 @@ def line_chart(lines: Mapping[str, Line], x_label: str, marked: float | None = N
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(fontsize="small", frameon=False)
-    figure.savefig(contents := io.BytesIO(), format="svg", metadata={"Date": None})
-    return _address("svg+xml", contents)
+    contents = io.BytesIO()
+    figure.savefig(contents, format="svg", metadata={"Date": None})
+    return _data_url("svg+xml", contents)
 
 
-def image(image: Image.Image) -> str:
-    image.thumbnail((_IMAGE_SIDE, _IMAGE_SIDE))
-    image.save(contents := io.BytesIO(), "JPEG", quality=85)
-    return _address("jpeg", contents)
+def image_url(image: Image.Image) -> str:
+    """Shrink the image in place, and return it as a JPEG data URL."""
+    image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
+    contents = io.BytesIO()
+    image.save(contents, "JPEG", quality=85)
+    return _data_url("jpeg", contents)

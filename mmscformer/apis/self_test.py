@@ -1,4 +1,4 @@
-"""``env --check``: tries the ops, gradients, fusion and training on this machine."""
+"""``env --check``: tests the ops, gradients, fusion and training on this machine."""
 
 import contextlib
 import copy
@@ -25,36 +25,37 @@ from ..errors import MissingDependencyError
 from ..extras import explain_missing_packages
 from ..inference.fuse import fuse
 from ..ops import has_compiled_ops
-from ..ops import reference as op_cases
+from ..ops.reference import COMPILED_CASES, CUDA_ONLY_CASES, check_against_record
 from ..optim import cpu_has_bfloat16
 from .demo import draw_dataset
 from .env import describe_environment
 from .train import train
 
-_TOLERANCE = 0.02  # Convs on a GPU use TF32, with ten bits. A wrong kernel is off by far more.
+_TOLERANCE = 0.02  # GPU convs use TF32, with a 10-bit mantissa. A wrong kernel is off by far more.
 _CONFIGS = {"det": "maskrcnn_shapes.py", "seg": "fpn_shapes.py"}
 
 
-def _distance(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    ours, theirs = (
-        torch.cat([t.detach().cpu().flatten() for t in each]) for each in (actual, expected)
-    )
-    return float((ours - theirs).norm() / theirs.norm())
+def _relative_error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    def flatten(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([tensor.detach().cpu().flatten() for tensor in tensors])
+
+    reference = flatten(expected)
+    return float((flatten(actual) - reference).norm() / reference.norm())
 
 
-def _within_tolerance(distance: float, of_what: str) -> str:
-    if not distance < _TOLERANCE:
-        raise AssertionError(f"off by {distance:.1e} of {of_what}")
-    return f"within {distance:.0e} of {of_what}"
+def _within_tolerance(error: float, reference: str) -> str:
+    if not error < _TOLERANCE:
+        raise AssertionError(f"differs by {error:.1e} from {reference}")
+    return f"within {error:.0e} of {reference}"
 
 
-def ops(device: str) -> str:
+def _check_ops(device: str) -> str:
     has_all = device.startswith("cuda") or not has_compiled_ops()
-    cases = op_cases.COMPILED_CASES | (op_cases.CUDA_ONLY_CASES if has_all else {})
+    cases = COMPILED_CASES | (CUDA_ONLY_CASES if has_all else {})
     wrong = []
     for name, case in cases.items():
         try:
-            op_cases.check_against_record(name, case(device), 1e-5 if device == "cpu" else 1e-3)
+            check_against_record(name, case(device), 1e-5 if device == "cpu" else 1e-3)
         except (AssertionError, RuntimeError) as error:
             wrong.append(f"{name} ({' '.join(str(error).split())[:120]})")
     if wrong:
@@ -69,29 +70,29 @@ def _backbone_and_images() -> tuple[SCFormer, Tensor]:
     return backbone, torch.randn(4, 3, 96, 128, generator=torch.Generator().manual_seed(0))
 
 
-def gradients(device: str) -> str:
+def _check_gradients(device: str) -> str:
     backbone, images = _backbone_and_images()
     reference = copy.deepcopy(backbone).double()
-    found = []
+    gradients = []
     for model, batch in (
         (backbone.to(device), images.to(device)),
         (reference, images.double()),
     ):
-        loss = torch.stack([each.sin().mean() for each in model.train()(batch)]).sum()
-        found.append(torch.autograd.grad(loss, list(model.parameters())))
-    return _within_tolerance(_distance(*found), "those in double precision on the CPU")
+        loss = torch.stack([x.sin().mean() for x in model.train()(batch)]).sum()
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    return _within_tolerance(_relative_error(*gradients), "the float64 gradients on the CPU")
 
 
 @torch.no_grad()
-def fusion(device: str) -> str:
+def _check_fusion(device: str) -> str:
     backbone, images = _backbone_and_images()
     expected = backbone.eval()(images)
     actual = fuse(backbone).to(device)(images.to(device))
-    return _within_tolerance(_distance(actual, expected), "the plain backbone on the CPU")
+    return _within_tolerance(_relative_error(actual, expected), "the unfused backbone on the CPU")
 
 
-def training(folder: Path, task: str, device: str) -> str:
-    """Four steps and a validation; then the last two again, from the checkpoint before them."""
+def _check_training(folder: Path, task: str, device: str) -> str:
+    """Train for four steps and validate, then resume from step 2 and compare the weights."""
     draw_dataset(folder, train=8, val=2)
     options: dict[str, object] = {
         "train_cfg": dict(max_iters=4, val_interval=4),
@@ -103,7 +104,7 @@ def training(folder: Path, task: str, device: str) -> str:
         options["model.train_cfg.rpn_proposal.nms.split_thr"] = 500  # As init writes it.
     cfg = load_config(BUNDLED_DIR / "examples" / _CONFIGS[task], options, folder)
     amp = device.startswith("cuda") or (device == "cpu" and cpu_has_bfloat16())
-    # From its usual start, the loss scaler might skip all four steps.
+    # With its default initial scale, the loss scaler might skip all four steps.
     scaling = {"optim_wrapper.loss_scale": 128.0} if device.startswith("cuda") else {}
     job: dict[str, Any] = dict(amp=amp, device=device, launcher="none", cfg_options=scaling)
     with contextlib.redirect_stdout(io.StringIO()):
@@ -113,23 +114,25 @@ def training(folder: Path, task: str, device: str) -> str:
         [t for key, t in Checkpoint.read(folder / name).state.items() if key.endswith(".weight")]
         for name in ("whole/iter_4.pth", "resumed/iter_4.pth", "whole/iter_2.pth")
     )
-    gap, progress = _distance(resumed, whole), _distance(halfway, whole)
-    # A GPU's kernels add up in no fixed order.
+    gap = _relative_error(resumed, whole)
+    progress = _relative_error(halfway, whole)
+    # GPU kernels are not deterministic, so only a CPU must resume exactly.
     if not progress or gap > (0 if device == "cpu" else progress / 2):
-        raise AssertionError(f"resuming is off by {gap:.1e}, where two steps move {progress:.1e}")
-    precision = "with --amp" if amp else "in float32, as --amp does not serve this device"
-    return (
-        f"trains {precision}, validates, saves, and resumes {f'to {gap:.0e}' if gap else 'exactly'}"
-    )
+        raise AssertionError(
+            f"resuming is off by {gap:.1e}; two steps change the weights by {progress:.1e}"
+        )
+    precision = "with --amp" if amp else "in float32, as --amp does not support this device"
+    accuracy = f"to within {gap:.0e}" if gap else "exactly"
+    return f"trains {precision}, validates, saves, and resumes {accuracy}"
 
 
 @dataclass
 class SelfTest:
-    """``str()`` of it is the report to send.
+    """The results of ``check_environment``. ``str()`` formats them for a bug report.
 
     Attributes:
-        environment: As ``describe_environment`` gives it, and the device that was tried.
-        outcomes: By trial: 'ok', 'skipped' or 'FAILED'; what was seen; and the seconds taken.
+        environment: The result of ``describe_environment``, plus the device that was tested.
+        outcomes: Each check's status ('ok', 'skipped' or 'FAILED'), details and time in seconds.
     """
 
     environment: dict[str, str]
@@ -141,39 +144,39 @@ class SelfTest:
 
     def __str__(self) -> str:
         lines = [*(f"{name:<16}{value}" for name, value in self.environment.items()), ""]
-        for name, (status, seen, seconds) in self.outcomes.items():
-            lines.append(f"{status:<9}{name} ({seconds:.0f} s): {seen}")
-        eval_result = (
-            "Please send this report with your bug report." if self.failed else "None failed."
-        )
-        return "\n".join([*lines, "", eval_result])
+        for name, (status, details, seconds) in self.outcomes.items():
+            lines.append(f"{status:<9}{name} ({seconds:.0f} s): {details}")
+        summary = "Please send this report with your bug report." if self.failed else "None failed."
+        return "\n".join([*lines, "", summary])
 
 
 def check_environment(device: str | None = None) -> SelfTest:
-    """Try the ops, the backbone, and training both dense tasks. It needs no data or network."""
+    """Test the ops, the backbone, and detector and segmentor training. Needs no data or network."""
     target = str(checked_device(device))
     report = SelfTest({**describe_environment(), "checked on": target})
     with tempfile.TemporaryDirectory() as folder, use_device(target):
-        planned: dict[str, Callable[[str], str]] = {
-            "ops": ops,
-            "gradients": gradients,
-            "fuse": fusion,
-            "Mask R-CNN": partial(training, Path(folder, "det"), "det"),
-            "Semantic FPN": partial(training, Path(folder, "seg"), "seg"),
+        checks: dict[str, Callable[[str], str]] = {
+            "ops": _check_ops,
+            "gradients": _check_gradients,
+            "fuse": _check_fusion,
+            "Mask R-CNN": partial(_check_training, Path(folder, "det"), "det"),
+            "Semantic FPN": partial(_check_training, Path(folder, "seg"), "seg"),
         }
-        for name, trial in with_progress(planned.items(), "Checking"):
+        for name, check in with_progress(checks.items(), "Checking"):
             started = time.monotonic()
-            report.outcomes[name] = *_outcome(trial, target), time.monotonic() - started
+            status, details = _run_check(check, target)
+            report.outcomes[name] = (status, details, time.monotonic() - started)
     return report
 
 
-def _outcome(trial: Callable[[str], str], device: str) -> tuple[str, str]:
+def _run_check(check: Callable[[str], str], device: str) -> tuple[str, str]:
     try:
         with explain_missing_packages():
-            return "ok", trial(device)
+            return "ok", check(device)
     except MissingDependencyError as error:
         return "skipped", str(error)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[-6:]  # Without the user's folders.
+        frames = traceback.extract_tb(error.__traceback__)[-6:]
+        # Give file names only, to keep the user's paths out of a bug report.
         places = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
         return "FAILED", f"{type(error).__name__}: {error}\n{'':<9}at {places}"

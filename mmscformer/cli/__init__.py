@@ -1,7 +1,7 @@
 """The ``mmscformer`` command.
 
-Each subcommand has two functions: one adds its arguments, and one runs it. The second imports what
-it calls, so that ``--help`` and the other commands do not need those packages.
+Each subcommand has one function that adds its arguments and one that runs it. The latter imports
+its dependencies lazily, so that ``--help`` and the other commands work without them.
 """
 
 import argparse
@@ -41,8 +41,8 @@ _COMMANDS = {
     "env": (environment.add_env_arguments, environment.run_env_command),
 }
 
-# The stock stack's warnings about itself, on which a user cannot act.
-_STACK_NOISE = (
+# Warnings that PyTorch and OpenMMLab raise about their own code. A user cannot act on them.
+_IGNORED_WARNINGS = (
     "pkg_resources is deprecated",
     "`reduce_zero_label` will be deprecated",
     "``build_loss`` would be deprecated",
@@ -77,7 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.expand_homes(args)
     try:
         with command_process(), explain_missing_packages():
-            if (processes := process_count(args)) > 1:
+            processes = process_count(args)
+            if processes > 1:
                 return launch(processes, argv)
             _, run = _COMMANDS[args.command]
             return run(args) or 0
@@ -86,11 +87,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("MMSCFORMER_DEBUG"):
             raise
-        is_explained, options = (
-            isinstance(error, UserError | OSError),
-            vars(args).get("cfg_options"),
-        )
-        if (message := error if is_explained else blame_options(error, options or [])) is None:
+        message: str | None = str(error)
+        if not isinstance(error, UserError | OSError):
+            message = _blame_options(error, getattr(args, "cfg_options", []))
+        if message is None:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 1
@@ -98,14 +98,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def command_process() -> Iterator[None]:
-    # Huge pages for large CPU tensors: see docs/speed.md. PyTorch reads it at the first tensor.
+    """Set up this process for a command, and leave the process group when the command ends."""
+    # Use huge pages for large CPU tensors (docs/speed.md). PyTorch reads this at its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # By default OpenMP's idle threads spin 30 times as long, which slows a shared machine.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    for message in _STACK_NOISE:
+    for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    # Not after an error: NCCL would wait for ranks that are waiting for this one.
+    # Do not leave the group after an error: NCCL would wait for ranks that wait for this one.
     try:
         yield
     except SystemExit:
@@ -120,10 +121,11 @@ def _leave_process_group() -> None:
         distributed.destroy_process_group()
 
 
-def blame_options(error: Exception, options: Sequence[str]) -> str | None:
-    """mmengine and the toolboxes check few values, and fail only where they use one.
+def _blame_options(error: Exception, options: Sequence[str]) -> str | None:
+    """Return a message that names the ``--cfg-options`` that probably caused ``error``.
 
-    Gives None unless the error, or the lines that raised it, mention an option's key or value.
+    mmengine and the toolboxes validate few values, so a bad one fails only where it is used.
+    The result is None unless the error, or the code that raised it, mentions a key or a value.
     """
     lines = traceback.format_exception(error)
     words = set(re.findall(r"\w+", "".join(lines[-3:])))
@@ -138,12 +140,11 @@ def blame_options(error: Exception, options: Sequence[str]) -> str | None:
         return None
     with tempfile.NamedTemporaryFile(prefix="mmscformer_", suffix=".txt", delete=False) as file:
         file.write("".join(lines).encode(errors="backslashreplace"))
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    # A data worker's error has that one's traceback above its message.
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    # An error from a DataLoader worker holds the worker's traceback, and ends with the message.
     text = str(error).strip().split("\n")[-1 if "DataLoader worker" in str(error) else 0]
-    named = " or ".join(suspects)
     return (
-        f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: "
-        f"{text or place.line}\nThe likely cause is --cfg-options {named}. "
-        f"Check that value, and those that must fit it. The traceback is in {file.name}."
+        f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}: "
+        f"{text or frame.line}\nThe likely cause is --cfg-options {' or '.join(suspects)}. "
+        f"Check that value and the ones that depend on it. The traceback is in {file.name}."
     )

@@ -9,22 +9,25 @@ from typing import Any
 from ..errors import ConfigError
 from ..fileio import with_home
 
-# As ``backbones`` has them, which would import torch.
+# Repeated from ``backbones``, because importing that package imports torch.
 SCFORMER_NAMES = ("xxs", "xs", "s", "m", "ml", "l")
 ARCH_NAMES = (*SCFORMER_NAMES, "iformer_s", "iformer_b", "iformer_l")
-_WORDS = {"true": True, "false": False, "none": None}
+_CONSTANTS = {"true": True, "false": False, "none": None}
 _BRACKETS = {"[": "]", "(": ")"}
 
 
 class Parser(argparse.ArgumentParser):
-    """Where a positional argument may be left out, argparse takes none after the first flag."""
+    """A parser that can accept positional arguments after flags.
+
+    Plain argparse cannot do so if a positional argument is optional. Set ``is_intermixed`` then.
+    """
 
     is_intermixed = False
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if not self.is_intermixed:
             return super().parse_known_args(args, namespace)
-        self.is_intermixed = False  # The next call may come back here.
+        self.is_intermixed = False  # parse_known_intermixed_args may call this method.
         try:
             return self.parse_known_intermixed_args(args, namespace)
         finally:
@@ -38,7 +41,7 @@ def positive_integer(text: str) -> int:
 
 
 def size(text: str) -> tuple[int, int]:
-    """One side, or height and width."""
+    """Parse ``N`` or ``HxW`` into (height, width)."""
     sides = text.lower().split("x")
     if len(sides) > 2 or not all(side.isdecimal() and int(side) for side in sides):
         raise argparse.ArgumentTypeError(f"expected a size such as 512 or 800x1333, not {text!r}")
@@ -52,10 +55,10 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: Any, kinds: str) -> None:
-    """One file, or CONFIG and CHECKPOINT."""
+    """Add the model's arguments: either one file, or a config and a checkpoint."""
     parser.is_intermixed = True
     parser.add_argument(
-        "config", metavar="MODEL", help=f"{kinds}; or a config, and then its checkpoint"
+        "config", metavar="MODEL", help=f"{kinds}, or a config followed by its checkpoint"
     )
     parser.add_argument("checkpoint", nargs="?", help=argparse.SUPPRESS)
     add_cfg_options(parser)
@@ -71,7 +74,7 @@ def add_runtime(parser: argparse.ArgumentParser, purpose: str = "for an .onnx fi
 
 def add_no_fuse(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--no-fuse", dest="fuse", action="store_false", help="run the backbone as it was trained"
+        "--no-fuse", dest="fuse", action="store_false", help="do not fuse the backbone's layers"
     )
 
 
@@ -92,9 +95,7 @@ def add_cfg_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data_root(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--data-root", metavar="DIR", help="the data folder, in place of the config's"
-    )
+    parser.add_argument("--data-root", metavar="DIR", help="override the config's data folder")
 
 
 def add_job(parser: argparse.ArgumentParser) -> None:
@@ -111,18 +112,18 @@ def _gpus(text: str) -> int | str:
 
 def add_launcher(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--gpus", type=_gpus, metavar="N|all", help="start a process for each GPU; default: one"
+        "--gpus", type=_gpus, metavar="N|all", help="start one process per GPU; default: one"
     )
     parser.add_argument(
         "--launcher",
         choices=["none", "pytorch", "slurm", "mpi"],
         help="default: pytorch under torchrun, else none",
     )
-    # OpenMMLab's dist_train.sh passes it, through torch.distributed.launch. LOCAL_RANK is read.
+    # Ignored in favour of LOCAL_RANK. OpenMMLab's dist_train.sh passes it through torch's launcher.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
 
 
-def add_start(parser: argparse.ArgumentParser) -> None:
+def add_training_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume",
         nargs="?",
@@ -134,7 +135,7 @@ def add_start(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--restart",
         action="store_true",
-        help="start afresh, moving the work directory's checkpoints into a subfolder",
+        help="start over, moving the work directory's checkpoints into a subfolder",
     )
     parser.add_argument("--compile", action="store_true", help="torch.compile the backbone")
     add_amp(parser)
@@ -153,12 +154,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def expand_homes(args: argparse.Namespace) -> None:
-    """Shells leave the ~ in ``--out=~/file`` as it is."""
+    """Expand ``~`` in the arguments, because shells do not expand it in ``--out=~/file``."""
     vars(args).update({k: with_home(v) for k, v in vars(args).items() if k != "classes"})
 
 
 def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
-    """The arguments, for a function whose parameters have the flags' names."""
+    """Return the arguments as keywords, for a function with parameters named like the flags."""
     given = {k: v for k, v in vars(args).items() if k not in ("command", "local_rank")}
     return given | replaced
 
@@ -186,26 +187,26 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
                 f"--cfg-options takes KEY=VALUE, not {word!r}. Put CONFIG and CHECKPOINT before "
                 "it, and quote a value that has spaces."
             )
-        is_names = key.rpartition(".")[2].lstrip("+") == "classes"
-        if not is_names and re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
+        is_class_names = key.rpartition(".")[2].lstrip("+") == "classes"
+        if not is_class_names and re.fullmatch(r"-?\d+(,\d+)*,0\d+(,\d+)*", text.strip()):
             raise ConfigError(
                 f"--cfg-options {word}: a comma makes a list. Write a number without commas and "
                 "with a decimal point, such as 3000 or 0.001."
             )
         options[key] = parse_value(text)
-        if isinstance(options[key], str) and not is_names:
+        if isinstance(options[key], str) and not is_class_names:
             options[key] = with_home(options[key])
     return options
 
 
 def parse_value(text: str) -> Any:
-    """A Python literal, or mmengine's shorthand (``true``, ``a,b``, ``[a,b]``), or else the text.
+    """Parse a Python literal or mmengine's shorthand (``true``, ``a,b``, ``[a,b]``).
 
-    Unlike mmengine, this keeps the spaces in a text.
+    Anything else is returned as a string. Unlike mmengine, this keeps the spaces inside strings.
     """
     text = text.strip()
     if text.lower() in ("true", "false") or text == "None":
-        return _WORDS[text.lower()]
+        return _CONSTANTS[text.lower()]
     items = _split_outside_brackets(text)
     if len(items) > 1:
         return [parse_value(item) for item in items if item.strip()]
@@ -221,16 +222,21 @@ def parse_value(text: str) -> Any:
 
 
 def _split_outside_brackets(text: str) -> list[str]:
-    items, depth, quote = [""], 0, ""
-    for position, letter in enumerate(text):
+    """Split at the commas that are outside brackets and quotes."""
+    items = [""]
+    depth = 0
+    quote = ""
+    for position, char in enumerate(text):
         if quote:
-            quote = "" if letter == quote else quote
-        elif letter in "'\"" and text[:position].rstrip()[-1:] in ("", *",[({:"):
-            quote = letter
-        elif letter == "," and depth == 0:
+            quote = "" if char == quote else quote
+        elif char in "'\"" and text[:position].rstrip()[-1:] in ("", *",[({:"):
+            quote = char
+        elif char == "," and depth == 0:
             items.append("")
             continue
-        else:
-            depth += (letter in "[({") - (letter in "])}")
-        items[-1] += letter
+        elif char in "[({":
+            depth += 1
+        elif char in "])}":
+            depth -= 1
+        items[-1] += char
     return items

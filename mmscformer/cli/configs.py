@@ -10,8 +10,8 @@ from . import arguments
 
 _SWITCHES = {
     "--force": "replace the config if it exists",
-    "--ignore-exif": "the labels describe the stored pixels, not the image turned upright",
-    "--skip-bad": "leave out images with faulty files or labels",
+    "--ignore-exif": "ignore EXIF orientation; the labels describe the stored pixels",
+    "--skip-bad": "skip images with invalid files or labels",
 }
 _COCO_SWITCHES = {
     "--boxes-from-masks": "take each box from its mask",
@@ -27,18 +27,18 @@ def _colour(text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
-def _ignored(text: str) -> int | list[int]:
+def _value_or_colour(text: str) -> int | list[int]:
     return int(text) if text.isdecimal() else _colour(text)
 
 
-class _Once(argparse.Action):
-    """argparse keeps the last of a repeated flag, and the other data would be lost in silence."""
+class _StoreOnce(argparse.Action):
+    """Refuses a repeated flag. argparse would keep the last value and silently drop the others."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if getattr(namespace, self.dest) not in (None, value):
             parser.error(
-                f"{flag} is given twice, and takes one. To train on several sets, merge them, or "
-                "put their datasets into a ConcatDataset in the config."
+                f"{flag} is given twice, but takes one value. To train on several datasets, merge "
+                "them, or list them in a ConcatDataset in the config."
             )
         setattr(namespace, self.dest, value)
 
@@ -46,51 +46,53 @@ class _Once(argparse.Action):
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
     for name, model in (("instance", "Mask R-CNN"), ("boxes", "Faster R-CNN")):
-        about = f"{model}, from YOLO, Pascal VOC, LabelMe or COCO labels"
-        kind = kinds.add_parser(name, help=about, description=about)
-        add_path = partial(kind.add_argument, action=_Once)
-        add_path("--data", metavar="PATH", help="an export's folder, or its data.yaml")
+        help_text = f"{model}, from YOLO, Pascal VOC, LabelMe or COCO labels"
+        kind = kinds.add_parser(name, help=help_text, description=help_text)
+        add_path = partial(kind.add_argument, action=_StoreOnce)
+        add_path("--data", metavar="PATH", help="an exported dataset's folder, or its data.yaml")
         kind.add_argument(
             "--format",
             dest="label_format",
             choices=["coco", "yolo", "voc", "labelme"],
-            help="where the export holds several",
+            help="the label format to read, if the folder holds several",
         )
         add_path("--train-ann", metavar="FILE", help="a COCO file, in place of --data")
         add_path("--train-images", metavar="DIR")
-        add_path("--val-ann", metavar="FILE", help="default: hold out a share")
+        add_path("--val-ann", metavar="FILE", help="default: hold out some training images")
         add_path("--val-images", metavar="DIR", help="default: the training images' folder")
-        _add_common(kind, _SWITCHES | _COCO_SWITCHES)
+        _add_init_options(kind, _SWITCHES | _COCO_SWITCHES)
         kind.set_defaults(masks=name == "instance")
 
-    about = "A classifier, from a folder for each class"
-    kind = kinds.add_parser("classes", help=about, description=about)
+    help_text = "A classifier, from one folder per class"
+    kind = kinds.add_parser("classes", help=help_text, description=help_text)
     kind.add_argument(
         "--data",
-        action=_Once,
+        action=_StoreOnce,
         required=True,
         metavar="DIR",
-        help="holds the class folders, or train/ and val/ that do",
+        help="holds the class folders, either directly or under train/ and val/",
     )
-    _add_common(kind, _SWITCHES)
+    _add_init_options(kind, _SWITCHES)
 
-    about = "Semantic FPN, from folders of images and masks"
-    kind = kinds.add_parser("semantic", help=about, description=about)
-    add_path = partial(kind.add_argument, action=_Once)
-    add_path("--data", metavar="DIR", help="holds images and masks folders, alone or by split")
+    help_text = "Semantic FPN, from folders of images and masks"
+    kind = kinds.add_parser("semantic", help=help_text, description=help_text)
+    add_path = partial(kind.add_argument, action=_StoreOnce)
+    add_path("--data", metavar="DIR", help="holds image and mask folders, optionally per split")
     add_path("--train-images", metavar="DIR", help="in place of --data")
     add_path("--train-masks", metavar="DIR")
-    add_path("--val-images", metavar="DIR", help="default: hold out a share")
+    add_path("--val-images", metavar="DIR", help="default: hold out some training images")
     add_path("--val-masks", metavar="DIR")
-    _add_common(kind, _SWITCHES | {"--reduce-zero-label": "0 means 'ignore'; classes count from 1"})
+    _add_init_options(
+        kind, _SWITCHES | {"--reduce-zero-label": "0 means 'ignore'; classes count from 1"}
+    )
     kind.add_argument(
         "--ignore",
         dest="ignored",
         nargs="+",
         action="extend",
-        type=_ignored,
+        type=_value_or_colour,
         metavar="V",
-        help="mask values, or R,G,B colours, that are neither learnt nor scored",
+        help="mask values, or R,G,B colours, to ignore in training and evaluation",
     )
     kind.add_argument(
         "--values",
@@ -111,7 +113,7 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> None:
+def _add_init_options(parser: argparse.ArgumentParser, switches: dict[str, str]) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="CONFIG", help="the .py file to write"
     )
@@ -122,13 +124,13 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
         help="default: s, or that of --from",
     )
     parser.add_argument(
-        "--classes", nargs="+", action="extend", metavar="NAME", help="the names, in label order"
+        "--classes", nargs="+", action="extend", metavar="NAME", help="class names, in label order"
     )
     parser.add_argument(
         "--size",
         type=arguments.positive_integer,
         metavar="PX",
-        help="the long side of the images that the model sees; default: follows the data",
+        help="the long side of the model's input; default: chosen from the data",
     )
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=float, metavar="N", help="passes over the images")
@@ -138,7 +140,7 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
     parser.add_argument(
         "--flip",
         action=argparse.BooleanOptionalAction,
-        help="mirror images in training; default: yes, unless the class names suggest sides",
+        help="flip training images; default: yes, unless the class names suggest left and right",
     )
     parser.add_argument(
         "--no-pretrained",
@@ -150,27 +152,27 @@ def _add_common(parser: argparse.ArgumentParser, switches: dict[str, str]) -> No
         "--from",
         dest="from_checkpoint",
         metavar="CHECKPOINT",
-        help="continue from an earlier model, or start from a backbone's weights",
+        help="continue from a trained model, or start from a backbone's weights",
     )
     parser.add_argument(
         "--heads-from",
         metavar="CHECKPOINT",
-        help="take the neck and heads that fit from a model with any backbone",
+        help="load the matching neck and head weights from a model with any backbone",
     )
     parser.add_argument(
         "--no-timing",
         dest="timing",
         action="store_false",
-        help="do not run the few steps that tell how long training will take",
+        help="skip the dry run that estimates the training time",
     )
     parser.add_argument(
-        "--device", choices=["cpu", "cuda"], help="what to plan for; default: this machine"
+        "--device", choices=["cpu", "cuda"], help="the device to plan for; default: this machine"
     )
     parser.add_argument(
-        "--seed", type=int, default=0, help="for the held-out share and for training"
+        "--seed", type=int, default=0, help="for the validation split and for training"
     )
-    for flag, about in switches.items():
-        parser.add_argument(flag, action="store_true", help=about)
+    for flag, help_text in switches.items():
+        parser.add_argument(flag, action="store_true", help=help_text)
 
 
 def _data_class(kind: str) -> type:
@@ -203,7 +205,7 @@ def run_init_command(args: argparse.Namespace) -> None:
     if written.starts_at_random:
         weights = shlex.quote(str(written.path.with_name(f"{written.path.stem}_start.pth")))
         print(
-            "With few labels, learn from a public model first; add any unlabelled folders:\n"
+            "With few labels, distil a public model first. --images takes unlabelled folders too:\n"
             f"  mmscformer warm-start --arch {args.arch or 's'} --images {config} -o {weights}\n"
             f"Then run this init again, with --from {weights} --force."
         )
@@ -212,7 +214,7 @@ def run_init_command(args: argparse.Namespace) -> None:
 
 def add_swap_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "config", metavar="CONFIG", help="a path, or a stock one as mmdet::FOLDER/NAME.py"
+        "config", metavar="CONFIG", help="a path, or a stock config as mmdet::FOLDER/NAME.py"
     )
     parser.add_argument(
         "-o", "--output", required=True, metavar="NEW", help="the .py file to write"
@@ -234,12 +236,12 @@ def add_swap_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_swap_command(args: argparse.Namespace) -> None:
-    """Put our backbone into any mmdet or mmseg config."""
+    """Replace the backbone of an mmdet or mmseg config with SCFormer or iFormer."""
     from ..apis.swap import swap
 
     written = swap(**arguments.keywords(args))
     print("\n  ".join([f"Wrote {written.path}:", *written.changes]))
-    print("It has run on dummy images. Next:")
+    print("It passed a smoke test on dummy images. Next:")
     print(f"  mmscformer train {shlex.quote(str(written.path))}")
 
 
@@ -249,7 +251,7 @@ def add_check_data_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sheet",
         metavar="FILE",
-        help="the contact sheet; default: work_dirs/<config name>/labels.jpg",
+        help="where to draw sample labels; default: work_dirs/<config name>/labels.jpg",
     )
 
 

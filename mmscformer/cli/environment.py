@@ -1,4 +1,4 @@
-"""The commands that try out an installation: demo and env."""
+"""The commands that check an installation: demo and env."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from ..compat import enable_ops
 from . import arguments
 from .arguments import positive_integer
 
-_HEADLINES = {
+_METRIC_LABELS = {
     "coco/bbox_mAP": "box AP",
     "coco/segm_mAP": "mask AP",
     "coco/segm_mAP_50": "mask AP50",
@@ -21,18 +21,20 @@ def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
         "--work-dir", default="work_dirs/demo", metavar="DIR", help="default: %(default)s"
     )
     parser.add_argument(
-        "--iterations", type=positive_integer, metavar="N", help="training steps for each model"
+        "--iterations", type=positive_integer, metavar="N", help="training steps per model"
     )
 
 
 def run_demo_command(args: argparse.Namespace) -> None:
-    """Draw a small dataset, train a detector and a segmentor on it, and save their predictions."""
+    """Train a detector and a segmentor on a small synthetic dataset, and save their predictions."""
     from ..apis.demo import run_demo
 
     results = run_demo(args.work_dir, args.iterations)
     print("\nOn held-out images:")
     for title, metrics in results.items():
-        scores = [f"{label} {metrics[key]}" for key, label in _HEADLINES.items() if key in metrics]
+        scores = [
+            f"{label} {metrics[key]}" for key, label in _METRIC_LABELS.items() if key in metrics
+        ]
         print(f"  {title}: {', '.join(scores) or 'nothing was detected'}")
     print("The predictions are drawn in:")
     for folder in sorted(Path(args.work_dir).glob("*/predictions")):
@@ -44,11 +46,11 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     change.add_argument(
         "--enable-ops",
         action="store_true",
-        help="give the fallback ops to every program in this environment, such as mmdet's tools",
+        help="enable the fallback ops for every program in this environment, such as mmdet's tools",
     )
     change.add_argument("--disable-ops", action="store_true", help="undo --enable-ops")
     change.add_argument(
-        "--check", action="store_true", help="try the ops, training and fusing, and print a report"
+        "--check", action="store_true", help="test the ops, training and fusion, and print a report"
     )
     arguments.add_device(parser)
 
@@ -58,12 +60,13 @@ def run_env_command(args: argparse.Namespace) -> int:
     if args.check:
         from ..apis.self_test import check_environment
 
-        print(report := check_environment(args.device))
+        report = check_environment(args.device)
+        print(report)
         return 1 if report.failed else 0
     if args.enable_ops:
         print(f"Wrote {enable_ops()}. Every program here now finds the fallback ops.")
     elif args.disable_ops:
-        print(f"{enable_ops(False)} is gone. Import mmscformer before any toolbox.")
+        print(f"Removed {enable_ops(False)}. Import mmscformer before any toolbox.")
     else:
         from ..apis.env import describe_environment
 

@@ -1,4 +1,4 @@
-"""The commands for the paper's other studies."""
+"""The commands for the paper's experiments: benchmark, robustness, table and analyze."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,8 @@ from typing import Any
 from ..errors import ConfigError
 from . import arguments
 
-_LISTS: dict[str, tuple[str, Any, str, str]] = {
+# Each flag's dest, type, metavar and help.
+_BENCHMARK_LIST_FLAGS: dict[str, tuple[str, Any, str, str]] = {
     "--size": ("sizes", arguments.size, "N|HxW", "default: the paper's for each variant, or 512"),
     "--batch": ("batches", arguments.positive_integer, "N", "default: 1"),
     "--dtype": ("dtypes", str, "DTYPE", "float32 (the default), float16, bfloat16"),
@@ -19,12 +20,12 @@ _LISTS: dict[str, tuple[str, Any, str, str]] = {
         "cuda-graphs, compile-graphs",
     ),
 }
-_SETS = {
+_ROBUSTNESS_DATA_FLAGS = {
     "--imagenet-c": "holds <corruption>/<1..5>/<wnid>/",
     "--imagenet-a": "holds <wnid>/",
     "--imagenet-r": "holds <wnid>/",
     "--imagenet-sketch": "holds <wnid>/",
-    "--attack": "ImageNet's val/, to score as it is and under FGSM and PGD",
+    "--attack": "ImageNet's val/, to score clean and under FGSM and PGD",
 }
 
 
@@ -33,10 +34,13 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help="scformer_m and so on, timm models and configs; default: every SCFormer and its peers",
+        help="variants such as scformer_m, timm models or configs; default: every SCFormer and "
+        "the models that the paper compares it with",
     )
-    parser.add_argument("--peers", action="store_true", help="add the paper's peers of each")
-    for flag, (name, kind, metavar, about) in _LISTS.items():
+    parser.add_argument(
+        "--peers", action="store_true", help="add the models that the paper compares each one with"
+    )
+    for flag, (name, kind, metavar, help_text) in _BENCHMARK_LIST_FLAGS.items():
         parser.add_argument(
             flag,
             dest=name,
@@ -44,15 +48,17 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
             type=kind,
             default=argparse.SUPPRESS,
             metavar=metavar,
-            help=about,
+            help=help_text,
         )
     arguments.add_device(parser)
     parser.add_argument("--train", action="store_true", help="also time a training step")
-    parser.add_argument("--with-cp", action="store_true", help="recompute activations in it")
+    parser.add_argument(
+        "--with-cp", action="store_true", help="use gradient checkpointing with --train"
+    )
     parser.add_argument(
         "--rounds", type=arguments.positive_integer, default=15, metavar="N", help="default: 15"
     )
-    parser.add_argument("--checkpoint", metavar="FILE", help="weights for the one config")
+    parser.add_argument("--checkpoint", metavar="FILE", help="weights, if MODEL is a single config")
     parser.add_argument(
         "--out-dir", default="work_dirs/benchmark", metavar="DIR", help="default: %(default)s"
     )
@@ -60,7 +66,7 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_benchmark_command(args: argparse.Namespace) -> int:
-    """Time backbones beside their peers, or a config's whole model."""
+    """Time backbones against comparable models, or time a config's whole model."""
     from ..experiments.benchmark import benchmark
 
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
@@ -72,12 +78,13 @@ def run_benchmark_command(args: argparse.Namespace) -> int:
 def add_robustness_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="CONFIG", help="a config, or a timm model's name")
     parser.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help="not for a timm model")
-    for flag, about in _SETS.items():
-        parser.add_argument(flag, metavar="DIR", help=about)
+    for flag, help_text in _ROBUSTNESS_DATA_FLAGS.items():
+        parser.add_argument(flag, metavar="DIR", help=help_text)
     parser.add_argument(
         "--out",
         metavar="FILE",
-        help="default: robustness.json beside a local checkpoint, where `table` looks, else here",
+        help="default: robustness.json next to a local checkpoint, where `table` looks for it, "
+        "or else in the current folder",
     )
     parser.add_argument("--batch-size", type=arguments.positive_integer, default=32, metavar="N")
     parser.add_argument("--workers", type=int, metavar="N", help="default: 8 for a GPU, else 0")
@@ -91,7 +98,8 @@ def run_robustness_command(args: argparse.Namespace) -> None:
     from ..experiments.robustness import score_robustness
 
     is_local = args.checkpoint and Path(args.checkpoint).is_file()
-    out = args.out or Path(args.checkpoint if is_local else "here").with_name("robustness.json")
+    folder = Path(args.checkpoint).parent if is_local else Path()
+    out = args.out or folder / "robustness.json"
     keywords = arguments.keywords(args, out=out, cfg_options=arguments.cfg_options(args))
     print(score_robustness(**keywords))
     print(f"Wrote {out}.")
@@ -102,7 +110,7 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
         "work_dirs", nargs="*", metavar="WORK_DIR", help="work directories, or folders of them"
     )
     parser.add_argument(
-        "--out", default="tables.md", metavar="FILE", help="JSON goes beside it; default: tables.md"
+        "--out", default="tables.md", metavar="FILE", help="also saved as JSON; default: tables.md"
     )
     plan = parser.add_argument_group("planning")
     plan.add_argument("--plan", action="store_true", help="print the commands, as a shell script")
@@ -121,7 +129,7 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
         "--weights",
         choices=["imagenet", "starter"],
         default="imagenet",
-        help="what the dense runs start from; default: imagenet, as in the paper",
+        help="initial weights for detection and segmentation; default: imagenet, as in the paper",
     )
 
 
@@ -149,7 +157,7 @@ def add_analyze_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out-dir", default="analysis", metavar="DIR", help="default: analysis")
     parser.add_argument(
-        "--compare", nargs="+", default=[], metavar="TIMM", help="timm models to draw beside it"
+        "--compare", nargs="+", default=[], metavar="TIMM", help="timm models to plot alongside it"
     )
     parser.add_argument(
         "--stage",
@@ -180,9 +188,9 @@ def run_analyze_command(args: argparse.Namespace) -> None:
     from ..experiments.features import analyze
     from ..experiments.loaded_model import names_config
 
-    is_ours = names_config(args.model)
-    is_ours |= args.images[0].endswith((".pth", ".safetensors"))  # So a misspelt config is named.
-    checkpoint = args.images.pop(0) if is_ours else None
+    # The suffix counts too, so that a misspelt config is not reported as an unknown timm model.
+    has_checkpoint = names_config(args.model) or args.images[0].endswith((".pth", ".safetensors"))
+    checkpoint = args.images.pop(0) if has_checkpoint else None
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
     paths = analyze(checkpoint=checkpoint, **keywords)
-    print("\n  ".join(["Wrote these, each with its numbers beside it as .npz:", *map(str, paths)]))
+    print("\n  ".join(["Wrote these plots, each with its data in an .npz file:", *map(str, paths)]))

@@ -7,7 +7,7 @@ from typing import Any
 from ..text import format_list
 from . import arguments
 
-_MAX_PRINTED = 20
+_MAX_PRINTED_IMAGES = 20
 
 
 def _threshold(text: str) -> float | str:
@@ -25,7 +25,7 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-dir",
         required=True,
         metavar="DIR",
-        help="gets overlays/, labels/, videos/ and predictions.json",
+        help="where to write overlays/, labels/, videos/ and predictions.json",
     )
     parser.add_argument(
         "--score-threshold",
@@ -45,7 +45,7 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
         "--tile",
         type=arguments.positive_integer,
         metavar="PX",
-        help="predict large images in overlapping squares of about the training images' size",
+        help="predict large images in overlapping tiles of about the training images' size",
     )
     parser.add_argument(
         "--ids-from",
@@ -59,7 +59,7 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
         "--streams",
         type=arguments.positive_integer,
         metavar="N",
-        help="images that a CPU works on side by side; default: up to 4",
+        help="images to process in parallel on a CPU; default: up to 4",
     )
     arguments.add_amp(parser)
     arguments.add_runtime(parser)
@@ -72,30 +72,29 @@ def run_predict_command(args: argparse.Namespace) -> int:
     from ..inference.backend import is_model
 
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    # With one file for the model, the second word is an input. A config there is a slip.
+    # If the model is one file, the second argument is an input. A config there is a usage error.
     if args.checkpoint and is_model(args.config) and not args.checkpoint.endswith(".py"):
         keywords.update(checkpoint=None, inputs=[args.checkpoint, *args.inputs])
     result = predict(**keywords)
     _print_classes(result.coco)
-    done = [f"{len(result.coco['images'])} images"] * bool(
-        result.coco["images"] or not result.frames
-    )
-    done += [f"{count:,} frames of {name}" for name, count in result.frames.items()]
+    done = [f"{count:,} frames of {name}" for name, count in result.frames.items()]
+    if result.coco["images"] or not done:
+        done.insert(0, f"{len(result.coco['images'])} images")
     failed = f"; {len(result.failures)} inputs failed" if result.failures else ""
     print(f"Wrote predictions for {format_list(done, 5)} to {args.out_dir}{failed}.")
     return 1 if result.failures else 0
 
 
 def _print_classes(coco: dict[str, Any]) -> None:
-    """A classifier's answers for the first few images. predictions.json has them all."""
-    for image in coco["images"][:_MAX_PRINTED]:
-        answers = [
+    """Print a classifier's top classes for the first few images. predictions.json has them all."""
+    for image in coco["images"][:_MAX_PRINTED_IMAGES]:
+        top_classes = [
             f"{record['category_name']} {record['score']:.1%}"
             for record in coco["annotations"]
             if record["image_id"] == image["id"] and "bbox" not in record
         ]
-        if answers:
-            print(f"{image['file_name']}: {', '.join(answers)}")
+        if top_classes:
+            print(f"{image['file_name']}: {', '.join(top_classes)}")
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,16 +106,19 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="an .onnx or .pth file, or .safetensors for the backbone",
     )
-    parser.add_argument("--backbone", action="store_true", help="only the backbone's graph")
+    parser.add_argument("--backbone", action="store_true", help="export only the backbone's graph")
     parser.add_argument(
-        "--fixed-size", type=arguments.size, metavar="HxW", help="one size, at a batch of 1"
+        "--fixed-size",
+        type=arguments.size,
+        metavar="HxW",
+        help="fix the input size, at batch size 1",
     )
     parser.add_argument(
         "--int8",
         action="store_true",
-        help="a faster graph, calibrated on the config's data; prints what it gains and loses",
+        help="quantise the graph, calibrating on the config's data; prints the speed and accuracy",
     )
-    arguments.add_runtime(parser, "what --int8 makes the graph for")
+    arguments.add_runtime(parser, "the runtime that --int8 targets")
     parser.add_argument("--data-root", metavar="DIR", help="for --int8, the config's data folder")
 
 
@@ -128,23 +130,25 @@ def run_export_command(args: argparse.Namespace) -> None:
     written = export(**keywords)
     print(f"Wrote {written.path} ({written.path.stat().st_size / 1e6:.1f} MB).")
     name = shlex.quote(str(written.path))
-    use = f"To use it: mmscformer predict {name} IMAGES --out-dir predictions"
+    usage = f"To use it: mmscformer predict {name} IMAGES --out-dir predictions"
     if written.errors is None or written.metadata is None:
-        is_whole = written.path.suffix.lower() == ".pth"
-        print(use if is_whole else "It holds the backbone alone, for --pretrained.")
+        is_whole_model = written.path.suffix.lower() == ".pth"
+        print(usage if is_whole_model else "It holds only the backbone. Use it with --pretrained.")
         return
-    side, notes = written.smallest_side, written.metadata
-    sizes = f"any size from {side}x{side}" if side else "the one size"
-    batch = "any batch" if notes["batches"] else "one image"
+    side = written.smallest_side
+    metadata = written.metadata
+    sizes = f"any size from {side}x{side}" if side else "a fixed size"
+    batch = "any batch size" if metadata["batches"] else "one image"
     print(f"  Input: pixels, float32 NCHW, RGB from 0 to 255; {batch}, at {sizes}.")
-    for step in notes.get("resizing", ()):
+    for step in metadata.get("resizing", ()):
         print(f"  Resize first: {', '.join(f'{key} {value}' for key, value in step.items())}.")
     print(f"  Outputs: {', '.join(written.outputs)}.")
-    if trial := written.int8:
-        print(f"  In int8 for {trial.runtime}, calibrated on {trial.images} training images:")
-        for metric, (before, after) in trial.scores.items():
+    int8 = written.int8
+    if int8:
+        print(f"  In int8 for {int8.runtime}, calibrated on {int8.images} training images:")
+        for metric, (before, after) in int8.scores.items():
             print(f"    {metric}: {before:.1f} in float32, {after:.1f} in int8.")
-        before, after = trial.milliseconds
+        before, after = int8.milliseconds
         print(
             f"    Time: {before:.1f} ms in float32, {after:.1f} in int8 "
             f"({before / after:.2f} times the speed)."
@@ -152,6 +156,7 @@ def run_export_command(args: argparse.Namespace) -> None:
     else:
         for shape, error in written.errors.items():
             print(f"  Checked in ONNX Runtime at {shape}: relative error {error:.1e}.")
-    print(
-        f"predict cannot use it: {notes['not_for_predict']}." if "not_for_predict" in notes else use
-    )
+    if "not_for_predict" in metadata:
+        print(f"predict cannot use it: {metadata['not_for_predict']}.")
+    else:
+        print(usage)

@@ -9,7 +9,7 @@ from ..errors import ConfigError
 
 
 def process_count(args: argparse.Namespace) -> int:
-    """How many processes ``--gpus`` asks for. It is 1 in the processes that were started for it."""
+    """Return how many processes ``--gpus`` asks for, or 1 inside a process that it started."""
     if getattr(args, "gpus", None) is None or "launcher" not in args:
         return 1
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -20,7 +20,7 @@ def process_count(args: argparse.Namespace) -> int:
         return args.gpus
     if args.device not in (None, "cuda"):
         raise ConfigError(
-            f"--gpus {args.gpus} cannot go with --device {args.device}. To choose among the GPUs, "
+            f"--gpus {args.gpus} cannot be used with --device {args.device}. To select GPUs, "
             "set CUDA_VISIBLE_DEVICES."
         )
     import torch
@@ -49,12 +49,13 @@ def launch(processes: int, argv: Sequence[str]) -> int:
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     settings = run.parse_args([*options, "-m", "mmscformer", *argv])
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
-        settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"  # Or torchrun would undo nohup.
+        # Running under nohup. torchrun's own SIGHUP handler would stop the job.
+        settings.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     try:
         run.run(settings)
     except SignalException as stop:
         return 128 + stop.sigval
-    except ChildFailedError as error:  # The process has already said why.
+    except ChildFailedError as error:  # The child has already printed its error.
         status = error.get_first_failure()[1].exitcode
         return status if status > 0 else 128 - status
     return 0

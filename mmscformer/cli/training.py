@@ -5,19 +5,20 @@ import shlex
 from contextlib import suppress
 
 from ..console import is_main_process
+from ..errors import ConfigError
 from . import arguments
 
-_CONFIGS = {"coco": "maskrcnn_scformer_m_1x_coco", "ade20k": "fpn_scformer_m_40k_ade20k"}
-_NUMBERS = {
+_CONFIG_BY_DATASET = {"coco": "maskrcnn_scformer_m_1x_coco", "ade20k": "fpn_scformer_m_40k_ade20k"}
+_WARM_START_INTEGER_FLAGS = {
     "--steps": "default: 1000 on a CPU, 5000 on a GPU",
-    "--batch-size": "crops a process and step; default: 16 on a CPU, 64 on a GPU",
-    "--crop-size": "what the crops grow to; default: 128 on a CPU, 224 on a GPU, or less "
+    "--batch-size": "crops per process and step; default: 16 on a CPU, 64 on a GPU",
+    "--crop-size": "the final crop size; default: 128 on a CPU, 224 on a GPU, or less "
     "for tiny images",
 }
 
 
 def add_download_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", type=str.lower, choices=list(_CONFIGS))
+    parser.add_argument("dataset", type=str.lower, choices=list(_CONFIG_BY_DATASET))
     parser.add_argument(
         "--data-root", metavar="DIR", help="default: data/coco or data/ade/ADEChallengeData2016"
     )
@@ -28,8 +29,9 @@ def run_download_command(args: argparse.Namespace) -> None:
     from ..apis.download import download
 
     root = download(args.dataset, args.data_root)
-    command = ["mmscformer", "train", _CONFIGS[args.dataset]]
-    command += ["--data-root", str(root)] if args.data_root else []
+    command = ["mmscformer", "train", _CONFIG_BY_DATASET[args.dataset]]
+    if args.data_root:
+        command += ["--data-root", str(root)]
     print(f"The dataset in {root} is complete. To train on it:\n  {shlex.join(command)}")
 
 
@@ -54,7 +56,7 @@ def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=float,
         metavar="N",
-        help="for each of --images, its part of the crops; default: every image is equal",
+        help="the fraction of crops from each of --images; default: sample all images equally",
     )
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="the .pth or .safetensors to write"
@@ -65,25 +67,29 @@ def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
         help="a timm name, a folder downloaded from the hub, or NAME=FILE; "
         "default: resnet18.a1_in1k",
     )
-    for flag, about in _NUMBERS.items():
-        parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=about)
+    for flag, help_text in _WARM_START_INTEGER_FLAGS.items():
+        parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=help_text)
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-    parser.add_argument("--float16", action="store_true", help="store it in half the space")
-    parser.add_argument("--int8", action="store_true", help="store it in about a quarter")
+    parser.add_argument(
+        "--float16", action="store_true", help="store float16 weights, at half the size"
+    )
+    parser.add_argument(
+        "--int8", action="store_true", help="store int8 weights, at about a quarter of the size"
+    )
     parser.add_argument("--work-dir", metavar="DIR", help="default: work_dirs/warm_start_<name>")
-    arguments.add_start(parser)
+    arguments.add_training_flags(parser)
     arguments.add_launcher(parser)
     arguments.add_device(parser)
     arguments.add_cfg_options(parser)
 
 
 def run_warm_start_command(args: argparse.Namespace) -> None:
-    """Make starting weights from unlabelled images and a public teacher."""
+    """Pretrain a backbone on unlabelled images by distilling a public teacher."""
     from ..pretraining.train import warm_start
 
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
-    del keywords["gpus"]  # Its processes have been started.
+    del keywords["gpus"]  # main() has already started the processes.
     path = warm_start(**keywords)
     if is_main_process():
         weights = shlex.quote(str(path))
@@ -110,17 +116,17 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
         const=False,
         help="start the backbone from random weights",
     )
-    arguments.add_start(parser)
+    arguments.add_training_flags(parser)
     parser.add_argument(
         "--accumulate",
         type=_accumulation,
         metavar="N|auto",
-        help="batches in each update; auto reaches the recipe's total batch",
+        help="micro-batches per update; auto reaches the recipe's total batch",
     )
     parser.add_argument(
         "--auto-scale-lr",
         action="store_true",
-        help="scale the learning rate by the total batch over the recipe's",
+        help="scale the learning rate by the ratio of the total batch size to the recipe's",
     )
     parser.add_argument("--tensorboard", action="store_true", help="also log for TensorBoard")
 
@@ -128,7 +134,6 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 def run_train_command(args: argparse.Namespace) -> None:
     """Train a config."""
     from ..apis.train import train
-    from ..errors import ConfigError
     from ..inference.stored_config import for_predicting
     from ..tasks import PredictionTask, task_of
 
@@ -153,7 +158,7 @@ def run_train_command(args: argparse.Namespace) -> None:
     # The copy in the work directory has the options applied.
     model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
     if isinstance(task_of(runner.cfg), PredictionTask) and runner.cfg.get("test_dataloader"):
-        with suppress(ConfigError):  # Else the checkpoint needs its config.
+        with suppress(ConfigError):  # Raised if the checkpoint cannot be used without its config.
             for_predicting(runner.cfg)
             model = shlex.quote(checkpoint)
         print(f"To try it on images:\n  mmscformer predict {model} IMAGES --out-dir predictions")
@@ -191,15 +196,17 @@ def run_test_command(args: argparse.Namespace) -> None:
 
 def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("work_dir", metavar="WORK_DIR", help="the folder that train wrote")
-    parser.add_argument("--checkpoint", metavar="FILE", help="default: the best there, or the last")
-    parser.add_argument("--config", metavar="CONFIG", help="default: the copy there")
+    parser.add_argument(
+        "--checkpoint", metavar="FILE", help="default: the run's best, or else its last"
+    )
+    parser.add_argument("--config", metavar="CONFIG", help="default: the run's saved config")
     arguments.add_cfg_options(parser)
     arguments.add_data_root(parser)
     arguments.add_device(parser)
 
 
 def run_report_command(args: argparse.Namespace) -> None:
-    """Write a page on how a run went, and where its model fails."""
+    """Write an HTML report of a run's curves, scores and worst predictions."""
     from ..apis.report import report
 
     written = report(**arguments.keywords(args, cfg_options=arguments.cfg_options(args)))

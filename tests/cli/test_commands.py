@@ -39,7 +39,8 @@ def test_a_mistake_gives_one_message(shapes, capsys, arguments, message):
     Path("empty.py").touch()
     assert main(arguments.split()) == 1
     error = capsys.readouterr().err
-    assert error.startswith("error: ") and message in error
+    assert error.startswith("error: ")
+    assert message in error
 
 
 def test_train_ends_by_naming_the_best_checkpoint(capsys):
@@ -48,13 +49,17 @@ def test_train_ends_by_naming_the_best_checkpoint(capsys):
     assert main(["train", "toy.py"]) == 0
     named, _, command = capsys.readouterr().out.splitlines()[-3:]
     path = Path("run/best_acc_iter_6.pth").absolute()
-    assert named == f"The best checkpoint by acc (0.75) is {path}" and str(path) in command
+    assert "acc (0.75)" in named
+    assert str(path) in named
+    assert str(path) in command
 
 
 def test_env(capsys):
+    import mmdet
+
     assert main(["env"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert lines["mmdet"] == "3.3.0"
+    assert lines["mmdet"].split()[0] == mmdet.__version__
     assert lines["ops"].startswith("fallback" if "lite" in lines["mmcv"] else "compiled")
 
 
@@ -67,7 +72,7 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
 
 
 def test_opencv_whose_library_cannot_load_gets_the_remedy(monkeypatch, tmp_path):
-    Path("cv2.abi3.so").write_text("The loader fails on this, as it does for want of libGL.")
+    Path("cv2.abi3.so").write_text("The loader fails on this, as it does without libGL.")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "cv2")
     with pytest.raises(MissingDependencyError, match="opencv-python-headless"):
@@ -85,7 +90,7 @@ def test_a_command_that_lacks_a_package_names_the_extra(monkeypatch, capsys):
 
 def test_a_base_from_an_absent_toolbox_names_the_extra(monkeypatch, capsys):
     def absent(package):
-        raise ImportError("In whatever words.")
+        raise ImportError("Any message.")
 
     monkeypatch.setattr("mmengine.config.config.is_installed", absent)
     monkeypatch.setattr("mmengine.config.config.get_installed_path", absent)

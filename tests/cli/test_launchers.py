@@ -1,4 +1,4 @@
-"""The tools as users start them: in several processes, and the toolboxes' own."""
+"""The launchers as users run them: in several processes, and through the toolboxes' own tools."""
 
 import importlib
 import json
@@ -25,14 +25,15 @@ LOOPBACK = dict(PYTHON=sys.executable, MASTER_ADDR="127.0.0.1")
 
 
 def write_config(cfg, *hooks):
-    """A config whose ranks each leave their final weights behind."""
+    """Write tiny.py, with a hook that saves each rank's final weights."""
     cfg.custom_imports.imports.append("tests.engine.faults")
     cfg.custom_hooks = [dict(type="SaveEachRank"), *hooks]
     cfg.dump("tiny.py")
 
 
 def assert_ranks_agree(output, metric):
-    assert "Total batch: 4 (2 process(es)" in output and metric in output
+    assert "Total batch: 4 (2 process(es)" in output
+    assert metric in output
     assert_same_tensors(saved("run/rank0.pt"), saved("run/rank1.pt"))
 
 
@@ -42,7 +43,7 @@ def test_detector_trains_and_tests_in_two_processes(shapes):
     assert_ranks_agree(command_apart(command, torchrun_variables(2)), "segm_mAP")
     command = ["test", "tiny.py", "run/epoch_2.pth", "--out", "two.json", "--launcher", "pytorch"]
     command_apart(command, torchrun_variables(2))
-    # Three images over two ranks: the one that pads the second must not count.
+    # Three images over two ranks: the image that pads the second rank must not be scored.
     assert json.loads(Path("two.json").read_text()) == mmscformer.test("tiny.py", "run/epoch_2.pth")
 
 
@@ -53,13 +54,13 @@ def test_the_scripts_train_on_two_nodes_and_test_in_two_processes():
     nodes = [start(*command, NNODES="2", NODE_RANK=rank, **env) for rank in "01"]
     assert_ranks_agree("".join(map(finish, nodes)), "logit")
     command = (TOOLS / "dist_test.sh", "tiny.py", "run/iter_12.pth", 2, "--out", "two ranks.json")
-    assert "[2/2]" in run(*command, **env | dict(PORT=free_port()))  # Alone it has three batches.
+    assert "[2/2]" in run(*command, **env | dict(PORT=free_port()))  # One process would log [3/3].
     alone = mmscformer.test("tiny.py", "run/iter_12.pth")
     assert json.loads(Path("two ranks.json").read_text()) == pytest.approx(alone)
 
 
 def test_the_gpus_flag_starts_the_processes_and_returns_their_status():
-    """Under nohup, too, a closed terminal must not stop it."""
+    """It runs under nohup, so SIGHUP must not stop it."""
     write_config(
         toy_config("iter", {"train_dataloader.batch_size": 2}), fault("hang_up_launcher", 2)
     )
@@ -109,14 +110,16 @@ def test_configs_train_under_the_toolboxes_own_tools(shapes):
         tiny_config(task, shapes).dump(f"{task}.py")
         tool = Path(importlib.import_module(f"mm{task}").__file__).parent / ".mim/tools/train.py"
         jobs[task] = start(sys.executable, tool, f"{task}.py", "--work-dir", task)
-    assert "segm_mAP" in finish(jobs["det"]) and "mIoU" in finish(jobs["seg"])
+    assert "segm_mAP" in finish(jobs["det"])
+    assert "mIoU" in finish(jobs["seg"])
     assert saved("det/epoch_2.pth")["meta"]["format_version"] == 1
     assert saved("seg/iter_6.pth")["meta"]["format_version"] == 1
 
 
 @pytest.mark.skipif(not hook_file().is_file(), reason="needs `mmscformer env --enable-ops`")
 def test_mmdets_tools_that_import_the_ops_before_the_config(shapes):
-    (cfg := tiny_config("det", shapes, {"train_cfg.max_epochs": 1})).dump("det.py")
+    cfg = tiny_config("det", shapes, {"train_cfg.max_epochs": 1})
+    cfg.dump("det.py")
     mmscformer.train(cfg, work_dir="run")
     tools = Path(importlib.import_module("mmdet").__file__).parent / ".mim/tools"
     scored = run(sys.executable, tools / "test.py", "det.py", "run/epoch_1.pth", "--out", "r.pkl")
@@ -126,7 +129,7 @@ def test_mmdets_tools_that_import_the_ops_before_the_config(shapes):
     assert Path("confusion_matrix.png").stat().st_size > 1000
 
 
-def test_a_detector_that_leaves_a_map_unread_trains_in_two_processes(shapes):
+def test_a_detector_that_ignores_a_feature_map_trains_in_two_processes(shapes):
     cfg = tiny_config("det", shapes, {"model.neck.start_level": 1, "train_cfg.max_epochs": 1})
     write_config(cfg)
     command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "pytorch"]
@@ -158,7 +161,8 @@ def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
         names = set(archive.namelist())
-    assert "mmscformer/data/images.py" in expected and expected <= names
+    assert "mmscformer/data/images.py" in expected
+    assert expected <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmscformer"}
     script = """
 import mmscformer

@@ -1,4 +1,4 @@
-"""Slips on the command line cost one message, and never a file."""
+"""A mistake on the command line gives one short message, and never overwrites a user's file."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def test_a_wrong_value_is_named_in_a_short_message(model, capsys, monkeypatch, o
         assert Path(path).read_text().startswith("Traceback")
 
 
-def test_a_whole_number_serves_for_a_probability(model):
+def test_a_whole_number_is_accepted_as_a_probability(model):
     options = ["train_dataloader.dataset.pipeline.2.prob=0"]
     assert main(["train", model[0], "--cfg-options", *options]) == 0
 
@@ -66,10 +66,10 @@ def test_a_tilde_after_an_equals_sign_is_the_home(model, monkeypatch, tmp_path):
 
 def test_keys_from_mmcv_1_are_said_to_do_nothing(model, log):
     mmscformer.test(*model, cfg_options={"+fp16": dict(loss_scale=512.0)})
-    assert "WARNING The config's `fp16` is mmcv 1's, and does nothing. For mixed" in log()
+    assert re.search(r"WARNING .*`fp16`.*mmcv 1", log())
 
 
-def test_a_data_set_without_metainfo_is_told_to_name_its_classes(shapes):
+def test_a_dataset_without_metainfo_is_told_to_name_its_classes(shapes):
     options = {f"{split}_dataloader.dataset.metainfo": None for split in ("train", "val")}
     with pytest.raises(ConfigError, match=r"80 classes.*'person'.*If not.*metainfo=dict"):
         mmscformer.train(tiny_config("det", shapes, options))
@@ -107,18 +107,21 @@ def test_a_command_replaces_its_own_output_and_no_other(model, shapes, capsys, c
             Image.new("RGB", (9, 9)).save(path)
         else:
             shutil.copy(shapes / "val.json", path)
-        theirs = path.read_bytes()
-        assert main(words) == 1 and path.name in capsys.readouterr().err
-        assert path.read_bytes() == theirs
+        users_data = path.read_bytes()
+        assert main(words) == 1
+        assert path.name in capsys.readouterr().err
+        assert path.read_bytes() == users_data
         path.unlink()
-    assert main(words) == main(words) == 0 and all(Path(path).exists() for path in files)
+    assert main(words) == 0
+    assert main(words) == 0  # This run replaces the first one's output.
+    assert all(Path(path).exists() for path in files)
 
 
-@pytest.mark.parametrize("theirs", [dict(cat=0, dog=1), dict(cat=0.3, dog=0.7)])
-def test_numbers_by_class_are_not_taken_for_scores(model, theirs):
-    Path("mine.json").write_text(json.dumps(theirs))
+@pytest.mark.parametrize("users_data", [dict(cat=0, dog=1), dict(cat=0.3, dog=0.7)])
+def test_numbers_by_class_are_not_taken_for_scores(model, users_data):
+    Path("mine.json").write_text(json.dumps(users_data))
     assert main(["test", *model, "--out", "mine.json"]) == 1
-    assert json.loads(Path("mine.json").read_text()) == theirs
+    assert json.loads(Path("mine.json").read_text()) == users_data
 
 
 def test_class_names_may_start_with_a_zero():
@@ -143,14 +146,17 @@ def test_a_lack_of_memory_is_not_blamed_on_an_option(model):
         main(["train", "crashing.py", "--cfg-options", "randomness.seed=1"])
 
 
-def test_training_spares_another_config_of_the_same_name(model):
+def test_training_keeps_another_config_of_the_same_name(model):
     Path("run").mkdir()
-    (theirs := Path("run/tiny.py")).write_text("_base_ = 'other.py'\nwork_dir = 'run'\n")
+    users_config = Path("run/tiny.py")
+    users_config.write_text("_base_ = 'other.py'\nwork_dir = 'run'\n")
     copy = mmscformer.train(model[0], work_dir="run").config_copy
-    assert theirs.read_text().startswith("_base_") and "SCFormer" in copy.read_text()
+    assert users_config.read_text().startswith("_base_")
+    assert "SCFormer" in copy.read_text()
 
 
-def test_the_demo_spares_a_data_folder(shapes):
+def test_the_demo_keeps_a_users_data_folder():
     Path("data").mkdir()
     Path("data/val.json").write_text("[]")
-    assert main(["demo", "--work-dir", "."]) == 1 and Path("data/val.json").read_text() == "[]"
+    assert main(["demo", "--work-dir", "."]) == 1
+    assert Path("data/val.json").read_text() == "[]"

@@ -1,4 +1,4 @@
-"""The judges' numbers, against pycocotools, scikit-learn and cases worked by hand."""
+"""The evaluators' numbers, against pycocotools, scikit-learn and cases worked by hand."""
 
 import copy
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..det.test_reading import dataset
 from ..user_data import scenes
 
 
-def verdict_of(evaluator, objects=None, labels=None):
+def evaluate(evaluator, objects=None, labels=None):
     for index in range(len(evaluator.paths)):
         found = objects[index] if objects else []
         evaluator.add(Prediction(0, 0, found, labels[index] if labels else None, None))
@@ -55,9 +55,10 @@ def test_a_segmentors_figures():
             ignored=[3],
         )
     maps = [scenes.label_map(i) for i in range(3)]
-    guesses = [np.roll(each, 3 * i, axis=1) % 3 for i, each in enumerate(maps)]
-    eval_result = verdict_of(SegmentationEvaluator([data], "abc"), labels=guesses)
-    truth, predicted = (np.concatenate([m.ravel() for m in each]) for each in (maps, guesses))
+    predictions = [np.roll(label_map, 3 * i, axis=1) % 3 for i, label_map in enumerate(maps)]
+    eval_result = evaluate(SegmentationEvaluator([data], "abc"), labels=predictions)
+    truth = np.concatenate(maps, axis=None)
+    predicted = np.concatenate(predictions, axis=None)
     truth, predicted = truth[truth < 3], predicted[truth < 3]
     assert_agrees(eval_result, truth, predicted)
     iou = metrics.jaccard_score(truth, predicted, average=None)
@@ -75,7 +76,7 @@ def test_a_classifiers_figures():
         [dict(category_id=int(i), score=row[i]) for i in np.argsort(-row, kind="stable")]
         for row in scores
     ]
-    eval_result = verdict_of(
+    eval_result = evaluate(
         ClassificationEvaluator([CheckedClassFolders("set")], list(COLOURS)), objects
     )
     assert_agrees(eval_result, truth, scores.argmax(1))
@@ -84,17 +85,21 @@ def test_a_classifiers_figures():
 
 
 def test_a_detectors_figures_worked_by_hand():
-    """Shape 1 gets the wrong class, 2 is missed, 3 is found twice, and two guesses score low."""
+    """Shape 1 gets the wrong class, 2 is missed, 3 is found twice, and two boxes score low."""
     scenes.write_instances()
-    guesses = [(*shape, 0.9) for shape in scenes.SHAPES[3:] + scenes.SHAPES[:1]]
-    guesses += [(0, 2, scenes.SHAPES[1][2], 0.9), (*scenes.SHAPES[3], 0.9)]
-    guesses += [(2, 0, [70, 50, 5, 5], 0.21), (2, 1, [70, 50, 5, 5], 0.1)]
+    predictions = [(*shape, 0.9) for shape in scenes.SHAPES[3:] + scenes.SHAPES[:1]]
+    predictions += [(0, 2, scenes.SHAPES[1][2], 0.9), (*scenes.SHAPES[3], 0.9)]
+    predictions += [(2, 0, [70, 50, 5, 5], 0.21), (2, 1, [70, 50, 5, 5], 0.1)]
     objects = [
-        [dict(category_id=c, bbox=box, area=9, score=s) for p, c, box, s in guesses if p == image]
+        [
+            dict(category_id=c, bbox=box, area=9, score=s)
+            for p, c, box, s in predictions
+            if p == image
+        ]
         for image in range(3)
     ]
     with DefaultScope.overwrite_default_scope("mmdet"):
-        eval_result = verdict_of(DetectionEvaluator([dataset()], scenes.CLASSES), objects)
+        eval_result = evaluate(DetectionEvaluator([dataset()], scenes.CLASSES), objects)
     assert eval_result.confusion.tolist() == [
         [2, 0, 1, 0],
         [0, 4, 0, 0],
@@ -111,22 +116,20 @@ def test_a_detectors_figures_worked_by_hand():
 
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
 def test_a_detectors_figures_on_real_labels(shared_data, kind):
-    ann_file, classes = (
-        shared_data / "coco/annotations/instances_val2017.json",
-        CocoDataset.METAINFO,
-    )
+    ann_file = shared_data / "coco/annotations/instances_val2017.json"
+    classes = CocoDataset.METAINFO["classes"]
     with DefaultScope.overwrite_default_scope("mmdet"):
         images = shared_data / "coco/val2017"
-        data = dataset(True, classes["classes"], ann_file, images, test_mode=True, indices=30)
-    truth, rng, results = COCO(ann_file), np.random.default_rng(0), []
+        data = dataset(True, classes, ann_file, images, test_mode=True, indices=30)
+    truth = COCO(ann_file)
+    rng = np.random.default_rng(0)
+    results = []
     ids = [int(Path(data.get_data_info(i)["img_path"]).stem) for i in range(30)]
-    for each in [each for image in ids for each in truth.imgToAnns[image]] * 2:
-        box = (each["bbox"] * rng.uniform(0.9, 1.1, 4)).tolist()
-        category = each["category_id"] if rng.random() < 0.7 else 1
-        record = dict(image_id=each["image_id"], category_id=category, score=rng.random())
-        results.append(
-            record | dict(bbox=box, area=each["area"], segmentation=truth.annToRLE(each))
-        )
+    for ann in [ann for image in ids for ann in truth.imgToAnns[image]] * 2:
+        box = (ann["bbox"] * rng.uniform(0.9, 1.1, 4)).tolist()
+        category = ann["category_id"] if rng.random() < 0.7 else 1
+        record = dict(image_id=ann["image_id"], category_id=category, score=rng.random())
+        results.append(record | dict(bbox=box, area=ann["area"], segmentation=truth.annToRLE(ann)))
     objects = [
         [
             r | dict(category_id=data.cat_ids.index(r["category_id"]))
@@ -136,10 +139,10 @@ def test_a_detectors_figures_on_real_labels(shared_data, kind):
         for i in ids
     ]
     maps = [np.zeros(1)] * 30 if kind == "segm" else None
-    eval_result = verdict_of(DetectionEvaluator([data], classes["classes"]), objects, maps)
+    eval_result = evaluate(DetectionEvaluator([data], classes), objects, maps)
 
     def stock(threshold):
-        kept = copy.deepcopy([each for each in results if each["score"] >= threshold])
+        kept = copy.deepcopy([result for result in results if result["score"] >= threshold])
         evaluation = COCOeval(truth, truth.loadRes(kept), kind)
         evaluation.params.imgIds = ids
         evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()

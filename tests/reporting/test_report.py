@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mmscformer
-from mmscformer.apis.report import history_of
+from mmscformer.apis.report import read_curves
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError
 
@@ -56,7 +56,8 @@ def detector(tmp_path_factory):
 
 def test_the_page_stands_alone_and_names_stay_text(detector):
     page = Page(detector[0] / "report.html")
-    assert set(NAMES) <= set(page.texts) and IMAGE[:20] in "".join(page.texts)
+    assert set(NAMES) <= set(page.texts)
+    assert IMAGE[:20] in "".join(page.texts)
     assert not page.tags & {"script", "link", "a"}
     assert not [key for key, _ in page.attributes if key.startswith("on")]
     sources = [value.partition(";")[0] for key, value in page.attributes if key == "src"]
@@ -100,20 +101,22 @@ def test_the_command_repeats_validations_score_and_replaces_only_its_own(capsys)
     Path("run/report.html").write_text("<p>Mine")
     assert main(["report", "run"]) == main(["report", "images"]) == 1
     errors = capsys.readouterr().err
-    assert "could overwrite" in errors and "no run's config" in errors
+    assert "could overwrite" in errors
+    assert "no run's config" in errors
 
 
 @pytest.mark.parametrize("log_level", ["INFO", "WARNING"])
-def test_curves_follow_resumptions_and_forget_restarts(log_level):
+def test_curves_follow_resumes_and_forget_restarts(log_level):
     def steps(length, **start):
         logger = dict(type="LoggerHook", interval=3)
         options = {"train_cfg.max_iters": length, "+default_hooks.logger": logger}
         options["log_level"] = log_level
         mmscformer.train(toy_config(), cfg_options=options, **start)
-        return list(history_of(Path("run"))[0]["loss"])
+        return list(read_curves(Path("run"))[0]["loss"])
 
     first = steps(6)
-    assert steps(12, resume=True)[: len(first)] == first and first[-1] == 6
+    assert steps(12, resume=True)[: len(first)] == first
+    assert first[-1] == 6
     for later in ("iter_9.pth", "iter_12.pth"):
         Path("run", later).unlink()
     assert steps(9, resume="run/iter_6.pth")[-1] == 9

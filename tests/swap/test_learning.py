@@ -1,4 +1,4 @@
-"""Stock models learn the drawn shapes after a swap, with the optimiser that it chose."""
+"""Stock models learn the synthetic shapes after a swap, with the optimiser that it chose."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 USERS_CONFIG = """
 _base_ = [{base!r}]
 model = {model!r}
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys={rates!r}))
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys={custom_keys!r}))
 data = dict(_delete_=True, data_root="data", metainfo=dict(classes={classes!r}))
 loader = dict(num_workers=0, persistent_workers=False)
 train_dataloader = dict(**loader, batch_size=4, sampler=dict(type="InfiniteSampler"), dataset=dict(**data, **{train!r}))
@@ -27,13 +27,14 @@ randomness = dict(seed=0)
 SHAPES = ["circle", "square", "triangle"]
 
 
-def scores_after_a_swap(dataset, steps_of_pipeline, **settings):
+def scores_after_a_swap(dataset, transforms, **settings):
     draw_dataset(Path("data"))
-    pipeline = [each if isinstance(each, dict) else dict(type=each) for each in steps_of_pipeline]
+    pipeline = [step if isinstance(step, dict) else dict(type=step) for step in transforms]
     splits = {split: dict(dataset(split), pipeline=pipeline) for split in ("train", "val")}
     Path("mine.py").write_text(USERS_CONFIG.format(**splits, **settings))
     swapped = mmscformer.swap("mine.py", "swapped.py", arch="s")
-    print(metrics := mmscformer.train(swapped.path).train_loop.metrics)
+    metrics = mmscformer.train(swapped.path).train_loop.metrics
+    print(metrics)
     return metrics
 
 
@@ -52,7 +53,7 @@ def test_retinanet():
         model=dict(bbox_head=dict(num_classes=3)),
         classes=SHAPES,
         metric=dict(ann_file="data/val.json"),
-        rates={},
+        custom_keys={},
         steps=200,
     )
     assert scores["coco/bbox_mAP_50"] > 0.8
@@ -74,7 +75,7 @@ def test_deeplabv3plus_at_stride_8():
         ),
         classes=["background", *SHAPES],
         metric=dict(type="IoUMetric"),
-        rates=dict(head=dict(lr_mult=10)),  # New heads learn too slowly at the backbone's rate.
+        custom_keys=dict(head=dict(lr_mult=10)),  # New heads need a higher learning rate.
         steps=300,
     )
     assert mmscformer.load_config("swapped.py").model.backbone.output_stride == 8

@@ -10,7 +10,6 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 
 import mmscformer
-from mmscformer.apis import swap as job
 from mmscformer.apis.swap.backbone import stages_for
 from mmscformer.apis.swap.smoke_test import smoke_test
 from mmscformer.backbones.scformer import SCFormer
@@ -30,19 +29,19 @@ def swapped(config, **options):
     return Config.fromfile(written.path), "\n".join(written.changes)
 
 
-def own(base, text="", name="mine.py"):
+def user_config(base, text="", name="mine.py"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(f"_base_ = [{base!r}]\n{text}\n")
     return name
 
 
 @pytest.fixture
-def unproved(monkeypatch):
-    """For tests of settings that the trial step does not read."""
-    monkeypatch.setattr(job, "prove", lambda *configs: [])
+def no_smoke_test(monkeypatch):
+    """For tests of settings that the smoke test does not read."""
+    monkeypatch.setattr("mmscformer.apis.swap.smoke_test", lambda *configs: [])
 
 
-def at(cfg, path):
+def lookup(cfg, path):
     for key in path.split("."):
         cfg = cfg[int(key) if key.isdecimal() else key]
     return cfg
@@ -61,7 +60,7 @@ STOCK = {
     "mmdet::yolox/yolox_nano_8xb8-300e_coco.py": {
         "model.data_preprocessor.bgr_to_rgb": True,
         "model.data_preprocessor.mean": IMAGENET_MEAN,
-        "param_scheduler.1.eta_min": 1e-5,  # A twentieth of the rate, as before.
+        "param_scheduler.1.eta_min": 1e-5,  # 1/20 of the learning rate, as before.
     },
     "mmdet::dyhead/atss_r50_fpn_dyhead_1x_coco.py": {
         "model.neck.0.in_channels": [24, 48, 120, 192]
@@ -96,7 +95,7 @@ STOCK = {
 @pytest.mark.parametrize("config", STOCK, ids=lambda name: re.split("::|/", name)[1])
 def test_stock_configs(config):
     cfg, _ = swapped(config)
-    assert {path: at(cfg, path) for path in STOCK[config]} == STOCK[config]
+    assert {path: lookup(cfg, path) for path in STOCK[config]} == STOCK[config]
     assert f"_base_ = ['{config}']" in Path("new.py").read_text()
     assert [path.name for path in Path().iterdir()] == ["new.py"]
 
@@ -111,11 +110,11 @@ def test_stock_configs(config):
         *((strides, None) for strides in ([2, 4, 8], [4], [16] * 3, [8, 32, 8], [16, 32, 64])),
     ],
 )
-def test_which_stages_stand_in(strides, expected):
+def test_which_stages_are_chosen_for_the_strides(strides, expected):
     if expected:
         assert stages_for(strides, SCFormer, "Old") == expected
     else:
-        with pytest.raises(ConfigError, match=re.escape(f"Old gives maps at strides {strides}")):
+        with pytest.raises(ConfigError, match=re.escape(f"at strides {strides}")):
             stages_for(strides, SCFormer, "Old")
 
 
@@ -136,33 +135,35 @@ def test_refusals_give_the_reason_and_write_nothing(config, options, reason):
     assert list(Path().iterdir()) == []
 
 
-def test_a_config_that_fails_its_trial_replaces_nothing():
+def test_a_config_that_fails_the_smoke_test_replaces_nothing():
     Path("new.py").write_text("precious")
     with pytest.raises(ConfigError, match=r"with its own backbone either\. RuntimeError"):
-        swapped(own(RETINANET, "model = dict(bbox_head=dict(in_channels=7, stacked_convs=1))"))
+        swapped(
+            user_config(RETINANET, "model = dict(bbox_head=dict(in_channels=7, stacked_convs=1))")
+        )
     assert sorted(path.name for path in Path().iterdir()) == ["mine.py", "new.py"]
     assert Path("new.py").read_text() == "precious"
 
 
 def test_a_prediction_that_fails_with_either_backbone_is_a_warning():
-    _, changes = swapped(own(RETINANET, "model = dict(test_cfg=None)"))
-    assert "WARNING: it trains, but a trial prediction fails with either backbone" in changes
+    _, changes = swapped(user_config(RETINANET, "model = dict(test_cfg=None)"))
+    assert re.search(r"WARNING: .*either backbone", changes)
 
 
-def test_a_width_that_swap_misses_fails_the_trial(monkeypatch):
-    monkeypatch.setattr(job, "fit_widths", lambda *arguments: [])
-    with pytest.raises(ConfigError, match=r"with our backbone in it, .* to have 128 channels"):
+def test_a_width_that_swap_misses_fails_the_smoke_test(monkeypatch):
+    monkeypatch.setattr("mmscformer.apis.swap.fit_widths", lambda *arguments: [])
+    with pytest.raises(ConfigError, match=r"with the new backbone.* to have 128 channels"):
         swapped(RETINANET)
 
 
-def test_weights_of_another_variant_fail_the_trial():
+def test_weights_of_another_variant_fail_the_smoke_test():
     torch.save(SCFormer("xs").state_dict(), "xs.pth")
     with pytest.raises(CheckpointError, match="does not fit"):
         swapped(RETINANET, pretrained="xs.pth")
 
 
-def test_no_base_is_ever_replaced(unproved):
-    own(own(RETINANET, name="base.py"))
+def test_no_base_is_ever_replaced(no_smoke_test):
+    user_config(user_config(RETINANET, name="base.py"))
     with pytest.raises(ConfigError, match="exists"):
         mmscformer.swap("mine.py", "base.py")
     for name in ("mine.py", "base.py"):
@@ -170,7 +171,7 @@ def test_no_base_is_ever_replaced(unproved):
             mmscformer.swap("mine.py", name, force=True)
 
 
-def test_a_users_config_keeps_what_is_theirs_and_can_be_moved(unproved):
+def test_a_users_config_keeps_what_is_theirs_and_can_be_moved(no_smoke_test):
     settings = """
 load_from, work_dir = "coco_resnet.pth", "runs/resnet"
 custom_imports = dict(imports=["json"])
@@ -180,31 +181,35 @@ model = dict(
 )
 optim_wrapper = dict(clip_grad=dict(max_norm=3), paramwise_cfg=dict(bias_lr_mult=2))
 """
-    own(RETINANET, settings, "project/it's mine.py")
+    user_config(RETINANET, settings, "project/it's mine.py")
     written = mmscformer.swap("project/it's mine.py", "project/ours/new.py")
     shutil.move("project", "moved")
     cfg = Config.fromfile("moved/ours/new.py")
     assert (cfg.load_from, cfg.work_dir, cfg.runner_type) == (None, None, "MMSCFormerRunner")
     assert cfg.custom_imports.imports == ["json", "mmscformer", "mmscformer.engine"]
-    assert cfg.model.backbone.with_cp and cfg.model.backbone.init_cfg.checkpoint == "starter"
+    assert cfg.model.backbone.with_cp
+    assert cfg.model.backbone.init_cfg.checkpoint == "starter"
     assert cfg.optim_wrapper.clip_grad.max_norm == 3
     assert "bias_lr_mult" not in cfg.optim_wrapper.paramwise_cfg
-    mean, deviation, is_bgr = normalisation_of(build_model(cfg))
-    assert not is_bgr and (mean / deviation).flatten().tolist() == pytest.approx([5, 4, 2.5])
+    mean, std, is_bgr = normalisation_of(build_model(cfg))
+    assert not is_bgr
+    assert (mean / std).flatten().tolist() == pytest.approx([5, 4, 2.5])
     assert any("cleared load_from" in line for line in written.changes)
 
 
-def test_other_inputs_keep_their_colours(unproved):
+def test_other_inputs_keep_their_channel_order(no_smoke_test):
     bands = "model = dict(backbone=dict(in_channels=5), data_preprocessor=dict(bgr_to_rgb=False))"
-    cfg, _ = swapped(own(RETINANET, bands))
-    assert cfg.model.backbone.in_channels == 5 and not cfg.model.data_preprocessor.bgr_to_rgb
+    cfg, _ = swapped(user_config(RETINANET, bands))
+    assert cfg.model.backbone.in_channels == 5
+    assert not cfg.model.data_preprocessor.bgr_to_rgb
     loader = "train_dataloader = dict(dataset=dict(pipeline=[dict(type='LoadWithPillow')]))"
-    cfg, changes = swapped(own(RETINANET, bands.replace("5", "3") + "\n" + loader))
-    assert not cfg.model.data_preprocessor.bgr_to_rgb and "LoadWithPillow may give RGB" in changes
+    cfg, changes = swapped(user_config(RETINANET, bands.replace("5", "3") + "\n" + loader))
+    assert not cfg.model.data_preprocessor.bgr_to_rgb
+    assert "LoadWithPillow may give RGB" in changes
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
-def test_a_random_backbone_learns_at_the_full_rate(pretrained, dummy_starter, unproved):
+def test_a_random_backbone_gets_the_full_learning_rate(pretrained, dummy_starter, no_smoke_test):
     slow = """optim_wrapper = dict(
     optimizer=dict(_delete_=True, type="AdamW", lr=1e-4),
     constructor="LearningRateDecayOptimizerConstructor",
@@ -213,7 +218,7 @@ def test_a_random_backbone_learns_at_the_full_rate(pretrained, dummy_starter, un
         custom_keys={"backbone": dict(lr_mult=0.1), "backbone.stages.0": dict(lr_mult=0)},
     ),
 )"""
-    wrapper = swapped(own(RETINANET, slow), pretrained=pretrained)[0].optim_wrapper
+    wrapper = swapped(user_config(RETINANET, slow), pretrained=pretrained)[0].optim_wrapper
     assert wrapper.constructor == "StagedLayerDecay"
     assert wrapper.paramwise_cfg == dict(
         decay_rate=0.9 if pretrained else 1,
@@ -235,7 +240,8 @@ model = dict(
 optim_wrapper = dict(optimizer=dict(type=SGD, lr=0.1))
 """)
     cfg, changes = swapped("pure.py")
-    assert cfg.model.decode_head.in_channels == 120 and "written out" in changes
+    assert cfg.model.decode_head.in_channels == 120
+    assert "written out" in changes
     assert cfg.optim_wrapper.optimizer.type == "AdamW"
 
 
@@ -253,7 +259,7 @@ head = dict(num_classes=4, channels=8)
 model = dict(data_preprocessor=dict(size=(64, 64)), decode_head=head, auxiliary_head=head)
 train_cfg = dict(max_iters=2, val_interval=2)
 """
-    assert main(["swap", own(DEEPLAB, data), "--arch", "S", "-o", "new.py"]) == 0
+    assert main(["swap", user_config(DEEPLAB, data), "--arch", "S", "-o", "new.py"]) == 0
     assert "at the same strides: [4, 8, 8, 8], dilated" in capsys.readouterr().out
     assert main(["train", "new.py"]) == 0
     assert saved("work_dirs/new/iter_2.pth")["meta"]["arch"]["name"] == "s"

@@ -1,4 +1,4 @@
-"""What the ``swap`` command calls."""
+"""``swap``: replaces the backbone in an mmdet or mmseg config, and adapts the rest to it."""
 
 import os
 import uuid
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from mmengine.registry import DefaultScope
@@ -20,27 +21,27 @@ from ...extras import require
 from ...fileio import PathLike, expands_home, output_file
 from ...inference.load_model import quiet_log
 from . import recipe
-from .backbone import BackboneSlot, Probe, find_backbone, fit_widths, makes_a_pyramid, stages_for
-from .smoke_test import in_words, smoke_test
+from .backbone import BackboneSlot, Probe, find_backbone, fit_widths, is_pyramid_neck, stages_for
+from .smoke_test import describe_error, smoke_test
 from .source import (
     Settings,
-    Source,
-    find_teacher,
-    holds,
-    names_as_base,
+    SourceConfig,
+    base_references,
+    has_settings,
     overrides,
-    plain,
+    plain_copy,
     read_source,
+    resolve_teacher_config,
     type_of,
 )
 
 _OPENING_COMMENT = "Written by `mmscformer swap`. Edit it freely."
-_OLD_EXTRAS = ("dcn", "plugins", "sac", "conv_cfg")
+_DROPPED_BACKBONE_KEYS = ("dcn", "plugins", "sac", "conv_cfg")
 
 
 @dataclass(frozen=True)
 class Swapped:
-    """The config that ``swap`` wrote, and what it changed, in words."""
+    """The config that ``swap`` wrote, and a description of each change."""
 
     path: Path
     changes: list[str]
@@ -61,20 +62,22 @@ def swap(
         config: A path, or a stock config as in 'mmdet::retinanet/retinanet_r50_fpn_1x_coco.py'.
         output: The config to write.
         arch: An SCFormer variant, or iformer_s, iformer_b or iformer_l.
-        pretrained: True for the starter weights, if the variant has them; False to start at
-            random; or the backbone's weights, as a path, URL or hub name.
+        pretrained: True for the starter weights, if the variant has them; False for random
+            weights; or the backbone's weights, as a path, URL or hub name.
         force: Replace ``output`` if it exists.
 
     Raises:
-        ConfigError: The model cannot take our backbone, or a trial step fails. Nothing is written.
+        ConfigError: The model cannot take our backbone, or the smoke test fails. Nothing is
+            written then.
     """
-    if (arch := arch.lower()) not in ARCH_NAMES:
+    arch = arch.lower()
+    if arch not in ARCH_NAMES:
         raise ConfigError(f"--arch must be one of {', '.join(ARCH_NAMES)}, not {arch!r}.")
     path = output_file(output, ".py", rule="A config's name must end in .py", force=force)
     source = read_source(config)
     if path.resolve() in source.files:
         raise ConfigError(f"The new config inherits from {path}. Give it another name.")
-    cfg = plain(source.settings)
+    cfg = plain_copy(source.settings)
     require(f"{cfg['default_scope']}.models")
     name = arch if arch in BACKBONES else f"scformer_{arch}"
     draft = path.with_name(f"{path.stem}_draft_{uuid.uuid4().hex[:8]}.py")
@@ -82,7 +85,7 @@ def swap(
         scope = DefaultScope.overwrite_default_scope(cfg["default_scope"])
         with scope, quiet_log(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            changes = list(_change(cfg, name, _weights_for(name, pretrained)))
+            changes = list(_edit_config(cfg, name, _weights_for(name, pretrained)))
             _write(draft, source, cfg)
             changes += smoke_test(load_config(draft), source.settings)
         draft.replace(path)
@@ -103,42 +106,47 @@ def _weights_for(name: str, pretrained: bool | PathLike) -> str | None:
     return str(Path(pretrained).resolve())
 
 
-def _change(cfg: Settings, name: str, weights: str | None) -> Iterator[str]:
-    trunk = find_backbone(cfg["model"])
-    yield from recipe.use_pytorchs_sync_norm(cfg)
+def _edit_config(cfg: Settings, name: str, weights: str | None) -> Iterator[str]:
+    """Edit ``cfg`` in place, and yield a description of each change."""
+    slot = find_backbone(cfg["model"])
+    yield from recipe.use_torch_sync_bn(cfg)
     try:
-        yield from _replace_backbone(trunk, *BACKBONES[name], weights)
+        yield from _replace_backbone(slot, *BACKBONES[name], weights)
     except UserError:
         raise
-    except Exception as error:  # It is the toolbox's code, or the user's.
-        raise ConfigError(f"measuring its maps fails. {in_words(error)}") from error
+    except Exception as error:  # The toolbox's or the user's code can raise anything.
+        raise ConfigError(f"measuring its feature maps fails. {describe_error(error)}") from error
     if weights:
         yield f"it starts from {'the starter weights' if weights == STARTER else weights}"
     else:
-        offered = " and ".join(each.removeprefix("scformer_") for each in starter_names())
+        offered = " and ".join(starter.removeprefix("scformer_") for starter in starter_names())
         hint = "" if name in starter_names() else f"; there are starter weights for {offered}"
         yield f"it starts from random weights{hint}"
-    yield from recipe.clear_old_weights(cfg, trunk)
-    yield from recipe.feed_rgb(cfg, trunk)
-    yield from recipe.suit_optimiser(cfg, has_weights=weights is not None)
+    yield from recipe.clear_old_weights(cfg, slot)
+    yield from recipe.use_rgb_input(cfg, slot)
+    yield from recipe.adapt_optimizer(cfg, has_weights=weights is not None)
     yield from recipe.use_our_runner(cfg)
-    if find_teacher(cfg):
+    if resolve_teacher_config(cfg):
         yield "teacher_config points into the installed toolbox"
 
 
 def _replace_backbone(
-    trunk: BackboneSlot, family: type[StagedBackbone], arch: str, weights: str | None
+    slot: BackboneSlot, family: type[StagedBackbone], arch: str, weights: str | None
 ) -> Iterator[str]:
-    old_model, old, probe = plain(trunk.model), trunk.backbone, Probe(trunk)
+    old_model = plain_copy(slot.model)
+    old = slot.backbone
+    probe = Probe(slot)
     maps = probe.run([old])
-    if (neck := trunk.model.get("neck")) and makes_a_pyramid(neck):
-        maps, trunk.model["neck"] = probe.run([neck], maps), None
-        yield f"removed the {type_of(neck)} neck: our maps are a pyramid already"
+    neck: Any = slot.model.get("neck")
+    if is_pyramid_neck(neck):
+        maps = probe.run([neck], maps)
+        slot.model["neck"] = None
+        yield f"removed the {type_of(neck)} neck: the new feature maps already form a pyramid"
     measured = probe.measure(maps, type_of(old))
     stages = stages_for(measured.strides, family, type_of(old))
     new = dict(type=family.family, arch=arch, **stages)
-    if trunk.in_channels != 3:
-        new["in_channels"] = trunk.in_channels
+    if slot.in_channels != 3:
+        new["in_channels"] = slot.in_channels
     if old.get("with_cp"):
         new["with_cp"] = True
     norm = type_of(old.get("norm_cfg"))
@@ -146,7 +154,7 @@ def _replace_backbone(
         new["norm_cfg"] = dict(type="GN" if norm == "GN" else "SyncBN")
     if weights:
         new["init_cfg"] = dict(type="Pretrained", checkpoint=weights)
-    trunk.replace_backbone(new)
+    slot.replace_backbone(new)
 
     widths = [family.variants[arch].channels[i] for i in stages["out_indices"]]
     dilated = ", dilated" if "output_stride" in stages else ""
@@ -154,25 +162,31 @@ def _replace_backbone(
         f"{family.family}-{arch.upper()} replaces {type_of(old)}, at the same strides: "
         f"{measured.strides}{dilated}"
     )
-    if readers := fit_widths(trunk, probe, old_model, maps, widths):
-        yield f"widths {widths} in place of {measured.widths}, for {' and '.join(readers)}"
-    if extras := [key for key in _OLD_EXTRAS if old.get(key)]:
-        yield f"the old backbone's {' and '.join(extras)} went with it"
+    resized = fit_widths(slot, probe, old_model, maps, widths)
+    if resized:
+        yield f"widths {widths} in place of {measured.widths}, for {' and '.join(resized)}"
+    dropped = [key for key in _DROPPED_BACKBONE_KEYS if old.get(key)]
+    if dropped:
+        yield f"dropped the old backbone's {' and '.join(dropped)}"
     if norm == "GN" and weights:
         yield "the backbone has BatchNorm, as its weights do; --no-pretrained would keep GroupNorm"
     if old.get("norm_eval") or old.get("frozen_stages", -1) >= 0:
-        yield "no stage or norm of it is frozen"
+        yield "the new backbone has no frozen stages or norms"
 
 
-def _write(path: Path, source: Source, cfg: Settings) -> None:
-    """mmengine finds some stock configs under another's name, so each base is read back."""
+def _write(path: Path, source: SourceConfig, cfg: Settings) -> None:
+    """Write ``cfg`` as overrides of the source config, or in full if that cannot be inherited.
+
+    mmengine resolves some stock configs' names to the wrong file, so the result is read back.
+    """
     if not source.is_inheritable:
-        return write_config(path, {_OPENING_COMMENT: cfg})
+        write_config(path, {_OPENING_COMMENT: cfg})
+        return
     changes = overrides(source.settings, cfg)
-    for base in names_as_base(source, path.parent):
+    for base in base_references(source, path.parent):
         write_config(path, {_OPENING_COMMENT: {"_base_": [base], **changes}})
         with suppress(ConfigError):
-            if holds(load_config(path), cfg):
-                return None
-    load_config(path)
-    raise ConfigError("it reads differently as another config's base, or each time it is read.")
+            if has_settings(load_config(path), cfg):
+                return
+    load_config(path)  # If the file does not load at all, raise that error instead.
+    raise ConfigError("its values change when it is used as a _base_, or each time it is loaded.")

@@ -1,4 +1,4 @@
-"""Finds a model's backbone, measures its maps, and chooses the stages that stand in for them."""
+"""Finds and measures a model's backbone, and fits the neck and heads to the new one."""
 
 import math
 from collections.abc import Sequence
@@ -13,16 +13,16 @@ from torch import Tensor
 from ...backbones.arguments import STRIDES
 from ...backbones.base import StagedBackbone
 from ...errors import ConfigError
-from .source import Settings, as_list, dicts_in, plain, type_of
+from .source import Settings, as_list, dicts_in, plain_copy, type_of
 
-# Why no other backbone can serve, by the type of the part that is the cause.
-_IMPOSSIBLE = {
-    "UNet": "is encoder and decoder in one, and its head reads a map of the image's full size",
+# Module types that rule out a swap, and the reason for each.
+_UNSUPPORTED = {
+    "UNet": "is encoder and decoder in one, and its head needs a full-resolution feature map",
     "TridentResNet": "runs three dilated branches of its last stage, which the heads expect",
     "RFP": "feeds the pyramid back into the stages of a second ResNet",
     "ICNet": "calls a ResNet's layers one by one, on images of two sizes",
     "ResLayer": "is the ResNet's own last stage, run on each RoI; choose a config with an FPN",
-    "Detectron2Wrapper": "is built by detectron2, which cannot see our backbones",
+    "Detectron2Wrapper": "is built by detectron2, which cannot build our backbones",
     "VPD": "is a diffusion model that also reads text",
     "MultimodalEncoderDecoder": "needs CLIP's image encoder, to match its text encoder",
     **dict.fromkeys(["DDRNet", "PIDNet"], "has parallel branches, which its head is built for"),
@@ -31,26 +31,26 @@ _IMPOSSIBLE = {
         "tracks what a separate detector finds; swap and train that detector's own config",
     ),
 }
-# They make a pyramid of a plain ViT's equal maps. Ours is one already.
-_PYRAMID_MAKERS = ("Feature2Pyramid", "MultiLevelNeck")
-# Backbones that hold an ordinary one, as ``backbone_cfg``.
+# Necks that turn a plain ViT's single-scale features into a pyramid. Our backbones return one.
+_PYRAMID_NECKS = ("Feature2Pyramid", "MultiLevelNeck")
+# Backbones that wrap an ordinary backbone, given as ``backbone_cfg``.
 _WRAPPERS = ("BiSeNetV1", "STDCContextPathNet")
-_SIDE = 128
+_PROBE_SIZE = 128
 
 
 @dataclass(frozen=True)
-class Maps:
+class FeatureInfo:
     widths: list[int]
     strides: list[int]
 
 
 @dataclass(frozen=True)
 class BackboneSlot:
-    """Where the backbone stands in a config.
+    """The location of the backbone in a config.
 
     Attributes:
-        path: Of ``model``.
-        model: The model whose neck and heads read it: the config's own, or one inside that.
+        path: The dotted path of ``model``.
+        model: The model that owns the backbone, neck and heads. It may be nested in another model.
     """
 
     path: str
@@ -70,13 +70,17 @@ class BackboneSlot:
         return self.backbone.get("in_channels") or self.backbone.get("in_chans") or 3
 
     def replace_backbone(self, backbone: Settings) -> None:
-        (self.wrapper or self.model)["backbone_cfg" if self.wrapper else "backbone"] = backbone
+        if self.wrapper:
+            self.wrapper["backbone_cfg"] = backbone
+        else:
+            self.model["backbone"] = backbone
 
 
 def find_backbone(model: Settings) -> BackboneSlot:
     for path, part in dicts_in(model, "model"):
-        if reason := _IMPOSSIBLE.get(type_of(part)):
-            raise ConfigError(f"{type_of(part)} ({path}) {reason}.")
+        name = type_of(part)
+        if name in _UNSUPPORTED:
+            raise ConfigError(f"{name} ({path}) {_UNSUPPORTED[name]}.")
     for path, holder in (("model", model), ("model.detector", model.get("detector"))):
         if isinstance(holder, dict) and isinstance(holder.get("backbone"), dict):
             return BackboneSlot(path, holder)
@@ -86,36 +90,40 @@ def find_backbone(model: Settings) -> BackboneSlot:
 class Probe:
     """Runs the parts of a model, with random weights, on two small images."""
 
-    def __init__(self, trunk: BackboneSlot) -> None:
-        self.side = _SIDE
-        if type_of(trunk.backbone) in ("BEiT", "MAE"):  # These take one size only.
-            self.side = as_list(trunk.backbone.get("img_size", 224))[0]
-        self.images = torch.randn(2, trunk.in_channels, self.side, self.side)
+    def __init__(self, slot: BackboneSlot) -> None:
+        self.side = _PROBE_SIZE
+        if type_of(slot.backbone) in ("BEiT", "MAE"):  # These need a fixed input size.
+            self.side = as_list(slot.backbone.get("img_size", 224))[0]
+        self.images = torch.randn(2, slot.in_channels, self.side, self.side)
 
     @torch.no_grad()
     def run(self, parts: Sequence[Settings], maps: Sequence[Tensor] | None = None) -> list[Tensor]:
-        """The maps after ``parts``, from those before them or else from the images."""
-        given: Any = self.images if maps is None else tuple(maps)
+        """Run ``parts`` in sequence on ``maps``, or on the images, and return the feature maps."""
+        x: Any = self.images if maps is None else tuple(maps)
         for settings in parts:
             part = revert_sync_batchnorm(MODELS.build(without_weights(settings)))
-            part.train()  # Some give their auxiliary maps only then.
-            given = part(given)
-        return list(given) if isinstance(given, list | tuple) else [given]
+            part.train()  # Some modules return their auxiliary outputs only in training mode.
+            x = part(x)
+        return list(x) if isinstance(x, list | tuple) else [x]
 
-    def measure(self, maps: Sequence[Tensor], name: str) -> Maps:
-        if not all(isinstance(each, Tensor) and each.ndim == 4 for each in maps):
+    def measure(self, maps: Sequence[Tensor], name: str) -> FeatureInfo:
+        if not all(isinstance(x, Tensor) and x.ndim == 4 for x in maps):
             raise ConfigError(
                 f"{name} gives its head more than feature maps, such as class tokens."
             )
-        strides = [2 ** round(math.log2(self.side / each.shape[2])) for each in maps]
-        return Maps([each.shape[1] for each in maps], strides)
+        strides = [2 ** round(math.log2(self.side / x.shape[2])) for x in maps]
+        return FeatureInfo(_widths(maps), strides)
+
+
+def has_pretrained_init(settings: Settings) -> bool:
+    return any(type_of(init) == "Pretrained" for init in as_list(settings.get("init_cfg")))
 
 
 def without_weights(settings: Settings) -> Settings:
-    """A copy that downloads nothing."""
-    settings = plain(settings)
+    """Return a copy that loads no pretrained weights, so that building it downloads nothing."""
+    settings = plain_copy(settings)
     for _, part in dicts_in(settings, ""):
-        if any(type_of(each) == "Pretrained" for each in as_list(part.get("init_cfg"))):
+        if has_pretrained_init(part):
             part["init_cfg"] = None
         for key in ("pretrained", "teacher_ckpt"):
             if part.get(key):
@@ -123,21 +131,23 @@ def without_weights(settings: Settings) -> Settings:
     return settings
 
 
-def makes_a_pyramid(neck: object) -> bool:
-    return isinstance(neck, dict) and type_of(neck) in _PYRAMID_MAKERS
+def is_pyramid_neck(neck: object) -> bool:
+    return isinstance(neck, dict) and type_of(neck) in _PYRAMID_NECKS
 
 
 def stages_for(strides: Sequence[int], family: type[StagedBackbone], old: str) -> Settings:
-    """``out_indices`` and ``output_stride`` for these strides. The last stage is always used."""
+    """Return ``out_indices`` and ``output_stride`` for ``strides``. The last stage is included."""
     deepest = max(strides)
-    ours, stages = [min(stride, deepest) for stride in STRIDES], []
+    stage_strides = [min(stride, deepest) for stride in STRIDES]
+    stages: list[int] = []
     for stride in reversed(strides):
-        free = [i for i, each in enumerate(ours) if each == stride and i not in stages]
-        stages += free[-1:]
+        unused = [i for i in range(len(STRIDES)) if stage_strides[i] == stride and i not in stages]
+        if unused:
+            stages.append(unused[-1])
     if len(stages) < len(strides) or list(strides) != sorted(strides) or deepest not in STRIDES[1:]:
         raise ConfigError(
-            f"{old} gives maps at strides {list(strides)}, which its heads are built for. Ours are "
-            f"at {list(STRIDES)}, or dilated to stop at 8 or 16."
+            f"{old} returns feature maps at strides {list(strides)}, and its heads need those. "
+            f"Our strides are {list(STRIDES)}, or stop at 8 or 16 with dilation."
         )
     if deepest not in family.output_strides:
         raise ConfigError(
@@ -149,45 +159,54 @@ def stages_for(strides: Sequence[int], family: type[StagedBackbone], old: str) -
 
 
 def fit_widths(
-    trunk: BackboneSlot,
+    slot: BackboneSlot,
     probe: Probe,
     old_model: Settings,
     old_maps: Sequence[Tensor],
     new: list[int],
 ) -> list[str]:
-    """Change ``trunk.model``, which already has the new backbone. Return the parts changed."""
-    old, model, changed = [each.shape[1] for each in old_maps], trunk.model, []
+    """Fit the input channels of the neck and heads to the ``new`` widths.
+
+    ``slot.model`` must already have the new backbone. Returns the names of the changed parts.
+    """
+    old = _widths(old_maps)
+    model, wrapper = slot.model, slot.wrapper
     necks = as_list(model.get("neck"))
-    if wrapper := trunk.wrapper:
+    changed = []
+    if wrapper:
         _fit_wrapper(wrapper, old, new)
         changed.append(type_of(wrapper))
         old_maps = probe.run([old_model["backbone"]])
-        old, new = _widths(old_maps), _widths(probe.run([model["backbone"]]))
+        old = _widths(old_maps)
+        new = _widths(probe.run([model["backbone"]]))
     if necks:
-        if _fit_reader(necks[0], old, new):
+        if _fit_in_channels(necks[0], old, new):
             changed.append("neck")
-        if type_of(necks[0]) == "SSDNeck":  # It returns its input, and then maps of its own.
+        if type_of(necks[0]) == "SSDNeck":  # It returns its inputs, then extra feature maps.
             old = list(necks[0]["out_channels"])
             new = [*new, *old[len(new) :]]
             necks[0]["out_channels"] = type(necks[0]["in_channels"])(new)
-        elif type_of(necks[0]) == "JPU":  # It returns all but its last input, and one new map.
+        elif type_of(necks[0]) == "JPU":  # It replaces its last input with a new feature map.
             old = _widths(probe.run(as_list(old_model["neck"]), old_maps))
             new = _widths(probe.run([model["backbone"], *necks]))
-        elif type_of(necks[0]) != "GlobalAveragePooling":  # Other necks have widths of their own.
+        elif type_of(necks[0]) != "GlobalAveragePooling":  # Other necks set their own widths.
             return changed
-    for name in [name for name in model if name.endswith("head")]:
-        changed += {name for head in as_list(model[name]) if _fit_head(head, old, new)}
+    for name in model:
+        if name.endswith("head"):
+            fitted = [_fit_head(head, old, new) for head in as_list(model[name])]
+            if any(fitted):
+                changed.append(name)
     return changed
 
 
 def _widths(maps: Sequence[Tensor]) -> list[int]:
-    return [each.shape[1] for each in maps]
+    return [x.shape[1] for x in maps]
 
 
 def _fit_wrapper(wrapper: Settings, old: list[int], new: list[int]) -> None:
     if type_of(wrapper) == "BiSeNetV1":
         wrapper["context_channels"] = tuple(new[1:])
-        # Its fusion takes the spatial path's map and the stride-8 one to be as wide as the next.
+        # Its fusion module needs: spatial path width + stride-8 width == stride-16 width.
         spatial = wrapper.get("spatial_channels", (64, 64, 64, 128))
         wrapper["spatial_channels"] = (*spatial[:-1], new[2] - new[1])
     else:
@@ -196,33 +215,39 @@ def _fit_wrapper(wrapper: Settings, old: list[int], new: list[int]) -> None:
 
 
 def _fit_head(head: Settings, old: list[int], new: list[int]) -> bool:
-    """A head that reads no map itself, such as K-Net's or an RoI head, holds parts that do."""
+    """Fit a head to the new widths, and return whether it changed.
+
+    In a head without ``in_channels``, such as K-Net's or an RoI head, the submodules are fitted.
+    """
     if "in_channels" in head:
-        return _fit_reader(head, old, new)
+        return _fit_in_channels(head, old, new)
     is_changed = False
     for path, part in dicts_in(head, ""):
         if path.endswith("roi_extractor") and part.get("out_channels") == old[-1] != new[-1]:
-            part["out_channels"], is_changed = new[-1], True
+            part["out_channels"] = new[-1]
+            is_changed = True
         elif "in_index" in part or path.endswith((".bbox_head", ".mask_head")):
-            is_changed |= _fit_reader(part, old, new)
+            is_changed |= _fit_in_channels(part, old, new)
     return is_changed
 
 
-def _fit_reader(part: Settings, old: list[int], new: list[int]) -> bool:
-    before, given = dict(part), part.get("in_channels")
-    if isinstance(given, int):
+def _fit_in_channels(part: Settings, old: list[int], new: list[int]) -> bool:
+    """Replace the old widths in a module's input channels, and return whether it changed."""
+    before = dict(part)
+    in_channels = part.get("in_channels")
+    if isinstance(in_channels, int):
         index = part.get("in_index", -1)
-        if given == old[index]:
+        if in_channels == old[index]:
             part["in_channels"] = new[index]
-            if part.get("num_convs") == 0:  # Such an FCNHead classifies its input as it is.
+            if part.get("num_convs") == 0:  # Such an FCNHead classifies its input directly.
                 part["channels"] = new[index]
-    elif given:
+    elif in_channels:
         forward = list(range(len(old)))
         orders = [part["in_index"]] if "in_index" in part else [forward, forward[::-1]]
-        for order in orders:  # YOLOv3's neck lists the deepest map first.
-            if list(given) == [old[i] for i in order]:
-                part["in_channels"] = type(given)(new[i] for i in order)
+        for order in orders:  # YOLOv3's neck lists the deepest feature map first.
+            if list(in_channels) == [old[i] for i in order]:
+                part["in_channels"] = type(in_channels)(new[i] for i in order)
                 break
-    if part.get("c1_in_channels"):  # DeepLabV3+ also reads the first map.
+    if part.get("c1_in_channels"):  # DeepLabV3+ also reads the first feature map.
         part["c1_in_channels"] = new[0]
     return part != before

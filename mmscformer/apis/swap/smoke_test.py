@@ -1,4 +1,4 @@
-"""One training step and one prediction on dummy images, to show that a config works."""
+"""Checks a config with one training step and one prediction on dummy images."""
 
 import traceback
 from pathlib import Path
@@ -16,12 +16,12 @@ from ...inference.load_model import build_model
 from ...tasks import PredictionTask, task_of
 from ...text import format_list
 from .backbone import find_backbone, without_weights
-from .source import Settings, dicts_in, plain
+from .source import Settings, dicts_in, plain_copy
 
-# The smallest is quickest, but a re-identifier pools a standing person's shape, and SSD shrinks its
-# maps many times.
+# Input sizes to try, fastest first. A re-identification model needs a tall image, and SSD needs a
+# large one because it downsamples many times.
 _SIZES = ((128, 128), (256, 128), (256, 256), (512, 512))
-_FEW_BOXES = 16
+_MAX_BOXES = 16
 
 
 class _Failure(NamedTuple):
@@ -30,62 +30,68 @@ class _Failure(NamedTuple):
 
 
 class _PredictionError(Exception):
-    """Holds what a prediction raised."""
+    """Wraps an error from the prediction, to tell it from an error in training."""
 
 
 def smoke_test(cfg: Config, original: Settings | None = None) -> list[str]:
-    """Raises ConfigError, with what went wrong, and whether ``original`` fails like that too.
+    """Run one training step and one prediction with ``cfg``.
 
     Returns:
-        A warning, if both train and neither predicts. Random weights alone can cause that.
+        A warning if ``cfg`` and ``original`` both train but fail to predict in the same way, which
+        random weights alone can cause. Otherwise an empty list.
+
+    Raises:
+        ConfigError: Any other failure. The message says whether ``original`` fails that way too.
     """
-    if not (failure := _failure_of(cfg)):
+    failure = _find_failure(cfg)
+    if not failure:
         return []
-    if not original or _failure_of(Config(without_weights(original))) != failure:
-        raise ConfigError(f"with our backbone in it, a trial step fails. {failure.reason}")
+    if not original or _find_failure(Config(without_weights(original))) != failure:
+        raise ConfigError(f"the smoke test fails with the new backbone. {failure.reason}")
     if not failure.has_trained:
         raise ConfigError(f"it does not run here with its own backbone either. {failure.reason}")
     return [
-        f"WARNING: it trains, but a trial prediction fails with either backbone. {failure.reason}"
+        f"WARNING: it trains, but a test prediction fails with either backbone. {failure.reason}"
     ]
 
 
-def in_words(error: Exception) -> str:
-    """The toolboxes' bare assertions have only their place to go by."""
+def describe_error(error: Exception) -> str:
+    """Return a one-line summary. An error without a message is described by its source line."""
     if isinstance(error, UserError):
         return str(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    text = " ".join(str(error).split())[:300] or f"{Path(place.filename).name}: {place.line}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    text = " ".join(str(error).split())[:300] or f"{Path(frame.filename).name}: {frame.line}"
     return f"{type(error).__name__}: {text}"
 
 
-def _failure_of(cfg: Config) -> _Failure | None:
+def _find_failure(cfg: Config) -> _Failure | None:
     for size in _SIZES:
         try:
             _step_and_predict(cfg, size)
             return None
         except CheckpointError:
             raise
-        except Exception as error:  # It is the toolbox's code, or the user's.
+        except Exception as error:  # The toolbox's or the user's code can raise anything.
             has_trained = isinstance(error, _PredictionError)
             cause = error.args[0] if has_trained else error
-            failure = _Failure(has_trained, in_words(cause))
+            failure = _Failure(has_trained, describe_error(cause))
             if isinstance(cause, UserError) or not isinstance(cause, RuntimeError | ValueError):
-                break
+                break  # Another input size would not help.
     return failure
 
 
 def _step_and_predict(cfg: Config, size: tuple[int, int]) -> None:
-    trunk = find_backbone(settings := plain(cfg.model))
-    small = _lightened(without_weights(settings), size)
-    find_backbone(small).replace_backbone(trunk.backbone)  # Its own weights are part of the proof.
-    outer = _lightened(plain(cfg.get("data_preprocessor") or {}), size)
+    settings = plain_copy(cfg.model)
+    slot = find_backbone(settings)
+    small = _shrink(without_weights(settings), size)
+    find_backbone(small).replace_backbone(slot.backbone)  # Test loading its weights too.
+    outer = _shrink(plain_copy(cfg.get("data_preprocessor") or {}), size)
     scope = cfg.default_scope
     model = build_model(Config(dict(model=small, data_preprocessor=outer, default_scope=scope)))
     model.init_weights()
     task = task_of(cfg)
     assert isinstance(task, PredictionTask)
-    training, testing = task.dummy_batches(model, (trunk.in_channels, *size))
+    training, testing = task.dummy_batches(model, (slot.in_channels, *size))
     if cfg.get("optim_wrapper"):
         _train_once(model, cfg, training)
     model.eval()
@@ -100,29 +106,31 @@ def _train_once(model: BaseModel, cfg: Config, batch: object) -> None:
     wrapper = {**cfg.optim_wrapper, "type": "OptimWrapper", "accumulative_counts": 1}
     for key in ("loss_scale", "dtype", "use_fsdp"):  # Mixed precision needs a GPU.
         wrapper.pop(key, None)
-    optimiser = build_optim_wrapper(model, wrapper)
-    learning = {
-        name: parameter
+    optim_wrapper = build_optim_wrapper(model, wrapper)
+    trainable = {
+        name: param
         for backbone in backbones_in(model)
-        for name, parameter in backbone.named_parameters()
-        if parameter.requires_grad
+        for name, param in backbone.named_parameters()
+        if param.requires_grad
     }
     hub = MessageHub.get_current_instance()
-    for key in ("epoch", "iter"):  # TOOD and YOLOX ask a Runner for these.
+    for key in ("epoch", "iter"):  # TOOD and YOLOX expect a Runner to set these.
         hub.update_info(key, hub.get_info(key, 0))
     model.train()
-    loss = model.train_step(batch, optimiser)["loss"]
-    if not (loss.isfinite() and all(each.isfinite().all() for each in learning.values())):
+    loss = model.train_step(batch, optim_wrapper)["loss"]
+    if not (loss.isfinite() and all(param.isfinite().all() for param in trainable.values())):
         raise ConfigError(f"It diverges, at a loss of {loss:.3g}.")
-    if idle := [name for name, each in learning.items() if each not in optimiser.optimizer.state]:
-        raise ConfigError(f"It leaves the backbone's {format_list(idle)} unchanged.")
+    state = optim_wrapper.optimizer.state
+    not_updated = [name for name, param in trainable.items() if param not in state]
+    if not_updated:
+        raise ConfigError(f"It does not update the backbone's {format_list(not_updated)}.")
 
 
-def _lightened(settings: Settings, size: tuple[int, int]) -> Settings:
-    """With small padding and few boxes. What reads the backbone stays as it is."""
-    if "num_queries" in settings:  # V3Det's 900, of 13,204 classes each, would take over 17 GB.
-        settings["num_queries"] = 2 * _FEW_BOXES
-        settings["test_cfg"] = {**(settings.get("test_cfg") or {}), "max_per_img": _FEW_BOXES}
+def _shrink(settings: Settings, size: tuple[int, int]) -> Settings:
+    """Reduce the padding and the number of boxes in place. No layer's input channels change."""
+    if "num_queries" in settings:  # V3Det's 900 queries of 13,204 classes would need over 17 GB.
+        settings["num_queries"] = 2 * _MAX_BOXES
+        settings["test_cfg"] = {**(settings.get("test_cfg") or {}), "max_per_img": _MAX_BOXES}
     for path, part in dicts_in(settings, ""):
         is_padding = "mean" in part or "batch_augments" in path
         if is_padding and part.get("size"):
@@ -130,7 +138,7 @@ def _lightened(settings: Settings, size: tuple[int, int]) -> Settings:
         if part.get("test_cfg") and "mean" in part:
             part["test_cfg"] = None
         if "max_per_img" in part and path.endswith(("rpn", "rpn_proposal")):
-            part["max_per_img"] = _FEW_BOXES
+            part["max_per_img"] = _MAX_BOXES
         if part.get("mode") == "slide":
             part.update(crop_size=size, stride=size)
     return settings
