@@ -1,4 +1,4 @@
-"""Object detection and instance segmentation, on mmdet. Importing this registers our parts."""
+"""Object detection and instance segmentation, on mmdet. Importing this registers its classes."""
 
 from .dataset import CheckedCocoDataset
 from .metric import CheckedCocoMetric

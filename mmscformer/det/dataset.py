@@ -1,4 +1,4 @@
-"""mmdet's COCO dataset, on our reader."""
+"""A CocoDataset that reads and checks its labels with the ``formats`` package."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from ..data.validation import DatasetStats, raise_errors
 from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from .formats.images import LabelledImage, Object
-from .formats.reader import Coco, no_cycle_collection, read_coco, require_objects
+from .formats.reader import Coco, gc_disabled, read_coco, require_objects
 from .formats.records import CocoSource
 from .formats.shapes import to_rle
 from .transforms import LoadLazyAnnotations
@@ -29,7 +29,7 @@ SOURCE_KEY = "coco_source"
 
 
 class _Names(list[str]):
-    """A config's list of classes, to which mmdet's confusion_matrix.py can add its tuple."""
+    """A list of class names that accepts ``+ tuple``, as mmdet's confusion_matrix.py needs."""
 
     def __add__(self, other: Iterable[str]) -> list[str]:  # type: ignore[override]
         return [*self, *other]
@@ -37,7 +37,7 @@ class _Names(list[str]):
 
 @DATASETS.register_module()
 class CheckedCocoDataset(CocoDataset):
-    """CocoDataset that repairs what has one reading, and refuses the rest before training.
+    """A CocoDataset that repairs unambiguous label errors and refuses the rest before training.
 
     It takes CocoDataset's arguments, and the options that docs/data.md lists.
     """
@@ -59,8 +59,8 @@ class CheckedCocoDataset(CocoDataset):
         **kwargs: Any,
     ) -> None:
         steps = replace_image_loader(pipeline, ignore_exif, white)
-        kept = ("with_bbox", "with_label", "with_mask", "poly2mask", "box_type")
-        steps = replace_steps(steps, "LoadAnnotations", {"type": LoadLazyAnnotations}, kept)
+        kept_args = ("with_bbox", "with_label", "with_mask", "poly2mask", "box_type")
+        steps = replace_steps(steps, "LoadAnnotations", {"type": LoadLazyAnnotations}, kept_args)
         super().__init__(pipeline=steps, lazy_init=True, **kwargs)
         if self.backend_args or self.return_classes or self.data_prefix.get("seg"):
             raise ConfigError(
@@ -83,7 +83,7 @@ class CheckedCocoDataset(CocoDataset):
             split=split,
             white=white,
         )
-        if self.test_mode:  # The loop hands metainfo to the metric, which so reads as we do.
+        if self.test_mode:  # The metric receives the metainfo, and reads the same labels from it.
             self._metainfo[SOURCE_KEY] = asdict(self.source)
             if isinstance(self._metainfo["classes"], list):
                 self._metainfo["classes"] = _Names(self._metainfo["classes"])
@@ -91,7 +91,7 @@ class CheckedCocoDataset(CocoDataset):
             self.full_init()
 
     def full_init(self) -> None:
-        with no_cycle_collection():
+        with gc_disabled():
             super().full_init()
 
     def _read(self, decode: bool = False) -> Coco:
@@ -104,8 +104,8 @@ class CheckedCocoDataset(CocoDataset):
         with validation_cache(*self.source.place) as checks:
             coco = self._read()
         self.files_digest = checks.digest
-        if self.source.label_format != "coco":  # There is no one file that would show a change.
-            self.files_digest += _digest_of_labels(coco.images)
+        if self.source.label_format != "coco":  # No single annotation file would reveal a change.
+            self.files_digest += _labels_digest(coco.images)
         raise_errors(coco.issues)
         coco.issues.log_notes()
         self.cat_ids = coco.category_ids
@@ -113,33 +113,39 @@ class CheckedCocoDataset(CocoDataset):
         return [_data_info(image) for image in coco.images if self.test_mode or image.can_train]
 
     def filter_data(self) -> list[dict[str, Any]]:
-        rules = {} if self.test_mode else self.filter_cfg or {}
+        filter_cfg = {} if self.test_mode else self.filter_cfg or {}
         return [
             info
             for info in self.data_list
-            if (info["img_id"] in self._labelled_ids or not rules.get("filter_empty_gt"))
-            and min(info["width"], info["height"]) >= rules.get("min_size", 0)
+            if (info["img_id"] in self._labelled_ids or not filter_cfg.get("filter_empty_gt"))
+            and min(info["width"], info["height"]) >= filter_cfg.get("min_size", 0)
         ]
 
     def survey(self) -> DatasetStats:
-        """Read everything, every image's pixels included, without raising for faults."""
+        """Read all labels and decode every image. Errors in the data are returned, not raised."""
         coco = self._read(decode=True)
         require_objects(coco)
-        counts = np.zeros((3, len(coco.classes)), int)
+        image_counts, object_counts, crowd_counts = ([0] * len(coco.classes) for _ in range(3))
         for image in coco.images:
-            counts[0, list({each.label for each in image.trained_objects})] += 1
-            for each in image.objects:
-                counts[1 + each.is_crowd, each.label] += each.is_crowd or each.is_learnable
-        images = [each for each in coco.images if self.test_mode or self._trains(each)]
+            for label in {obj.label for obj in image.trained_objects}:
+                image_counts[label] += 1
+            for obj in image.objects:
+                if obj.is_crowd:
+                    crowd_counts[obj.label] += 1
+                elif obj.is_learnable:
+                    object_counts[obj.label] += 1
+        images = [
+            image for image in coco.images if self.test_mode or self._is_used_for_training(image)
+        ]
         return DatasetStats(
             coco.issues,
             [image.path for image in images],
             coco.classes,
-            dict(zip(("images", "objects", "crowd regions"), counts.tolist(), strict=True)),
+            {"images": image_counts, "objects": object_counts, "crowd regions": crowd_counts},
             lambda index: self._draw(images[index], coco.classes),
         )
 
-    def _trains(self, image: LabelledImage) -> bool:
+    def _is_used_for_training(self, image: LabelledImage) -> bool:
         skips_empty = (self.filter_cfg or {}).get("filter_empty_gt")
         return bool(image.objects) if skips_empty else image.can_train
 
@@ -148,46 +154,48 @@ class CheckedCocoDataset(CocoDataset):
         return draw_labelled(pixels, image, classes, self.source.masks)
 
 
-def _digest_of_labels(images: list[LabelledImage]) -> str:
+def _labels_digest(images: list[LabelledImage]) -> str:
     digest = hashlib.sha256()
     for image in images:
         digest.update(ascii(image.objects).encode())
     return digest.hexdigest()
 
 
-def _instance(found: Object) -> dict[str, Any]:
+def _instance(obj: Object) -> dict[str, Any]:
     instance = {
-        "ignore_flag": int(found.is_crowd),
-        "bbox": found.corners,
-        "bbox_label": found.label,
+        "ignore_flag": int(obj.is_crowd),
+        "bbox": obj.corners,
+        "bbox_label": obj.label,
     }
-    return instance if found.mask is None else {**instance, "mask": found.mask}
+    return instance if obj.mask is None else {**instance, "mask": obj.mask}
 
 
 def _data_info(image: LabelledImage) -> dict[str, Any]:
-    objects, image.objects = image.objects + image.ignored, []  # Freed image by image.
+    """Convert an image to mmdet's data info. This empties ``image.objects``, to save memory."""
+    objects = image.objects + image.ignored
+    image.objects = []
     return {
         "img_path": image.path,
         "img_id": image.id,
         "seg_map_path": None,
         "height": image.height,
         "width": image.width,
-        "instances": [_instance(each) for each in objects if each.is_learnable],
+        "instances": [_instance(obj) for obj in objects if obj.is_learnable],
     }
 
 
 def draw_labelled(
     pixels: np.ndarray, image: LabelledImage, classes: Sequence[str], masks: bool
 ) -> Image.Image:
-    regions = [each._replace(label=len(classes), is_crowd=False) for each in image.ignored]
+    regions = [obj._replace(label=len(classes), is_crowd=False) for obj in image.ignored]
     objects = [
         DrawnObject(
-            each.label,
-            each.corners,
-            to_rle(each.mask, image.width, image.height) if each.mask and masks else None,
-            "(ignored)" if each.is_crowd else "",
+            obj.label,
+            obj.corners,
+            to_rle(obj.mask, image.width, image.height) if obj.mask and masks else None,
+            "(ignored)" if obj.is_crowd else "",
         )
-        for each in image.objects + regions
+        for obj in image.objects + regions
     ]
     names = [*classes, "(ignored)"] if regions else classes
     return draw_objects(pixels, names, objects, always_boxes=True)

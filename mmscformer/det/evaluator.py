@@ -1,4 +1,4 @@
-"""Where a detector goes wrong, by COCO's own matching."""
+"""Analyses a detector's errors for the report, with COCOeval's matching."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,73 +16,63 @@ from ..data.validation_cache import validation_cache
 from .dataset import CheckedCocoDataset, draw_labelled
 from .formats.images import LabelledImage, Object
 from .formats.reader import read_coco
-from .metric import evaluated, summary
+from .metric import run_coco_eval, summarize_ap
 
-_THRESHOLDS = np.arange(1, 100) / 100
-_OVERLAP = 0.5
+_SCORE_THRESHOLDS = np.arange(1, 100) / 100
+_IOU_THRESHOLD = 0.5
 Record = dict[str, Any]
-
-
-def _labelled_images(dataset: BaseDataset) -> Iterator[LabelledImage]:
-    infos = map(dataset.get_data_info, range(len(dataset)))
-    if isinstance(dataset, CheckedCocoDataset):  # It leaves out tiny objects, which do count.
-        with validation_cache(*dataset.source.place):
-            by_path = {each.path: each for each in read_coco(dataset.source).images}
-        yield from (by_path[info["img_path"]] for info in infos)
-        return
-    for info in infos:
-        image = LabelledImage(0, info["img_path"], info["img_path"], info["width"], info["height"])
-        for each in info.get("instances", ()):
-            x1, y1, x2, y2 = each["bbox"]
-            box, is_crowd = [x1, y1, x2 - x1, y2 - y1], bool(each.get("ignore_flag"))
-            found = Object(each["bbox_label"], box, box[2] * box[3], is_crowd, each.get("mask"))
-            image.objects.append(found)
-        yield image
+RecordsByImage = dict[int, list[Record]]
 
 
 class DetectionEvaluator:
+    """Compares masks if all labels and predictions have them, and boxes otherwise."""
+
     def __init__(self, datasets: Sequence[BaseDataset], classes: Sequence[str]) -> None:
         self.classes = classes
-        self.images = [each for dataset in datasets for each in _labelled_images(dataset)]
-        self.paths = [each.path for each in self.images]
-        self._found: list[list[Record]] = []
-        self._by_masks = all(o.mask for p in self.images for o in p.objects + p.ignored)
+        self.images = [image for dataset in datasets for image in _labelled_images(dataset)]
+        self.paths = [image.path for image in self.images]
+        self._detections: list[list[Record]] = []
+        self._use_masks = all(
+            obj.mask for image in self.images for obj in image.objects + image.ignored
+        )
 
     def add(self, prediction: Prediction) -> None:
-        self._found.append([dict(each) for each in prediction.objects])
-        self._by_masks &= prediction.labels is not None
+        self._detections.append([dict(obj) for obj in prediction.objects])
+        self._use_masks &= prediction.labels is not None
 
     def draw_truth(self, index: int, image: np.ndarray) -> Image.Image:
-        return draw_labelled(image, self.images[index], self.classes, self._by_masks)
+        return draw_labelled(image, self.images[index], self.classes, self._use_masks)
 
     def evaluate(self) -> EvalResult:
-        kind, count = "segm" if self._by_masks else "bbox", len(self.classes)
-        evaluation = evaluated(kind, self.images, self._found, count)
-        truths, detections = _matches(evaluation)
-        curves = _curves(truths, detections)
+        iou_type = "segm" if self._use_masks else "bbox"
+        num_classes = len(self.classes)
+        coco_eval = run_coco_eval(iou_type, self.images, self._detections, num_classes)
+        ground_truth, detections = _matches(coco_eval)
+        curves = _curves(ground_truth, detections)
         is_best = curves["F1"] == curves["F1"].max()
-        threshold = float(_THRESHOLDS[is_best][is_best.sum() // 2])
-        confusion, mistakes = np.zeros((count + 1, count + 1), int), []
+        threshold = float(_SCORE_THRESHOLDS[is_best][is_best.sum() // 2])
+        confusion = np.zeros((num_classes + 1, num_classes + 1), int)
+        mistakes = []
         for index in range(len(self.images)):
-            kept = [each for each in detections[index] if each["score"] >= threshold]
-            pairs = np.array(_pairs(truths[index], kept, kind), int).reshape(-1, 2)
+            kept = [det for det in detections[index] if det["score"] >= threshold]
+            pairs = np.array(_label_pairs(ground_truth[index], kept, iou_type), int).reshape(-1, 2)
             np.add.at(confusion, tuple(pairs.T), 1)
-            mistakes.append(_mistake(pairs))
-        precision = evaluation.eval["precision"]
-        overall = summary(precision, np.nan)
-        by_class = [summary(precision[:, :, i : i + 1], np.nan) for i in range(count)]
-        shape = "mask" if self._by_masks else "box"
+            mistakes.append(_image_errors(pairs))
+        precision = coco_eval.eval["precision"]
+        overall = summarize_ap(precision, np.nan)
+        per_class = [summarize_ap(precision[:, :, i : i + 1], np.nan) for i in range(num_classes)]
+        shape = "mask" if self._use_masks else "box"
         return EvalResult(
             unit="objects",
             method=f"An object is found when a detection of its class overlaps its {shape} by an "
-            f"IoU of {_OVERLAP} or more. AP is COCO's: the mean over IoUs from 0.5 to 0.95.",
+            f"IoU of {_IOU_THRESHOLD} or more. AP is COCO's: the mean over IoUs from 0.5 to 0.95.",
             overall={
                 f"{shape} AP": overall["mAP"],
                 f"{shape} AP50": overall["mAP_50"],
                 "best F1": float(curves["F1"].max()),
             },
             scores={
-                title: np.array([each[name] for each in by_class])
+                title: np.array([scores[name] for scores in per_class])
                 for title, name in (("AP", "mAP"), ("AP50", "mAP_50"))
             },
             confusion=confusion,
@@ -92,68 +82,98 @@ class DetectionEvaluator:
         )
 
 
-ByImage = dict[int, list[Record]]
+def _labelled_images(dataset: BaseDataset) -> Iterator[LabelledImage]:
+    infos = map(dataset.get_data_info, range(len(dataset)))
+    if isinstance(dataset, CheckedCocoDataset):
+        # Its data infos omit tiny objects, which are still scored, so read the labels again.
+        with validation_cache(*dataset.source.place):
+            by_path = {image.path: image for image in read_coco(dataset.source).images}
+        yield from (by_path[info["img_path"]] for info in infos)
+        return
+    for info in infos:
+        image = LabelledImage(0, info["img_path"], info["img_path"], info["width"], info["height"])
+        for instance in info.get("instances", ()):
+            x1, y1, x2, y2 = instance["bbox"]
+            box = [x1, y1, x2 - x1, y2 - y1]
+            is_crowd = bool(instance.get("ignore_flag"))
+            image.objects.append(
+                Object(instance["bbox_label"], box, box[2] * box[3], is_crowd, instance.get("mask"))
+            )
+        yield image
 
 
-def _matches(evaluation: COCOeval) -> tuple[ByImage, ByImage]:
-    """The objects and detections that count. A detection's ``match`` is its object's id, or 0."""
-    truths, detections = defaultdict(list), defaultdict(list)
-    for each in evaluation.evalImgs:
-        if each is None or each["aRng"] != evaluation.params.areaRng[0]:
+def _matches(coco_eval: COCOeval) -> tuple[RecordsByImage, RecordsByImage]:
+    """Return the ground truth and the detections that COCOeval did not ignore.
+
+    A detection's ``match`` is the id of the object that it matched, or 0.
+    """
+    ground_truth, detections = defaultdict(list), defaultdict(list)
+    for result in coco_eval.evalImgs:
+        if result is None or result["aRng"] != coco_eval.params.areaRng[0]:
             continue
-        for number, is_ignored in zip(each["gtIds"], each["gtIgnore"], strict=True):
+        for gt_id, is_ignored in zip(result["gtIds"], result["gtIgnore"], strict=True):
             if not is_ignored:
-                truths[each["image_id"]].append(evaluation.cocoGt.anns[number])
-        outcomes = zip(each["dtIds"], each["dtMatches"][0], each["dtIgnore"][0], strict=True)
-        for number, match, is_ignored in outcomes:
+                ground_truth[result["image_id"]].append(coco_eval.cocoGt.anns[gt_id])
+        outcomes = zip(result["dtIds"], result["dtMatches"][0], result["dtIgnore"][0], strict=True)
+        for det_id, match, is_ignored in outcomes:
             if not is_ignored:
-                record = {**evaluation.cocoDt.anns[number], "match": int(match)}
-                detections[each["image_id"]].append(record)
-    return truths, detections
+                record = {**coco_eval.cocoDt.anns[det_id], "match": int(match)}
+                detections[result["image_id"]].append(record)
+    return ground_truth, detections
 
 
-def _curves(truths: ByImage, detections: ByImage) -> dict[str, np.ndarray]:
-    flat = [each for records in detections.values() for each in records]
+def _curves(ground_truth: RecordsByImage, detections: RecordsByImage) -> dict[str, np.ndarray]:
+    """Return the precision, recall and F1 at each score threshold."""
+    flat = [det for records in detections.values() for det in records]
 
-    def reaching(scores: list[float]) -> np.ndarray:
-        return len(scores) - np.searchsorted(np.sort(scores), _THRESHOLDS)
+    def count_at_thresholds(scores: list[float]) -> np.ndarray:
+        return len(scores) - np.searchsorted(np.sort(scores), _SCORE_THRESHOLDS)
 
-    kept = reaching([each["score"] for each in flat])
-    right = reaching([each["score"] for each in flat if each["match"]])
-    total = np.array(sum(map(len, truths.values())))
+    kept = count_at_thresholds([det["score"] for det in flat])
+    true_positives = count_at_thresholds([det["score"] for det in flat if det["match"]])
+    num_objects = np.array(sum(map(len, ground_truth.values())))
     return {
-        "threshold": _THRESHOLDS,
-        "precision": share(right, kept),
-        "recall": share(right, total),
-        "F1": 2 * right / np.maximum(kept + total, 1),
+        "threshold": _SCORE_THRESHOLDS,
+        "precision": share(true_positives, kept),
+        "recall": share(true_positives, num_objects),
+        "F1": 2 * true_positives / np.maximum(kept + num_objects, 1),
     }
 
 
-def _pairs(truths: list[Record], kept: list[Record], kind: str) -> list[tuple[int, int]]:
-    """Each true and predicted class, with -1 for none."""
-    matched = {each["match"] for each in kept}
-    pairs = [(each["category_id"],) * 2 for each in kept if each["match"]]
-    missed = [each for each in truths if each["id"] not in matched]
-    false = sorted((each for each in kept if not each["match"]), key=lambda each: -each["score"])
-    overlaps = np.zeros((len(false), len(missed)))
-    if overlaps.size:
-        key = "segmentation" if kind == "segm" else "bbox"
-        shapes = ([each[key] for each in records] for records in (false, missed))
-        overlaps = mask_utils.iou(*shapes, [0] * len(missed))
-    labels = np.array([each["category_id"] for each in missed], int)
-    is_free = np.ones(len(missed), bool)
-    for each, row in zip(false, overlaps, strict=True):
-        row = row * (is_free & (labels != each["category_id"]))
-        if is_confused := row.size and row.max() >= _OVERLAP:
-            is_free[row.argmax()] = False
-        pairs.append((labels[row.argmax()] if is_confused else -1, each["category_id"]))
-    return pairs + [(label, -1) for label in labels[is_free].tolist()]
+def _label_pairs(
+    ground_truth: list[Record], detections: list[Record], iou_type: str
+) -> list[tuple[int, int]]:
+    """Return one image's (true label, predicted label) pairs, with -1 for the background.
+
+    An unmatched detection is paired with a missed object of another class, if they overlap.
+    """
+    matched_ids = {det["match"] for det in detections}
+    pairs = [(det["category_id"], det["category_id"]) for det in detections if det["match"]]
+    missed = [obj for obj in ground_truth if obj["id"] not in matched_ids]
+    unmatched = [det for det in detections if not det["match"]]
+    unmatched.sort(key=lambda det: -det["score"])
+    ious = np.zeros((len(unmatched), len(missed)))
+    if ious.size:
+        key = "segmentation" if iou_type == "segm" else "bbox"
+        ious = mask_utils.iou(
+            [det[key] for det in unmatched], [obj[key] for obj in missed], [0] * len(missed)
+        )
+    labels = np.array([obj["category_id"] for obj in missed], int)
+    is_unpaired = np.ones(len(missed), bool)
+    for det, row in zip(unmatched, ious, strict=True):
+        row = row * (is_unpaired & (labels != det["category_id"]))
+        if row.size and row.max() >= _IOU_THRESHOLD:
+            is_unpaired[row.argmax()] = False
+            pairs.append((labels[row.argmax()], det["category_id"]))
+        else:
+            pairs.append((-1, det["category_id"]))
+    return pairs + [(label, -1) for label in labels[is_unpaired].tolist()]
 
 
-def _mistake(pairs: np.ndarray) -> ImageErrors:
-    truth, predicted = pairs.T
-    found, wrong = (truth == predicted).sum(), (truth != predicted).sum()
-    missed, false = (predicted < 0).sum(), (truth < 0).sum()
-    words = f"{found} found, {missed} missed, {wrong - missed - false} of the wrong class"
-    # Many mistakes and a high share of them: by number alone, the most crowded images would win.
-    return ImageErrors(float(wrong**2 / max(1, len(pairs))), f"{words}, {false} false")
+def _image_errors(pairs: np.ndarray) -> ImageErrors:
+    actual, predicted = pairs.T
+    found, wrong = (actual == predicted).sum(), (actual != predicted).sum()
+    missed, false = (predicted < 0).sum(), (actual < 0).sum()
+    text = f"{found} found, {missed} missed, {wrong - missed - false} of the wrong class"
+    # The error count times the error rate. By count alone, crowded images would always rank worst.
+    return ImageErrors(float(wrong**2 / max(1, len(pairs))), f"{text}, {false} false")

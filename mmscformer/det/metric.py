@@ -1,4 +1,4 @@
-"""COCO's AP, against the ground truth as our reader gives it."""
+"""COCO's AP, computed against the same checked ground truth that the dataset reads."""
 
 import contextlib
 import io
@@ -26,14 +26,10 @@ from .formats.images import LabelledImage
 from .formats.reader import Coco, read_coco, require_objects
 from .formats.records import CocoSource
 
-_UNKNOWN_IMAGES = (
-    "Its labels come from one file, and {} is not of that file. If the dataset is a "
-    "ConcatDataset, use mmdet's, without ignore_keys=['coco_source']."
-)
-# COCO's AP counts an image's 100 best detections of each class. mmdet's other figures count 1,000.
-_COCO_LIMITS = [100, 1000]
-# Each figure's IoU thresholds, size range and detection limit, as indices into COCOeval's.
-FIGURES: dict[str, tuple[int | slice, int, int]] = {
+# COCO's mAP counts an image's 100 best detections per class. mmdet's other metrics count 1,000.
+_COCO_MAX_DETS = [100, 1000]
+# Each metric's IoU thresholds, area range and detection limit, as indices into COCOeval's results.
+_AP_INDICES: dict[str, tuple[int | slice, int, int]] = {
     "mAP": (slice(None), 0, 0),
     "mAP_50": (0, 0, -1),
     "mAP_75": (5, 0, -1),
@@ -45,14 +41,14 @@ FIGURES: dict[str, tuple[int | slice, int, int]] = {
 
 @METRICS.register_module()
 class CheckedCocoMetric(CocoMetric):
-    """CocoMetric's figures, for exactly the images and objects that the dataset has.
+    """CocoMetric that scores exactly the images and objects that the dataset has.
 
     Where an image has over 100 objects, every detection counts, not only the best 100.
 
     Args:
-        ann_file: Needed only when the dataset is no CheckedCocoDataset, which names its own.
+        ann_file: Needed only if the dataset is not a CheckedCocoDataset, which supplies its own.
         metric: 'bbox', 'segm', or both in a list.
-        classwise: Also give each class's AP, as ``<class>_<metric>_AP``.
+        classwise: Also report each class's AP, as ``<class>_<metric>_AP``.
         format_only: Write the result files and score nothing.
         outfile_prefix: Write the detections to ``<prefix>.<metric>.json``, with the file's ids.
     """
@@ -68,8 +64,8 @@ class CheckedCocoMetric(CocoMetric):
         collect_device: str = "cpu",
         prefix: str | None = None,
     ) -> None:
-        kinds = [metric] if isinstance(metric, str) else list(metric)
-        if backend_args or not set(kinds) <= {"bbox", "segm"}:
+        iou_types = [metric] if isinstance(metric, str) else list(metric)
+        if backend_args or not set(iou_types) <= {"bbox", "segm"}:
             raise ConfigError(
                 "CheckedCocoMetric scores 'bbox' and 'segm' from local files. For anything else, "
                 "use type='CocoMetric'."
@@ -77,7 +73,7 @@ class CheckedCocoMetric(CocoMetric):
         if format_only and not outfile_prefix:
             raise ConfigError("format_only needs an outfile_prefix to write the results to.")
         super().__init__(
-            metric=kinds,
+            metric=iou_types,
             classwise=classwise,
             format_only=format_only,
             outfile_prefix=outfile_prefix,
@@ -85,9 +81,10 @@ class CheckedCocoMetric(CocoMetric):
             prefix=prefix,
         )
         self.ann_file = ann_file
-        for kind in kinds if outfile_prefix else ():
-            is_results = json_matching(lambda records: all(each["score"] >= 0 for each in records))
-            check_overwrite(Path(f"{outfile_prefix}.{kind}.json"), is_results)
+        if outfile_prefix:
+            is_results = json_matching(lambda records: all(det["score"] >= 0 for det in records))
+            for iou_type in iou_types:
+                check_overwrite(Path(f"{outfile_prefix}.{iou_type}.json"), is_results)
 
     @property
     def dataset_meta(self) -> dict[str, Any] | None:
@@ -95,22 +92,22 @@ class CheckedCocoMetric(CocoMetric):
 
     @dataset_meta.setter
     def dataset_meta(self, meta: dict[str, Any] | list[dict[str, Any]]) -> None:
-        """Reads the ground truth now, before training, and not at the first validation."""
-        metas = meta if isinstance(meta, list) else [meta]  # A list is a ConcatDataset's.
+        """Read the ground truth now, so that its errors appear before training starts."""
+        metas = meta if isinstance(meta, list) else [meta]  # A ConcatDataset gives a list.
         self._dataset_meta = metas[0]
         if len(metas) > 1 and (self.outfile_prefix or any(SOURCE_KEY not in m for m in metas)):
             raise ConfigError(
                 "A ConcatDataset is scored only if all its parts are CheckedCocoDatasets, and "
                 "without outfile_prefix, as their ids may clash. Test each part alone."
             )
-        self.truth, *others = map(self._read_truth, metas)
+        self.truth, *others = map(self._read_ground_truth, metas)
         if others:
-            by_path = {p.path: p for part in (self.truth, *others) for p in part.images}
-            images = [replace(each, id=number) for number, each in enumerate(by_path.values())]
+            by_path = {image.path: image for part in (self.truth, *others) for image in part.images}
+            images = [replace(image, id=number) for number, image in enumerate(by_path.values())]
             self.truth = self.truth._replace(images=images)
-        self._goes_by_path = SOURCE_KEY in metas[0]
+        self._match_by_path = SOURCE_KEY in metas[0]
 
-    def _read_truth(self, meta: dict[str, Any]) -> Coco:
+    def _read_ground_truth(self, meta: dict[str, Any]) -> Coco:
         if SOURCE_KEY in meta:
             source = CocoSource(**meta[SOURCE_KEY])
             if self.ann_file and Path(self.ann_file).resolve() != Path(source.ann_file).resolve():
@@ -133,134 +130,157 @@ class CheckedCocoMetric(CocoMetric):
     def process(self, data_batch: object, data_samples: Sequence[dict[str, Any]]) -> None:
         # The parent wants ground truth with each sample, which we have from the reader.
         super().process(data_batch, [{**sample, "instances": None} for sample in data_samples])
-        for (_, found), sample in zip(self.results[::-1], data_samples[::-1], strict=False):
-            found["img_path"] = sample.get("img_path") if self._goes_by_path else None
+        for (_, prediction), sample in zip(self.results[::-1], data_samples[::-1], strict=False):
+            prediction["img_path"] = sample.get("img_path") if self._match_by_path else None
 
-    def _by_id(self, results: list[Any]) -> dict[str, dict[str, Any]]:
-        """Several files give their images the same ids, so paths decide where there are any."""
+    def _predictions_by_id(self, results: list[Any]) -> dict[str, dict[str, Any]]:
+        """Match predictions to images by path if possible, as ids can repeat across files."""
         ids = {image.path: image.id for image in self.truth.images}
         predictions = {}
-        for _, found in results:
-            if (path := found.get("img_path")) and path not in ids:
-                raise ConfigError(f"CheckedCocoMetric: {_UNKNOWN_IMAGES.format(path)}")
-            predictions[str(ids[path] if path else found["img_id"])] = found
+        for _, prediction in results:
+            path = prediction.get("img_path")
+            if path and path not in ids:
+                raise ConfigError(
+                    f"CheckedCocoMetric read its labels from one file, which does not list {path}. "
+                    "If the dataset is a ConcatDataset, use mmdet's, without "
+                    "ignore_keys=['coco_source']."
+                )
+            predictions[str(ids[path] if path else prediction["img_id"])] = prediction
         return predictions
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        predictions = self._by_id(results)
+        predictions = self._predictions_by_id(results)
         # Sorted as pycocotools would, since the order breaks ties between equal scores.
         images = sorted(
             (image for image in self.truth.images if str(image.id) in predictions),
             key=lambda image: image.id,
         )
-        figures: dict[str, float] = {}
-        for kind in self.metrics:
-            found = [_detections(predictions[str(image.id)], kind) for image in images]
+        scores: dict[str, float] = {}
+        for iou_type in self.metrics:
+            detections = [
+                _detection_records(predictions[str(image.id)], iou_type) for image in images
+            ]
             if self.outfile_prefix:
-                self._write_results(kind, images, found)
+                self._write_results(iou_type, images, detections)
             if not self.format_only:
-                evaluation = evaluated(kind, images, found, len(self.truth.classes))
-                figures |= self._figures(kind, evaluation.eval["precision"])
-        return figures
+                coco_eval = run_coco_eval(iou_type, images, detections, len(self.truth.classes))
+                scores |= self._scores(iou_type, coco_eval.eval["precision"])
+        return scores
 
-    def _figures(self, kind: str, precision: np.ndarray) -> dict[str, float]:
-        figures = {f"{kind}_{name}": value for name, value in summary(precision).items()}
+    def _scores(self, iou_type: str, precision: np.ndarray) -> dict[str, float]:
+        scores = {f"{iou_type}_{name}": value for name, value in summarize_ap(precision).items()}
         if self.classwise:
             rows = []
             for label, name in enumerate(self.truth.classes):
-                of_class = summary(precision[:, :, label : label + 1], np.nan)
-                figures[f"{name}_{kind}_AP"] = of_class["mAP"]
-                figures[f"{name}_precision"] = of_class["mAP"]  # CocoMetric's name for it.
-                rows.append([name, *of_class.values()])
-            print_log(f"{kind}\n{format_table(['class', *FIGURES], rows)}", "current")
-        return figures
+                class_scores = summarize_ap(precision[:, :, label : label + 1], np.nan)
+                scores[f"{name}_{iou_type}_AP"] = class_scores["mAP"]
+                scores[f"{name}_precision"] = class_scores["mAP"]  # CocoMetric's name for it.
+                rows.append([name, *class_scores.values()])
+            print_log(f"{iou_type}\n{format_table(['class', *_AP_INDICES], rows)}", "current")
+        return scores
 
     def _write_results(
-        self, kind: str, images: list[LabelledImage], found: list[list[Any]]
+        self, iou_type: str, images: list[LabelledImage], detections: list[list[Any]]
     ) -> None:
         records = [
             {
-                **each,
+                **det,
                 "image_id": image.id,
-                "category_id": self.truth.category_ids[each["category_id"]],
+                "category_id": self.truth.category_ids[det["category_id"]],
             }
-            for image, detections in zip(images, found, strict=True)
-            for each in detections
+            for image, image_detections in zip(images, detections, strict=True)
+            for det in image_detections
         ]
-        path = Path(f"{self.outfile_prefix}.{kind}.json")
+        path = Path(f"{self.outfile_prefix}.{iou_type}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         known = [record for record in records if record["category_id"] is not None]
-        path.write_text(json.dumps(known, default=bytes.decode))  # mmdet's run lengths are bytes.
+        path.write_text(json.dumps(known, default=bytes.decode))  # mmdet's RLE counts are bytes.
 
 
-def _detections(found: dict[str, Any], kind: str) -> list[dict[str, Any]]:
-    """One image's detections as COCO records, with labels for category ids."""
-    if kind == "segm" and "masks" not in found and len(found["labels"]):
-        raise ConfigError("The metric scores 'segm', but the model predicts no masks. Use 'bbox'.")
-    scores = found.get("mask_scores", found["scores"]) if kind == "segm" else found["scores"]
+def _detection_records(prediction: dict[str, Any], iou_type: str) -> list[dict[str, Any]]:
+    """Return one image's detections as COCO records, with labels in place of category ids."""
+    scores = prediction["scores"]
+    if iou_type == "segm":
+        if "masks" not in prediction and len(prediction["labels"]):
+            raise ConfigError(
+                "The metric scores 'segm', but the model predicts no masks. Use 'bbox'."
+            )
+        scores = prediction.get("mask_scores", scores)
     records = []
-    for i, (x1, y1, x2, y2) in enumerate(found["bboxes"].tolist()):
+    for i, (x1, y1, x2, y2) in enumerate(prediction["bboxes"].tolist()):
         record = {
-            "category_id": int(found["labels"][i]),
+            "category_id": int(prediction["labels"][i]),
             "score": float(scores[i]),
             "bbox": [x1, y1, x2 - x1, y2 - y1],
             "area": (x2 - x1) * (y2 - y1),
         }
-        if kind == "segm":
-            mask = found["masks"][i]
+        if iou_type == "segm":
+            mask = prediction["masks"][i]
             record.update(segmentation=mask, area=float(mask_utils.area(mask)))
         records.append(record)
     return records
 
 
-def _index(images: list[LabelledImage], records: list[list[Any]], num_classes: int) -> COCO:
-    """Everything is numbered afresh, as pycocotools takes an annotation id of 0 for no match."""
-    flat = ({**each, "image_id": i} for i, of_image in enumerate(records) for each in of_image)
-    index = COCO()
-    index.dataset = {
-        "images": [{"id": i, "width": p.width, "height": p.height} for i, p in enumerate(images)],
+def _build_coco(images: list[LabelledImage], records: list[list[Any]], num_classes: int) -> COCO:
+    """Index the records under new ids, as pycocotools takes an annotation id of 0 for no match."""
+    flat = (
+        {**record, "image_id": i}
+        for i, image_records in enumerate(records)
+        for record in image_records
+    )
+    coco = COCO()
+    coco.dataset = {
+        "images": [
+            {"id": i, "width": image.width, "height": image.height}
+            for i, image in enumerate(images)
+        ],
         "categories": [{"id": label} for label in range(num_classes)],
-        "annotations": [{**each, "id": number} for number, each in enumerate(flat, 1)],
+        "annotations": [{**record, "id": number} for number, record in enumerate(flat, 1)],
     }
-    index.createIndex()
-    return index
+    coco.createIndex()
+    return coco
 
 
-def _truth(image: LabelledImage, found: list[Any]) -> list[dict[str, Any]]:
-    """An ignored region is a crowd of every class that is detected in its image."""
-    labels = sorted({each["category_id"] for each in found})
-    regions = [each._replace(label=label) for each in image.ignored for label in labels]
+def _ground_truth_records(image: LabelledImage, detections: list[Any]) -> list[dict[str, Any]]:
+    """Return an image's COCO records. An ignored region is a crowd of every detected class."""
+    labels = sorted({det["category_id"] for det in detections})
+    regions = [region._replace(label=label) for region in image.ignored for label in labels]
     return [
         dict(
-            category_id=o.label,
-            bbox=o.box,
-            area=o.area,
-            iscrowd=int(o.is_crowd),
-            segmentation=o.mask,
+            category_id=obj.label,
+            bbox=obj.box,
+            area=obj.area,
+            iscrowd=int(obj.is_crowd),
+            segmentation=obj.mask,
         )
-        for o in image.objects + regions
+        for obj in image.objects + regions
     ]
 
 
-def evaluated(
-    kind: str, images: list[LabelledImage], found: list[list[Any]], num_classes: int
+def run_coco_eval(
+    iou_type: str, images: list[LabelledImage], detections: list[list[Any]], num_classes: int
 ) -> COCOeval:
-    """Its ``eval["precision"]`` is by (IoU threshold, recall, class, size, detection limit)."""
-    truth = list(map(_truth, images, found))
-    is_dense = max((len(each.objects) for each in images), default=0) > _COCO_LIMITS[0]
+    """Return a COCOeval that has evaluated and accumulated the detections.
+
+    The axes of its ``eval["precision"]`` are (IoU threshold, recall, class, area, detection limit).
+    """
+    ground_truth = list(map(_ground_truth_records, images, detections))
+    is_dense = max((len(image.objects) for image in images), default=0) > _COCO_MAX_DETS[0]
     with contextlib.redirect_stdout(io.StringIO()):
-        indices = (_index(images, records, num_classes) for records in (truth, found))
-        evaluation = COCOeval(*indices, kind)
-        evaluation.params.maxDets = [max(1, *map(len, found))] if is_dense else _COCO_LIMITS
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return evaluation
+        coco_gt = _build_coco(images, ground_truth, num_classes)
+        coco_dt = _build_coco(images, detections, num_classes)
+        coco_eval = COCOeval(coco_gt, coco_dt, iou_type)
+        coco_eval.params.maxDets = [max(1, *map(len, detections))] if is_dense else _COCO_MAX_DETS
+        coco_eval.evaluate()
+        coco_eval.accumulate()
+    return coco_eval
 
 
-def summary(precision: np.ndarray, undefined: float = -1.0) -> dict[str, float]:
-    summary = {}
-    for name, (thresholds, size_range, limit) in FIGURES.items():
-        values = precision[thresholds, :, :, size_range, limit]
+def summarize_ap(precision: np.ndarray, undefined: float = -1.0) -> dict[str, float]:
+    """Return mAP, mAP_50 and the rest. A metric that has no ground truth is ``undefined``."""
+    scores = {}
+    for name, (thresholds, area_range, limit) in _AP_INDICES.items():
+        values = precision[thresholds, :, :, area_range, limit]
         values = values[values > -1]
-        summary[name] = float(round(values.mean(), 3)) if values.size else undefined
-    return summary
+        scores[name] = float(round(values.mean(), 3)) if values.size else undefined
+    return scores

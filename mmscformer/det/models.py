@@ -18,16 +18,16 @@ from mmengine.runner import Runner
 from torch import Tensor, nn
 
 from ..data import rle
-from .transforms import LARGE_BYTES
+from .transforms import MAX_BITMAP_BYTES
 
 _MAX_PAIRS = 2**21
 
 
 @MODELS.register_module()
 class Float32RoIExtractor(SingleRoIExtractor):
-    """SingleRoIExtractor in float32, and so the same as it without ``--amp``.
+    """SingleRoIExtractor that always runs in float32. Without ``--amp`` nothing changes.
 
-    The parent casts the RoIs to the features' type. In float16 that rounds their corners, and any
+    The parent casts the RoIs to the features' dtype. In float16 that rounds their corners, and any
     area over 65,504 overflows, which pools the RoI from the wrong pyramid level.
     """
 
@@ -41,7 +41,7 @@ class Float32RoIExtractor(SingleRoIExtractor):
 class ChunkedBboxOverlaps(BboxOverlaps2D):
     """BboxOverlaps2D on a few objects at a time, with the same results.
 
-    The parent holds nine floats for each pair: 10 GB for 1,000 objects and 270,000 anchors.
+    The parent allocates nine floats per pair: 10 GB for 1,000 objects and 270,000 anchors.
     """
 
     def __call__(
@@ -54,34 +54,40 @@ class ChunkedBboxOverlaps(BboxOverlaps2D):
         return torch.cat([overlaps(chunk, bboxes2, mode) for chunk in chunks])
 
 
-def encoded(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
+def encode_mask(mask: rle.Rle | Tensor | np.ndarray) -> rle.Rle:
     if isinstance(mask, dict):
         return mask
     return rle.encode(torch.as_tensor(mask).cpu().numpy().astype(bool, copy=False))
 
 
-def _paste_each(
+def _paste_masks(
     head: FCNMaskHead,
-    from_bytes: int,
+    min_bytes: int,
     mask_preds: Tensor,
     bboxes: Tensor,
     labels: Tensor,
-    **rest: Any,
+    **kwargs: Any,
 ) -> list[rle.Rle] | Tensor:
-    paste = partial(FCNMaskHead._predict_by_feat_single, head, **rest)
-    if len(bboxes) * math.prod(rest["img_meta"]["ori_shape"][:2]) < from_bytes:
+    """Paste the masks into the image. If they take ``min_bytes`` or more, return them as RLE."""
+    paste = partial(FCNMaskHead._predict_by_feat_single, head, **kwargs)
+    if len(bboxes) * math.prod(kwargs["img_meta"]["ori_shape"][:2]) < min_bytes:
         return paste(mask_preds, bboxes, labels)
-    rows = (slice(i, i + 1) for i in range(len(bboxes)))  # Slices: it rescales the boxes in place.
-    return [encoded(paste(mask_preds[r], bboxes[r], labels[r])[0]) for r in rows]
+    # Slices give views, which matters because mmdet rescales the boxes in place.
+    rows = (slice(i, i + 1) for i in range(len(bboxes)))
+    return [encode_mask(paste(mask_preds[r], bboxes[r], labels[r])[0]) for r in rows]
 
 
 @contextmanager
-def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None]:
-    """mmdet pastes all of an image's masks into one array: 2.4 GB for 100 at 24 megapixels."""
-    parts = getattr(model, "roi_head", model).modules()  # Walking a backbone takes milliseconds.
-    heads: list[FCNMaskHead] = [module for module in parts if type(module) is FCNMaskHead]
+def masks_as_run_lengths(model: nn.Module, min_bytes: int = 0) -> Iterator[None]:
+    """Make the model's mask heads paste one mask at a time, and return RLE.
+
+    mmdet pastes all of an image's masks into one array: 2.4 GB for 100 masks at 24 megapixels.
+    Images whose masks take fewer than ``min_bytes`` still get that array.
+    """
+    modules = getattr(model, "roi_head", model).modules()  # Walking a backbone takes milliseconds.
+    heads: list[FCNMaskHead] = [module for module in modules if type(module) is FCNMaskHead]
     for head in heads:
-        head._predict_by_feat_single = partial(_paste_each, head, from_bytes)
+        head._predict_by_feat_single = partial(_paste_masks, head, min_bytes)
     try:
         yield
     finally:
@@ -90,6 +96,8 @@ def masks_as_run_lengths(model: nn.Module, from_bytes: int = 0) -> Iterator[None
 
 
 class LargeImagesHook(Hook):
+    """Keeps large predicted masks as RLE during validation and testing, to save memory."""
+
     def __init__(self) -> None:
         self._patches = ExitStack()
 
@@ -100,11 +108,11 @@ class LargeImagesHook(Hook):
         self._patch(runner, runner.test_evaluator)
 
     def _patch(self, runner: Runner, evaluator: Evaluator) -> None:
-        """Unless something would read the masks that cannot take run lengths."""
         self._patches.close()
+        # Visualisation hooks and other metrics cannot read RLE.
         is_drawn = any(getattr(hook, "draw", False) is True for hook in runner.hooks)
-        if not is_drawn and all(isinstance(each, CocoMetric) for each in evaluator.metrics):
-            self._patches.enter_context(masks_as_run_lengths(runner.model, LARGE_BYTES))
+        if not is_drawn and all(isinstance(metric, CocoMetric) for metric in evaluator.metrics):
+            self._patches.enter_context(masks_as_run_lengths(runner.model, MAX_BITMAP_BYTES))
 
     def after_val_epoch(self, runner: Runner, metrics: object = None) -> None:
         self._patches.close()

@@ -1,4 +1,4 @@
-"""What the commands do differently for a detector."""
+"""The detection task: how the commands train, test, predict with and export a detector."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,10 +27,10 @@ from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
 from . import dummy, export
 from .evaluator import DetectionEvaluator
-from .models import LargeImagesHook, encoded, masks_as_run_lengths
+from .models import LargeImagesHook, encode_mask, masks_as_run_lengths
 from .transforms import RunLengthMasks
 
-_DRAWN_SCORE = 0.3
+_MIN_DRAWN_SCORE = 0.3
 _META_KEYS = (
     "img_id",
     "img_path",
@@ -40,9 +40,7 @@ _META_KEYS = (
     "flip",
     "flip_direction",
 )
-_WITHOUT_MASKS = ("Mosaic", "MixUp")
-
-
+_BOX_ONLY_TRANSFORMS = ("Mosaic", "MixUp")
 _COCO_LAYOUT = """\
 To download COCO 2017 (20 GB, from https://cocodataset.org), run:
   mmscformer download coco --data-root {root}
@@ -65,33 +63,36 @@ class DetectionTask(PredictionTask):
 
     def check_training(self, cfg: Config) -> None:
         """Refuse the image-mixing transforms in places where mmdet cannot run them."""
-        for dataset in _datasets(cfg.train_dataloader):
-            loading = (step for each in _datasets(dataset) for step in _steps(each.get("pipeline")))
-            has_masks = any(step.get("with_mask") for step in loading)
-            for name in map(step_name, _steps(dataset.get("pipeline"))):
-                if name in _WITHOUT_MASKS and has_masks:
+        for dataset in _walk_datasets(cfg.train_dataloader):
+            has_masks = any(
+                step.get("with_mask")
+                for nested in _walk_datasets(dataset)
+                for step in _walk_transforms(nested.get("pipeline"))
+            )
+            for name in map(step_name, _walk_transforms(dataset.get("pipeline"))):
+                if name in _BOX_ONLY_TRANSFORMS and has_masks:
                     raise ConfigError(
-                        f"{name} does not carry masks, and this model trains on them. Put "
-                        f"Cached{name} "
-                        "in its place, straight into the dataset's own pipeline."
+                        f"{name} does not support masks, and this model trains on them. Use "
+                        f"Cached{name} instead, directly in the dataset's own pipeline."
                     )
-                if name in (*_WITHOUT_MASKS, "CopyPaste") and "Mix" not in str(dataset.get("type")):
+                if name in (*_BOX_ONLY_TRANSFORMS, "CopyPaste") and "Mix" not in str(
+                    dataset.get("type")
+                ):
                     raise ConfigError(
-                        f"{name} needs other images, so its pipeline must be that of a "
-                        "MultiImageMixDataset around the dataset."
+                        f"{name} needs other images. Wrap the dataset in a MultiImageMixDataset, "
+                        f"and put {name} in the wrapper's pipeline."
                     )
 
     def enable_tta(self, cfg: Config) -> None:
-        """Merge the boxes found in each image and its mirror image, unless the config has a TTA."""
+        """Test with horizontal flips and merge the boxes, unless the config has its own TTA."""
         if "tta_model" not in cfg:
             if cfg.model.get("mask_head") or cfg.model.get("roi_head", {}).get("mask_head"):
                 raise ConfigError(
                     "mmdet's test-time augmentation merges boxes only, and this model "
-                    "predicts masks. "
-                    "Leave out --tta."
+                    "predicts masks. Leave out --tta."
                 )
-            merging = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=100)
-            cfg.tta_model = dict(type="DetTTAModel", tta_cfg=merging)
+            tta_cfg = dict(nms=dict(type="nms", iou_threshold=0.5), max_per_img=100)
+            cfg.tta_model = dict(type="DetTTAModel", tta_cfg=tta_cfg)
         if "tta_pipeline" not in cfg:
             *loading, _ = next(leaf_datasets(cfg.test_dataloader)).pipeline
             flips = [dict(type="RandomFlip", prob=prob) for prob in (0.0, 1.0)]
@@ -109,39 +110,38 @@ class DetectionTask(PredictionTask):
         top_k: int,
     ) -> list[Prediction]:
         with masks_as_run_lengths(model):
-            found = [sample.pred_instances for sample in model.test_step(batch)]
+            results = [sample.pred_instances for sample in model.test_step(batch)]
         return [
-            detection_prediction(image, classes, _objects(each, score_threshold), "masks" in each)
-            for image, each in zip(images, found, strict=True)
+            detection_prediction(
+                image, classes, _to_detections(instances, score_threshold), "masks" in instances
+            )
+            for image, instances in zip(images, results, strict=True)
         ]
 
     def record_prediction(self, sample: DetDataSample, prediction: Prediction) -> None:
         objects = prediction.objects
-        boxes = torch.tensor([each["bbox"] for each in objects]).view(-1, 4)
+        boxes = torch.tensor([obj["bbox"] for obj in objects]).view(-1, 4)
         sample.pred_instances = InstanceData(
             bboxes=torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1),
-            scores=torch.tensor([each["score"] for each in objects]),
-            labels=torch.tensor([each["category_id"] for each in objects], dtype=torch.long),
+            scores=torch.tensor([obj["score"] for obj in objects]),
+            labels=torch.tensor([obj["category_id"] for obj in objects], dtype=torch.long),
         )
         if prediction.labels is not None:
-            sample.pred_instances.masks = [each["segmentation"] for each in objects]
+            sample.pred_instances.masks = [obj["segmentation"] for obj in objects]
 
     def draw_sample(
         self, sample: DetDataSample, image: np.ndarray, classes: Sequence[str]
     ) -> dict[str, Image.Image]:
         parts = {"labels": sample.get("gt_instances"), "prediction": sample.pred_instances}
-        return {
-            title: draw_objects(
-                image,
-                classes,
-                [
-                    DrawnObject(*each[:3], f"{each.score:.2f}" * ("scores" in instances))
-                    for each in _objects(instances, _DRAWN_SCORE)
-                ],
-            )
-            for title, instances in parts.items()
-            if instances is not None and "labels" in instances
-        }
+        drawings = {}
+        for title, instances in parts.items():
+            if instances is not None and "labels" in instances:
+                objects = [
+                    DrawnObject(*obj[:3], f"{obj.score:.2f}" if "scores" in instances else "")
+                    for obj in _to_detections(instances, _MIN_DRAWN_SCORE)
+                ]
+                drawings[title] = draw_objects(image, classes, objects)
+        return drawings
 
     def evaluator(
         self, datasets: Sequence[BaseDataset], classes: Sequence[str]
@@ -164,8 +164,8 @@ class DetectionTask(PredictionTask):
         return dummy.dummy_batches(model, shape)
 
 
-def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]:
-    """The most confident first. Labelled ones all score 1."""
+def _to_detections(instances: InstanceData, score_threshold: float) -> list[Detection]:
+    """Return the instances that reach the threshold, best first. Ground truth scores 1."""
     scores = instances.scores.tolist() if "scores" in instances else [1.0] * len(instances.labels)
     boxes = getattr(instances.bboxes, "tensor", instances.bboxes).tolist()
     masks = instances.get("masks")
@@ -176,7 +176,7 @@ def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]
         Detection(
             int(instances.labels[i]),
             boxes[i],
-            None if masks is None else encoded(masks[i]),
+            None if masks is None else encode_mask(masks[i]),
             scores[i],
         )
         for i in sorted(range(len(scores)), key=lambda i: -scores[i])
@@ -184,16 +184,17 @@ def _objects(instances: InstanceData, score_threshold: float) -> list[Detection]
     ]
 
 
-def _steps(pipeline: Any) -> Iterator[Mapping[str, Any]]:
+def _walk_transforms(pipeline: Any) -> Iterator[Mapping[str, Any]]:
     for step in pipeline or ():
         if isinstance(step, list | tuple):
-            yield from _steps(step)
+            yield from _walk_transforms(step)
         elif isinstance(step, Mapping):
             yield step
-            yield from _steps(step.get("transforms"))
+            yield from _walk_transforms(step.get("transforms"))
 
 
-def _datasets(node: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+def _walk_datasets(node: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     yield node
-    for child in [node["dataset"]] if "dataset" in node else node.get("datasets") or ():
-        yield from _datasets(child)
+    children = [node["dataset"]] if "dataset" in node else node.get("datasets") or ()
+    for child in children:
+        yield from _walk_datasets(child)

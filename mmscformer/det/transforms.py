@@ -1,4 +1,4 @@
-"""Pipeline steps for detection: loading masks lazily, resizing and cropping."""
+"""Pipeline steps for detection: loading masks wrapper, resizing and cropping."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -15,18 +15,22 @@ from ..data.rle import Rle, decode_window, encode
 from ..data.transforms import resize_labels
 from .formats.shapes import to_rle
 
-LARGE_BYTES = 2**26  # Of all an image's masks. Below it, mmdet's own code runs.
+# If all of an image's masks take fewer bytes than this as bitmaps, mmdet's own code handles them.
+MAX_BITMAP_BYTES = 2**26
 
 
-def _mask_by_mask(method: Callable[..., BitmapMasks]) -> Callable[..., BitmapMasks]:
-    def lazily(masks: "RunLengthMasks", *args: Any, **kwargs: Any) -> BitmapMasks:
-        return masks.mask_by_mask(lambda one: method(one, *args, **kwargs))
+def _per_mask(method: Callable[..., BitmapMasks]) -> Callable[..., BitmapMasks]:
+    def wrapper(masks: "RunLengthMasks", *args: Any, **kwargs: Any) -> BitmapMasks:
+        return masks.map_masks(lambda mask: method(mask, *args, **kwargs))
 
-    return lazily
+    return wrapper
 
 
 class RunLengthMasks(BitmapMasks):
-    """BitmapMasks with the same results. Other transforms than these decode them all."""
+    """BitmapMasks that are stored as RLE, and give the same results.
+
+    The methods defined here decode only the masks that they need. Any other decodes them all.
+    """
 
     def __init__(self, rles: Sequence[Rle], height: int, width: int) -> None:
         self.rles, self.height, self.width = list(rles), height, width
@@ -40,7 +44,7 @@ class RunLengthMasks(BitmapMasks):
 
     @property
     def is_decoded(self) -> bool:
-        """A transform may then have changed the pixels."""
+        """Whether the bitmaps exist. A transform may have changed them, making ``rles`` stale."""
         return "masks" in vars(self)
 
     def __len__(self) -> int:
@@ -55,28 +59,28 @@ class RunLengthMasks(BitmapMasks):
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[i].masks[0] for i in range(len(self)))
 
-    def mask_by_mask(self, change: Callable[[BitmapMasks], BitmapMasks]) -> BitmapMasks:
-        """The changed masks: as pixels if they are now small, and else as run lengths again."""
-        changed = (change(self[i : i + 1]) for i in range(max(1, len(self))))
-        first = next(changed)
-        if len(self) * first.height * first.width <= LARGE_BYTES:
-            return self.cat([first, *changed])
-        rles = [encode(each.masks[0]) for each in chain([first], changed)]
+    def map_masks(self, transform: Callable[[BitmapMasks], BitmapMasks]) -> BitmapMasks:
+        """Transform one mask at a time. Return bitmaps if the result is small, and RLE if not."""
+        results = (transform(self[i : i + 1]) for i in range(max(1, len(self))))
+        first = next(results)
+        if len(self) * first.height * first.width <= MAX_BITMAP_BYTES:
+            return self.cat([first, *results])
+        rles = [encode(result.masks[0]) for result in chain([first], results)]
         return RunLengthMasks(rles, first.height, first.width)
 
-    rescale = _mask_by_mask(BitmapMasks.rescale)
-    resize = _mask_by_mask(BitmapMasks.resize)
-    flip = _mask_by_mask(BitmapMasks.flip)
-    pad = _mask_by_mask(BitmapMasks.pad)
-    crop = _mask_by_mask(BitmapMasks.crop)
+    rescale = _per_mask(BitmapMasks.rescale)
+    resize = _per_mask(BitmapMasks.resize)
+    flip = _per_mask(BitmapMasks.flip)
+    pad = _per_mask(BitmapMasks.pad)
+    crop = _per_mask(BitmapMasks.crop)
 
     def crop_and_resize(
         self, bboxes: Any, out_shape: tuple[int, int], inds: Any, *args: Any, **kwargs: Any
     ) -> BitmapMasks:
-        """The mask head's targets, for which only the sampled objects are decoded."""
-        sampled, places = np.unique(torch.as_tensor(inds).cpu().numpy(), return_inverse=True)
+        """Return the mask head's targets, decoding only the sampled objects."""
+        sampled, inverse = np.unique(torch.as_tensor(inds).cpu().numpy(), return_inverse=True)
         return BitmapMasks.crop_and_resize(
-            self[sampled], bboxes, out_shape, places, *args, **kwargs
+            self[sampled], bboxes, out_shape, inverse, *args, **kwargs
         )
 
     @classmethod
@@ -86,11 +90,11 @@ class RunLengthMasks(BitmapMasks):
 
 @TRANSFORMS.register_module()
 class LoadLazyAnnotations(LoadAnnotations):
-    """Takes the place of LoadAnnotations in a CheckedCocoDataset's pipeline."""
+    """LoadAnnotations that keeps large masks as RLE. CheckedCocoDataset swaps it in."""
 
     def _load_masks(self, results: dict[str, Any]) -> None:
         height, width = results["ori_shape"]
-        if not self.poly2mask or len(results["instances"]) * height * width < LARGE_BYTES:
+        if not self.poly2mask or len(results["instances"]) * height * width < MAX_BITMAP_BYTES:
             return super()._load_masks(results)
         rles = [to_rle(mask, width, height) for mask in self._process_masks(results)]
         results["gt_masks"] = RunLengthMasks(rles, height, width)
@@ -99,16 +103,17 @@ class LoadLazyAnnotations(LoadAnnotations):
 
 @TRANSFORMS.register_module()
 class CentredResize(Resize):
-    """Resize, with bitmap masks that stay on their objects."""
+    """Resize that samples bitmap masks at pixel centres, so they stay aligned with the image."""
 
     def _resize_masks(self, results: dict[str, Any]) -> None:
-        masks, shape = results.get("gt_masks"), results["img_shape"][:2]
+        masks = results.get("gt_masks")
+        shape = results["img_shape"][:2]
 
         def resized(masks: BitmapMasks) -> BitmapMasks:
             return BitmapMasks([resize_labels(mask, shape) for mask in masks.masks], *shape)
 
         if isinstance(masks, RunLengthMasks):
-            results["gt_masks"] = masks.mask_by_mask(resized)
+            results["gt_masks"] = masks.map_masks(resized)
         elif isinstance(masks, BitmapMasks):
             results["gt_masks"] = resized(masks)
         else:
@@ -117,15 +122,15 @@ class CentredResize(Resize):
 
 @TRANSFORMS.register_module()
 class CropWithObject(RandomCrop):
-    """RandomCrop that moves to an object if it would hold none. That one loads another image."""
+    """RandomCrop that moves an empty crop onto an object, instead of loading another image."""
 
     def _crop_data(
         self, results: dict[str, Any], crop_size: tuple[int, int], allow_negative_crop: bool
     ) -> Any:
-        is_wanted = ~results["gt_ignore_flags"]
-        self._centres = results["gt_bboxes"].centers.numpy()[is_wanted, ::-1]
+        is_valid = ~results["gt_ignore_flags"]
+        self._centres = results["gt_bboxes"].centers.numpy()[is_valid, ::-1]
         self._size = np.array(crop_size)
-        is_background = not is_wanted.any()
+        is_background = not is_valid.any()
         return super()._crop_data(results, crop_size, allow_negative_crop or is_background)
 
     def _rand_offset(self, margin: tuple[int, int]) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The drawn scenes as YOLO, VOC and LabelMe exports."""
+"""Writes the synthetic scenes as YOLO, VOC and LabelMe exports."""
 
 import json
 from pathlib import Path

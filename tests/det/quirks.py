@@ -1,4 +1,4 @@
-"""What labelling tools do to a COCO file. Each function edits a clean one."""
+"""Quirks that labelling tools put into COCO files. Each quirk edits a clean file's contents."""
 
 import codecs
 import itertools
@@ -26,12 +26,12 @@ def without(section, *keys):
     return lambda coco: [record.pop(key) for record in coco[section] for key in keys]
 
 
-def both(*quirks):
+def combine(*quirks):
     return lambda coco: [quirk(coco) for quirk in quirks]
 
 
 def renumber(section, key, new_id):
-    return both(
+    return combine(
         each(section, lambda record, _: dict(id=new_id(record["id"]))),
         each("annotations", lambda record, _: {key: new_id(record[key])}),
     )
@@ -56,7 +56,7 @@ def points(shape):
     return [ring[i : i + 2] for i in range(0, len(ring), 2)]
 
 
-def dummy(name):
+def placeholder_category(name):
     def quirk(coco):
         each("categories", lambda *_: dict(supercategory=name))(coco)
         coco["categories"].insert(0, dict(id=0, name=name, supercategory="none"))
@@ -65,10 +65,10 @@ def dummy(name):
 
 
 def image(number, name, write):
-    return both(lambda _: write(Path("images", name)), one("images", number, file_name=name))
+    return combine(lambda _: write(Path("images", name)), one("images", number, file_name=name))
 
 
-def cut(length):
+def truncated_image(length):
     return lambda path: path.write_bytes(Path("images/scene_2.jpg").read_bytes()[:length])
 
 
@@ -113,8 +113,8 @@ SAME_AS_CLEAN = {
     ),
     "categories_out_of_id_order": renumber("categories", "category_id", {1: 30, 2: 7, 3: 12}.get),
     "categories_repeated": lambda coco: coco["categories"].extend(coco["categories"][::-1]),
-    "dummy_category": dummy("shapes"),
-    "dummy_category_same_name": dummy("block"),
+    "dummy_category": placeholder_category("shapes"),
+    "dummy_category_same_name": placeholder_category("block"),
     "flat_polygon": segmentations(lambda shape: scenes.ring(*shape[1:])),
     "polygon_in_two_parts": one(
         "annotations",
@@ -134,7 +134,7 @@ SAME_AS_CLEAN = {
     "exif_rotated": image(
         1, "exif6.jpg", lambda path: scenes.save_with_orientation(sideways, path)
     ),
-    # The same kinds of fault, in other forms.
+    # Variants of the quirks above.
     "utf16": lambda coco: json.dumps(coco, ensure_ascii=False).encode("utf-16"),
     "mixed_image_ids": renumber("images", "image_id", {1: "first", 2: 2.0, 3: 3}.get),
     "category_ids_as_text": each("categories", lambda r, _: dict(id=str(r["id"]))),
@@ -156,11 +156,11 @@ SAME_AS_CLEAN = {
     "upper_case_names": one("images", 1, file_name="C:\\Export\\SCENE_1.JPG"),
     "url_names": image(1, "my scene.jpg", scenes.scene(0).save),
 }
-SAME_AS_CLEAN["url_names"] = both(
+SAME_AS_CLEAN["url_names"] = combine(
     SAME_AS_CLEAN["url_names"], one("images", 1, file_name="s3://bucket/my%20scene.jpg")
 )
 
-all_iscrowd = both(segmentations(uncompressed), each("annotations", lambda *_: dict(iscrowd=1)))
+all_iscrowd = combine(segmentations(uncompressed), each("annotations", lambda *_: dict(iscrowd=1)))
 boxes_only = segmentations(lambda shape: [])
 boxes_from_centre = each(
     "annotations",
@@ -178,7 +178,7 @@ corner_boxes = each(
     ),
 )
 
-# The quirk, and a pattern for the message.
+# Each value is a quirk and a pattern that its error message must match.
 REFUSED = {
     "unknown_category_id": (one("annotations", 5, category_id=9), r"annotation 5 .*category id 9"),
     "all_iscrowd": (all_iscrowd, r"iscrowd=1 on every annotation.*--crowd-as-objects"),
@@ -195,11 +195,11 @@ REFUSED = {
         r"double\.jpg \(image 160x112, labels 80x56\)",
     ),
     "missing_image": (one("images", 2, file_name="scene_9.jpg"), r"missing: scene_9\.jpg"),
-    "unreadable_image": (image(2, "cut.jpg", cut(100)), r"unreadable.*cut\.jpg"),
-    # The same kinds of fault, in other forms.
-    "half_an_image": (image(2, "cut.jpg", cut(-300)), r"truncated.*cut\.jpg"),
-    "ambiguous_name": (two_folders, r"fit several images: upload/scene_1\.jpg"),
-    "two_names_one_file": (one("images", 3, file_name="other/scene_1.jpg"), r"lead to one file"),
+    "unreadable_image": (image(2, "cut.jpg", truncated_image(100)), r"unreadable.*cut\.jpg"),
+    # Variants of the quirks above.
+    "half_an_image": (image(2, "cut.jpg", truncated_image(-300)), r"truncated.*cut\.jpg"),
+    "ambiguous_name": (two_folders, r"match several images: upload/scene_1\.jpg"),
+    "two_names_one_file": (one("images", 3, file_name="other/scene_1.jpg"), r"point to one file"),
     "image_id_clash": (one("images", 3, id=1), r"1 is scene_1\.jpg and scene_3\.jpg"),
     "category_id_clash": (one("categories", 3, id=1), r"1 is 'wedge' and '円盤'"),
     "unknown_image_id": (one("annotations", 2, image_id=7), r"annotation 2 \(image id 7\)"),

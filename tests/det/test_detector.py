@@ -17,43 +17,44 @@ from ..helpers import config, tiny_config
     ("kind", "published"), [("bbox", [0.505, 0.697, 0.573]), ("segm", [0.320, 0.562, 0.299])]
 )
 def test_evaluation_gives_cocoapis_published_ap(shared_data, kind, published):
-    truth_file = shared_data / "coco_eval/instances_val2014_100.json"
-    truth = json.loads(truth_file.read_text())
-    found = json.loads(
+    ann_file = shared_data / "coco_eval/instances_val2014_100.json"
+    ground_truth = json.loads(ann_file.read_text())
+    results = json.loads(
         (shared_data / f"coco_eval/instances_val2014_fake{kind}100_results.json").read_text()
     )
-    categories = sorted(truth["categories"], key=lambda category: category["id"])
+    categories = sorted(ground_truth["categories"], key=lambda category: category["id"])
     label_of = {category["id"]: label for label, category in enumerate(categories)}
     metric = config("maskrcnn_scformer_l_1x_coco").test_evaluator
     with DefaultScope.overwrite_default_scope("mmdet"):
-        evaluator = Evaluator({**metric, "ann_file": str(truth_file), "metric": kind})
+        evaluator = Evaluator({**metric, "ann_file": str(ann_file), "metric": kind})
     evaluator.dataset_meta = dict(classes=[category["name"] for category in categories])
-    for image in truth["images"]:
-        objects = [record for record in found if record["image_id"] == image["id"]]
+    for image in ground_truth["images"]:
+        objects = [record for record in results if record["image_id"] == image["id"]]
         boxes = [
-            each.get("bbox") or mask_utils.toBbox(each["segmentation"]).tolist() for each in objects
+            obj.get("bbox") or mask_utils.toBbox(obj["segmentation"]).tolist() for obj in objects
         ]
         boxes = torch.tensor(boxes, dtype=torch.float64).view(-1, 4)
         predicted = dict(
             bboxes=torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1),
-            scores=torch.tensor([each["score"] for each in objects]),
-            labels=torch.tensor([label_of[each["category_id"]] for each in objects]),
+            scores=torch.tensor([obj["score"] for obj in objects]),
+            labels=torch.tensor([label_of[obj["category_id"]] for obj in objects]),
         )
         if kind == "segm":
-            predicted["masks"] = [each["segmentation"] for each in objects]
+            predicted["masks"] = [obj["segmentation"] for obj in objects]
         size = (image["height"], image["width"])
         evaluator.process([dict(img_id=image["id"], ori_shape=size, pred_instances=predicted)])
-    metrics = evaluator.evaluate(len(truth["images"]))
+    metrics = evaluator.evaluate(len(ground_truth["images"]))
     assert [metrics[f"coco/{kind}_mAP{suffix}"] for suffix in ("", "_50", "_75")] == published
 
 
-def test_roi_align_never_receives_channels_last(shapes, monkeypatch):
-    """Compiled mmcv would misread it."""
-    layouts, stock = [], RoIAlign.forward
+def test_roi_align_input_is_contiguous_in_training(shapes, monkeypatch):
+    """mmcv's compiled RoIAlign misreads channels-last feature maps."""
+    layouts = []
+    original = RoIAlign.forward
 
     def spy(self, features, rois):
         layouts.append(features.is_contiguous())
-        return stock(self, features, rois)
+        return original(self, features, rois)
 
     monkeypatch.setattr(RoIAlign, "forward", spy)
     mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}))
@@ -61,8 +62,8 @@ def test_roi_align_never_receives_channels_last(shapes, monkeypatch):
 
 
 def test_tta_flips_for_boxes_and_is_refused_for_masks(shapes):
+    torch.save({}, "any.pth")
     with pytest.raises(ConfigError, match="predicts masks"):
-        torch.save({}, "any.pth")
         mmscformer.test(tiny_config("det", shapes), "any.pth", tta=True)
     boxes_only = {
         "model.roi_head.mask_head": None,
@@ -81,19 +82,19 @@ def test_half_precision_features_do_not_change_an_rois_level():
     with DefaultScope.overwrite_default_scope("mmdet"):
         extractor = MODELS.build({**settings, "out_channels": 1})
     levels = [torch.full((1, 1, 128 >> i, 128 >> i), float(i)).half() for i in range(4)]
-    # 300 pixels a side belongs to level 2, and its area is past float16.
+    # A 300x300 RoI belongs to level 2, and its area overflows float16.
     assert extractor(levels, torch.tensor([[0.0, 50, 50, 350, 350]])).unique().tolist() == [2]
 
 
-def test_roi_align_gets_no_channels_last_maps(shapes):
-    """Compiled mmcv misreads them."""
+def test_roi_align_input_is_contiguous_in_prediction(shapes):
     runner = mmscformer.train(tiny_config("det", shapes, {"train_cfg.max_epochs": 1}))
-    predictor, are_contiguous = mmscformer.Predictor(runner.checkpoint_hook.last_ckpt), set()
+    predictor = mmscformer.Predictor(runner.checkpoint_hook.last_ckpt)
+    are_contiguous = set()
 
-    def note(module, inputs):
+    def record_layout(module, inputs):
         if isinstance(module, RoIAlign):
             are_contiguous.add(inputs[0].is_contiguous())
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    with torch.nn.modules.module.register_module_forward_pre_hook(record_layout):
         predictor(next((shapes / "images/val").iterdir()))
     assert are_contiguous == {True}

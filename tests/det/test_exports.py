@@ -35,9 +35,9 @@ def read(data="set", masks=False, split="train", **options):
 def objects_of(coco):
     assert coco.issues.errors == []
     return [
-        (number, coco.classes[each.label], [round(value, 3) for value in each.box])
+        (number, coco.classes[obj.label], [round(value, 3) for value in obj.box])
         for number, image in enumerate(coco.images)
-        for each in image.objects
+        for obj in image.objects
     ]
 
 
@@ -173,7 +173,7 @@ REFUSED = {
     "two_name_files": (lambda: (listed_images(), put("set/classes.txt", "a")), "differently"),
     "cut_xml": (xml(lambda t: t[:-20]), r"malformed XML files: Annotations/scene_1\.xml"),
     "no_corner": (xml(lambda t: t.replace("xmax", "x_max")), "object 1 .bndbox's xmax"),
-    "resized": (xml(lambda t: t.replace("width>80", "width>160")), "another size"),
+    "resized": (xml(lambda t: t.replace("width>80", "width>160")), "size differs"),
     "no_image": (lambda: (voc(), Path("set/JPEGImages/scene_2.jpg").unlink()), r"scene_2\.xml"),
     "two_images": (lambda: (voc(), scenes.draw_images("set/old")), "several images"),
     "cvat": (lambda: put("set/annotations.xml", "<annotations/>"), "CVAT's own"),
@@ -207,8 +207,8 @@ def test_damaged_files_are_read_or_refused_but_never_crash(write, pattern):
     junk = ["", "-1", "1e999", "nan", "null", "[]", "{}", '"x"', "\0", "9" * 400, "\n", "1e30"]
     outcomes = set()
     for _ in range(150):
-        place = rng.randrange(len(words))
-        put(path, "".join([*words[:place], rng.choice(junk), *words[place + 1 :]]))
+        position = rng.randrange(len(words))
+        put(path, "".join([*words[:position], rng.choice(junk), *words[position + 1 :]]))
         try:
             outcomes.add(bool(read().issues.errors))
         except DataError:
@@ -230,8 +230,9 @@ def test_splits_that_name_their_images_alike_keep_their_own(write):
     for split in ("train", "valid", "test"):
         write(split)
     for split in ("train", "val"):
-        paths = [Path(each.path).relative_to(Path.cwd()) for each in read(split=split).images]
-        assert len(paths) == 3 and all(split in str(path) for path in paths)
+        paths = [Path(image.path).relative_to(Path.cwd()) for image in read(split=split).images]
+        assert len(paths) == 3
+        assert all(split in str(path) for path in paths)
 
 
 def test_a_copied_export_reads_its_own_images_and_not_the_originals():
@@ -248,9 +249,9 @@ def test_yolo_counts_empty_and_missing_files_apart_and_keeps_names_as_text():
     Path("set/train/labels/scene_2.txt").rename("set/train/labels/scene_9.txt")
     found = read()
     assert found.classes == ["no", "1.10", "null"]
-    assert [len(each.objects) for each in found.images] == [0, 0, 3]
-    for words in (r"empty label file: \S+_1", r"no label file: \S+_2", r"an image: \S+_9"):
-        assert re.search(words, notes_of(found))
+    assert [len(image.objects) for image in found.images] == [0, 0, 3]
+    for pattern in (r"empty label file: \S+_1", r"no label file: \S+_2", r"an image: \S+_9"):
+        assert re.search(pattern, notes_of(found))
 
 
 def test_yolo_masks_and_numbered_classes():
@@ -268,15 +269,14 @@ def test_voc_splits_and_difficult_objects():
     put("set/ImageSets/Main/trainval.txt", "scene_1\r\nscene_2\r\nscene_3")
     put("set/ImageSets/Main/val.txt", "scene_2.jpg\n")
     train, val = read(), read(split="val")
-    assert [[Path(p.name).stem[-1] for p in c.images] for c in (train, val)] == [
-        ["1", "3"],
-        ["2"],
-    ]
-    assert [each.is_crowd for each in train.images[0].objects] == [True, False, False]
+    assert [Path(image.name).stem for image in train.images] == ["scene_1", "scene_3"]
+    assert [Path(image.name).stem for image in val.images] == ["scene_2"]
+    assert [obj.is_crowd for obj in train.images[0].objects] == [True, False, False]
 
 
 def test_labelme_circles_masks_and_groups():
-    Image.new("1", (5, 3), 1).save(patch := io.BytesIO(), "PNG")
+    patch = io.BytesIO()
+    Image.new("1", (5, 3), 1).save(patch, "PNG")
     pasted = dict(shape_type="mask", mask=base64.b64encode(patch.getvalue()).decode())
     shapes = [
         dict(label="a", shape_type="circle", points=[[25, 25], [37, 41]]),
@@ -313,9 +313,10 @@ def test_a_corrected_label_counts_at_the_next_run_and_nothing_is_written(capsys)
 
     def counts(**options):
         surveys = mmscformer.check_data("a.py", **options).surveys.values()
-        return [sum(each.counts["objects"][label] for each in surveys) for label in range(3)]
+        return [sum(survey.counts["objects"][label] for survey in surveys) for label in range(3)]
 
-    assert counts() == [3, 4, 2] and sorted(Path("set").rglob("*")) == before
+    assert counts() == [3, 4, 2]
+    assert sorted(Path("set").rglob("*")) == before
     edit("set/train/labels/scene_1.txt", lambda text: "0" + text[1:])
     Path("set").rename("moved")
     assert counts(data_root="moved") == [4, 3, 2]
@@ -329,7 +330,7 @@ def test_a_yaml_file_is_not_called_malformed_json(capsys):
 
 
 def test_real_exports(shared_data):
-    """Against counts of the files' own lines and tags."""
+    """The objects that are read must match counts of the files' lines and tags."""
     aquarium = read(shared_data / "aquarium", split="val")
     texts = [path.read_text() for path in (shared_data / "aquarium/valid/labels").iterdir()]
     assert (len(aquarium.images), aquarium.classes[0]) == (127, "fish")
@@ -345,4 +346,5 @@ def test_real_exports(shared_data):
     photo = read(shared_data / "labelme/instances", masks=True).images[0]
     assert (len(photo.objects), len(photo.ignored)) == (3, 1)
     primitives = objects_of(read(shared_data / "labelme/primitives", masks=True))
-    assert len(primitives) == 5 and primitives[-1][1:] == ("octagon", [417, 305, 100, 100])
+    assert len(primitives) == 5
+    assert primitives[-1][1:] == ("octagon", [417, 305, 100, 100])

@@ -42,7 +42,7 @@ def dataset(masks=True, classes=scenes.CLASSES, ann_file="labels.json", images="
 
 
 def score(data, shapes=scenes.SHAPES, kinds=("bbox", "segm"), **options):
-    """The metric's figures when ``shapes`` are given as the predictions."""
+    """Return the metric's scores when ``shapes`` are the predictions."""
     metric = CheckedCocoMetric(metric=kinds, classwise=True, **options)
     metric.dataset_meta = data.metainfo
     for image in range(len(data)):
@@ -73,12 +73,12 @@ def assert_reads_as(shapes=scenes.SHAPES, masks=True, **options):
                 sample["gt_masks"].masks[kept], [scenes.mask(*s) for s in expected]
             )
     kinds = ["bbox", "segm"] if masks else ["bbox"]
-    figures = score(dataset(masks, test_mode=True, **options), shapes, kinds)
-    assert [figures[f"coco/{kind}_mAP"] for kind in kinds] == [1.0] * len(kinds)
+    scores = score(dataset(masks, test_mode=True, **options), shapes, kinds)
+    assert [scores[f"coco/{kind}_mAP"] for kind in kinds] == [1.0] * len(kinds)
 
 
 @pytest.mark.parametrize("name", quirks.SAME_AS_CLEAN)
-def test_a_quirk_with_one_reading_is_repaired(name):
+def test_an_unambiguous_quirk_is_repaired(name):
     scenes.write_instances(quirks.SAME_AS_CLEAN[name])
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     assert_reads_as()
@@ -136,7 +136,7 @@ def test_an_ambiguous_or_broken_file_is_refused_by_name(name):
         (quirks.reordered, {}),
     ],
 )
-def test_the_named_option_settles_it(quirk, options):
+def test_an_option_resolves_an_ambiguous_file(quirk, options):
     scenes.write_instances(quirk)
     assert_reads_as(**options)
 
@@ -160,18 +160,18 @@ def test_a_crowd_region_is_ignored():
     assert score(dataset(test_mode=True))["coco/segm_mAP"] == 1.0
 
 
-def test_a_image_without_objects_is_kept_for_scoring():
+def test_an_image_without_objects_is_kept_for_scoring():
     scenes.write_instances(quirks.blank_image)
     assert_reads_as()
     assert len(dataset(test_mode=True)) == 4
 
 
-def test_each_classs_ap_stands_under_its_own_name():
+def test_per_class_ap_is_reported_under_the_right_name():
     scenes.write_instances(quirks.SAME_AS_CLEAN["categories_out_of_id_order"])
     no_wedges = [shape for shape in scenes.SHAPES if shape[1] != 0]
-    figures = score(dataset(test_mode=True), no_wedges, outfile_prefix="out/found")
+    scores = score(dataset(test_mode=True), no_wedges, outfile_prefix="out/found")
     for key in ("precision", "bbox_AP", "segm_AP"):
-        assert [figures[f"coco/{name}_{key}"] for name in scenes.CLASSES] == [0, 1, 1]
+        assert [scores[f"coco/{name}_{key}"] for name in scenes.CLASSES] == [0, 1, 1]
     written = json.loads(Path("out/found.segm.json").read_text())
     assert [(r["image_id"], r["category_id"]) for r in written[:2]] == [(1, 7), (1, 12)]
 
@@ -184,13 +184,14 @@ def test_classes_that_the_config_lacks_stop_the_run_unless_skipped():
     assert [len(only_blocks[i]["gt_bboxes"]) for i in range(3)] == [1, 1, 2]
 
 
-def test_all_problems_come_at_once_and_can_be_skipped():
+def test_all_problems_are_reported_at_once_and_can_be_skipped():
     scenes.write_instances(
         quirks.REFUSED["size_mismatch"][0], quirks.REFUSED["unknown_category_id"][0]
     )
     with pytest.raises(DataError, match=r"(?s)2 problems.*double\.jpg.*--skip-bad.*annotation 5"):
         dataset()
-    assert [Path(s["img_path"]).name for s in (dataset(skip_bad=True)[0],)] == ["scene_3.jpg"]
+    (sample,) = dataset(skip_bad=True)
+    assert Path(sample["img_path"]).name == "scene_3.jpg"
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -219,7 +220,8 @@ def test_any_value_anywhere_is_read_or_refused_but_never_crashes(seed):
         coco = copy.deepcopy(clean)
         section = coco[rng.choice(["images", "categories", "annotations", "annotations"])]
         position = rng.randrange(len(section))
-        if key := rng.choice([*section[position], None]):
+        key = rng.choice([*section[position], None])
+        if key:
             section[position][key] = rng.choice(junk)
         else:
             section[position] = rng.choice(junk)
@@ -228,7 +230,7 @@ def test_any_value_anywhere_is_read_or_refused_but_never_crashes(seed):
         assert read.issues.errors or sum(len(image.objects) for image in read.images) == 9
 
 
-def test_a_held_out_share_is_seeded_and_disjoint(shapes):
+def test_a_holdout_is_seeded_and_disjoint(shapes):
     def names(part, seed):
         holdout = dict(part=part, share=0.3, seed=seed)
         source = CocoSource(
@@ -236,7 +238,8 @@ def test_a_held_out_share_is_seeded_and_disjoint(shapes):
         )
         return {image.name for image in read_coco(source).images}
 
-    assert len(names("val", 0)) == 2 and len(names("val", 0) | names("train", 0)) == 6
+    assert len(names("val", 0)) == 2
+    assert len(names("val", 0) | names("train", 0)) == 6
     assert not names("val", 0) & names("train", 0)
     assert len({frozenset(names("val", seed)) for seed in range(5)}) > 1
 
@@ -257,15 +260,15 @@ def test_150_perfect_detections_score_1():
         ]
 
     scenes.write_instances(crowded)
-    figures = score(dataset(test_mode=True), shapes)
-    assert figures["coco/bbox_mAP"] == figures["coco/segm_mAP"] == 1.0
+    scores = score(dataset(test_mode=True), shapes)
+    assert scores["coco/bbox_mAP"] == scores["coco/segm_mAP"] == 1.0
     assert score(dataset(test_mode=True), shapes[:75])["coco/bbox_mAP"] == pytest.approx(
         51 / 101, abs=1e-3
     )
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_clean_coco_gives_stocks_samples(shared_data, split):
+def test_clean_coco_gives_mmdets_samples(shared_data, split):
     settings = dict(
         config("maskrcnn_scformer_l_1x_coco", data_root=shared_data / "coco")[
             f"{split}_dataloader"
@@ -273,20 +276,20 @@ def test_clean_coco_gives_stocks_samples(shared_data, split):
     )
     del settings["type"]
     settings.pop("_scope_", None)
-    ours, stock = CheckedCocoDataset(**settings), CocoDataset(**settings)
+    ours, original = CheckedCocoDataset(**settings), CocoDataset(**settings)
     assert [ours.get_data_info(i) for i in range(len(ours))] == [
-        stock.get_data_info(i) for i in range(len(stock))
+        original.get_data_info(i) for i in range(len(original))
     ]
-    for index in range(0, len(stock), 12):
+    for index in range(0, len(original), 12):
         samples = []
-        for data in (ours, stock):
+        for data in (ours, original):
             np.random.seed(index)
             samples.append(data[index])
         assert torch.equal(samples[0]["inputs"], samples[1]["inputs"])
         assert samples[0]["data_samples"].metainfo == samples[1]["data_samples"].metainfo
 
 
-def test_clean_coco_gives_stocks_scores(shared_data):
+def test_clean_coco_gives_mmdets_scores(shared_data):
     ann_file = shared_data / "coco/annotations/instances_val2017.json"
     data = dataset(
         True,
@@ -296,32 +299,33 @@ def test_clean_coco_gives_stocks_scores(shared_data):
         test_mode=True,
     )
     metrics = [kind(str(ann_file), ["bbox", "segm"]) for kind in (CheckedCocoMetric, CocoMetric)]
-    truth, rng = COCO(ann_file), np.random.default_rng(0)
+    ground_truth, rng = COCO(ann_file), np.random.default_rng(0)
     for metric in metrics:
         metric.dataset_meta = data.metainfo
-    for image_id, records in truth.imgs.items():
-        objects = truth.imgToAnns[image_id] * 2
-        boxes = np.array([each["bbox"] for each in objects]).reshape(-1, 4)
+    for image_id, image in ground_truth.imgs.items():
+        objects = ground_truth.imgToAnns[image_id] * 2
+        boxes = np.array([obj["bbox"] for obj in objects]).reshape(-1, 4)
         boxes *= rng.uniform(0.93, 1.07, boxes.shape)
         labels = [
-            data.cat_ids.index(each["category_id"]) if rng.random() < 0.8 else 0 for each in objects
+            data.cat_ids.index(obj["category_id"]) if rng.random() < 0.8 else 0 for obj in objects
         ]
         predicted = dict(
             bboxes=torch.tensor(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])).float(),
             labels=torch.tensor(labels),
             scores=torch.tensor(rng.random(len(objects)).round(1)),  # With ties.
-            masks=[truth.annToRLE(each) for each in objects],
+            masks=[ground_truth.annToRLE(obj) for obj in objects],
         )
-        size = (records["height"], records["width"])
+        size = (image["height"], image["width"])
         for metric in metrics:
             metric.process(
                 {}, [dict(img_id=image_id, ori_shape=size, pred_instances=copy.deepcopy(predicted))]
             )
-    ours, stock = (metric.evaluate(len(data)) for metric in metrics)
-    assert ours == stock and 0.05 < ours["coco/bbox_mAP"] < 0.9
+    ours, original = (metric.evaluate(len(data)) for metric in metrics)
+    assert ours == original
+    assert 0.05 < ours["coco/bbox_mAP"] < 0.9
 
 
-def test_a_image_too_large_is_refused_from_its_header():
+def test_an_image_too_large_is_refused_from_its_header():
     def huge(path):
         Image.new("1", (20_000, 14_000)).save(path)
 
@@ -333,19 +337,22 @@ def test_a_image_too_large_is_refused_from_its_header():
 def test_a_class_of_crowd_regions_only_is_reported():
     scenes.write_instances(*(quirks.one("annotations", number, iscrowd=1) for number in (3, 4)))
     (note,) = read_coco(CocoSource("labels.json", "images")).issues.notes
-    assert "'円盤'" in note and "--crowd-as-objects" in note
+    assert "'円盤'" in note
+    assert "--crowd-as-objects" in note
 
 
 def test_boxes_alone_may_exceed_their_masks_and_may_be_rotated():
-    turned = quirks.one("annotations", 1, segmentation=[], attributes=dict(rotation=90.0))
-    scenes.write_instances(turned, quirks.one("annotations", 2, bbox=[0, 0, 80, 56]))
+    rotated = quirks.one("annotations", 1, segmentation=[], attributes=dict(rotation=90.0))
+    scenes.write_instances(rotated, quirks.one("annotations", 2, bbox=[0, 0, 80, 56]))
     read = read_coco(CocoSource("labels.json", "images", masks=False))
     first, second, _ = read.images[0].objects
-    assert first.box == pytest.approx([9, 1, 14, 24]) and second.box == [0, 0, 80, 56]
-    assert not read.issues.errors and len(read.issues.notes) == 2
+    assert first.box == pytest.approx([9, 1, 14, 24])
+    assert second.box == [0, 0, 80, 56]
+    assert not read.issues.errors
+    assert len(read.issues.notes) == 2
 
 
-def test_skip_bad_leaves_out_a_image_that_is_broken_inside():
+def test_skip_bad_leaves_out_a_corrupt_image():
     def scrambled(path):
         scenes.scene(0).save(path)
         whole = path.read_bytes()

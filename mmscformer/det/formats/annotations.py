@@ -1,4 +1,4 @@
-"""Turns COCO's annotation records into objects on their images."""
+"""Checks COCO annotation records, and adds them to their images as objects."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from pycocotools import mask as mask_utils
 from ...console import with_progress
 from ...data.validation import BadSample, Issue, IssueLog, Severity
 from . import coco_issues
-from .coco import Categories, Key, key_of
+from .coco import Categories, Id, normalize_id
 from .images import LabelledImage, Object
 from .records import IGNORED_REGION_ID, CocoSource
 from .shapes import (
@@ -18,29 +18,32 @@ from .shapes import (
     Mask,
     as_rectangle,
     box_fits,
-    is_wild,
+    cut_holes,
+    cvat_rotation,
+    fraction_inside,
+    include_stray_rings,
+    is_far_outside,
     read_box,
     read_mask,
     rotated_bounds,
-    rotation_of,
-    share_inside,
     to_rle,
-    with_holes,
-    with_stray_rings,
 )
 
-_RARE = 0.01  # Published sets have a few bad boxes. More than this share is a faulty export.
-_FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
+# Published datasets have a few bad boxes. A larger fraction than this means a faulty export.
+_MAX_BAD_BOX_FRACTION = 0.01
+_CROWD_FLAGS = {0: False, 1: True, "0": False, "1": True, "false": False, "true": True}
 _NEARLY_ALL = 0.9
-_ALL_MISFIT = replace(coco_issues.BOX_MISFITS, severity=coco_issues.FATAL)
+_FATAL_BOX_MASK_MISMATCH = replace(coco_issues.BOX_MASK_MISMATCH, severity=coco_issues.FATAL)
 
 
 class AnnotationReader:
+    """Reads annotations one at a time. ``record`` is the current one, at index ``position``."""
+
     def __init__(
         self,
         source: CocoSource,
         categories: Categories,
-        images: dict[Key, LabelledImage],
+        images: dict[Id, LabelledImage],
         issues: IssueLog,
     ) -> None:
         self.source = source
@@ -53,50 +56,63 @@ class AnnotationReader:
         self.bad_boxes: list[tuple[Issue, Issue, LabelledImage, str]] = []
 
     def read_all(self, records: list[Any]) -> None:
-        """Empties ``records`` as it goes, so that the file is not in memory twice."""
-        ids: set[Key | None] = {None, 0}
-        for self.position in with_progress(range(len(records)), "Reading annotations"):
-            self.record, records[self.position] = records[self.position], None
+        """Read all records. Each is replaced by None in ``records``, to save memory."""
+        seen_ids: set[Id | None] = {None, 0}
+        for position in with_progress(range(len(records)), "Reading annotations"):
+            self.position = position
+            self.record = records[position]
+            records[position] = None
             if type(self.record) is not dict:
-                self.issues.add(coco_issues.BAD_ANNOTATION, f"annotations[{self.position}]")
+                self.issues.add(coco_issues.BAD_ANNOTATION, f"annotations[{position}]")
                 continue
-            if (key := key_of(self.record.get("id"))) in ids:
+            annotation_id = normalize_id(self.record.get("id"))
+            if annotation_id in seen_ids:
                 self.issues.add(coco_issues.IDS_RENUMBERED)
-            ids.add(key)
-            image = self.images.get(key_of(self.record.get("image_id")))
+            seen_ids.add(annotation_id)
+            image = self.images.get(normalize_id(self.record.get("image_id")))
             try:
                 if image is None:
                     raise BadSample(
                         coco_issues.UNKNOWN_IMAGE, f"image id {self.record.get('image_id')!r}"
                     )
-                if image.width and (found := self._read(image)):
-                    is_region = self._is_ignored_region()
-                    (image.ignored if is_region else image.objects).append(found)
+                obj = self._read_object(image) if image.width else None
+                if obj is not None:
+                    objects = image.ignored if self._is_ignored_region() else image.objects
+                    objects.append(obj)
             except BadSample as error:
-                self.issues.file(error, self._name() + (f" on {image.name}" if image else ""))
+                self.issues.file(
+                    error, self._record_name() + (f" on {image.name}" if image else "")
+                )
                 if image:
                     image.is_faulty |= error.fault.severity is not Severity.NOTE
                     image.dropped += 1
-        are_rare = len(self.bad_boxes) <= _RARE * len(records)
-        for fault, milder, image, example in self.bad_boxes:
-            self.issues.add(milder if are_rare else fault, example)
+        are_rare = len(self.bad_boxes) <= _MAX_BAD_BOX_FRACTION * len(records)
+        for issue, if_rare, image, example in self.bad_boxes:
+            self.issues.add(if_rare if are_rare else issue, example)
             image.is_faulty |= not are_rare
         if self.issues.count(coco_issues.NO_MASK) and not self.masks_seen:
             self.issues.forget(coco_issues.NO_MASK)
             self.issues.add(coco_issues.NO_MASKS_AT_ALL)
 
-    def _name(self) -> str:
-        known = self.record.get("id")
+    def _record_name(self) -> str:
+        annotation_id = self.record.get("id")
         if self.source.label_format != "coco":
-            return str(known)
-        return f"annotations[{self.position}]" if known is None else f"annotation {known}"
+            return str(annotation_id)
+        return (
+            f"annotations[{self.position}]"
+            if annotation_id is None
+            else f"annotation {annotation_id}"
+        )
 
-    def _note(self, fault: Issue) -> None:
-        self.issues.add(fault, self._name())
+    def _note(self, issue: Issue) -> None:
+        self.issues.add(issue, self._record_name())
 
-    def _doubt(self, fault: Issue, if_rare: Issue, image: LabelledImage, detail: str) -> None:
-        example = f"{self._name()} on {image.name} ({detail})"
-        self.bad_boxes.append((fault, if_rare, image, example))
+    def _defer_bad_box(
+        self, issue: Issue, if_rare: Issue, image: LabelledImage, detail: str
+    ) -> None:
+        """Remember a bad box. It is logged as ``if_rare`` if the file turns out to have few."""
+        example = f"{self._record_name()} on {image.name} ({detail})"
+        self.bad_boxes.append((issue, if_rare, image, example))
 
     def _is_ignored_region(self) -> bool:
         is_export = self.source.label_format != "coco"
@@ -105,40 +121,45 @@ class AnnotationReader:
     def _label(self) -> int | None:
         if self._is_ignored_region():
             return 0
-        if (category := key_of(self.record.get("category_id"))) not in self.label_by_id:
+        category = normalize_id(self.record.get("category_id"))
+        if category not in self.label_by_id:
             raise BadSample(
                 coco_issues.UNKNOWN_CATEGORY, f"category id {self.record.get('category_id')!r}"
             )
         return self.label_by_id[category]
 
-    def _read(self, image: LabelledImage) -> Object | None:
-        if (label := self._label()) is None:
+    def _read_object(self, image: LabelledImage) -> Object | None:
+        """Return the current record's object, or None if it is left out."""
+        label = self._label()
+        if label is None:
             return None
         is_crowd = self._is_crowd() or self._is_ignored_region()
         mask, corners = self._mask(image)
         if isinstance(mask, list) and len(mask) > 1:
-            mask = self._with_any_holes(mask, image)
+            mask = self._resolve_holes(mask, image)
         box = self._box(image, corners, is_crowd)
-        found = Object(label, box, self._area(image, box, mask), is_crowd, mask)
-        inside = share_inside(box, image.width, image.height) if min(box[2:]) >= 1 else 1
-        if inside and not found.is_learnable:
+        obj = Object(label, box, self._area(image, box, mask), is_crowd, mask)
+        inside = fraction_inside(box, image.width, image.height) if min(box[2:]) >= 1 else 1
+        if inside and not obj.is_learnable:
             self._note(coco_issues.UNDER_A_PIXEL)
         elif inside < 0.5:
             if not inside:
-                self._doubt(coco_issues.BOX_OUTSIDE, coco_issues.BOX_LEFT_OUT, image, f"box {box}")
+                self._defer_bad_box(
+                    coco_issues.BOX_OUTSIDE, coco_issues.BOX_OUTSIDE_NOTE, image, f"box {box}"
+                )
                 image.dropped += 1
                 return None
-            if is_wild(box, image.width, image.height):
-                raise BadSample(coco_issues.BOX_WILD, f"box {box}")
+            if is_far_outside(box, image.width, image.height):
+                raise BadSample(coco_issues.BOX_FAR_OUTSIDE, f"box {box}")
             self._note(coco_issues.BOX_OVERHANGS)
-        return found
+        return obj
 
     def _is_crowd(self) -> bool:
         raw = self.record.get("iscrowd")
         if raw is None:
             self._note(coco_issues.NO_CROWD_FLAG)
             raw = 0
-        flag = _FLAGS.get(raw if isinstance(raw, int | float) else str(raw).lower())
+        flag = _CROWD_FLAGS.get(raw if isinstance(raw, int | float) else str(raw).lower())
         if flag is None:
             raise BadSample(coco_issues.BAD_CROWD_FLAG, f"{raw!r:.20}")
         is_ignored = self.record.get("ignore") in (1, "1")
@@ -146,9 +167,10 @@ class AnnotationReader:
 
     def _mask(self, image: LabelledImage) -> tuple[Mask | None, Corners | None]:
         try:
-            if not (raw := self.record.get("segmentation")):
+            raw = self.record.get("segmentation")
+            if not raw:
                 raise BadSample(coco_issues.NO_MASK)
-            mask_and_corners = self._shape(raw, image)
+            mask_and_corners = self._parse_segmentation(raw, image)
         except BadSample:
             if self.source.masks:
                 raise
@@ -156,25 +178,27 @@ class AnnotationReader:
         self.masks_seen = True
         return mask_and_corners
 
-    def _shape(self, raw: object, image: LabelledImage) -> tuple[Mask, Corners]:
+    def _parse_segmentation(self, raw: object, image: LabelledImage) -> tuple[Mask, Corners]:
         try:
             return read_mask(raw, image.width, image.height, self._note)
         except BadSample as error:
             is_short = error.fault is coco_issues.SHORT_POLYGON
-            if not (is_short and (ring := as_rectangle(raw, self.record.get("bbox")))):
+            rectangle = as_rectangle(raw, self.record.get("bbox")) if is_short else None
+            if not rectangle:
                 raise
         self._note(coco_issues.TWO_CORNERS)
-        return read_mask(ring, image.width, image.height, self._note)
+        return read_mask(rectangle, image.width, image.height, self._note)
 
-    def _with_any_holes(self, rings: list[list[float]], image: LabelledImage) -> Mask:
-        """Only the stated area can tell whether a hole is meant."""
+    def _resolve_holes(self, rings: list[list[float]], image: LabelledImage) -> Mask:
+        """Cut out inner rings if they are holes, which only the stated area can show."""
         size = image.width, image.height
-        if not self.source.masks or (holed := with_holes(rings, *size)) is None:
+        with_holes = cut_holes(rings, *size) if self.source.masks else None
+        if with_holes is None:
             return rings
-        cut, filled = mask_utils.area([holed, to_rle(rings, *size)]).tolist()
-        is_meant = abs(self._stated_area() - cut) < (filled - cut) / 4
-        self._note(coco_issues.HOLE_CUT if is_meant else coco_issues.HOLE_FILLED)
-        return dict(holed) if is_meant else rings
+        cut, filled = mask_utils.area([with_holes, to_rle(rings, *size)]).tolist()
+        is_hole = abs(self._stated_area() - cut) < (filled - cut) / 4
+        self._note(coco_issues.HOLE_CUT if is_hole else coco_issues.HOLE_FILLED)
+        return dict(with_holes) if is_hole else rings
 
     def _box(self, image: LabelledImage, corners: Corners | None, is_crowd: bool) -> list[float]:
         raw = self.record.get("bbox")
@@ -185,38 +209,48 @@ class AnnotationReader:
         if raw is None and self.source.label_format != "coco":
             raise BadSample(coco_issues.SHORT_POLYGON)
         box = read_box(raw, self._note)
-        if not corners and (degrees := rotation_of(self.record)):
+        degrees = 0 if corners else cvat_rotation(self.record)
+        if degrees:
             self._note(coco_issues.BOX_ROTATED)
             return rotated_bounds(box, degrees)
-        if corners and not is_crowd and not self._fits(box, corners, image):
+        if corners and not is_crowd and not self._box_fits_mask(box, corners, image):
             spans = f"x {corners[0]:g} to {corners[2]:g}, y {corners[1]:g} to {corners[3]:g}"
             if self.source.masks:
                 detail = f"box {box}, mask from {spans}"
-                self._doubt(coco_issues.BOX_MISFITS, coco_issues.BOX_DOUBTFUL, image, detail)
+                self._defer_bad_box(
+                    coco_issues.BOX_MASK_MISMATCH, coco_issues.BOX_MASK_MISMATCH_NOTE, image, detail
+                )
             else:
-                self._note(coco_issues.BOX_DOUBTFUL)  # They may rightly cover hidden parts.
+                # The masks are unused, and a box may rightly cover an object's occluded parts.
+                self._note(coco_issues.BOX_MASK_MISMATCH_NOTE)
         return box
 
-    def _fits(self, box: list[float], corners: Corners, image: LabelledImage) -> bool:
+    def _box_fits_mask(self, box: list[float], corners: Corners, image: LabelledImage) -> bool:
         size = image.width, image.height
         return box_fits(box, corners, *size) or box_fits(
-            box, with_stray_rings(self.record["segmentation"], corners), *size
+            box, include_stray_rings(self.record["segmentation"], corners), *size
         )
 
     def _stated_area(self) -> float:
-        """0 if there is none."""
+        """Return the record's area, or 0 if it has no valid one."""
         try:
-            return area if 0 < (area := float(self.record["area"])) < math.inf else 0
+            area = float(self.record["area"])
         except (KeyError, TypeError, ValueError, OverflowError):
             return 0
+        return area if 0 < area < math.inf else 0
 
     def _area(self, image: LabelledImage, box: list[float], mask: Mask | None) -> float:
-        """It decides whether an object is scored as small, medium or large."""
-        stated, of_box = self._stated_area(), box[2] * box[3]
-        most = 1.1 * (box[2] + 2) * (box[3] + 2)
-        if stated and (0.01 if mask is None else 0.3) * of_box <= stated <= most:
+        """Return the stated area if it is plausible, and the computed one if not.
+
+        The area decides whether an object is scored as small, medium or large.
+        """
+        stated = self._stated_area()
+        box_area = box[2] * box[3]
+        min_area = (0.01 if mask is None else 0.3) * box_area
+        max_area = 1.1 * (box[2] + 2) * (box[3] + 2)
+        if stated and min_area <= stated <= max_area:
             return stated
-        area = of_box
+        area = box_area
         if mask is not None:
             area = float(mask_utils.area(to_rle(mask, image.width, image.height)))
         if stated and abs(stated - area) <= max(16, area / 2 if stated < area else area / 10):
@@ -225,49 +259,53 @@ class AnnotationReader:
         return area
 
 
-def check_as_a_whole(images: list[LabelledImage], classes: list[str], issues: IssueLog) -> None:
-    kinds = Counter((each.label, each.is_crowd) for image in images for each in image.objects)
-    if not (total := kinds.total()):
+def check_dataset(images: list[LabelledImage], classes: list[str], issues: IssueLog) -> None:
+    """Log the issues that only show across the whole dataset, such as a wrong box format."""
+    counts = Counter((obj.label, obj.is_crowd) for image in images for obj in image.objects)
+    total = counts.total()
+    if not total:
         return
-    crowds = sum(count for (_, is_crowd), count in kinds.items() if is_crowd)
+    crowds = sum(count for (_, is_crowd), count in counts.items() if is_crowd)
     if crowds > total / 4:
         issues.add(coco_issues.ALL_CROWD if crowds == total else coco_issues.MUCH_CROWD)
     for label, name in enumerate(classes):
-        if crowds < total and kinds[label, True] and not kinds[label, False]:
+        if crowds < total and counts[label, True] and not counts[label, False]:
             issues.add(coco_issues.CROWD_CLASS, repr(name))
     if issues.count(coco_issues.UNDER_A_PIXEL) > _NEARLY_ALL * total:
         issues.forget(coco_issues.UNDER_A_PIXEL)
         issues.add(coco_issues.ALL_UNDER_A_PIXEL)
-    if _are_corners(images, total):
-        if not (misfit := _ruled_out_by_masks(images)):
+    if _boxes_look_like_xyxy(images, total):
+        mismatch = _example_against_xyxy(images)
+        if not mismatch:
             issues.add(coco_issues.CORNER_BOXES)
-        elif not issues.count(coco_issues.BOX_MISFITS):
-            issues.forget(coco_issues.BOX_DOUBTFUL)
-            issues.add(_ALL_MISFIT, misfit)
+        elif not issues.count(coco_issues.BOX_MASK_MISMATCH):
+            issues.forget(coco_issues.BOX_MASK_MISMATCH_NOTE)
+            issues.add(_FATAL_BOX_MASK_MISMATCH, mismatch)
 
 
-def _ruled_out_by_masks(images: list[LabelledImage]) -> str | None:
-    """An example, if most masks show that their boxes are no corners either."""
-    masked = [(p, each) for p in images for each in p.objects if each.mask is not None]
-    misfits = []
-    for image, each in (sample := masked[:: len(masked) // 100 + 1]):
+def _example_against_xyxy(images: list[LabelledImage]) -> str | None:
+    """Return an example if most boxes, even when read as xyxy, do not fit their masks."""
+    masked = [(image, obj) for image in images for obj in image.objects if obj.mask is not None]
+    sample = masked[:: len(masked) // 100 + 1]
+    mismatches = []
+    for image, obj in sample:
         size = image.width, image.height
-        x, y, width, height = mask_utils.toBbox(to_rle(each.mask or [], *size)).tolist()
-        left, top, right, bottom = each.box
+        x, y, width, height = mask_utils.toBbox(to_rle(obj.mask or [], *size)).tolist()
+        left, top, right, bottom = obj.box
         if not box_fits(
             [left, top, right - left, bottom - top], (x, y, x + width, y + height), *size
         ):
-            misfits.append(f"{image.name} (box {each.box}, its mask's {[x, y, width, height]})")
-    return misfits[0] if 2 * len(misfits) > len(sample) else None
+            mismatches.append(f"{image.name} (box {obj.box}, mask bounds {[x, y, width, height]})")
+    return mismatches[0] if 2 * len(mismatches) > len(sample) else None
 
 
-def _are_corners(images: list[LabelledImage], total: int) -> bool:
-    """Whether nearly all boxes make sense as two corners, while many leave the image as sizes."""
-    as_corners = overshooting = 0
+def _boxes_look_like_xyxy(images: list[LabelledImage], total: int) -> bool:
+    """Return whether nearly all boxes are valid as xyxy, while many leave the image as xywh."""
+    valid_as_xyxy = outside_as_xywh = 0
     for image in images:
         width, height = image.width, image.height
-        for each in image.objects:
-            x, y, third, fourth = each.box
-            as_corners += x < third <= width + 1 and y < fourth <= height + 1
-            overshooting += x + third > 1.1 * width or y + fourth > 1.1 * height
-    return as_corners > _NEARLY_ALL * total and overshooting > total / 10
+        for obj in image.objects:
+            x, y, third, fourth = obj.box
+            valid_as_xyxy += x < third <= width + 1 and y < fourth <= height + 1
+            outside_as_xywh += x + third > 1.1 * width or y + fourth > 1.1 * height
+    return valid_as_xyxy > _NEARLY_ALL * total and outside_as_xywh > total / 10

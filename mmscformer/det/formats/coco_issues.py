@@ -1,4 +1,4 @@
-"""Everything that can be wrong with a COCO file, and what settles it."""
+"""Issues in COCO records, and their remedies. Other formats are checked as COCO records too."""
 
 from ...data.validation import Issue, Severity, switch
 
@@ -35,24 +35,28 @@ BAD_IMAGE = Issue(FATAL, "images without an id or a file_name", "Give each one b
 IMAGE_CLASH = Issue(FATAL, "one image id names several images", "Give each its own id.")
 IMAGE_REPEATED = Issue(NOTE, "images are listed more than once", "Each is used once.")
 SAME_FILE = Issue(
-    RECORD, "several images lead to one file", "Make each file_name a path below the image folder."
+    RECORD,
+    "several image entries point to one file",
+    "Make each file_name a path below the image folder.",
 )
 MISSING_IMAGE = Issue(RECORD, "images are missing", "Check the image folder, or add them.")
 AMBIGUOUS_IMAGE = Issue(
-    RECORD, "file names that fit several images", "Make each a path below the image folder."
+    RECORD, "file names that match several images", "Make each a path below the image folder."
 )
-PATH_REPAIRED = Issue(NOTE, "file names lead nowhere as written", "Each was found by its ending.")
-NO_SIZE = Issue(NOTE, "images without a width or height", "The images' own are used.")
+PATH_REPAIRED = Issue(
+    NOTE, "file names that do not exist as written", "Each was found by the end of its path."
+)
+NO_SIZE = Issue(NOTE, "images without a width or height", "The sizes are read from the files.")
 SIZE_MISMATCH = Issue(
     RECORD,
-    "images of another size than the file states",
+    "images whose size differs from the stated size",
     "Use the images that were labelled, or correct 'width' and 'height'.",
 )
 
 # Annotations
 BAD_ANNOTATION = Issue(FATAL, "annotations that are not JSON objects", "Export the file again.")
 UNKNOWN_IMAGE = Issue(RECORD, "annotations of an undeclared image", "Add it to 'images'.")
-IDS_RENUMBERED = Issue(NOTE, "annotation ids are missing, repeated or 0", "They are not relied on.")
+IDS_RENUMBERED = Issue(NOTE, "annotation ids are missing, repeated or 0", "The ids are not used.")
 TEXT_NUMBERS = Issue(NOTE, "numbers written as text", "They are read as numbers.")
 NO_AREA = Issue(NOTE, "annotations without an area", "It is computed from the shape.")
 NO_CROWD_FLAG = Issue(NOTE, "annotations without iscrowd", "They are ordinary objects.")
@@ -66,7 +70,7 @@ BAD_BOX = Issue(RECORD, "boxes that are not four finite numbers", "Write [x, y, 
 BOX_FROM_MASK = Issue(NOTE, "annotations without a box", "It is taken from the mask.")
 BOX_BACKWARDS = Issue(NOTE, "boxes of negative width or height", "Their corners are swapped.")
 BOX_OUTSIDE = Issue(RECORD, "objects outside their image", "Correct or remove them.")
-BOX_MISFITS = Issue(
+BOX_MASK_MISMATCH = Issue(
     RECORD,
     "boxes that do not fit their masks",
     f"If the masks are right, use {switch('--boxes-from-masks')}.",
@@ -74,7 +78,9 @@ BOX_MISFITS = Issue(
 CORNER_BOXES = Issue(
     FATAL, "the boxes look like [x1, y1, x2, y2]", "Convert them to [x, y, width, height]."
 )
-UNDER_A_PIXEL = Issue(NOTE, "objects under a pixel wide or high", "They are scored but not learnt.")
+UNDER_A_PIXEL = Issue(
+    NOTE, "objects under a pixel wide or high", "They are scored, but not trained on."
+)
 ALL_UNDER_A_PIXEL = Issue(
     FATAL,
     "nearly every object is under a pixel wide or high",
@@ -84,25 +90,33 @@ NO_MASK = Issue(RECORD, "annotations whose mask is missing", "Draw it, or use `i
 NO_MASKS_AT_ALL = Issue(FATAL, "no masks, only boxes", "Use `init boxes`, or export the polygons.")
 BAD_MASK = Issue(RECORD, "malformed masks", "Export them again.")
 POLYGON_RESHAPED = Issue(
-    NOTE, "polygons that are not a list of flat rings", "They are read as such."
+    NOTE, "polygons that are not a list of flat rings", "They are converted to that form."
 )
 STRAY_RING = Issue(NOTE, "stray rings of fewer than 3 points", "Those rings are dropped.")
 SHORT_POLYGON = Issue(
     NOTE, "annotations whose only polygon has fewer than 3 points", "Those objects are left out."
 )
 CROWD_CLASS = Issue(NOTE, "classes with only iscrowd=1 regions, which are ignored", _CROWD_REMEDY)
-BOX_DOUBTFUL = Issue(NOTE, BOX_MISFITS.summary, f"The boxes are used. {BOX_MISFITS.remedy}")
+BOX_MASK_MISMATCH_NOTE = Issue(
+    NOTE, BOX_MASK_MISMATCH.summary, f"The boxes are used. {BOX_MASK_MISMATCH.remedy}"
+)
 BOX_ROTATED = Issue(NOTE, "boxes with a rotation attribute", "Their upright bounds are used.")
-BOX_LEFT_OUT = Issue(NOTE, BOX_OUTSIDE.summary, "As they are so few, they are left out.")
+BOX_OUTSIDE_NOTE = Issue(NOTE, BOX_OUTSIDE.summary, "There are only a few, so they are left out.")
 BOX_OVERHANGS = Issue(
     NOTE, "boxes that lie mostly outside their image", "They are used as they are; check them."
 )
-BOX_WILD = Issue(RECORD, "boxes that reach over ten images away", "Correct or remove them.")
-WRONG_AREA = Issue(NOTE, "areas that cannot be their objects'", "They are computed from the shape.")
+BOX_FAR_OUTSIDE = Issue(
+    RECORD, "boxes with coordinates over ten times the image size", "Correct or remove them."
+)
+WRONG_AREA = Issue(
+    NOTE, "areas that cannot be right for their objects", "They are computed from the shape."
+)
 TWO_CORNERS = Issue(
     NOTE, "polygons of 2 points, which are their box's corners", "They are read as rectangles."
 )
-HOLE_CUT = Issue(NOTE, "polygons with a ring inside another", "By their `area`, it is a hole.")
+HOLE_CUT = Issue(
+    NOTE, "polygons with a ring inside another", "Their `area` shows that it is a hole."
+)
 HOLE_FILLED = Issue(
     NOTE,
     "polygons with a ring inside another, which COCO's format fills",

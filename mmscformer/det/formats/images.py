@@ -1,4 +1,4 @@
-"""Finds and checks the images that a COCO file names."""
+"""Defines a labelled image, and finds and checks the image files that COCO records name."""
 
 import os
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from ...data.images import (
 from ...data.layout import folded
 from ...data.validation import BadSample, IssueLog
 from . import coco_issues
-from .coco import Key, key_of
+from .coco import Id, normalize_id
 from .shapes import Mask
 
 
@@ -42,33 +42,33 @@ class Object(NamedTuple):
 
 @dataclass(slots=True)
 class LabelledImage:
-    id: Key
-    name: str  # As the file has it.
+    id: Id
+    name: str  # The file_name in the labels.
     path: str
     width: int
     height: int
     objects: list[Object] = field(default_factory=list)
     is_faulty: bool = False
-    ignored: list[Object] = field(default_factory=list)  # Regions that count for no class.
-    dropped: int = 0  # Objects that are there, but have no usable label.
+    ignored: list[Object] = field(default_factory=list)  # Regions that are ignored for all classes.
+    dropped: int = 0  # The number of objects left out because their labels are unusable.
     levels: Levels | None = None
 
     @property
     def trained_objects(self) -> list[Object]:
-        return [each for each in self.objects if each.is_learnable and not each.is_crowd]
+        return [obj for obj in self.objects if obj.is_learnable and not obj.is_crowd]
 
     @property
     def can_train(self) -> bool:
-        """As an image without objects, it would teach that the dropped ones are background."""
+        """False if all objects were dropped, as the model would learn them as background."""
         return bool(self.objects) or not self.dropped
 
 
-def _folded_parts(name: str) -> list[str]:
-    """A path's parts, last first."""
+def _reversed_parts(name: str) -> list[str]:
+    """Return a path's case-folded parts, last first."""
     return folded(name).split("/")[::-1]
 
 
-class _Finder:
+class _FileFinder:
     def __init__(self, folder: str) -> None:
         self.folder = folder
 
@@ -76,13 +76,16 @@ class _Finder:
     def _by_ending(self) -> dict[tuple[str, ...], list[str]]:
         index: dict[tuple[str, ...], list[str]] = {}
         for path in find_images(Path(self.folder)):
-            parts = _folded_parts(path.relative_to(self.folder).as_posix())
+            parts = _reversed_parts(path.relative_to(self.folder).as_posix())
             for length in range(1, len(parts) + 1):
                 index.setdefault(tuple(parts[:length]), []).append(str(path))
         return index
 
     def find(self, name: str) -> tuple[str, bool]:
-        """Return the file, and whether it took a search: by the longest ending that fits."""
+        """Return the image's path, and whether the name had to be repaired to find it.
+
+        A name that does not exist as written is matched by the longest ending of its path.
+        """
         path = os.path.join(self.folder, name)  # noqa: PTH118  # Path is slow for 100,000 names.
         if os.path.isfile(path):  # noqa: PTH113
             return path, False
@@ -90,12 +93,13 @@ class _Finder:
         if Path(self.folder, name).is_file():
             return str(Path(self.folder, name)), True
         for spelling in (name, unquote(name)):
-            parts = _folded_parts(spelling)
+            parts = _reversed_parts(spelling)
             for length in range(len(parts), 0, -1):
-                if found := self._by_ending.get(tuple(parts[:length])):
-                    if len(found) > 1:
-                        raise BadSample(coco_issues.AMBIGUOUS_IMAGE, f"{found[0]} or {found[1]}")
-                    return found[0], True
+                paths = self._by_ending.get(tuple(parts[:length]), [])
+                if len(paths) > 1:
+                    raise BadSample(coco_issues.AMBIGUOUS_IMAGE, f"{paths[0]} or {paths[1]}")
+                if paths:
+                    return paths[0], True
         raise BadSample(coco_issues.MISSING_IMAGE)
 
 
@@ -114,57 +118,59 @@ def read_images(
     decode: bool,
     issues: IssueLog,
     white: int | None = None,
-) -> dict[Key, LabelledImage]:
+) -> dict[Id, LabelledImage]:
     """Return the file's images by id. Without a ``folder``, the stated sizes are trusted."""
-    finder = _Finder(folder) if folder is not None else None
-    found: dict[Key, LabelledImage] = {}
+    finder = _FileFinder(folder) if folder is not None else None
+    by_id: dict[Id, LabelledImage] = {}
     by_path: dict[str, LabelledImage] = {}
     for position, record in enumerate(with_progress(records, "Checking images")):
-        key = key_of(record.get("id")) if isinstance(record, dict) else None
-        if key is None or not isinstance(name := record.get("file_name"), str):
+        image_id = normalize_id(record.get("id")) if isinstance(record, dict) else None
+        if image_id is None or not isinstance(record.get("file_name"), str):
             issues.add(coco_issues.BAD_IMAGE, f"images[{position}]")
-        elif key in found:
-            is_same = found[key].name == name
-            fault = coco_issues.IMAGE_REPEATED if is_same else coco_issues.IMAGE_CLASH
-            issues.add(fault, name if is_same else f"{key} is {found[key].name} and {name}")
+            continue
+        name = record["file_name"]
+        if image_id in by_id and by_id[image_id].name == name:
+            issues.add(coco_issues.IMAGE_REPEATED, name)
+        elif image_id in by_id:
+            issues.add(coco_issues.IMAGE_CLASH, f"{image_id} is {by_id[image_id].name} and {name}")
         else:
             size = _stated_size(record)
-            image = found[key] = LabelledImage(key, name, name, *(size or (0, 0)))
+            image = by_id[image_id] = LabelledImage(image_id, name, name, *(size or (0, 0)))
             try:
                 if finder is not None:
                     _check_file(image, finder, ignore_exif, decode, white, issues)
                 elif size is None:
                     raise BadSample(coco_issues.MISSING_IMAGE, "needed for its size")
-                # Each entry would teach the other's objects as background.
-                if (first := by_path.setdefault(image.path, image)) is not image:
+                first = by_path.setdefault(image.path, image)
+                if first is not image:  # In each entry, the other's objects would be background.
                     first.is_faulty = True
-                    raise BadSample(coco_issues.SAME_FILE, f"image ids {first.id} and {key}")
+                    raise BadSample(coco_issues.SAME_FILE, f"image ids {first.id} and {image_id}")
             except BadSample as error:
                 issues.file(error, name)
                 image.is_faulty = True
-    return found
+    return by_id
 
 
 def _check_file(
     image: LabelledImage,
-    finder: _Finder,
+    finder: _FileFinder,
     ignore_exif: bool,
     decode: bool,
     white: int | None,
     issues: IssueLog,
 ) -> None:
     try:
-        image.path, was_searched = finder.find(image.name)
-    except OSError as error:  # A name too long for this system, say.
+        image.path, was_repaired = finder.find(image.name)
+    except OSError as error:  # For example, the name is too long for this file system.
         raise BadSample(coco_issues.MISSING_IMAGE, error.strerror or "") from error
-    if was_searched:
+    if was_repaired:
         issues.add(coco_issues.PATH_REPAIRED, image.name)
     header = checked_header(image.path, image.name, decode, white, issues)
     image.levels = header.levels
     is_uncheckable = is_rotation_ambiguous(header, ignore_exif)
     if image.width:
-        labelled = (image.width, image.height)
-        check_size(header, labelled, ignore_exif, coco_issues.SIZE_MISMATCH)
+        stated_size = (image.width, image.height)
+        check_size(header, stated_size, ignore_exif, coco_issues.SIZE_MISMATCH)
     else:
         issues.add(coco_issues.NO_SIZE, image.name)
         image.width, image.height = header.size(ignore_exif)

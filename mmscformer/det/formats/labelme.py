@@ -1,4 +1,4 @@
-"""LabelMe and X-AnyLabeling: one JSON file an image."""
+"""LabelMe and X-AnyLabeling: one JSON file per image."""
 
 import base64
 import io
@@ -22,23 +22,23 @@ from .pairing import ImageFinder, note_unlabelled
 from .records import Records
 from .shapes import Mask, read_mask, to_rle
 
-_WITHOUT_AREA = ("line", "linestrip", "point", "points")
-_CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
+_SHAPES_WITHOUT_AREA = ("line", "linestrip", "point", "points")
+_UNIT_CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
 Size = tuple[int, int]
 
 
 def parse(path: Path) -> dict[str, Any] | None:
-    """None for another program's JSON."""
+    """Return a LabelMe file's contents, or None if it is some other JSON file."""
     try:
         contents = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise BadSample(export_issues.BAD_JSON, f"{error!s:.100}") from error
-    is_ours = isinstance(contents, dict) and ("shapes" in contents or "imagePath" in contents)
-    return contents if is_ours else None
+    is_labelme = isinstance(contents, dict) and ("shapes" in contents or "imagePath" in contents)
+    return contents if is_labelme else None
 
 
 class LabelMe:
-    def __init__(self, tree: Tree, given: Path, issues: IssueLog) -> None:
+    def __init__(self, tree: Tree, export: Path, issues: IssueLog) -> None:
         self.tree, self.issues = tree, issues
         self.files = tree.ending_in(".json")
 
@@ -50,13 +50,16 @@ class LabelMe:
         return splits
 
     def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
-        records, finder = Records(self.issues), ImageFinder(self.tree)
+        records = Records(self.issues)
+        finder = ImageFinder(self.tree)
         for file in with_progress(self.splits[split], "Reading labels"):
             try:
-                if (contents := parse(self.tree.root / file)) is None:
+                contents = parse(self.tree.root / file)
+                if contents is None:
                     continue
-                if not isinstance(shapes := contents.get("shapes") or [], list):
-                    raise BadSample(export_issues.BAD_JSON, "`shapes` is no list")
+                shapes = contents.get("shapes") or []
+                if not isinstance(shapes, list):
+                    raise BadSample(export_issues.BAD_JSON, "`shapes` is not a list")
                 image = finder.find(file, contents.get("imagePath"))
                 size = read_header(self.tree.root / image).size(ignore_exif)
             except BadSample as error:
@@ -69,58 +72,65 @@ class LabelMe:
         return records
 
     def _add_shapes(self, records: Records, file: str, shapes: list[Any], size: Size) -> None:
+        """Add a file's objects. Shapes with the same label and group_id form one object."""
         objects: dict[tuple[str, str], tuple[str, list[Mask]]] = {}
         for number, shape in enumerate(shapes, 1):
-            where = f"{file} shape {number}"
+            location = f"{file} shape {number}"
             try:
-                if not (
-                    name := normalize_name(shape["label"] if shape["label"] is not None else "")
-                ):
+                name = normalize_name(shape["label"] if shape["label"] is not None else "")
+                if not name:
                     raise ValueError("no label")
-                if shape.get("shape_type") in _WITHOUT_AREA:
-                    self.issues.add(export_issues.NO_AREA_SHAPE, where)
+                if shape.get("shape_type") in _SHAPES_WITHOUT_AREA:
+                    self.issues.add(export_issues.NO_AREA_SHAPE, location)
                 elif name not in ("_background_", "__background__"):
-                    group = where if shape.get("group_id") is None else str(shape["group_id"])
-                    mask = _mask_of(shape, size)
-                    objects.setdefault((name, group), (where, []))[1].append(mask)
+                    group = location if shape.get("group_id") is None else str(shape["group_id"])
+                    mask = _shape_to_mask(shape, size)
+                    objects.setdefault((name, group), (location, []))[1].append(mask)
             except (BadSample, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 detail = f"no {error}" if isinstance(error, KeyError) else f"{error!s:.80}"
-                records.spoil_image(BadSample(export_issues.BAD_SHAPE, detail), where)
-        for (name, _), (where, parts) in objects.items():
+                records.reject_image(BadSample(export_issues.BAD_SHAPE, detail), location)
+        for (name, _), (location, parts) in objects.items():
             try:
-                records.add_object(where, name, segmentation=_joined(parts, size))
+                records.add_object(location, name, segmentation=_merge_parts(parts, size))
             except BadSample as error:
-                records.spoil_image(error, where)
+                records.reject_image(error, location)
 
 
-def _mask_of(shape: dict[str, Any], size: Size) -> Mask:
+def _shape_to_mask(shape: dict[str, Any], size: Size) -> Mask:
     points = [(float(x), float(y)) for x, y in shape["points"]]
-    kind = shape.get("shape_type") or "polygon"
-    if kind == "mask":
-        return _pasted(shape["mask"], points[0], size)
-    if kind == "circle":
-        outline = complex(*points[0]) + math.dist(*points) * _CIRCLE
+    shape_type = shape.get("shape_type") or "polygon"
+    if shape_type == "mask":
+        return _paste_mask(shape["mask"], points[0], size)
+    if shape_type == "circle":
+        outline = complex(*points[0]) + math.dist(*points) * _UNIT_CIRCLE
         points = [(float(point.real), float(point.imag)) for point in outline]
-    elif kind == "rectangle" and len(points) == 2:
+    elif shape_type == "rectangle" and len(points) == 2:
         (x1, y1), (x2, y2) = points
         points = [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
-    elif kind not in ("polygon", "rectangle", "rotation", "oriented_rectangle", "quadrilateral"):
-        raise ValueError(f"of the unknown type {kind!r}")
+    elif shape_type not in (
+        "polygon",
+        "rectangle",
+        "rotation",
+        "oriented_rectangle",
+        "quadrilateral",
+    ):
+        raise ValueError(f"unknown shape type {shape_type!r}")
     return [[value for point in points for value in point]]
 
 
-def _pasted(encoded: str, corner: tuple[float, float], size: Size) -> Mask:
+def _paste_mask(encoded: str, corner: tuple[float, float], size: Size) -> Mask:
+    """Return a full-size RLE mask from a base64 image whose top left is at ``corner``."""
     with open_image(io.BytesIO(base64.b64decode(encoded))) as image:
         rows, columns = np.nonzero(np.asarray(image.convert("L")))
     rows, columns = rows + int(corner[1]), columns + int(corner[0])
     is_inside = (rows >= 0) & (rows < size[1]) & (columns >= 0) & (columns < size[0])
-    whole = np.zeros(size[::-1], bool)
-    whole[rows[is_inside], columns[is_inside]] = True
-    return dict(rle.encode(whole))
+    mask = np.zeros(size[::-1], bool)
+    mask[rows[is_inside], columns[is_inside]] = True
+    return dict(rle.encode(mask))
 
 
-def _joined(parts: list[Mask], size: Size) -> object:
+def _merge_parts(parts: list[Mask], size: Size) -> object:
     if all(isinstance(part, list) for part in parts):
         return [ring for part in parts for ring in part]
-    masks = (read_mask(part, *size, lambda fault: None)[0] for part in parts)
+    masks = (read_mask(part, *size, lambda issue: None)[0] for part in parts)
     return [to_rle(mask, *size) for mask in masks]

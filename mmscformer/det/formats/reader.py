@@ -1,4 +1,4 @@
-"""The one reader of a detector's labels, behind training, scoring, ``init`` and ``check-data``."""
+"""Reads a detector's labels in any format, for training, scoring, ``init`` and ``check-data``."""
 
 import gc
 import json
@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from ...data.splits import Holdout, in_split
 from ...data.validation import BadSample, IssueLog, Severity
 from . import coco_issues
-from .annotations import AnnotationReader, check_as_a_whole
-from .coco import Key, key_of, read_categories
+from .annotations import AnnotationReader, check_dataset
+from .coco import Id, normalize_id, read_categories
 from .detect import open_export
 from .export_issues import NO_SPLIT
 from .images import LabelledImage, read_images
 from .records import CocoSource
 
-# Other formats never state these.
-_OF_COCO_ALONE = (
+# These report missing COCO fields, which other formats are not expected to have.
+_COCO_ONLY_ISSUES = (
     coco_issues.BOX_FROM_MASK,
     coco_issues.IDS_RENUMBERED,
     coco_issues.NO_AREA,
@@ -31,45 +31,54 @@ _OF_COCO_ALONE = (
 
 
 class Coco(NamedTuple):
-    """A file's contents. Use them only if ``issues`` has no errors."""
+    """One split's checked labels. Use them only if ``issues`` has no errors."""
 
     classes: list[str]
-    category_ids: list[Key | None]  # The file's id for each class that it has.
+    category_ids: list[Id | None]  # Each class's id in the file, or None if it is not there.
     images: list[LabelledImage]
     issues: IssueLog
 
 
 def read_coco(source: CocoSource, decode: bool = False) -> Coco:
-    """Read, repair and check a file, without changing it. ``decode`` reads every image whole."""
+    """Read, repair and check one split's labels. The files are never changed.
+
+    Errors in the labels are collected in the result's ``issues``. With ``decode``, every image is
+    decoded in full, rather than checked by its header and ending.
+    """
     issues = IssueLog(source.ann_file, source.skip_bad)
-    decode = decode or source.skip_bad  # Or an image that is broken inside would be kept.
-    is_coco, folder = source.label_format == "coco", source.images
-    with no_cycle_collection():
+    decode = decode or source.skip_bad  # Only decoding finds the corrupt images to skip.
+    is_coco = source.label_format == "coco"
+    with gc_disabled():
         try:
             if is_coco:
-                contents, faulty = _load(source), set[int]()
+                contents = _load_coco_file(source)
+                faulty_ids: set[int] = set()
+                folder = source.images
             else:
-                contents, faulty, folder = _load_export(source, issues)
+                contents, faulty_ids, folder = _load_export(source, issues)
         except BadSample as error:
             issues.add(replace(error.fault, severity=Severity.FATAL), error.detail)
             return Coco(list(source.classes or []), [], [], issues)
         records = contents["annotations"]
-        uses = Counter(key_of(each.get("category_id")) for each in records if type(each) is dict)
+        counts = Counter(
+            normalize_id(record.get("category_id")) for record in records if type(record) is dict
+        )
         categories = read_categories(
-            contents["categories"], uses, source.classes, source.skip_other_classes, issues
+            contents["categories"], counts, source.classes, source.skip_other_classes, issues
         )
         by_id = read_images(
             contents["images"], folder, source.ignore_exif, decode, issues, source.white
         )
-        for key in faulty:
-            by_id[key].is_faulty = True
+        for image_id in faulty_ids:
+            by_id[image_id].is_faulty = True
         AnnotationReader(source, categories, by_id, issues).read_all(records)
-    for fault in () if is_coco else _OF_COCO_ALONE:
-        issues.forget(fault)
+    if not is_coco:
+        for issue in _COCO_ONLY_ISSUES:
+            issues.forget(issue)
 
     images = [image for image in by_id.values() if not image.is_faulty]
-    check_as_a_whole(images, categories.classes, issues)
-    if len({type(image.id) for image in images}) > 1:  # pycocotools sorts them.
+    check_dataset(images, categories.classes, issues)
+    if len({type(image.id) for image in images}) > 1:  # Ids must be sortable for scoring.
         for image in images:
             image.id = str(image.id)
     id_by_label = {label: key for key, label in reversed(categories.label_by_id.items())}
@@ -78,8 +87,8 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
 
 
 @contextmanager
-def no_cycle_collection() -> Iterator[None]:
-    """Millions of new lists would set the collector off again and again, to find nothing."""
+def gc_disabled() -> Iterator[None]:
+    """Pause garbage collection, which millions of new lists would trigger over and over in vain."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -92,18 +101,18 @@ def no_cycle_collection() -> Iterator[None]:
 def _load_export(
     source: CocoSource, issues: IssueLog
 ) -> tuple[dict[str, list[Any]], set[int], str]:
-    """COCO's records, the ids of the images whose labels are faulty, and their folder."""
+    """Return an export's COCO records, the ids of images with faulty labels, and its folder."""
     path = Path(source.ann_file).absolute()
     export = open_export(path, source.label_format, issues)
     if source.split not in export.splits:
         raise BadSample(NO_SPLIT, f"{source.split!r}; it has {list(export.splits)}")
     records = export.read(source.split, source.classes, source.ignore_exif)
-    return records.contents(), records.faulty, str(path if path.is_dir() else path.parent)
+    return records.to_coco(), records.faulty_ids, str(path if path.is_dir() else path.parent)
 
 
-def _load(source: CocoSource) -> dict[str, list[Any]]:
+def _load_coco_file(source: CocoSource) -> dict[str, list[Any]]:
     if source.images is not None and not Path(source.images).is_dir():
-        raise BadSample(coco_issues.NO_FILE, f"{source.images} is no folder")
+        raise BadSample(coco_issues.NO_FILE, f"{source.images} is not a folder")
     try:
         contents = json.loads(Path(source.ann_file).read_bytes())
     except OSError as error:
@@ -122,19 +131,20 @@ def _load(source: CocoSource) -> dict[str, list[Any]]:
         contents["annotations"] = []
     for name in ("images", "categories", "annotations"):
         if not isinstance(contents.get(name), list):
-            raise BadSample(coco_issues.NOT_COCO, f"it has no list {name!r}")
+            raise BadSample(coco_issues.NOT_COCO, f"it has no {name!r} list")
     return contents
 
 
 def holdout_split(images: list[LabelledImage], holdout: Holdout | None) -> list[LabelledImage]:
-    """Images with and without objects are split apart, so that both parts get objects."""
-    names, paths = [each.name for each in images], [each.path for each in images]
-    kinds = [bool(each.objects) for each in images]
-    return list(compress(images, in_split(names, holdout, paths, kinds)))
+    """Return the images in the holdout's part, stratified so that both parts get objects."""
+    names = [image.name for image in images]
+    paths = [image.path for image in images]
+    has_objects = [bool(image.objects) for image in images]
+    return list(compress(images, in_split(names, holdout, paths, has_objects)))
 
 
 def require_objects(coco: Coco) -> None:
-    """File an error if there is nothing to learn from or to score, and no reason on file yet."""
+    """Log an error if there are no objects, unless another error already explains why."""
     if not coco.issues.errors and not any(image.objects for image in coco.images):
         classes = f"classes {coco.classes!r:.200}"
         coco.issues.add(coco_issues.NO_OBJECTS, f"{len(coco.images)} usable images, {classes}")

@@ -1,4 +1,4 @@
-"""Reads one annotation's box and mask, in whichever form a tool wrote them."""
+"""Parses and checks one annotation's box and mask, in whichever form a tool wrote them."""
 
 import math
 from collections.abc import Callable
@@ -13,16 +13,16 @@ from ...data.rle import Rle, from_pycocotools, run_lengths
 from ...data.validation import BadSample, Issue
 from . import coco_issues
 
-Note = Callable[[Issue], None]
-Mask = list[list[float]] | dict[str, Any]  # Polygon rings, or run lengths.
-Corners = tuple[float, float, float, float]
-# pycocotools allocates by a polygon's extent, so a wild coordinate could take all the memory.
+Note = Callable[[Issue], None]  # Logs a repair that was made to the annotation.
+Mask = list[list[float]] | dict[str, Any]  # Polygon rings, or RLE.
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
+# pycocotools allocates by a polygon's extent, so a huge coordinate could exhaust the memory.
 _MAX_IMAGE_SIDES_AWAY = 10
-_MOST_RINGS = 200
+_MAX_RINGS = 200
 
 
-def _numbers(values: list[Any], note: Note) -> list[float]:
-    """The values as finite numbers. Raises ValueError or TypeError if they are none."""
+def _finite_numbers(values: list[Any], note: Note) -> list[float]:
+    """Return the values as numbers. Raise ValueError or TypeError unless all are finite numbers."""
     try:
         total = sum(values)
     except TypeError:
@@ -37,7 +37,7 @@ def _numbers(values: list[Any], note: Note) -> list[float]:
 def read_box(raw: object, note: Note) -> list[float]:
     """Return [x, y, width, height]."""
     try:
-        x, y, width, height = box = _numbers(raw if type(raw) is list else [], note)
+        x, y, width, height = box = _finite_numbers(raw if type(raw) is list else [], note)
     except (TypeError, ValueError, OverflowError):
         raise BadSample(coco_issues.BAD_BOX, f"{raw!r:.60}") from None
     if width < 0 or height < 0:
@@ -46,31 +46,32 @@ def read_box(raw: object, note: Note) -> list[float]:
     return box
 
 
-def rotation_of(record: dict[str, Any]) -> float:
-    """The degrees by which CVAT says that a box is turned about its centre; 0 if it is not."""
+def cvat_rotation(record: dict[str, Any]) -> float:
+    """Return CVAT's rotation of a box about its centre, in degrees, or 0 if it has none."""
     attributes = record.get("attributes")
     degrees = attributes.get("rotation") if type(attributes) is dict else None
     return degrees % 180 if isinstance(degrees, int | float) and abs(degrees) <= 360 else 0
 
 
 def rotated_bounds(box: list[float], degrees: float) -> list[float]:
+    """Return the axis-aligned box around a rotated one."""
     x, y, width, height = box
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    wide, high = width * cos + height * sin, width * sin + height * cos
-    return [x + (width - wide) / 2, y + (height - high) / 2, wide, high]
+    new_width, new_height = width * cos + height * sin, width * sin + height * cos
+    return [x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height]
 
 
 def read_mask(raw: object, width: int, height: int, note: Note) -> tuple[Mask, Corners]:
-    """Return a mask in a form that pycocotools reads rightly, and the corners that bound it."""
+    """Return a mask in a form that pycocotools reads correctly, and the corners that bound it."""
     try:
         if type(raw) is dict:
-            return _read_runs(raw, width, height)
+            return _read_rle(raw, width, height)
         if type(raw) is not list:
-            raise ValueError("neither polygons nor run lengths")
+            raise ValueError("neither polygons nor RLE")
         if type(raw[0]) is dict:
-            parts = [to_rle(_read_runs(part, width, height)[0], width, height) for part in raw]
+            parts = [to_rle(_read_rle(part, width, height)[0], width, height) for part in raw]
             merged = mask_utils.merge(parts)
-            return _read_runs({**merged, "counts": merged["counts"].decode()}, width, height)
+            return _read_rle({**merged, "counts": merged["counts"].decode()}, width, height)
         return _read_polygons(raw, width, height, note)
     except (TypeError, ValueError, LookupError, OverflowError) as error:
         raise BadSample(coco_issues.BAD_MASK, f"{error!s:.80}" or "not finite") from None
@@ -81,10 +82,12 @@ def _is_point(item: object) -> bool:
 
 
 def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple[Mask, Corners]:
-    if type(raw[0]) is not list or (len(raw[0]) == 2 and len(raw) > 1 and all(map(_is_point, raw))):
+    is_flat_ring = type(raw[0]) is not list
+    if is_flat_ring or (len(raw[0]) == 2 and len(raw) > 1 and all(map(_is_point, raw))):
         note(coco_issues.POLYGON_RESHAPED)
         raw = [raw]
-    rings, has_stray = [], False
+    rings = []
+    has_stray = False
     for ring in raw:
         if type(ring) is not list:
             raise ValueError("a ring is not a list")
@@ -96,7 +99,7 @@ def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple
         elif len(ring) % 2:
             raise ValueError("an odd number of coordinates")
         else:
-            rings.append(_numbers(ring, note))
+            rings.append(_finite_numbers(ring, note))
     if not rings:
         raise BadSample(coco_issues.SHORT_POLYGON if any(raw) else coco_issues.NO_MASK)
     if has_stray:
@@ -110,18 +113,18 @@ def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple
 
 
 def as_rectangle(raw: object, box: object) -> list[list[float]] | None:
-    """The polygon of a box, if ``raw`` is only two opposite corners of it."""
+    """Return the box as a polygon if ``raw`` is two opposite corners of it, and else None."""
     try:
         x1, y1, x2, y2 = np.array(raw, float).reshape(4).tolist()
         spanned = [min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)]
-        is_its_box = np.abs(np.array(box, float).reshape(4) - spanned).max() <= 1.5
+        matches_box = np.abs(np.array(box, float).reshape(4) - spanned).max() <= 1.5
     except (TypeError, ValueError, OverflowError):
         return None
-    return [[x1, y1, x2, y1, x2, y2, x1, y2]] if is_its_box and min(spanned[2:]) >= 1 else None
+    return [[x1, y1, x2, y1, x2, y2, x1, y2]] if matches_box and min(spanned[2:]) >= 1 else None
 
 
-def with_stray_rings(raw: object, corners: Corners) -> Corners:
-    """A mask's corners, widened to the rings that were too short to keep."""
+def include_stray_rings(raw: object, corners: Corners) -> Corners:
+    """Return a mask's corners, widened to include the rings that were too short to keep."""
     rings = [ring for ring in raw if type(ring) is list] if type(raw) is list else []
     flat = [value for ring in rings if len(ring) in (2, 4) for value in ring]
     if not all(isinstance(value, int | float) for value in flat):
@@ -130,18 +133,19 @@ def with_stray_rings(raw: object, corners: Corners) -> Corners:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def share_inside(box: list[float], width: int, height: int) -> float:
+def fraction_inside(box: list[float], width: int, height: int) -> float:
     x, y, box_width, box_height = box
-    across, down = min(x + box_width, width) - max(x, 0), min(y + box_height, height) - max(y, 0)
-    return max(across, 0) / box_width * max(down, 0) / box_height
+    inside_width = min(x + box_width, width) - max(x, 0)
+    inside_height = min(y + box_height, height) - max(y, 0)
+    return max(inside_width, 0) / box_width * max(inside_height, 0) / box_height
 
 
-def is_wild(box: list[float], width: int, height: int) -> bool:
+def is_far_outside(box: list[float], width: int, height: int) -> bool:
     reach = max(-box[0], -box[1], box[0] + box[2], box[1] + box[3])
     return reach > _MAX_IMAGE_SIDES_AWAY * max(width, height)
 
 
-def _read_runs(raw: dict[str, Any], width: int, height: int) -> tuple[Mask, Corners]:
+def _read_rle(raw: dict[str, Any], width: int, height: int) -> tuple[Mask, Corners]:
     if "size" in raw and [int(float(side)) for side in raw["size"]] != [height, width]:
         raise ValueError(f"size {raw['size']} is not the image's [{height}, {width}]")
     counts = raw["counts"]
@@ -159,7 +163,7 @@ def _read_runs(raw: dict[str, Any], width: int, height: int) -> tuple[Mask, Corn
 
 
 def to_rle(mask: Mask, width: int, height: int) -> Rle:
-    """The compressed run lengths that pycocotools' functions take."""
+    """Return the mask as the compressed RLE that pycocotools' functions take."""
     if isinstance(mask, list):
         return from_pycocotools(mask_utils.merge(mask_utils.frPyObjects(mask, height, width)))
     if isinstance(mask["counts"], list):
@@ -168,7 +172,7 @@ def to_rle(mask: Mask, width: int, height: int) -> Rle:
 
 
 def box_fits(box: list[float], corners: Corners, width: int, height: int) -> bool:
-    """Whether a box holds its mask, give or take a tenth, and is at most four times its area."""
+    """Return whether a box contains its mask's bounds, within 10%, and is at most 4x their area."""
     x, y, box_width, box_height = box
     left, top, right, bottom = corners
     if abs(x - left) + abs(y - top) + abs(x + box_width - right) + abs(y + box_height - bottom) < 2:
@@ -182,22 +186,23 @@ def box_fits(box: list[float], corners: Corners, width: int, height: int) -> boo
     )
 
 
-def _bounds(ring: list[float]) -> tuple[float, float, float, float]:
+def _signed_bounds(ring: list[float]) -> tuple[float, float, float, float]:
+    """Return (x1, y1, -x2, -y2), so that all four are larger for a ring inside this one."""
     return min(ring[::2]), min(ring[1::2]), -max(ring[::2]), -max(ring[1::2])
 
 
-def _either_alone(first: Rle, second: Rle) -> Rle:
+def _xor(first: Rle, second: Rle) -> Rle:
     runs = run_lengths(from_pycocotools(mask_utils.merge([first, second], True))["counts"]).tolist()
     inverted = {"size": first["size"], "counts": [0, *runs] if runs[0] else runs[1:]}
     not_both = mask_utils.frPyObjects(inverted, *first["size"])
     return mask_utils.merge([mask_utils.merge([first, second]), not_both], True)
 
 
-def with_holes(rings: list[list[float]], width: int, height: int) -> Rle | None:
-    """The mask with each inner ring cut out. None if no ring lies inside another."""
-    if not 1 < len(rings) <= _MOST_RINGS:
+def cut_holes(rings: list[list[float]], width: int, height: int) -> Rle | None:
+    """Return the mask with every inner ring cut out, or None if no ring lies inside another."""
+    if not 1 < len(rings) <= _MAX_RINGS:
         return None
-    bounds = list(map(_bounds, rings))
+    bounds = list(map(_signed_bounds, rings))
     nested = [
         (inner, outer)
         for inner, outer in permutations(range(len(rings)), 2)
@@ -207,5 +212,5 @@ def with_holes(rings: list[list[float]], width: int, height: int) -> Rle | None:
     masks = mask_utils.frPyObjects(rings, height, width) if nested else []
     for inner, outer in nested:
         if mask_utils.iou([masks[inner]], [masks[outer]], [True])[0, 0] > 0.95:
-            return from_pycocotools(reduce(_either_alone, masks))
+            return from_pycocotools(reduce(_xor, masks))
     return None

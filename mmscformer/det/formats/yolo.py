@@ -1,4 +1,4 @@
-"""YOLO: one text file for each image, with a line of fractions for each object."""
+"""YOLO: one text file per image, with one line of normalised coordinates per object."""
 
 import math
 import os
@@ -28,26 +28,27 @@ from .records import Records
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _NAME_FILES = ("classes.txt", "labels.txt", "classes.names", "obj.names", "_darknet.labels")
-_LISTS = ("train.txt", "val.txt", "valid.txt", "validation.txt", "test.txt")
-_KEYS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+_SPLIT_LISTS = ("train.txt", "val.txt", "valid.txt", "validation.txt", "test.txt")
+_SPLIT_KEYS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+# Matches the last folder in a path that is called images or jpegimages.
 _IMAGE_FOLDER = re.compile(r"(?<![^/])(images|jpegimages)(?![^/])(?!.*/(images|jpegimages)/)")
-_MOST_UNNAMED_CLASSES = 10_000
+_MAX_UNNAMED_CLASSES = 10_000
 _SLACK = 0.5  # Objects may reach a little beyond their image.
 
 
 def is_label_file(name: str) -> bool:
     base = folded(base_of(name))
-    return base not in (*_NAME_FILES, *_LISTS) and not base.startswith(("readme", "license"))
+    return base not in (*_NAME_FILES, *_SPLIT_LISTS) and not base.startswith(("readme", "license"))
 
 
 def label_names(image: str) -> tuple[str, str]:
-    """Folded: in the labels folder that mirrors its own, or else beside it."""
+    """Return an image's possible label files, case-folded: under labels/, then beside it."""
     beside = f"{folded(stem_and_suffix(image)[0])}.txt"
     return _IMAGE_FOLDER.sub("labels", beside), beside
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """With every value as text, or a class called `no` would become False."""
+    """Read a data file with all values as strings, so that a class called `no` is not False."""
     try:
         contents = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except (yaml.YAMLError, OSError, RecursionError) as error:
@@ -60,7 +61,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def data_files(tree: Tree) -> list[str]:
-    """The YAML files nearest to the top that are YOLO's, or are named so."""
+    """Return the topmost YAML files that are YOLO data files, or are named like one."""
     found = []
     for name in tree.ending_in(*YAML_SUFFIXES):
         try:
@@ -69,25 +70,28 @@ def data_files(tree: Tree) -> list[str]:
             if Path(name).stem.lower() not in ("data", "dataset"):
                 continue
         found.append(name)
-    least = min((name.count("/") for name in found), default=0)
-    return [name for name in found if name.count("/") == least]
+    min_depth = min((name.count("/") for name in found), default=0)
+    return [name for name in found if name.count("/") == min_depth]
 
 
 class YoloLayout:
-    """Images are named from the tree's root, or in full if they lie outside it."""
+    """Finds a YOLO export's class names and the images of its splits.
 
-    def __init__(self, tree: Tree, given: Path, issues: IssueLog) -> None:
+    Image paths are relative to the tree's root, or absolute if they lie outside it.
+    """
+
+    def __init__(self, tree: Tree, export: Path, issues: IssueLog) -> None:
         self.tree, self.issues = tree, issues
-        files = [given.name] if given.is_file() else data_files(tree)
+        files = [export.name] if export.is_file() else data_files(tree)
         if len(files) > 1:
             raise BadSample(export_issues.BAD_YAML, f"give one of {' and '.join(files)} as --data")
-        self.home = (tree.root / files[0]).parent if files else tree.root
+        self.yaml_dir = (tree.root / files[0]).parent if files else tree.root
         self.settings = read_yaml(tree.root / files[0]) if files else {}
         self.missing: dict[str, list[str]] = {}
 
     @cached_property
     def names(self) -> dict[int, str]:
-        listed = self.settings.get("names") or self._names_from_a_file()
+        listed = self.settings.get("names") or self._names_from_text_file()
         try:
             numbered = listed.items() if isinstance(listed, dict) else enumerate(listed)
             names = dict(sorted((int(number), name) for number, name in numbered))
@@ -99,15 +103,17 @@ class YoloLayout:
             self.issues.add(export_issues.WRONG_COUNT, f"{len(names)} names")
         return names
 
-    def _names_from_a_file(self) -> list[str]:
+    def _names_from_text_file(self) -> list[str]:
         files = self.tree.ending_in(".txt", ".names", ".labels")
         files = [name for name in files if folded(base_of(name)) in _NAME_FILES]
-        lists = {tuple(self._text(self.tree.root / name).rstrip().splitlines()) for name in files}
+        lists = {
+            tuple(self._read_text(self.tree.root / name).rstrip().splitlines()) for name in files
+        }
         if len(lists) > 1:
             raise BadSample(export_issues.NAMES_DIFFER, " and ".join(files[:5]))
         return list(lists.pop()) if lists else []
 
-    def _text(self, path: Path) -> str:
+    def _read_text(self, path: Path) -> str:
         try:
             return read_text(path)
         except BadSample as error:
@@ -115,87 +121,111 @@ class YoloLayout:
 
     @cached_property
     def splits(self) -> dict[str, list[str]]:
-        splits = self._declared() if self.settings.get("train") else self._discovered()
+        splits = (
+            self._splits_from_yaml() if self.settings.get("train") else self._splits_from_files()
+        )
         if splits.get("val") and set(splits["val"]) == set(splits.get("train", ())):
             self.issues.add(export_issues.SAME_SPLITS)
             del splits["val"]
         return {split: images for split, images in splits.items() if images}
 
-    def _declared(self) -> dict[str, list[str]]:
+    def _splits_from_yaml(self) -> dict[str, list[str]]:
         splits: dict[str, list[str]] = {}
-        for split, keys in _KEYS.items():
+        for split, keys in _SPLIT_KEYS.items():
             entries: object = next(filter(None, map(self.settings.get, keys)), [])
             for entry in entries if isinstance(entries, list) else [entries]:
                 if not isinstance(entry, str):
                     raise BadSample(export_issues.BAD_YAML, f"`{split}` is not a path")
                 if entry.lower() in ("null", "none", "~"):
                     continue
-                if (path := self._locate(entry, split)) is None:
-                    if split == "test":  # Roboflow names one whether or not it is there.
+                path = self._locate(entry, split)
+                if path is None:
+                    if split == "test":  # Roboflow lists a test split even if there is none.
                         continue
-                    raise BadSample(export_issues.PATH_LOST, f"{split}: {entry}")
-                found = self._listed(path, split) if path.is_file() else self._inside(path)
+                    raise BadSample(export_issues.PATH_MISSING, f"{split}: {entry}")
+                found = (
+                    self._images_in_list(path, split)
+                    if path.is_file()
+                    else self._images_in_folder(path)
+                )
                 splits[split] = list(dict.fromkeys([*splits.get(split, ()), *found]))
         return splits
 
     def _locate(self, entry: str, split: str) -> Path | None:
-        """What lies beside the file comes first: a copy's paths may lead to the original."""
+        """Return the file or folder that a split's entry in the YAML file means, or None.
+
+        Paths beside the YAML file come first, as a copied export may still point to the original.
+        """
         entry = entry.strip().replace("\\", "/")
         parts = [part for part in entry.split("/") if part not in ("", ".", "..")]
-        top = str(self.settings.get("path") or "").replace("\\", "/")
-        as_written = [Path(os.path.normpath(self.home / base / entry)) for base in (top, "")]
-        nearby = [path for path in as_written if path.is_relative_to(self.home)]
+        yaml_root = str(self.settings.get("path") or "").replace("\\", "/")
+        as_written = [
+            Path(os.path.normpath(self.yaml_dir / base / entry)) for base in (yaml_root, "")
+        ]
+        nearby = [path for path in as_written if path.is_relative_to(self.yaml_dir)]
         for start in range(len(parts)):
-            if (
-                start
-                and split_of("/".join(parts[:start]))
-                and not split_of("/".join(parts[start:]))
-            ):
-                break  # What is left would be every split's folder.
-            for word in ("", *_KEYS[split]):
+            # Try ever shorter endings of the path, but never cut off the part that names the split.
+            if split_of("/".join(parts[:start])) and not split_of("/".join(parts[start:])):
+                break
+            for alias in ("", *_SPLIT_KEYS[split]):  # val, valid and validation are all the same.
                 ending = [
-                    word if word and split_of(p) == p[:3] == "val" else p for p in parts[start:]
+                    alias if alias and split_of(part) == part[:3] == "val" else part
+                    for part in parts[start:]
                 ]
-                nearby += [self.home.joinpath(*ending), self.home.joinpath(base_of(top), *ending)]
+                nearby.append(self.yaml_dir.joinpath(*ending))
+                nearby.append(self.yaml_dir.joinpath(base_of(yaml_root), *ending))
         found = next((path for path in [*nearby, *as_written] if os.path.exists(path)), None)  # noqa: PTH110
         if found and found not in as_written:
-            self.issues.add(export_issues.PATH_MOVED, f"{split}: {entry} is {self._name(found)}")
+            self.issues.add(
+                export_issues.PATH_MOVED, f"{split}: {entry} is {self._relative_name(found)}"
+            )
         return found
 
-    def _name(self, path: Path) -> str:
+    def _relative_name(self, path: Path) -> str:
         is_inside = path.is_relative_to(self.tree.root)
         return (path.relative_to(self.tree.root) if is_inside else path).as_posix()
 
-    def _inside(self, folder: Path) -> list[str]:
+    def _images_in_folder(self, folder: Path) -> list[str]:
         folder = folder / "images" if (folder / "images").is_dir() else folder
         if not folder.is_relative_to(self.tree.root):
             return [path.as_posix() for path in find_images(folder)]
-        prefix = f"{self._name(folder)}/".removeprefix("./")
+        prefix = f"{self._relative_name(folder)}/".removeprefix("./")
         return [name for name in self.tree.images if name.startswith(prefix)]
 
-    def _listed(self, file: Path, split: str) -> list[str]:
-        """Each line's image: here by the longest ending that fits one, or else where it says."""
+    def _images_in_list(self, file: Path, split: str) -> list[str]:
+        """Return the images that a list file names.
+
+        A line is matched within the export by its longest ending, or else taken as written.
+        """
         found = []
-        for line in filter(None, map(str.strip, self._text(file).splitlines())):
+        for line in filter(None, map(str.strip, self._read_text(file).splitlines())):
             parts = folded(line.replace("\\", "/")).split("/")
-            fitting = self.tree.images_by_name.get(parts[-1], [])
+            matches = self.tree.images_by_name.get(parts[-1], [])
             for length in range(2, len(parts) + 1):
                 ending = f"/{'/'.join(parts[-length:])}"
-                fitting = [n for n in fitting if folded(f"/{n}").endswith(ending)] or fitting
-            said = split_of("/".join(parts[-3:-1]))
-            if len(fitting) == 1 and (not said or split_of(folder_of(fitting[0])) in (None, said)):
-                found += fitting
-            elif os.path.isfile(path := Path(os.path.normpath(file.parent / line))):  # noqa: PTH113
-                found.append(self._name(path))
+                matches = [n for n in matches if folded(f"/{n}").endswith(ending)] or matches
+            stated_split = split_of("/".join(parts[-3:-1]))
+            if len(matches) == 1 and (
+                not stated_split or split_of(folder_of(matches[0])) in (None, stated_split)
+            ):
+                found += matches
+                continue
+            path = Path(os.path.normpath(file.parent / line))
+            if os.path.isfile(path):  # noqa: PTH113
+                found.append(self._relative_name(path))
             else:
                 self.missing.setdefault(split, []).append(f"{line:.200} in {file.name}")
         return found
 
-    def _discovered(self) -> dict[str, list[str]]:
+    def _splits_from_files(self) -> dict[str, list[str]]:
         texts = self.tree.ending_in(".txt")
-        lists = {split_of(base_of(n)): n for n in texts if folded(base_of(n)) in _LISTS}
+        lists = {
+            str(split_of(base_of(name))): self.tree.root / name
+            for name in texts
+            if folded(base_of(name)) in _SPLIT_LISTS
+        }
         if "train" in lists:
-            return {str(s): self._listed(self.tree.root / n, str(s)) for s, n in lists.items()}
+            return {split: self._images_in_list(path, split) for split, path in lists.items()}
         labelled = {folded(folder_of(name)) for name in filter(is_label_file, texts)}
         splits = by_split(
             image
@@ -208,15 +238,15 @@ class YoloLayout:
 
 
 class Row(NamedTuple):
-    where: str
+    location: str
     label: int
     values: list[float]
 
 
 class Yolo:
-    def __init__(self, tree: Tree, given: Path, issues: IssueLog) -> None:
+    def __init__(self, tree: Tree, export: Path, issues: IssueLog) -> None:
         self.tree, self.issues = tree, issues
-        self.layout = YoloLayout(tree, given, issues)
+        self.layout = YoloLayout(tree, export, issues)
         self._files = {folded(name): name for name in filter(is_label_file, tree.ending_in(".txt"))}
 
     @property
@@ -227,26 +257,27 @@ class Yolo:
         images = self.splits[split]
         for example in self.layout.missing.get(split, ()):
             self.issues.add(export_issues.LISTED_BUT_MISSING, example)
-        labels = [self._rows_of(each) for each in with_progress(images, "Reading labels")]
-        rows = [row for each in labels for row in each or ()]
-        names = self.layout.names or dict(enumerate(classes or self._numbered(rows)))
-        if is_pose := "kpt_shape" in self.layout.settings or _are_poses(rows):
+        labels = [self._read_rows(image) for image in with_progress(images, "Reading labels")]
+        rows = [row for image_rows in labels for row in image_rows or ()]
+        names = self.layout.names or dict(enumerate(classes or self._numbered_names(rows)))
+        is_pose = "kpt_shape" in self.layout.settings or _are_poses(rows)
+        if is_pose:
             self.issues.add(export_issues.POSE)
         records = Records(self.issues, list(names.values()))
-        for image, of_image in zip(images, labels, strict=True):
+        for image, image_rows in zip(images, labels, strict=True):
             try:
                 size = read_header(self.tree.root / image).size(ignore_exif)
-            except BadSample:  # The checks will say so.
+            except BadSample:  # read_images reports the unreadable image later.
                 records.add_image(image)
                 continue
             records.add_image(image, size)
-            if of_image is None:
-                records.faulty.add(len(records.images))
-            for row in of_image or ():
+            if image_rows is None:
+                records.faulty_ids.add(len(records.images))
+            for row in image_rows or ():
                 try:
-                    self._add(records, row, names, size, is_pose)
+                    self._add_object(records, row, names, size, is_pose)
                 except BadSample as error:
-                    records.spoil_image(error, row.where)
+                    records.reject_image(error, row.location)
         self._note_stray_labels(images)
         return records
 
@@ -257,9 +288,10 @@ class Yolo:
         mirrored = Path("/labels/".join(beside.as_posix().rsplit("/images/", 1)))
         return next((path.as_posix() for path in (mirrored, beside) if path.is_file()), None)
 
-    def _rows_of(self, image: str) -> list[Row] | None:
-        """None if its file is faulty."""
-        if (file := self._label_file(image)) is None:
+    def _read_rows(self, image: str) -> list[Row] | None:
+        """Return the rows of an image's label file, or None if that file is faulty."""
+        file = self._label_file(image)
+        if file is None:
             self.issues.add(export_issues.NO_LABEL_FILE, image)
             return []
         try:
@@ -274,7 +306,8 @@ class Yolo:
     def _parse(self, file: str) -> Iterator[Row]:
         seen = set()
         for number, line in enumerate(read_text(self.tree.root / file).splitlines(), 1):
-            if not (words := line.partition("#")[0].split()):
+            words = line.partition("#")[0].split()
+            if not words:
                 continue
             try:
                 label, *values = numbers = tuple(map(float, words))
@@ -288,18 +321,18 @@ class Yolo:
                 seen.add(numbers)
                 yield Row(f"{file} line {number}", int(label), values)
 
-    def _numbered(self, rows: list[Row]) -> list[str]:
+    def _numbered_names(self, rows: list[Row]) -> list[str]:
         self.issues.add(export_issues.NO_NAMES)
-        last = max((row.label for row in rows if row.label < _MOST_UNNAMED_CLASSES), default=0)
+        last = max((row.label for row in rows if row.label < _MAX_UNNAMED_CLASSES), default=0)
         return [f"class_{label}" for label in range(last + 1)]
 
-    def _add(
+    def _add_object(
         self, records: Records, row: Row, names: dict[int, str], size: Sequence[int], is_pose: bool
     ) -> None:
         values = row.values[:4] if is_pose else row.values
         if row.label not in names:
             raise BadSample(
-                export_issues.BEYOND_NAMES, f"class {row.label:.6g}, with {len(names)} names"
+                export_issues.CLASS_OUT_OF_RANGE, f"class {row.label:.6g}, with {len(names)} names"
             )
         if len(values) % 2:
             raise BadSample(export_issues.BAD_ROW, f"{len(values)} numbers after the class")
@@ -307,12 +340,14 @@ class Yolo:
             raise BadSample(export_issues.NOT_FRACTIONS, f"{max(values, key=abs):g}")
         pixels = [value * size[i % 2] for i, value in enumerate(values)]
         if len(pixels) > 4:
-            return records.add_object(row.where, names[row.label], segmentation=[pixels])
+            records.add_object(row.location, names[row.label], segmentation=[pixels])
+            return
         x, y, width, height = pixels
-        if not (width and height):
-            return self.issues.add(export_issues.NO_EXTENT, row.where)
-        box = [x - width / 2, y - height / 2, width, height]
-        return records.add_object(row.where, names[row.label], bbox=box)
+        if width and height:
+            box = [x - width / 2, y - height / 2, width, height]
+            records.add_object(row.location, names[row.label], bbox=box)
+        else:
+            self.issues.add(export_issues.EMPTY_BOX, row.location)
 
     def _note_stray_labels(self, images: list[str]) -> None:
         folders = {folder_of(file) for file in map(self._label_file, images) if file}
@@ -323,18 +358,25 @@ class Yolo:
 
 
 def _are_poses(rows: list[Row]) -> bool:
-    """Without a ``kpt_shape``: all rows are as long, and hold a box and then its keypoints."""
+    """Guess whether the rows are poses: all equally long, with a box and then its keypoints."""
     lengths = {len(row.values) for row in rows}
-    if len(lengths) != 1 or (extra := lengths.pop() - 4) < 2:
+    if len(lengths) != 1:
         return False
-    if extra % 3 == 0:
+    extra = lengths.pop() - 4
+    if extra < 2:
+        return False
+    if extra % 3 == 0:  # Keypoints may be (x, y, visibility), or else (x, y).
         flags = {flag for row in rows for flag in row.values[6::3]}
         if flags <= {0, 1, 2} and (2 in flags or extra % 2 or len(rows) > 2):
             return True
-    return extra % 2 == 0 and len(rows) > 2 and all(_holds_its_points(row.values) for row in rows)
+    return (
+        extra % 2 == 0
+        and len(rows) > 2
+        and all(_box_contains_keypoints(row.values) for row in rows)
+    )
 
 
-def _holds_its_points(values: list[float]) -> bool:
+def _box_contains_keypoints(values: list[float]) -> bool:
     x, y, width, height = values[:4]
     is_box = 0.49 * width <= min(x, 1 - x) and 0.49 * height <= min(y, 1 - y)
     return is_box and all(
