@@ -1,4 +1,4 @@
-"""Classification, on mmpretrain. Importing this registers our parts."""
+"""Classification with mmpretrain. Importing this registers the dataset and the classifier."""
 
 from .dataset import CheckedClassFolders
 from .distillation import HardDistilledClassifier

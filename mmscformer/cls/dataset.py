@@ -1,4 +1,4 @@
-"""Class folders, with no list files."""
+"""A dataset of class folders, which needs no annotation file."""
 
 import hashlib
 import os
@@ -31,12 +31,12 @@ class CheckedClassFolders(BaseDataset):
     """Reads ``data_root/data_prefix/<class>/<image>``.
 
     Args:
-        metainfo: Its ``classes`` are the folders' names in label order. By default, this folder's.
-        skip_bad: Decode every image first, and leave out the faulty ones. Without it, a
-            faulty image stops the run when its turn comes; ``check-data`` finds them all.
+        metainfo: Its ``classes`` are the folder names in label order. By default they are sorted.
+        skip_bad: Decode every image first, and leave out the bad ones. Otherwise a bad image stops
+            the run when it is loaded. ``check-data`` finds them all.
         ignore_exif: Leave the pixels as they are stored.
         white: The value in a 16-bit image that becomes 255.
-        holdout: As for the other datasets; each class is split apart.
+        holdout: As for the other datasets. The split is stratified by class.
         kwargs: As for mmpretrain's ``BaseDataset``.
     """
 
@@ -53,7 +53,9 @@ class CheckedClassFolders(BaseDataset):
         **kwargs: Any,
     ) -> None:
         self.folder = Path(data_root, data_prefix)
-        self.skip_bad, self.reading = skip_bad, (ignore_exif, white)
+        self.skip_bad = skip_bad
+        self.ignore_exif = ignore_exif
+        self.white = white
         self.holdout = holdout
         given = dict(metainfo or {})
         classes = check_class_names(given["classes"]) if "classes" in given else None
@@ -62,7 +64,7 @@ class CheckedClassFolders(BaseDataset):
             data_root=data_root,
             data_prefix=data_prefix,
             metainfo={**given, "classes": classes or folder_names(self.folder)},
-            pipeline=replace_image_loader(pipeline, *self.reading),
+            pipeline=replace_image_loader(pipeline, ignore_exif, white),
             **kwargs,
         )
 
@@ -73,7 +75,7 @@ class CheckedClassFolders(BaseDataset):
             samples = [
                 sample
                 for sample in with_progress(samples, f"Checking {self.folder}")
-                if self._is_sound(sample[0], issues)
+                if self._check_image(sample[0], issues)
             ]
         if self.holdout:
             paths, labels = [path for path, _ in samples], [label for _, label in samples]
@@ -81,9 +83,9 @@ class CheckedClassFolders(BaseDataset):
             samples = list(compress(samples, in_split(names, self.holdout, paths, labels)))
         return samples, issues
 
-    def _is_sound(self, path: str, issues: IssueLog) -> bool:
+    def _check_image(self, path: str, issues: IssueLog) -> bool:
         try:
-            checked_header(path, path, True, self.reading[1], issues)
+            checked_header(path, path, decode=True, white=self.white, issues=issues)
         except BadSample as error:
             issues.file(error, path)
             return False
@@ -104,15 +106,16 @@ class CheckedClassFolders(BaseDataset):
 
         def draw(index: int) -> Image.Image:
             path, label = samples[index]
-            return draw_classes(read_image(path, *self.reading), self.CLASSES, {label: None})
+            image = read_image(path, self.ignore_exif, self.white)
+            return draw_classes(image, self.CLASSES, {label: None})
 
         per_class = [counts[label] for label in range(len(self.CLASSES))]
         paths = [path for path, _ in samples]
         return DatasetStats(issues, paths, self.CLASSES, {"images": per_class}, draw)
 
 
-def readable(classes: Sequence[str]) -> Sequence[str]:
-    """ImageNet's folders are WordNet ids. Add the words for them."""
+def readable_names(classes: Sequence[str]) -> Sequence[str]:
+    """Return the class names, adding the English name to each of ImageNet's WordNet ids."""
     if not (are_wordnet_ids(classes) and is_imagenet(classes, len(classes))):
         return classes
     pairs = zip(classes, IMAGENET_CATEGORIES, strict=True)
@@ -122,5 +125,5 @@ def readable(classes: Sequence[str]) -> Sequence[str]:
 def draw_classes(
     image: np.ndarray, classes: Sequence[str], scores: Mapping[int, float | None]
 ) -> Image.Image:
-    """The image, with these classes and their scores listed below it."""
-    return draw_class_scores(image, readable(classes), scores)
+    """Return the image with these classes and their scores listed below it."""
+    return draw_class_scores(image, readable_names(classes), scores)

@@ -1,4 +1,4 @@
-"""Where a classifier goes wrong."""
+"""Scores a classifier image by image, for the report."""
 
 from collections.abc import Sequence
 
@@ -12,52 +12,48 @@ from .dataset import draw_classes
 
 
 def _average_precision(scores: np.ndarray, is_true: np.ndarray) -> float:
-    """The mean, over the class's images, of the precision among all that score as high."""
-    if not len(own := np.sort(scores[is_true])):
+    """Return the mean of the precision at each positive's score. Tied scores count together."""
+    positives = np.sort(scores[is_true])
+    if not len(positives):
         return np.nan
-    reaching = (len(each) - np.searchsorted(each, own) for each in (own, np.sort(scores)))
-    return float(np.mean(next(reaching) / next(reaching)))
+    true_positives = len(positives) - np.searchsorted(positives, positives)
+    all_predicted = len(scores) - np.searchsorted(np.sort(scores), positives)
+    return float(np.mean(true_positives / all_predicted))
 
 
 class ClassificationEvaluator:
     def __init__(self, datasets: Sequence[BaseDataset], classes: Sequence[str]) -> None:
         self.classes = classes
-        infos = [each.get_data_info(index) for each in datasets for index in range(len(each))]
+        infos = [dataset.get_data_info(i) for dataset in datasets for i in range(len(dataset))]
         self.paths = [info["img_path"] for info in infos]
-        self._truth = np.array([info["gt_label"] for info in infos])
+        self._labels = np.array([info["gt_label"] for info in infos])
         self._scores = np.zeros((len(infos), len(classes)), np.float32)
         self._predicted: list[int] = []
 
     def add(self, prediction: Prediction) -> None:
-        for each in prediction.objects:
-            self._scores[len(self._predicted), each["category_id"]] = each["score"]
+        for record in prediction.objects:
+            self._scores[len(self._predicted), record["category_id"]] = record["score"]
         self._predicted.append(prediction.objects[0]["category_id"])
 
     def draw_truth(self, index: int, image: np.ndarray) -> Image.Image:
-        return draw_classes(image, self.classes, {int(self._truth[index]): None})
+        return draw_classes(image, self.classes, {int(self._labels[index]): None})
 
     def evaluate(self) -> EvalResult:
-        count = len(self.classes)
-        confusion = np.zeros((count, count), int)
-        np.add.at(confusion, (self._truth, np.array(self._predicted)), 1)
+        num_classes = len(self.classes)
+        confusion = np.zeros((num_classes, num_classes), int)
+        np.add.at(confusion, (self._labels, np.array(self._predicted)), 1)
         ap = np.array(
-            [_average_precision(self._scores[:, i], self._truth == i) for i in range(count)]
+            [_average_precision(self._scores[:, i], self._labels == i) for i in range(num_classes)]
         )
-        mistakes = [
-            ImageErrors(
-                float(scores[said]) * (said != true),
-                f"{self.classes[true]}, taken for {self.classes[said]} ({scores[said]:.0%})",
-            )
-            for true, said, scores in zip(self._truth, self._predicted, self._scores, strict=True)
-        ]
+        mistakes = []
+        for label, top, scores in zip(self._labels, self._predicted, self._scores, strict=True):
+            text = f"{self.classes[label]}, taken for {self.classes[top]} ({scores[top]:.0%})"
+            mistakes.append(ImageErrors(float(scores[top]) if top != label else 0.0, text))
         return EvalResult(
             unit="images",
             method="Each image counts as the class that scores highest. AP ranks all the "
             "images by one class's score.",
-            overall={
-                "accuracy": confusion.trace() / confusion.sum(),
-                "mAP": nan_mean(ap),
-            },
+            overall={"accuracy": confusion.trace() / confusion.sum(), "mAP": nan_mean(ap)},
             scores={"AP": ap},
             confusion=confusion,
             mistakes=mistakes,

@@ -1,4 +1,4 @@
-"""What the commands do differently for a classifier."""
+"""The classification task: how its models get their classes, predict and are exported."""
 
 import logging
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checkpoint.reading import Checkpoint, CheckpointSource
-from ..data.classes import NUM_CLASSES, check_class_names, is_imagenet
+from ..data.classes import NUM_IMAGENET_CLASSES, check_class_names, is_imagenet
 from ..data.layout import folder_names
 from ..data.predictions import Prediction, classification_prediction, top_k_scores
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
 from ..errors import DataError
 from ..tasks import Batch, PredictionTask
-from .dataset import CheckedClassFolders, draw_classes, readable
+from .dataset import CheckedClassFolders, draw_classes, readable_names
 from .evaluator import ClassificationEvaluator
 
 _LAYOUT = """\
@@ -40,18 +40,18 @@ class ClassificationTask(PredictionTask):
     def resolve_classes(self, cfg: Config, checkpoint: CheckpointSource | None) -> None:
         """Give every split, and the head, the same classes.
 
-        They are those that the config names, else the checkpoint's, else the training folders'.
+        They come from the config if it names any, then from the checkpoint, then from the folders.
         """
         datasets = [
-            each for split in SPLITS for each in leaf_datasets(cfg.get(f"{split}_dataloader"))
+            dataset for split in SPLITS for dataset in leaf_datasets(cfg.get(f"{split}_dataloader"))
         ]
         scope = cfg.get("default_scope")
         if not datasets or not all(
-            is_dataset_of(CheckedClassFolders, each, scope) for each in datasets
+            is_dataset_of(CheckedClassFolders, dataset, scope) for dataset in datasets
         ):
             return
-        named = ((each.get("metainfo") or {}).get("classes") for each in datasets)
-        classes = next((check_class_names(each) for each in named if each is not None), None)
+        named = ((dataset.get("metainfo") or {}).get("classes") for dataset in datasets)
+        classes = next((check_class_names(names) for names in named if names is not None), None)
         if checkpoint is not None and not classes:
             classes = Checkpoint.outline(checkpoint).classes
         for dataset in datasets:
@@ -59,8 +59,8 @@ class ClassificationTask(PredictionTask):
             classes = classes or folder_names(folder)
             if classes and len(classes) == 1:
                 raise DataError(
-                    f"{folder} holds the one class {classes[0]!r}. Give the folder that holds one "
-                    "folder for each class."
+                    f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds "
+                    "one folder per class."
                 )
         if not classes:
             return
@@ -76,12 +76,12 @@ class ClassificationTask(PredictionTask):
             for metric in metric_configs(cfg.get(f"{split}_evaluator")):
                 if isinstance(metric.get("topk"), list | tuple):
                     metric["topk"] = tuple(k for k in metric["topk"] if k < len(classes))
-        is_taught = cfg.model.get("teacher") and checkpoint is None
-        if is_taught and len(classes) == NUM_CLASSES and not is_imagenet(classes, len(classes)):
+        uses_teacher = cfg.model.get("teacher") and checkpoint is None
+        has_imagenet_size = len(classes) == NUM_IMAGENET_CLASSES
+        if uses_teacher and has_imagenet_size and not is_imagenet(classes, len(classes)):
             print_log(
-                "The folders are not ImageNet's WordNet ids, so an ImageNet teacher's "
-                "classes may be "
-                "in another order, and would then teach wrong labels. If so, rename the folders.",
+                "The folders are not named by ImageNet's WordNet ids, so an ImageNet teacher may "
+                "order its classes differently and teach wrong labels. If so, rename the folders.",
                 "current",
                 logging.WARNING,
             )
@@ -96,19 +96,19 @@ class ClassificationTask(PredictionTask):
         top_k: int,
     ) -> list[Prediction]:
         return [
-            classification_prediction(image, readable(classes), _scores(sample), top_k)
+            classification_prediction(image, readable_names(classes), _scores(sample), top_k)
             for image, sample in zip(images, model.test_step(batch), strict=True)
         ]
 
     def record_prediction(self, sample: DataSample, prediction: Prediction) -> None:
-        by_label = sorted(prediction.objects, key=lambda each: each["category_id"])
-        sample.set_pred_score([each["score"] for each in by_label])
+        by_label = sorted(prediction.objects, key=lambda record: record["category_id"])
+        sample.set_pred_score([record["score"] for record in by_label])
         sample.set_pred_label(prediction.objects[0]["category_id"])
 
     def draw_sample(
         self, sample: DataSample, image: np.ndarray, classes: Sequence[str]
     ) -> dict[str, Image.Image]:
-        """A tested sample's label, and its three best classes."""
+        """Draw a tested sample's label, and its top three predicted classes."""
         return {
             "label": draw_classes(image, classes, dict.fromkeys(sample.gt_label.tolist())),
             "prediction": draw_classes(image, classes, {**top_k_scores(_scores(sample), 3)}),
@@ -120,7 +120,7 @@ class ClassificationTask(PredictionTask):
         return ClassificationEvaluator(datasets, classes)
 
     def display_names(self, classes: Sequence[str]) -> Sequence[str]:
-        return readable(classes)
+        return readable_names(classes)
 
     def export_module(self, model: nn.Module) -> tuple[nn.Module, list[str]]:
         return _Logits(model), ["logits"]

@@ -1,1 +1,1 @@
-"""What every task needs to read and draw a dataset. Importing this package imports no torch."""
+"""Dataset reading and drawing that all tasks share. Importing this package does not load torch."""

@@ -1,4 +1,4 @@
-"""How 16-bit images, which often use only part of their range, become 8-bit ones."""
+"""Converts 16-bit images, which often use only part of their range, to 8 bits."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,29 +20,31 @@ NEARLY_BLACK = Issue(
     "If they have fewer bits than the others, rescale them, or give their dataset a lower "
     "`white`, such as 4095 for 12 bits.",
 )
-_SENSOR_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
+_COMMON_WHITES = (255, 1023, 4095, 16383, WHITE_16_BIT)
 
 
 class Levels(NamedTuple):
-    bright: int  # One value in a hundred is higher, so that hot pixels do not count.
-    top: int
+    """A 16-bit image's brightness. Its repr goes into the validation cache's digest."""
+
+    bright: int  # The 99th percentile, so that hot pixels do not count.
+    top: int  # The maximum.
 
 
 def levels_of(pixels: np.ndarray) -> Levels | None:
-    """None for an 8-bit image."""
+    """Return the brightness levels of a 16-bit image, or None for an 8-bit one."""
     if pixels.dtype == np.uint8:
         return None
     step = max(1, int(pixels.size**0.5) // 512)
     return Levels(int(np.percentile(pixels[::step, ::step], 99)), int(pixels.max()))
 
 
-def white_for(levels: Iterable[Levels | None]) -> int | None:
-    """The smallest usual range that holds them all. None if all are 8-bit."""
-    top = max((each.top for each in levels if each), default=None)
-    return None if top is None else next(white for white in _SENSOR_WHITES if white >= top)
+def fitting_white(levels: Iterable[Levels | None]) -> int | None:
+    """Return the smallest common white level that fits all images, or None if all are 8-bit."""
+    top = max((level.top for level in levels if level), default=None)
+    return None if top is None else next(white for white in _COMMON_WHITES if white >= top)
 
 
-def refuse_too_bright(levels: Levels | None, white: int) -> None:
+def check_brightness(levels: Levels | None, white: int) -> None:
     if levels and levels.bright > white:
         raise BadSample(TOO_BRIGHT, f"up to {levels.top}, with white={white}")
 
@@ -52,5 +54,6 @@ def is_nearly_black(levels: Levels | None, white: int) -> bool:
 
 
 def to_8_bits(pixels: np.ndarray, white: int) -> np.ndarray:
-    refuse_too_bright(levels := levels_of(pixels), white)
+    levels = levels_of(pixels)
+    check_brightness(levels, white)
     return pixels if levels is None else cv2.convertScaleAbs(pixels, alpha=255 / white)

@@ -1,4 +1,4 @@
-"""Checks a list of class names."""
+"""Parses and checks class names, and checks that a model's heads match them."""
 
 import re
 from collections import Counter
@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from ..errors import ConfigError
 from ..text import format_list, normalize_name
 
-_HEADS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
-NUM_CLASSES = 1000
+_HEAD_KEYS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
+NUM_IMAGENET_CLASSES = 1000
 
 
 def check_class_names(classes: object) -> list[str]:
@@ -17,15 +17,15 @@ def check_class_names(classes: object) -> list[str]:
             f"The dataset needs metainfo=dict(classes=[...]), a list of names, not {classes!r}."
         )
     names = [str(name) for name in classes]
-    if repeated := [
-        name for name, count in Counter(map(normalize_name, names)).items() if count > 1
-    ]:
+    counts = Counter(map(normalize_name, names))
+    repeated = [name for name, count in counts.items() if count > 1]
+    if repeated:
         raise ConfigError(f"The classes repeat {repeated}. Name each class once.")
     return names
 
 
 def parse_class_names(classes: Sequence[str]) -> list[str]:
-    """Names as a person gives them: perhaps with commas between, or as the lines of a file."""
+    """Return clean class names from user input, which may separate them by commas or newlines."""
     names = [str(name) for name in classes] if isinstance(classes, list | tuple) else classes
     if isinstance(names, list):
         names = re.split(r"[\r\n]+|,(?! )", names[0]) if len(names) == 1 else names
@@ -35,52 +35,52 @@ def parse_class_names(classes: Sequence[str]) -> list[str]:
     return check_class_names(names)
 
 
-def check_head_sizes(model_cfg: object, classes: Sequence[str], place: str = "model") -> None:
-    """Refuse a head of the wrong size now: it would fail in the loss, or only when scored."""
+def check_head_sizes(model_cfg: object, classes: Sequence[str], key_path: str = "model") -> None:
+    """Refuse a head of the wrong size early. It would otherwise fail in the loss or the metric."""
     if isinstance(model_cfg, list | tuple):
         for position, item in enumerate(model_cfg):
-            check_head_sizes(item, classes, f"{place}.{position}")
+            check_head_sizes(item, classes, f"{key_path}.{position}")
     elif isinstance(model_cfg, Mapping):
         size = model_cfg.get("num_classes", len(classes))
-        is_head = place.rstrip(".0123456789").endswith(_HEADS) and not model_cfg.get(
-            "class_agnostic"
-        )
-        if is_head and size != len(classes):
-            raise ConfigError(
-                f"{place}.num_classes is {size}, but the data has {len(classes)} classes. "
-                f"If they are yours ({format_list(map(repr, classes))}), set it to "
-                f"{len(classes)}, in "
-                "every head. If not, give each dataset metainfo=dict(classes=[...])."
-            )
-        if is_head:
-            _check_class_weights(model_cfg, len(classes), place)
+        is_head = key_path.rstrip(".0123456789").endswith(_HEAD_KEYS)
+        if is_head and not model_cfg.get("class_agnostic"):
+            if size != len(classes):
+                raise ConfigError(
+                    f"{key_path}.num_classes is {size}, but the data has {len(classes)} classes. "
+                    f"If these are your classes ({format_list(map(repr, classes))}), set it to "
+                    f"{len(classes)} in every head. If not, give each dataset "
+                    "metainfo=dict(classes=[...])."
+                )
+            _check_class_weights(model_cfg, len(classes), key_path)
         for key, value in model_cfg.items():
-            check_head_sizes(value, classes, f"{place}.{key}")
+            check_head_sizes(value, classes, f"{key_path}.{key}")
 
 
-def _check_class_weights(head: Mapping[str, object], classes: int, place: str) -> None:
+def _check_class_weights(head: Mapping[str, object], num_classes: int, key_path: str) -> None:
     for key, background in (("loss", 0), ("loss_decode", 0), ("loss_cls", 1)):
         losses = head.get(key)
         for loss in losses if isinstance(losses, list | tuple) else [losses]:
             if not isinstance(loss, Mapping) or loss.get("use_sigmoid"):
                 continue
-            weights, wanted = loss.get("class_weight"), classes + background
-            if isinstance(weights, list | tuple) and len(weights) != wanted:
+            weights = loss.get("class_weight")
+            expected = num_classes + background
+            if isinstance(weights, list | tuple) and len(weights) != expected:
+                extra = ", then one for the background" if background else ""
                 raise ConfigError(
-                    f"{place}.{key}.class_weight has {len(weights)} numbers. Give {wanted}: one "
-                    f"for each class{', and last one for the background' * background}."
+                    f"{key_path}.{key}.class_weight has {len(weights)} numbers. Give {expected}: "
+                    f"one per class{extra}."
                 )
 
 
 def are_wordnet_ids(classes: Sequence[str] | None) -> bool:
-    """As ImageNet's folders are named, whether all of them or some."""
+    """Return whether every name is a WordNet id, like the names of ImageNet's folders."""
     return bool(classes) and all(re.fullmatch(r"n\d{8}", name) for name in classes or ())
 
 
 def is_imagenet(classes: Sequence[str] | None, outputs: int) -> bool:
-    """Whether the outputs are ImageNet-1K's, in order: named by id, in words, or not at all."""
-    if outputs != NUM_CLASSES or not classes:
-        return outputs == NUM_CLASSES
+    """Return whether the outputs are ImageNet-1K's, in order. 1000 unnamed outputs qualify."""
+    if outputs != NUM_IMAGENET_CLASSES or not classes:
+        return outputs == NUM_IMAGENET_CLASSES
     if are_wordnet_ids(classes):
         return (classes[0], classes[-1]) == ("n01440764", "n15075141")
     return classes[0].startswith("tench")

@@ -17,14 +17,14 @@ from PIL.PngImagePlugin import PngInfo
 
 from ..fileio import check_overwrite
 
-SIGNATURE = {"Software": "mmscformer"}  # In the images that we save, to know them again.
+SIGNATURE = {"Software": "mmscformer"}  # Marks our drawings, which may be overwritten.
 _MIN_SIDE = 512  # Smaller images are enlarged, so that text fits beside their objects.
-_MAX_TAGS = 30  # Past this, names would hide the objects, and the legend alone gives them.
+_MAX_NAMED_BOXES = 30  # With more boxes, names would hide the objects. Only the legend has them.
 _STRIP_ROWS = 256
-_PAPER, _INK = (255, 255, 255), (0, 0, 0)
+_WHITE, _BLACK = (255, 255, 255), (0, 0, 0)
 Colour = tuple[int, int, int]
-# Those that have names of their own come first. All are light enough for black text.
-_NAMEABLE = [
+# The palette starts with colours that are easy to name. All are light enough for black text.
+_BASE_COLOURS = [
     (60, 220, 60),
     (255, 60, 50),
     (60, 120, 255),
@@ -38,15 +38,15 @@ _NAMEABLE = [
     (0, 135, 125),
     (245, 245, 225),
 ]
-_COUNT = 256
+_PALETTE_SIZE = 256
 _DEFAULT_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
-_MAX_LETTERS = 40
+_MAX_NAME_LENGTH = 40
 
 
 class Box(NamedTuple):
     corners: Sequence[float]  # x1, y1, x2, y2
     label: int
-    remark: str = ""
+    remark: str = ""  # Drawn after the class name, such as a score.
     is_outlined: bool = True
 
 
@@ -56,55 +56,59 @@ def draw_overlay(
     regions: np.ndarray | None = None,
     region_labels: Sequence[int] = (),
     boxes: Sequence[Box] = (),
-    listed: Iterable[int] = (),
+    extra_labels: Iterable[int] = (),
 ) -> Image.Image:
     """Return the image with regions tinted and outlined, boxes named, and a legend below.
 
     Args:
         image: (H, W, 3) 8-bit BGR.
         classes: The names of the labels.
-        regions: (H, W) numbers from 1; 0 is left as it is.
+        regions: (H, W) region numbers, from 1. Pixels of 0 are not tinted.
         region_labels: The class of region 1, 2 and so on.
         boxes: Objects to name.
-        listed: Further labels for the legend.
+        extra_labels: More labels to list in the legend.
     """
-    zoom = max(1, math.ceil(_MIN_SIDE / max(image.shape[:2])))
-    size = (image.shape[1] * zoom, image.shape[0] * zoom)
+    scale = max(1, math.ceil(_MIN_SIDE / max(image.shape[:2])))
+    size = (image.shape[1] * scale, image.shape[0] * scale)
     canvas = cv2.cvtColor(cv2.resize(image, size), cv2.COLOR_BGR2RGB)
-    line = max(2, round(max(size) / 900))
-    shown = {*listed, *(box.label for box in boxes)}
+    line_width = max(2, round(max(size) / 900))
+    shown = {*extra_labels, *(box.label for box in boxes)}
     if regions is not None:
-        regions = regions.repeat(zoom, 0).repeat(zoom, 1) if zoom > 1 else regions
-        shown |= {
-            region_labels[number - 1] for number in _tint(canvas, regions, region_labels, line)
-        }
+        regions = regions.repeat(scale, 0).repeat(scale, 1) if scale > 1 else regions
+        visible = _tint(canvas, regions, region_labels, line_width)
+        shown |= {region_labels[number - 1] for number in visible}
     drawing = Image.fromarray(canvas)
-    pen, text_size = ImageDraw.Draw(drawing), max(13, max(size) // 70)
-    # Pillow walks an outline pixel by pixel, however far it leaves the image.
-    reach = -2 * line, max(size) + 2 * line
+    draw = ImageDraw.Draw(drawing)
+    text_size = max(13, max(size) // 70)
+    # Clip the boxes, because Pillow visits every pixel of an outline, even outside the image.
+    limits = -2 * line_width, max(size) + 2 * line_width
     for box in boxes:
         if box.is_outlined:
-            x1, y1, x2, y2 = np.clip(np.multiply(box.corners, float(zoom)), *reach).tolist()
-            pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), None, class_colour(box.label), line)
-    for box in reversed(boxes if len(boxes) <= _MAX_TAGS else []):  # The first ends on top.
-        text, font_file = legible(classes[box.label], f"class {box.label}")
-        # With one class, the legend has said its name.
+            x1, y1, x2, y2 = np.clip(np.multiply(box.corners, float(scale)), *limits).tolist()
+            corners = x1, y1, max(x1, x2), max(y1, y2)
+            draw.rectangle(corners, outline=class_colour(box.label), width=line_width)
+    named_boxes = boxes if len(boxes) <= _MAX_NAMED_BOXES else []
+    for box in reversed(named_boxes):  # Reversed, so that the first box's name is on top.
+        text, font_file = _text_and_font(classes[box.label], f"class {box.label}")
+        # A single class is named only in the legend.
         text = f"{text if len(classes) > 1 else ''} {box.remark}".strip()
         if not text:
             continue
-        font = load_font(text_size, font_file)
-        width, height = pen.textlength(text, font) + 4, text_size * 1.25
-        x = max(0, min(box.corners[0] * zoom, size[0] - width))
-        y = max(0, min(box.corners[1] * zoom, size[1]) - height)
-        pen.rectangle((x, y, x + width, y + height), class_colour(box.label))
-        pen.text((x + 2, y + height / 2), text, _INK, font, "lm")
+        font = _load_font(text_size, font_file)
+        width, height = draw.textlength(text, font) + 4, text_size * 1.25
+        x = max(0, min(box.corners[0] * scale, size[0] - width))
+        y = max(0, min(box.corners[1] * scale, size[1]) - height)
+        draw.rectangle((x, y, x + width, y + height), class_colour(box.label))
+        draw.text((x + 2, y + height / 2), text, _BLACK, font, "lm")
     return _with_legend(drawing, classes, sorted(shown), text_size)
 
 
-def _tint(canvas: np.ndarray, regions: np.ndarray, labels: Sequence[int], line: int) -> set[int]:
-    """Colour ``canvas`` in place, in strips to bound the memory. Returns the regions seen."""
-    colours = np.array([_INK, *map(class_colour, labels)], np.uint8)
-    kernel = np.ones((2 * line + 1, 2 * line + 1), np.uint8)
+def _tint(
+    canvas: np.ndarray, regions: np.ndarray, labels: Sequence[int], line_width: int
+) -> set[int]:
+    """Tint ``canvas`` in place, in strips to save memory. Return the regions that occur."""
+    colours = np.array([_BLACK, *map(class_colour, labels)], np.uint8)
+    kernel = np.ones((2 * line_width + 1, 2 * line_width + 1), np.uint8)
     is_edge = (cv2.erode(regions, kernel) != regions).view(np.uint8)
     seen = np.zeros(len(colours), bool)
     for top in range(0, len(canvas), _STRIP_ROWS):
@@ -121,47 +125,56 @@ def _tint(canvas: np.ndarray, regions: np.ndarray, labels: Sequence[int], line: 
 def _with_legend(
     image: Image.Image, classes: Sequence[str], labels: Iterable[int], text_size: int
 ) -> Image.Image:
-    row_height, gap = round(text_size * 1.6), text_size // 2
-    entries, x, row = [], float(gap), 0
+    row_height = round(text_size * 1.6)
+    gap = text_size // 2
+    entries = []
+    x, row = float(gap), 0
     for label in labels:
-        text, font_file = legible(classes[label], f"class {label}")
-        font = load_font(text_size, font_file)
+        text, font_file = _text_and_font(classes[label], f"class {label}")
+        font = _load_font(text_size, font_file)
         width = text_size + gap + font.getlength(text)
         if x > gap and x + width > image.width:
             x, row = gap, row + 1
         entries.append((x, image.height + (row + 0.5) * row_height, label, text, font))
         x += width + 3 * gap
-    page = Image.new("RGB", (image.width, image.height + (row + 1) * row_height), _PAPER)
-    page.paste(image)
-    pen = ImageDraw.Draw(page)
+    result = Image.new("RGB", (image.width, image.height + (row + 1) * row_height), _WHITE)
+    result.paste(image)
+    draw = ImageDraw.Draw(result)
     for x, y, label, text, font in entries:
-        pen.rectangle((x, y - text_size / 2, x + text_size, y + text_size / 2), class_colour(label))
-        pen.text((x + text_size + gap, y), text, _INK, font, "lm")
-    return page
+        draw.rectangle(
+            (x, y - text_size / 2, x + text_size, y + text_size / 2), class_colour(label)
+        )
+        draw.text((x + text_size + gap, y), text, _BLACK, font, "lm")
+    return result
 
 
 def draw_sheet(tiles: Iterable[tuple[str, Image.Image]], columns: int, side: int) -> Image.Image:
     """Lay captioned images out in rows, each shrunk to fit a square of ``side`` pixels."""
-    caption_height, gap, small = 22, 8, []
+    caption_height, gap = 22, 8
+    thumbnails = []
     for caption, image in tiles:
         image.thumbnail((side, side))
-        small.append((caption, image))
-    rows = [small[i : i + columns] for i in range(0, len(small), columns)]
+        thumbnails.append((caption, image))
+    rows = [thumbnails[i : i + columns] for i in range(0, len(thumbnails), columns)]
     heights = [max(image.height for _, image in row) + caption_height + gap for row in rows]
-    step = max(image.width for _, image in small) + gap
-    sheet = Image.new("RGB", (len(rows[0]) * step + gap, sum(heights)), _PAPER)
-    pen = ImageDraw.Draw(sheet)
+    step = max(image.width for _, image in thumbnails) + gap
+    sheet = Image.new("RGB", (len(rows[0]) * step + gap, sum(heights)), _WHITE)
+    draw = ImageDraw.Draw(sheet)
     for number, row in enumerate(rows):
         top = sum(heights[:number])
         for column, (caption, image) in enumerate(row):
-            text, font_file = legible(caption, caption.encode("ascii", "replace").decode())
+            text, font_file = _text_and_font(caption, caption.encode("ascii", "replace").decode())
             left = gap + column * step
-            pen.text((left, top + caption_height / 2), text, _INK, load_font(14, font_file), "lm")
+            draw.text(
+                (left, top + caption_height / 2), text, _BLACK, _load_font(14, font_file), "lm"
+            )
             sheet.paste(image, (left, top + caption_height))
     return sheet
 
 
 def check_overwrite_images(paths: Iterable[Path]) -> None:
+    """Refuse to overwrite any file that ``save_drawing`` did not write."""
+
     def is_signed(path: Path) -> bool:
         with Image.open(path) as image:
             signature = image.info.get("Software") or image.info["comment"].decode()
@@ -172,32 +185,33 @@ def check_overwrite_images(paths: Iterable[Path]) -> None:
 
 
 def save_drawing(image: Image.Image, path: Path) -> None:
-    """As PNG or JPEG, by its suffix."""
-    (text := PngInfo()).add_text("Software", SIGNATURE["Software"])
+    """Save a PNG or JPEG, depending on the suffix, with our signature in its metadata."""
+    text = PngInfo()
+    text.add_text("Software", SIGNATURE["Software"])
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, pnginfo=text, comment=SIGNATURE["Software"], quality=92, subsampling=0)
 
 
 @functools.cache
 def _palette() -> list[Colour]:
-    """Each further colour is the one that looks least like all before it, by CIELAB."""
+    """Return the base colours, extended greedily by the farthest colour in CIELAB space."""
     levels = np.linspace(0, 255, 12).round().astype(int).tolist()
-    colours: list[Colour] = [*_NAMEABLE, *itertools.product(levels, levels, levels)]
+    colours: list[Colour] = [*_BASE_COLOURS, *itertools.product(levels, levels, levels)]
     lab = cv2.cvtColor(np.array([colours], np.float32) / 255, cv2.COLOR_RGB2Lab)[0]
-    nearest = np.where(lab[:, 0] < 42, 0, np.inf)
+    nearest = np.where(lab[:, 0] < 42, 0, np.inf)  # Dark colours are never chosen.
     chosen = []
-    for number in range(_COUNT):
-        index = number if number < len(_NAMEABLE) else int(nearest.argmax())
+    for number in range(_PALETTE_SIZE):
+        index = number if number < len(_BASE_COLOURS) else int(nearest.argmax())
         chosen.append(colours[index])
         nearest = np.minimum(nearest, np.linalg.norm(lab - lab[index], axis=1))
     return chosen
 
 
 def class_colour(label: int) -> Colour:
-    return _palette()[label % _COUNT]
+    return _palette()[label % _PALETTE_SIZE]
 
 
-def _covers(font: str, text: str) -> bool:
+def _has_glyphs(font: str, text: str) -> bool:
     try:
         face = ft2font.FT2Font(font)
         return face.scalable and all(face.get_char_index(ord(letter)) for letter in text)
@@ -207,24 +221,24 @@ def _covers(font: str, text: str) -> bool:
 
 @functools.cache
 def _system_fonts() -> list[str]:
-    # Last Resort has a placeholder for every character.
+    # The Last Resort font has a placeholder for every character, so it would always match.
     return sorted(font for font in font_manager.findSystemFonts() if "LastResort" not in font)
 
 
 @functools.cache
-def legible(name: str, fallback: str) -> tuple[str, str]:
+def _text_and_font(name: str, fallback: str) -> tuple[str, str]:
     """Return ``name`` on one line and a font file with all its glyphs, or else ``fallback``."""
     text = "".join(
         " " if unicodedata.category(c) in ("Cc", "Zl", "Zp") else c for c in name
     ).strip()
-    if len(text) > _MAX_LETTERS:
-        text = text[: _MAX_LETTERS - 3] + "..."
-    if text and _covers(_DEFAULT_FONT, text):
+    if len(text) > _MAX_NAME_LENGTH:
+        text = text[: _MAX_NAME_LENGTH - 3] + "..."
+    if text and _has_glyphs(_DEFAULT_FONT, text):
         return text, _DEFAULT_FONT
-    font = next((font for font in _system_fonts() if text and _covers(font, text)), None)
+    font = next((font for font in _system_fonts() if text and _has_glyphs(font, text)), None)
     return (text, font) if font else (fallback, _DEFAULT_FONT)
 
 
 @functools.cache
-def load_font(size: int, file: str = _DEFAULT_FONT) -> ImageFont.FreeTypeFont:
+def _load_font(size: int, file: str = _DEFAULT_FONT) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(file, size)

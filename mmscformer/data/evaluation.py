@@ -1,4 +1,4 @@
-"""How a model did on its validation data, class by class and image by image."""
+"""The interface of the report's evaluators, and their per-class and per-image results."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -10,23 +10,23 @@ from .predictions import Prediction
 
 
 class ImageErrors(NamedTuple):
-    badness: float  # 0 for an image without one.
-    words: str
+    badness: float  # Ranks the images in the report. It is 0 for an image without errors.
+    words: str  # Describes the errors.
 
 
 @dataclass(frozen=True)
 class EvalResult:
-    """What a task's Judge found. A figure is NaN where it is undefined.
+    """The result of a task's ``Evaluator``. Undefined metrics are NaN.
 
     Attributes:
         unit: What is counted: objects, pixels or images.
-        method: How they were compared, in words.
+        method: Describes how predictions were compared with the ground truth.
         overall: The headline scores.
-        scores: Each class's AP or IoU, by the figure's name; the first is the main one.
+        scores: Per-class metrics such as AP or IoU, by name. The first is the main one.
         confusion: Rows are the true classes, and columns the predicted ones. A detector has a last
             row for the background, and a last column for the objects that it missed.
-        mistakes: One for each image.
-        threshold: A detector's score threshold with the best F1, at which ``confusion`` holds.
+        mistakes: The errors in each image.
+        threshold: A detector's score threshold with the best F1. ``confusion`` is counted at it.
         curves: A detector's thresholds, and its precision, recall and F1 at each.
     """
 
@@ -41,22 +41,26 @@ class EvalResult:
 
     @property
     def counts(self) -> np.ndarray:
-        return self._of_classes(self.confusion.sum(axis=1))
+        return self._without_background(self.confusion.sum(axis=1))
 
     @property
     def precision(self) -> np.ndarray:
-        return self._of_classes(share(self.confusion.diagonal(), self.confusion.sum(axis=0)))
+        return self._without_background(
+            share(self.confusion.diagonal(), self.confusion.sum(axis=0))
+        )
 
     @property
     def recall(self) -> np.ndarray:
-        return self._of_classes(share(self.confusion.diagonal(), self.confusion.sum(axis=1)))
+        return self._without_background(
+            share(self.confusion.diagonal(), self.confusion.sum(axis=1))
+        )
 
     @property
     def weakest_first(self) -> list[int]:
-        """The labels by their main score, then by recall, then by precision."""
+        """The labels in ascending order of their main score, then recall, then precision."""
         return np.lexsort([self.precision, self.recall, next(iter(self.scores.values()))]).tolist()
 
-    def _of_classes(self, values: np.ndarray) -> np.ndarray:
+    def _without_background(self, values: np.ndarray) -> np.ndarray:
         return values if self.threshold is None else values[:-1]
 
 
@@ -73,6 +77,7 @@ class Evaluator(Protocol):
 
 
 def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Return ``part / whole``, with NaN where ``whole`` is 0."""
     return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
 
 

@@ -15,19 +15,15 @@ from .validation import BadSample, Issue, IssueLog, Severity
 
 NOT_TEXT = Issue(Severity.RECORD, "label files that are not UTF-8 text", "Save them as UTF-8.")
 UNREADABLE_LABELS = Issue(Severity.RECORD, "label files that cannot be read", "Restore them.")
-_SPLIT_BY_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-_NOT_DATA = ("__MACOSX", "work_dirs")
 NO_FOLDER = Issue(Severity.FATAL, "there is no such folder", "Check the path.")
 NO_CLASSES = Issue(
     Severity.FATAL,
     "there are no class folders with images",
-    "Sort the images into one folder a class.",
+    "Sort the images into one folder per class.",
 )
-LOOSE = Issue(Severity.RECORD, "images outside any class folder", "Move each into its class.")
+OUTSIDE_CLASS_FOLDERS = Issue(
+    Severity.RECORD, "images outside any class folder", "Move each into its class's folder."
+)
 UNKNOWN_CLASS = Issue(
     Severity.FATAL,
     "folders that are not among the classes",
@@ -36,16 +32,22 @@ UNKNOWN_CLASS = Issue(
 VIDEO_SUFFIXES = frozenset(
     [".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"]
 )
+_SPLIT_BY_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_SKIPPED_FOLDERS = ("__MACOSX", "work_dirs")
 
 
 def folded(name: str) -> str:
-    """In a form that survives a move between systems."""
+    """Normalise a file name's case and accents, which may change between file systems."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 @cache
 def split_of(name: str) -> str | None:
-    """'train', 'val' or 'test', if a word of a relative path says so. The last one counts."""
+    """Return 'train', 'val' or 'test' for the last word of a relative path that names a split."""
     words = re.findall(r"[a-z]+", name.lower())
     return next((_SPLIT_BY_WORD[word] for word in reversed(words) if word in _SPLIT_BY_WORD), None)
 
@@ -73,7 +75,7 @@ def read_text(path: Path) -> str:
 
 
 class Tree:
-    """All the files below a folder, each by its path from there, with forward slashes."""
+    """An index of all files below a folder, as relative paths with forward slashes."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -85,11 +87,12 @@ class Tree:
         ancestors: dict[str, set[str]] = {}
         for parent, folders, names in os.walk(self.root, followlinks=True):
             above = ancestors.get(os.path.dirname(parent), set())  # noqa: PTH120
-            if (real := os.path.realpath(parent)) in above:  # A link that leads back up.
+            real = os.path.realpath(parent)
+            if real in above:  # Symlinks can form a cycle.
                 folders.clear()
                 continue
             ancestors[parent] = {*above, real}
-            folders[:] = (f for f in folders if not f.startswith(".") and f not in _NOT_DATA)
+            folders[:] = (f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS)
             prefix = f"{Path(parent).relative_to(self.root).as_posix()}/".removeprefix("./")
             yield from (prefix + name for name in names if not name.startswith("."))
 
@@ -102,32 +105,38 @@ class Tree:
 
     @cached_property
     def images_by_name(self) -> dict[str, list[str]]:
-        """By their folded names, with and without the suffix."""
+        """The images by their ``folded`` file names, both with and without the suffix."""
         index = defaultdict(list)
         for image in self.images:
-            index[name := folded(base_of(image))].append(image)
+            name = folded(base_of(image))
+            index[name].append(image)
             index[stem_and_suffix(name)[0]].append(image)
         return dict(index)
 
 
 def by_split(names: Iterable[str]) -> dict[str, list[str]]:
-    """Files by their folders' split. Beside a training folder, the others stand under ''."""
+    """Group files by the split that their folder names.
+
+    Files outside any split go under 'train', or under '' if there is a training folder.
+    """
     splits = defaultdict(list)
     for name in names:
         splits[split_of(folder_of(name)) or ""].append(name)
-    if "train" not in splits and (loose := splits.pop("", None)):
-        splits["train"] = loose
+    if "train" not in splits and "" in splits:
+        splits["train"] = splits.pop("")
     return dict(splits)
 
 
 def validation_split(splits: Iterable[str]) -> tuple[str | None, list[str]]:
-    """The split to validate on, None for a held-out share, and any note on that choice."""
+    """Return the split to validate on (None to hold images out), and any note on that choice."""
     splits = set(splits)
-    if "val" in splits or "test" not in splits:
-        return "val" if "val" in splits else None, []
+    if "val" in splits:
+        return "val", []
+    if "test" not in splits:
+        return None, []
     return "test", [
         "There is no validation split, so the test split picks the best checkpoint. Its score is "
-        "then a little high."
+        "therefore slightly optimistic."
     ]
 
 
@@ -136,23 +145,27 @@ def _is_visible(path: Path) -> bool:
 
 
 def folder_names(root: Path) -> list[str]:
-    """The classes under ``root``, sorted as torchvision and mmpretrain sort them."""
+    """Return the names of the class folders, sorted as torchvision and mmpretrain sort them."""
     if not root.is_dir():
         return []
     return sorted(path.name for path in root.iterdir() if path.is_dir() and _is_visible(path))
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """Each split's folder of class folders. Without a training split, ``root`` is that."""
+    """Return each split's folder. If there is no training split, ``root`` itself serves as one."""
     names = folder_names(root)
     if len(names) == 1 and folder_names(root / names[0]) and not split_of(names[0]):
-        return split_folders(root / names[0])  # As an archive unpacks.
-    splits = {split: root / n for n in names if (split := split_of(n)) and folder_names(root / n)}
+        return split_folders(root / names[0])  # Archives often unpack into an extra folder.
+    splits = {}
+    for name in names:
+        split = split_of(name)
+        if split and folder_names(root / name):
+            splits[split] = root / name
     return splits if "train" in splits else {"train": root}
 
 
 def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> list[tuple[str, int]]:
-    """Each image and its label, which goes by the folder's name: a split may lack classes."""
+    """Return (path, label) pairs. Labels follow folder names, since a split may lack a class."""
     if not root.is_dir():
         issues.add(NO_FOLDER)
         return []
@@ -160,7 +173,8 @@ def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> lis
     samples = []
     for name in folder_names(root):
         paths = find_images(root / name)
-        if (label := label_of.get(normalize_name(name))) is not None:
+        label = label_of.get(normalize_name(name))
+        if label is not None:
             samples += [(str(path), label) for path in paths]
         elif paths:
             issues.add(UNKNOWN_CLASS, repr(name))
@@ -169,7 +183,7 @@ def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> lis
         return []
     for path in sorted(root.iterdir()):
         if path.suffix.lower() in IMAGE_SUFFIXES and _is_visible(path) and path.is_file():
-            issues.add(LOOSE, path.name)
+            issues.add(OUTSIDE_CLASS_FOLDERS, path.name)
     return samples
 
 
@@ -178,23 +192,28 @@ def find_inputs(
     excluded: Iterable[Path] = (),
     suffixes: Collection[str] = IMAGE_SUFFIXES,
 ) -> tuple[dict[Path, Path], list[str]]:
-    """Return each image with its path below the inputs' common folder, and the inputs with none.
+    """Expand files, folders and globs into image paths.
 
-    Folders and globs do not reach into ``excluded``; a file that is named outright is always taken.
+    Folders and globs skip everything in ``excluded``. A file that is named directly is always kept.
+
+    Returns:
+        Each image's path relative to the inputs' common folder, by its absolute path, and the
+        inputs that matched no image.
     """
     images: dict[Path, None] = {}
     roots, empty = [], []
     excluded = [folder.resolve() for folder in excluded]
-    for given in (os.fspath(each) for each in inputs):
+    for given in (os.fspath(source) for source in inputs):
         path = Path(os.path.normpath(Path(given).absolute()))
         if path.is_file():
             root, found = path.parent, [path]
         else:
-            root, found = (
-                (path, find_images(path, suffixes)) if path.is_dir() else _expand(path, suffixes)
-            )
+            if path.is_dir():
+                root, found = path, find_images(path, suffixes)
+            else:
+                root, found = _expand_glob(path, suffixes)
             found = [
-                each for each in found if not any(map(each.resolve().is_relative_to, excluded))
+                file for file in found if not any(map(file.resolve().is_relative_to, excluded))
             ]
         if found:
             roots.append(root)
@@ -205,12 +224,12 @@ def find_inputs(
     return {path: path.relative_to(base) for path in images}, empty
 
 
-def _expand(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
+def _expand_glob(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]:
     root = next(parent for parent in pattern.parents if parent.is_dir())
     below = pattern.relative_to(root)
     if below.suffix.lower() in suffixes:  # So that *.jpg finds .JPG too.
-        either = "".join(f"[{c.lower()}{c.upper()}]" for c in below.suffix[1:])
-        below = below.with_suffix(f".{either}")
+        any_case = "".join(f"[{c.lower()}{c.upper()}]" for c in below.suffix[1:])
+        below = below.with_suffix(f".{any_case}")
     found = []
     for match in sorted(glob.glob(str(below), root_dir=root, recursive=True)):  # noqa: PTH207
         path = root / match
@@ -222,7 +241,7 @@ def _expand(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[Path]]
 
 
 def output_stems(names: Iterable[Path]) -> list[str]:
-    """Each name less its extension, or with it where that would collide, in any letter case."""
+    """Return unique output stems. Names that would collide, ignoring case, keep their extension."""
     names = list(names)
     stems = [name.with_suffix("").as_posix() for name in names]
     uses = Counter(stem.casefold() for stem in stems)

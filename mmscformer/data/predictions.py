@@ -14,7 +14,7 @@ from . import rle
 from .drawing import Box, draw_overlay
 from .rle import Rle, area, decode_window, encode_window
 
-_MOST_MASKS = 2**16 - 1
+_MAX_MASKS = 2**16 - 1
 _MAX_BOXES_OVER_MASKS = 30
 
 
@@ -31,19 +31,19 @@ class ObjectRecord(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Prediction:
-    """A prediction at the upright image's own size.
+    """A prediction at the original size of the upright image.
 
     Attributes:
-        width: The image's.
-        height: The image's.
+        width: The image's width.
+        height: The image's height.
         objects: COCO-style records, the most confident first: ``category_id`` (the label, from 0),
             ``category_name``, ``bbox`` as [x, y, width, height], ``area``, for detectors ``score``,
             and with masks ``segmentation`` as run lengths. A segmentor gives one for each class
             that it finds. A classifier gives its best classes, with ``score`` and no ``bbox``.
-        labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's place in
+        labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's index in
             ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
         draw: Returns the image with all this drawn on it.
-        zoom: The size at which the model saw the image, over its own.
+        zoom: The scale factor from the image to the model's input.
     """
 
     width: int
@@ -72,9 +72,9 @@ def object_map(rles: Sequence[Rle | None], height: int, width: int) -> np.ndarra
     """Number each pixel by its object, from 1. Where masks overlap, the smaller one shows."""
     numbers = np.zeros((height, width), np.uint16)
     masked = [(number, mask) for number, mask in enumerate(rles, 1) if mask is not None]
-    if masked and len(rles) > _MOST_MASKS:
+    if masked and len(rles) > _MAX_MASKS:
         raise DataError(
-            f"{len(rles):,} masks are more than a map of objects holds ({_MOST_MASKS:,}). Raise "
+            f"{len(rles):,} masks are more than an object map can hold ({_MAX_MASKS:,}). Raise "
             "the score threshold, or cut the image into parts."
         )
     for number, mask in sorted(masked, key=lambda item: -area(item[1])):
@@ -90,34 +90,36 @@ def draw_objects(
     always_boxes: bool = False,
     numbers: np.ndarray | None = None,
 ) -> Image.Image:
-    """Draw masks, names and boxes. ``numbers`` is the objects' map, if it is already made."""
+    """Draw masks, names and boxes. ``numbers`` is the ``object_map``, if already computed."""
     if numbers is None:
-        numbers = object_map([each.rle for each in objects], *image.shape[:2])
-    has_room = always_boxes or len(objects) <= _MAX_BOXES_OVER_MASKS
-    boxes = [Box(o.corners, o.label, o.remark, has_room or o.rle is None) for o in objects]
-    return draw_overlay(image, classes, numbers, [each.label for each in objects], boxes)
+        numbers = object_map([obj.rle for obj in objects], *image.shape[:2])
+    outline_all = always_boxes or len(objects) <= _MAX_BOXES_OVER_MASKS
+    boxes = [
+        Box(obj.corners, obj.label, obj.remark, outline_all or obj.rle is None) for obj in objects
+    ]
+    return draw_overlay(image, classes, numbers, [obj.label for obj in objects], boxes)
 
 
 def detection_prediction(
     image: np.ndarray, classes: Sequence[str], found: Sequence[Detection], has_masks: bool
 ) -> Prediction:
-    found = sorted(found, key=lambda each: -each.score)
+    found = sorted(found, key=lambda obj: -obj.score)
     records = []
-    for each in found:
-        x1, y1, x2, y2 = each.corners
+    for obj in found:
+        x1, y1, x2, y2 = obj.corners
         record: ObjectRecord = {
-            "category_id": each.label,
-            "category_name": classes[each.label],
-            "score": round(each.score, 5),
+            "category_id": obj.label,
+            "category_name": classes[obj.label],
+            "score": round(obj.score, 5),
             "bbox": [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)],
             "area": round((x2 - x1) * (y2 - y1), 2),
         }
-        if each.rle is not None:
-            record.update({"area": area(each.rle), "segmentation": each.rle})
+        if obj.rle is not None:
+            record.update({"area": area(obj.rle), "segmentation": obj.rle})
         records.append(record)
     height, width = image.shape[:2]
-    drawn = [DrawnObject(*each[:3], f"{each.score:.2f}") for each in found]
-    numbers = object_map([each.rle for each in found], height, width) if has_masks else None
+    drawn = [DrawnObject(obj.label, obj.corners, obj.rle, f"{obj.score:.2f}") for obj in found]
+    numbers = object_map([obj.rle for obj in found], height, width) if has_masks else None
     return Prediction(
         width,
         height,
@@ -127,28 +129,28 @@ def detection_prediction(
     )
 
 
-def _spreading(start: float, end: float, length: int, cells: int) -> tuple[int, np.ndarray]:
-    """The first pixel near a box's side, and the bilinear weights from cells to pixels."""
+def _bilinear_weights(start: float, end: float, length: int, cells: int) -> tuple[int, np.ndarray]:
+    """Return the first pixel that a box affects along one axis, and (pixels, cells) weights."""
     first, last = max(math.floor(start) - 1, 0), min(math.ceil(end) + 1, length)
     centres = np.arange(first, last, dtype=np.float32) + 0.5
-    shares = (centres - start) / (end - start) if end > start else np.full_like(centres, 0.5)
-    places = shares * cells - 0.5
-    return first, np.maximum(0, 1 - np.abs(places[:, None] - np.arange(cells, dtype=np.float32)))
+    fractions = (centres - start) / (end - start) if end > start else np.full_like(centres, 0.5)
+    positions = fractions * cells - 0.5
+    return first, np.maximum(0, 1 - np.abs(positions[:, None] - np.arange(cells, dtype=np.float32)))
 
 
 def pasted_mask(
-    chances: np.ndarray, corners: Sequence[float], size: tuple[int, int], threshold: float
+    probabilities: np.ndarray, corners: Sequence[float], size: tuple[int, int], threshold: float
 ) -> Rle:
-    """``chances`` is stretched over the box, and is 0 around it. ``size`` is (height, width)."""
+    """Resize mask probabilities to their box and threshold them, in an image of ``size`` (H, W)."""
     x1, y1, x2, y2 = map(float, corners)
-    top, rows = _spreading(y1, y2, size[0], chances.shape[0])
-    left, columns = _spreading(x1, x2, size[1], chances.shape[1])
-    return encode_window(rows @ chances @ columns.T >= threshold, top, left, size)
+    top, rows = _bilinear_weights(y1, y2, size[0], probabilities.shape[0])
+    left, columns = _bilinear_weights(x1, x2, size[1], probabilities.shape[1])
+    return encode_window(rows @ probabilities @ columns.T >= threshold, top, left, size)
 
 
 def draw_labels(image: np.ndarray, classes: Sequence[str], labels: np.ndarray) -> Image.Image:
     """Tint each class. Ignored pixels, and a first class called 'background', stay as they are."""
-    regions = labels.astype(np.uint8) + np.uint8(1)  # 255, 'ignore', wraps round to no region.
+    regions = labels.astype(np.uint8) + np.uint8(1)  # 255, 'ignore', wraps round to 0, no region.
     if str(classes[0]).strip("_").lower() == "background":
         regions[regions == 1] = 0
     return draw_overlay(image, classes, regions, range(len(classes)))
@@ -176,9 +178,9 @@ def segmentation_prediction(
 def draw_class_scores(
     image: np.ndarray, names: Sequence[str], scores: Mapping[int, float | None]
 ) -> Image.Image:
-    """The image, with these classes and their scores listed below it."""
+    """Return the image with these classes and their scores listed below it."""
     lines = [names[i] if s is None else f"{names[i]} {s:.0%}" for i, s in scores.items()]
-    return draw_overlay(image, lines, listed=range(len(lines)))
+    return draw_overlay(image, lines, extra_labels=range(len(lines)))
 
 
 def top_k_scores(scores: np.ndarray, count: int) -> dict[int, float]:

@@ -1,4 +1,4 @@
-"""COCO's run-length masks."""
+"""Encodes and decodes COCO's run-length masks."""
 
 from typing import Any, TypedDict
 
@@ -15,37 +15,40 @@ class Rle(TypedDict):
 def encode(mask: np.ndarray) -> Rle:
     """Return a (H, W) boolean mask in COCO's compressed form, with the counts as text."""
     by_column = np.zeros(mask.shape, np.uint8, order="F")
-    if len(used := np.flatnonzero(mask.any(axis=0))):  # Only these columns need transposing.
+    used = np.flatnonzero(mask.any(axis=0))  # Only these columns need transposing.
+    if len(used):
         by_column[:, used[0] : used[-1] + 1] = mask[:, used[0] : used[-1] + 1]
     counts = require("pycocotools.mask").encode(by_column)["counts"]
     return {"size": list(mask.shape), "counts": counts.decode()}
 
 
 def from_pycocotools(mask: Any) -> Rle:
-    """pycocotools returns the counts as bytes, which JSON cannot hold."""
+    """Convert a pycocotools mask's counts from bytes, which JSON cannot hold, to text."""
     return {"size": mask["size"], "counts": mask["counts"].decode()}
 
 
 def run_lengths(text: str) -> np.ndarray:
-    """The runs that compressed counts stand for. Raises ValueError if they are malformed."""
+    """Decode compressed counts into run lengths. Raise ValueError if they are malformed."""
     codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
     if len(codes) == 0 or codes.min() < 0 or codes.max() > 63 or codes[-1] >= 32:
         raise ValueError("malformed counts")
     ends = np.flatnonzero(codes < 32)
     starts = np.concatenate([[0], ends[:-1] + 1])
-    places = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
-    if places.max() > 6:
+    positions = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
+    if positions.max() > 6:
         raise ValueError("malformed counts")
-    digits = np.where((codes >= 16) & (codes < 32), codes - 32, codes & 31)  # The last is signed.
-    runs = np.add.reduceat(digits << (5 * places), starts)
+    # The last digit of each number is signed.
+    digits = np.where((codes >= 16) & (codes < 32), codes - 32, codes & 31)
+    runs = np.add.reduceat(digits << (5 * positions), starts)
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     return runs
 
 
 def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
-    """The rows and columns that bound a mask, and its pixels there. No others are made."""
-    height, runs = mask["size"][0], run_lengths(mask["counts"])
-    runs = runs[: len(runs) // 2 * 2]  # Without any zeros at the end.
+    """Return the slices that bound a mask and its pixels there, without decoding the full mask."""
+    height = mask["size"][0]
+    runs = run_lengths(mask["counts"])
+    runs = runs[: len(runs) // 2 * 2]  # Drop a final run of background.
     if not runs[1::2].any():
         return (slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool)
     left, runs[0] = divmod(int(runs[0]), height)
@@ -61,15 +64,16 @@ def area(mask: Rle) -> int:
 
 
 def encode_window(pixels: np.ndarray, top: int, left: int, size: tuple[int, int]) -> Rle:
-    """``encode`` for a mask of (height, width) that is empty outside ``pixels``."""
+    """Encode a mask of ``size`` (height, width) that is empty outside the window ``pixels``."""
     height, width = size
     columns, rows = np.nonzero(np.diff(pixels.T, prepend=False, append=False))
     changes = (columns + left) * height + rows + top
-    places, counts = np.unique(changes, return_counts=True)  # Twice: a run into the next column.
-    places = places[(counts == 1) & (places < height * width)]
-    runs = np.diff(places, prepend=0, append=height * width).tolist()
-    whole = {"size": [height, width], "counts": runs}
-    return from_pycocotools(require("pycocotools.mask").frPyObjects(whole, height, width))
+    # A position occurs twice where a run continues into the next column.
+    positions, counts = np.unique(changes, return_counts=True)
+    positions = positions[(counts == 1) & (positions < height * width)]
+    runs = np.diff(positions, prepend=0, append=height * width).tolist()
+    uncompressed = {"size": [height, width], "counts": runs}
+    return from_pycocotools(require("pycocotools.mask").frPyObjects(uncompressed, height, width))
 
 
 def union(masks: list[Rle]) -> Rle:

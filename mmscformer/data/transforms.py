@@ -14,12 +14,14 @@ from .validation import raising_data_errors
 
 @TRANSFORMS.register_module()
 class LoadImage:
-    """LoadImageFromFile, reading as the checks and ``predict`` do. See ``read_image``."""
+    """Replaces LoadImageFromFile with ``read_image``, which the checks and ``predict`` also use."""
 
     def __init__(
         self, to_float32: bool = False, ignore_exif: bool = False, white: int = WHITE_16_BIT
     ) -> None:
-        self.to_float32, self.ignore_exif, self.white = to_float32, ignore_exif, white
+        self.to_float32 = to_float32
+        self.ignore_exif = ignore_exif
+        self.white = white
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         with raising_data_errors(results["img_path"]):
@@ -33,9 +35,9 @@ class LoadImage:
 
 
 def step_name(step: object) -> str:
-    """A pipeline step's type, without any scope."""
-    kind = step.get("type", "") if isinstance(step, Mapping) else ""
-    return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    """Return a pipeline step's type, without any scope."""
+    step_type = step.get("type", "") if isinstance(step, Mapping) else ""
+    return str(getattr(step_type, "__name__", step_type)).rpartition(".")[2]
 
 
 def replace_steps(
@@ -43,7 +45,7 @@ def replace_steps(
 ) -> Any:
     """Swap each step of type ``name``, at any depth, carrying over its ``kept`` arguments.
 
-    A step with other arguments was set up for something particular, and stays.
+    A step with other arguments has been customised, and is left unchanged.
     """
     if isinstance(pipeline, list | tuple):
         return [replace_steps(step, name, replacement, kept) for step in pipeline]
@@ -66,9 +68,9 @@ def replace_image_loader(pipeline: Any, ignore_exif: bool, white: int) -> Any:
 
 
 def resize_labels(labels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """The nearest label to each new pixel's centre.
+    """Resize a label map by taking the label nearest to each new pixel's centre.
 
-    The toolboxes take the one nearest to its corner, while the image goes by centres. That moves
-    every outline half a pixel down and to the right, which small objects cannot afford.
+    The toolboxes sample labels at pixel corners but images at pixel centres. That shifts every
+    outline half a pixel down and to the right, which matters for small objects.
     """
     return cv2.resize(labels, (shape[1], shape[0]), interpolation=cv2.INTER_NEAREST_EXACT)

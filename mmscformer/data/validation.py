@@ -1,4 +1,4 @@
-"""Collects what is wrong with a dataset, so that each kind of fault is reported once."""
+"""Collects a dataset's issues, so that each kind is reported once, with a few examples."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +13,12 @@ from PIL import Image
 from ..console import run_logger
 from ..errors import DataError
 
-_EXAMPLES_SHOWN = 5
+_MAX_EXAMPLES = 5
 _already_logged: WeakKeyDictionary[logging.Logger, set[str]] = WeakKeyDictionary()
 
 
 def switch(flag: str, setting: str | None = None) -> str:
-    """Names a reading option for whoever gets the message: only ``init`` has the flags."""
+    """Describe an option as a flag and as a dataset setting, since only ``init`` has the flags."""
     setting = setting or f"{flag.removeprefix('--').replace('-', '_')}=True"
     return f"{flag} (a flag of init; in a config, give the dataset {setting})"
 
@@ -40,16 +40,18 @@ class Issue:
 
 
 class BadSample(Exception):
-    """Raised for one record, and filed under its fault by whoever reads the records."""
+    """Raised for one bad record. The reader catches it and adds it to an ``IssueLog``."""
 
     def __init__(self, fault: Issue, detail: str = "") -> None:
-        super().__init__(f"{fault.summary}{': ' + detail if detail else ''}. {fault.remedy}")
-        self.fault, self.detail = fault, detail
+        summary = f"{fault.summary}: {detail}" if detail else fault.summary
+        super().__init__(f"{summary}. {fault.remedy}")
+        self.fault = fault
+        self.detail = detail
 
 
 @contextmanager
 def raising_data_errors(path: object) -> Iterator[None]:
-    """For a file that is read alone, where there is no list to put its fault on."""
+    """Turn BadSample into DataError, for a single file that is read without an ``IssueLog``."""
     try:
         yield
     except BadSample as error:
@@ -57,71 +59,73 @@ def raising_data_errors(path: object) -> Iterator[None]:
 
 
 @dataclass
-class _Cases:
+class _Occurrences:
     count: int = 0
     examples: list[str] = field(default_factory=list)
 
 
 class IssueLog:
-    """The faults found in one annotation file or folder.
+    """The issues found in one annotation file or folder.
 
     Args:
         source: The file or folder, for messages.
-        skip_bad: Whether faulty records are being left out, which makes them notes.
+        skip_bad: Whether bad records are skipped. They are then notes instead of errors.
     """
 
     def __init__(self, source: object, skip_bad: bool = False) -> None:
         self.source = str(source)
         self.skip_bad = skip_bad
-        self._cases: dict[tuple[Issue, str], _Cases] = {}
+        self._occurrences: dict[tuple[Issue, str], _Occurrences] = {}
 
     def about(self, source: object) -> "IssueLog":
-        """A view that files into this list, under another file or folder."""
+        """Return a view of this log that records issues under another file or folder."""
         view = IssueLog(source, self.skip_bad)
-        view._cases = self._cases
+        view._occurrences = self._occurrences
         return view
 
-    def add(self, fault: Issue, example: str = "") -> None:
-        cases = self._cases.setdefault((fault, self.source), _Cases())
-        cases.count += 1
-        if example and len(cases.examples) < _EXAMPLES_SHOWN:
-            cases.examples.append(example)
+    def add(self, issue: Issue, example: str = "") -> None:
+        found = self._occurrences.setdefault((issue, self.source), _Occurrences())
+        found.count += 1
+        if example and len(found.examples) < _MAX_EXAMPLES:
+            found.examples.append(example)
 
     def file(self, error: BadSample, record: str) -> None:
+        """Add the issue of a caught error, with the name of its record as the example."""
         self.add(error.fault, f"{record} ({error.detail})" if error.detail else record)
 
-    def count(self, fault: Issue) -> int:
-        return self._cases.get((fault, self.source), _Cases()).count
+    def count(self, issue: Issue) -> int:
+        return self._occurrences.get((issue, self.source), _Occurrences()).count
 
-    def forget(self, fault: Issue) -> None:
-        self._cases.pop((fault, self.source), None)
+    def forget(self, issue: Issue) -> None:
+        self._occurrences.pop((issue, self.source), None)
 
     @property
     def errors(self) -> list[str]:
-        return [self._describe(*key) for key in self._cases if self._is_error(key[0])]
+        return [self._describe(*key) for key in self._occurrences if self._is_error(key[0])]
 
     @property
     def notes(self) -> list[str]:
-        return [self._describe(*key) for key in self._cases if not self._is_error(key[0])]
+        return [self._describe(*key) for key in self._occurrences if not self._is_error(key[0])]
 
-    def _is_error(self, fault: Issue) -> bool:
-        return fault.severity is Severity.FATAL or (
-            fault.severity is Severity.RECORD and not self.skip_bad
+    def _is_error(self, issue: Issue) -> bool:
+        return issue.severity is Severity.FATAL or (
+            issue.severity is Severity.RECORD and not self.skip_bad
         )
 
-    def _describe(self, fault: Issue, source: str) -> str:
-        cases = self._cases[fault, source]
-        text = f"{source}: {fault.summary}"
-        if cases.examples:
-            more = cases.count - len(cases.examples)
-            text += f": {'; '.join(cases.examples)}{f'; and {more} more' if more else ''}"
-        remedy = fault.remedy
-        if fault.severity is Severity.RECORD:
+    def _describe(self, issue: Issue, source: str) -> str:
+        found = self._occurrences[issue, source]
+        text = f"{source}: {issue.summary}"
+        if found.examples:
+            text += f": {'; '.join(found.examples)}"
+            if found.count > len(found.examples):
+                text += f"; and {found.count - len(found.examples)} more"
+        remedy = issue.remedy
+        if issue.severity is Severity.RECORD:
             remedy = "These images are left out." if self.skip_bad else f"{remedy} {SKIP_REMEDY}"
         return f"{text}. {remedy}".strip()
 
     def log_notes(self) -> None:
-        """Log each note, unless this run has already: a file may serve several splits."""
+        """Log each note once per run, even if several splits use the same file."""
         logger = run_logger() or logging.getLogger(__name__)
         logged = _already_logged.setdefault(logger, set())
         for note in self.notes:
@@ -141,14 +145,14 @@ def raise_errors(*all_issues: IssueLog) -> None:
 
 @dataclass(frozen=True)
 class DatasetStats:
-    """A dataset as it was read.
+    """What ``check-data`` learns from reading a whole dataset.
 
     Attributes:
-        issues: Its faults.
+        issues: Its errors and notes.
         paths: Its usable images.
         classes: Its class names, in label order.
-        counts: For each thing counted, such as 'objects', one number a class.
-        draw: Gives the image at an index of ``paths`` with its labels drawn on it.
+        counts: Per-class counts, by what is counted, such as 'objects'.
+        draw: Returns the image at an index of ``paths`` with its labels drawn on it.
     """
 
     issues: IssueLog
@@ -160,6 +164,6 @@ class DatasetStats:
 
 @runtime_checkable
 class CheckedDataset(Protocol):
-    """A dataset that checks its files: ours, and users' subclasses."""
+    """A dataset that checks its files, as ours and their subclasses do."""
 
     def survey(self) -> DatasetStats: ...

@@ -17,86 +17,100 @@ from ..engine.distributed import long_timeout_group
 from ..fileio import atomic_write
 from ..version import __version__
 
-_SETTLED_SECONDS = 2  # Some file systems give one time to all the changes within this.
-Known = dict[str, list[Any]]  # By path: the file's size and times, and the answers by question.
-_RULES = 2  # Raise it when a check changes, so that what passed the old one is read again.
-_LATEST: dict[Path, Known] = {}  # A metric reads the files that its dataset has just read.
+# Maps a path to [[size, mtime, ctime], {check's key: result}].
+Entries = dict[str, list[Any]]
+
+_CHECKS_VERSION = 2  # Increase this when a check changes, so that files are checked again.
+_MTIME_RESOLUTION = 2  # Seconds. A newer file could change again and keep its timestamps.
+# The last dataset's entries stay in memory, because its metric reads the same files next.
+_latest: dict[Path, Entries] = {}
 
 
-class Checks:
-    """What is known of one dataset's files. Faults are not kept, and so are found anew."""
+class ValidationCache:
+    """The results of checks on one dataset's files. A check that raises is not cached."""
 
-    def __init__(self, known: Known) -> None:
-        self._before, self.known, self.has_learnt = known, Known(), False
+    def __init__(self, previous: Entries) -> None:
+        self._previous = previous
+        self.entries: Entries = {}
+        self.has_new_results = False
         self._digest = hashlib.sha256()
 
     @property
     def digest(self) -> str:
-        """Of the files' names and sizes and the answers given, wherever the files lie."""
+        """A hash of each lookup's file name, size and result, in order. Checkpoints depend on it.
+
+        It leaves out the folders, so that a dataset can be moved.
+        """
         return self._digest.hexdigest()
 
-    def answer(self, path: str, question: str, find_out: Callable[[], Any]) -> Any:
+    def get(self, path: str, key: str, compute: Callable[[], Any]) -> Any:
         try:
             status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
         except (OSError, ValueError):
-            return find_out()
+            return compute()
         stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        entry = self.known.get(path) or self._before.get(path)
+        entry = self.entries.get(path) or self._previous.get(path)
         if not entry or entry[0] != stamp:
             entry = [stamp, {}]
-        if question not in entry[1]:
-            entry[1][question], self.has_learnt = find_out(), True
-        if abs(time.time() - status.st_mtime) > _SETTLED_SECONDS:
-            self.known[path] = entry
+        results = entry[1]
+        if key not in results:
+            results[key] = compute()
+            self.has_new_results = True
+        if abs(time.time() - status.st_mtime) > _MTIME_RESOLUTION:
+            self.entries[path] = entry
         name = os.path.basename(path)  # noqa: PTH119
-        self._digest.update(ascii((name, status.st_size, entry[1][question])).encode())
-        return entry[1][question]
+        self._digest.update(ascii((name, status.st_size, results[key])).encode())
+        return results[key]
 
 
-ACTIVE: ContextVar[Checks | None] = ContextVar("checks", default=None)
+_ACTIVE: ContextVar[ValidationCache | None] = ContextVar("validation_cache", default=None)
 
 
-def recall(path: str | Path, question: str, find_out: Callable[[], Any]) -> Any:
-    """``find_out()``, which gives what JSON keeps, unless ``validation_cache`` already knows it."""
-    checks = ACTIVE.get()
-    return checks.answer(os.fspath(path), question, find_out) if checks else find_out()
+def recall(path: str | Path, key: str, compute: Callable[[], Any]) -> Any:
+    """Return ``compute()``, or its cached result. The result must be JSON-serialisable."""
+    cache = _ACTIVE.get()
+    return cache.get(os.fspath(path), key, compute) if cache else compute()
 
 
 @contextmanager
-def validation_cache(*source: str | Path | None) -> Iterator[Checks]:
-    """Let ``recall`` remember, for the dataset at these paths."""
-    name = ascii([__version__, _RULES, *(Path(each).absolute() for each in source if each)])
+def validation_cache(*source: str | Path | None) -> Iterator[ValidationCache]:
+    """Make ``recall`` cache its results for the dataset at these paths.
+
+    In a distributed run, the main rank checks the files, and the others wait for its results.
+    """
+    paths = [Path(path).absolute() for path in source if path]
+    name = ascii([__version__, _CHECKS_VERSION, *paths])
     file = Path(torch.hub.get_dir(), "mmscformer_checks", hashlib.sha256(name.encode()).hexdigest())
     with long_timeout_group() as group:
-        leads = group is None or is_main_process()
-        checks = Checks(_stored(file) if leads else _shared(None, group))
-        token = ACTIVE.set(checks)
+        is_leader = group is None or is_main_process()
+        cache = ValidationCache(_load(file) if is_leader else _broadcast(None, group))
+        token = _ACTIVE.set(cache)
         try:
-            yield checks
+            yield cache
         finally:
-            ACTIVE.reset(token)
-            _LATEST.clear()
-            _LATEST[file] = checks.known
-            if checks.has_learnt and is_main_process():
-                _store(checks.known, file)
-            if leads and group is not None:
-                _shared(checks.known, group)
+            _ACTIVE.reset(token)
+            _latest.clear()
+            _latest[file] = cache.entries
+            if cache.has_new_results and is_main_process():
+                _save(cache.entries, file)
+            if is_leader and group is not None:
+                _broadcast(cache.entries, group)
 
 
-def _shared(known: Known | None, group: Any) -> Known:
-    parcel: list[Any] = [known]
-    torch.distributed.broadcast_object_list(parcel, 0, group, torch.device("cpu"))
-    return parcel[0]
+def _broadcast(entries: Entries | None, group: Any) -> Entries:
+    objects: list[Any] = [entries]
+    torch.distributed.broadcast_object_list(objects, 0, group, torch.device("cpu"))
+    return objects[0]
 
 
-def _stored(file: Path) -> Known:
+def _load(file: Path) -> Entries:
     with suppress(OSError, ValueError):
-        return _LATEST.get(file) or json.loads(file.read_bytes())
+        return _latest.get(file) or json.loads(file.read_bytes())
     return {}
 
 
-def _store(known: Known, file: Path) -> None:
-    with suppress(OSError):  # A home that cannot be written costs only time.
+def _save(entries: Entries, file: Path) -> None:
+    with suppress(OSError):  # With a read-only cache folder, the files are just checked again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(file) as stored:
-            stored.write(json.dumps(known).encode())
+        with atomic_write(file) as stream:
+            stream.write(json.dumps(entries).encode())

@@ -1,4 +1,4 @@
-"""Semantic segmentation, on mmseg. Importing this registers our parts."""
+"""Semantic segmentation with mmseg. Importing this registers the datasets, transforms and loss."""
 
 from .dataset import CentredResize, CheckedADE20KDataset, CheckedSegDataset
 from .losses import CrossEntropyWithDice, patch_class_weights

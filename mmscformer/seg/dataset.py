@@ -1,4 +1,4 @@
-"""mmseg's datasets, on our reader."""
+"""mmseg datasets that check their files, and the pipeline steps that go with them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,15 +20,15 @@ from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from .label_maps import IGNORE, Encoding, read_labels
 from .pairing import Pair
-from .reader import Masks, MaskSource, read_masks, require_two_classes, total_pixels
+from .reader import MaskSet, MaskSource, read_masks, require_two_classes, total_pixels
 
-# Of the training masks. The rest are checked as they are loaded, and by `check-data`.
+# How many training masks are checked up front. The rest are checked as they are loaded.
 _MASKS_OPENED_AT_START = 2000
 
 
 @TRANSFORMS.register_module()
 class LoadLabelMap:
-    """Takes the place of mmseg's LoadAnnotations in a CheckedSegDataset's pipeline."""
+    """Replaces mmseg's LoadAnnotations in a CheckedSegDataset's pipeline."""
 
     def __init__(self, reduce_zero_label: bool | None = None) -> None:
         self.reduce_zero_label = reduce_zero_label
@@ -46,8 +46,8 @@ class LoadLabelMap:
 class CheckedSegDataset(BaseSegDataset):
     """BaseSegDataset that pairs files of any extension, and checks them before training.
 
-    It takes BaseSegDataset's arguments but for the suffixes and list file, and the options that
-    docs/data.md lists.
+    It takes the options that docs/data.md lists, and BaseSegDataset's arguments except for the
+    suffixes and ``ann_file``.
     """
 
     def __init__(
@@ -65,9 +65,8 @@ class CheckedSegDataset(BaseSegDataset):
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
-        classes = check_class_names(
-            {**self.METAINFO, **(kwargs.get("metainfo") or {})}.get("classes")
-        )
+        metainfo = {**self.METAINFO, **(kwargs.get("metainfo") or {})}
+        classes = check_class_names(metainfo.get("classes"))
         pipeline = replace_image_loader(pipeline, ignore_exif, white)
         pipeline = replace_steps(
             pipeline, "LoadAnnotations", {"type": "LoadLabelMap"}, ("reduce_zero_label",)
@@ -104,16 +103,16 @@ class CheckedSegDataset(BaseSegDataset):
         if not lazy_init:
             self.full_init()
 
-    def _read(self, at_most: int | None, decode: bool = False) -> Masks:
-        masks = read_masks(self.source, self.encoding, at_most, decode)
+    def _read(self, max_masks: int | None, decode: bool = False) -> MaskSet:
+        masks = read_masks(self.source, self.encoding, max_masks, decode)
         if not self.test_mode:
             require_two_classes(masks)
         return masks
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(self.source.images, self.source.masks) as checks:
+        with validation_cache(self.source.images, self.source.masks) as cache:
             masks = self._read(None if self.test_mode else _MASKS_OPENED_AT_START)
-        self.files_digest = checks.digest
+        self.files_digest = cache.digest
         raise_errors(masks.issues)
         masks.issues.log_notes()
         shared = dict(
@@ -125,7 +124,7 @@ class CheckedSegDataset(BaseSegDataset):
         ]
 
     def survey(self) -> DatasetStats:
-        """Read everything, every image's pixels included, without raising for faults."""
+        """Decode every image and mask, and collect their issues instead of raising them."""
         masks = self._read(None, decode=True)
         present = (masks.pixels[pair.name] > 0 for pair in masks.pairs)
         return DatasetStats(
@@ -146,7 +145,7 @@ class CheckedSegDataset(BaseSegDataset):
 
 @DATASETS.register_module()
 class CheckedADE20KDataset(CheckedSegDataset):
-    """ADE20K's 150 classes, which its masks count from 1."""
+    """ADE20K's 150 classes, which are numbered from 1 in its masks."""
 
     METAINFO = ADE20KDataset.METAINFO
 
@@ -156,7 +155,7 @@ class CheckedADE20KDataset(CheckedSegDataset):
 
 @TRANSFORMS.register_module()
 class CentredResize(Resize):
-    """Resize, with label maps that stay on their image."""
+    """A Resize that keeps label maps aligned with their image. See ``resize_labels``."""
 
     def _resize_seg(self, results: dict[str, Any]) -> None:
         for key in results.get("seg_fields", []):

@@ -1,4 +1,4 @@
-"""Turns a mask file into class labels, whichever way it encodes them."""
+"""Reads mask files into class labels, whether they store values, a palette or colours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ LOSSY = Issue(
     "masks in a lossy format such as JPEG, which invents labels at every edge",
     "Export them as PNG; converting the JPEGs will not help.",
 )
-COLOUR = Issue(
+COLOUR_MASK = Issue(
     Severity.RECORD,
     "colour masks",
     f"Give each class's colour with {PALETTE_SWITCH}.",
@@ -41,7 +41,7 @@ BEYOND_CLASSES = Issue(
     f"every label, or give each class's value with {VALUES_SWITCH}.",
 )
 FRACTIONAL = Issue(
-    Severity.RECORD, "masks of fractional or negative values", "Export whole labels."
+    Severity.RECORD, "masks of fractional or negative values", "Export the labels as integers."
 )
 
 _LOSSY_FORMATS = ("JPEG", "MPO", "AVIF")
@@ -49,15 +49,15 @@ _LOSSY_FORMATS = ("JPEG", "MPO", "AVIF")
 
 @dataclass(frozen=True)
 class Encoding:
-    """How the files write each class.
+    """How the mask files encode each class.
 
     Attributes:
         num_classes: How many classes there are.
         values: Each class's value in a one-channel mask. By default, its label.
         colours: Each class's RGB in a colour or palette mask.
         reduce_zero_label: 0 means 'ignore', and the classes count from 1.
-        ignored: Further values, or with ``colours`` colours, that mean 'ignore'. By default the
-            classes have the other values, in order.
+        ignored: More values that mean 'ignore', or colours if ``colours`` is set. Unless
+            ``values`` is given, the classes take the remaining values in order.
     """
 
     num_classes: int
@@ -79,34 +79,36 @@ class Encoding:
                 f"Semantic segmentation takes 2 to {MAX_CLASSES} classes, the background included, "
                 f"not {self.num_classes}."
             )
-        for name, shape, top in (("values", (), 65535), ("colours", (3,), 255)):
-            if (given := getattr(self, name)) is not None and not _are_distinct(
-                given, (self.num_classes, *shape), top
+        for name, shape, maximum in (("values", (), 65535), ("colours", (3,), 255)):
+            given = getattr(self, name)
+            if given is not None and not _is_valid_table(
+                given, (self.num_classes, *shape), maximum
             ):
                 raise ConfigError(
                     f"{name} must hold a different {'RGB triple' if shape else 'integer'} from 0 "
-                    f"to {top} for each of the {self.num_classes} classes, not {given}."
+                    f"to {maximum} for each of the {self.num_classes} classes, not {given}."
                 )
         if self.reduce_zero_label and (self.values or self.colours):
             raise ConfigError("reduce_zero_label cannot be combined with values or colours.")
         taken = [*(self.colours or self.values or ()), *self.ignored]
-        shape, top = ((3,), 255) if self.colours else ((), 65535)
-        if self.ignored and not _are_distinct(taken, (len(taken), *shape), top):
+        shape, maximum = ((3,), 255) if self.colours else ((), 65535)
+        if self.ignored and not _is_valid_table(taken, (len(taken), *shape), maximum):
             raise ConfigError(
-                f"What is ignored must be {'R,G,B colours' if self.colours else 'mask values'}, "
-                f"each given once and none a class's, not {list(self.ignored)}."
+                f"The ignored entries must be {'R,G,B colours' if self.colours else 'mask values'} "
+                f"that do not repeat and that no class uses, not {list(self.ignored)}."
             )
 
 
-def _are_distinct(given: Sequence[object], shape: tuple[int, ...], top: int) -> bool:
+def _is_valid_table(given: Sequence[object], shape: tuple[int, ...], maximum: int) -> bool:
+    """Return whether ``given`` has this shape, distinct rows, and integers up to ``maximum``."""
     try:
         array = np.array(given)
     except ValueError:
         return False
-    is_valid = (
-        array.shape == shape and array.dtype.kind == "i" and 0 <= array.min() <= array.max() <= top
-    )
-    return is_valid and len(np.unique(array, axis=0)) == len(array)
+    if array.shape != shape or array.dtype.kind != "i":
+        return False
+    is_in_range = 0 <= array.min() <= array.max() <= maximum
+    return is_in_range and len(np.unique(array, axis=0)) == len(array)
 
 
 def check_format(file_format: str, path: str | Path) -> None:
@@ -117,7 +119,7 @@ def check_format(file_format: str, path: str | Path) -> None:
 
 
 def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
-    """Return a mask's (H, W) values, or with ``by_colour`` its (H, W, 3), and its palette."""
+    """Return a mask's (H, W) values, or its (H, W, 3) RGB if ``by_colour``, and its palette."""
     with open_image(path) as image:
         check_format(image.format or "", path)
         palette = image.getpalette() if image.mode in ("P", "PA") else None
@@ -131,7 +133,7 @@ def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, 
         if by_colour:
             return stored, None
         if (stored[..., 0] != stored[..., 1]).any() or (stored[..., 0] != stored[..., 2]).any():
-            raise BadSample(COLOUR)
+            raise BadSample(COLOUR_MASK)
         stored = stored[..., 0]
     if stored.dtype == bool:
         return stored.astype(np.uint8), None
@@ -155,7 +157,7 @@ def read_labels(path: str | Path, encoding: Encoding) -> np.ndarray:
 
 
 def label_table(encoding: Encoding) -> np.ndarray:
-    """The label of each stored value; -1 for a value that means nothing."""
+    """Return a lookup table from stored values to labels, with -1 for unknown values."""
     table = np.full(65536, -1, np.int16)
     table[[IGNORE, 0] if encoding.reduce_zero_label else IGNORE] = IGNORE
     table[list(encoding.ignored)] = IGNORE
@@ -176,6 +178,7 @@ def _labels_of_colours(rgb: np.ndarray, colours: Sequence[Sequence[int]]) -> np.
     pixels, known = packed(rgb), packed(np.array(colours))
     order = known.argsort().astype(np.uint16)
     labels = order[np.searchsorted(known[order], pixels).clip(max=len(known) - 1)]
-    if (is_unknown := known[labels] != pixels).any():
+    is_unknown = known[labels] != pixels
+    if is_unknown.any():
         raise BadSample(UNKNOWN_COLOUR, ",".join(map(str, rgb[is_unknown][0].tolist())))
     return labels

@@ -24,18 +24,20 @@ from .label_maps import check_format
 NO_FOLDER = Issue(Severity.FATAL, "a folder does not exist", "Check the path.")
 ONE_FOLDER = Issue(Severity.FATAL, "images and masks share a folder", "Give the masks their own.")
 NO_IMAGES = Issue(Severity.FATAL, "no images, at any depth", "Check the folder.")
-NO_MASK = Issue(Severity.RECORD, "images that have no mask", "Name each mask as its image.")
+NO_MASK = Issue(Severity.RECORD, "images that have no mask", "Name each mask after its image.")
 NO_IMAGE = Issue(Severity.NOTE, "masks that have no image", "They are not used.")
 NAME_CLASH = Issue(Severity.RECORD, "files that differ only by extension", "Remove or rename one.")
-MASK_RENAMED = Issue(Severity.NOTE, "masks named as their image plus an ending", "They are paired.")
+MASK_RENAMED = Issue(
+    Severity.NOTE, "masks named after their image with a suffix", "They are paired."
+)
 SIZE_MISMATCH = Issue(
     Severity.RECORD,
-    "masks of another size than their image",
+    "masks whose size differs from their image's",
     "Export them at the image's size.",
 )
 _MASK_ENDINGS = ("_mask", "-mask", "_masks", "_label", "_labels", "_gt", "_seg")
-_IMAGES = ("images", "image", "imgs", "img", "img_dir", "jpegimages")
-_MASKS = ("masks", "mask", "labels", "label", "annotations", "ann", "ann_dir", "gt")
+_IMAGE_FOLDER_NAMES = ("images", "image", "imgs", "img", "img_dir", "jpegimages")
+_MASK_FOLDER_NAMES = ("masks", "mask", "labels", "label", "annotations", "ann", "ann_dir", "gt")
 
 
 class Pair(NamedTuple):
@@ -46,16 +48,14 @@ class Pair(NamedTuple):
     levels: Levels | None = None
 
 
-def _key(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.as_posix())
-
-
 def _by_stem(folder: Path, other: Path) -> dict[str, list[Path]]:
+    """Group a folder's images by relative path without the extension, skipping ``other``."""
     found: dict[str, list[Path]] = {}
     is_other_inside = other.is_relative_to(folder)
     for path in find_images(folder):
         if not (is_other_inside and path.is_relative_to(other)):
-            found.setdefault(_key(path.relative_to(folder).with_suffix("")), []).append(path)
+            stem = path.relative_to(folder).with_suffix("").as_posix()
+            found.setdefault(unicodedata.normalize("NFC", stem), []).append(path)
     return found
 
 
@@ -68,9 +68,10 @@ def find_pairs(
     white: int | None = None,
 ) -> list[Pair]:
     """Return the usable pairs, in the order of the images' paths."""
-    if absent := [folder for folder in (images, masks) if not folder.is_dir()]:
-        issues.add(NO_FOLDER, str(absent[0]))
-        return []
+    for folder in (images, masks):
+        if not folder.is_dir():
+            issues.add(NO_FOLDER, str(folder))
+            return []
     if images.samefile(masks):
         issues.add(ONE_FOLDER)
         return []
@@ -79,38 +80,39 @@ def find_pairs(
         suffixes = " ".join(sorted(IMAGE_SUFFIXES))
         issues.add(NO_IMAGES, f"{images} has no {suffixes}")
         return []
-    pairs, of_images = [], issues.about(images)
-    for stem, (image, *twins) in with_progress(image_files.items(), "Checking images"):
+    pairs = []
+    image_issues = issues.about(images)
+    for stem, (image, *other_images) in with_progress(image_files.items(), "Checking images"):
         name = image.relative_to(images).as_posix()
-        longer = [stem + ending for ending in (image.suffix, *_MASK_ENDINGS)]
-        candidates = [stem, *(each for each in longer if each not in image_files)]
-        match = next((each for each in candidates if each in mask_files), None)
+        suffixed = [stem + ending for ending in (image.suffix, *_MASK_ENDINGS)]
+        candidates = [stem, *(mask_stem for mask_stem in suffixed if mask_stem not in image_files)]
+        match = next((mask_stem for mask_stem in candidates if mask_stem in mask_files), None)
         if match is None:
             issues.add(NO_MASK, name)
             continue
-        mask, *mask_twins = mask_files.pop(match)
-        if twins or mask_twins:
-            clashing = [image, *twins] if twins else [mask, *mask_twins]
+        mask, *other_masks = mask_files.pop(match)
+        if other_images or other_masks:
+            clashing = [image, *other_images] if other_images else [mask, *other_masks]
             issues.add(NAME_CLASH, " and ".join(path.name for path in clashing))
             continue
         if match != stem:
             issues.add(MASK_RENAMED, mask.name)
         try:
-            header = checked_header(image, name, decode, white, of_images)
+            header = checked_header(image, name, decode, white, image_issues)
         except BadSample as error:
-            of_images.file(error, name)
+            image_issues.file(error, name)
             continue
         try:
-            culprit = mask.relative_to(masks).as_posix()
+            record = mask.relative_to(masks).as_posix()
             mask_header = read_header(mask)
             check_format(mask_header.format, mask)
-            culprit = f"{name} with {culprit}"
+            record = f"{name} with {record}"
             check_size(header, mask_header.stored_size, ignore_exif, SIZE_MISMATCH)
         except BadSample as error:
-            issues.file(error, culprit)
+            issues.file(error, record)
             continue
         if is_rotation_ambiguous(header, ignore_exif):
-            of_images.add(EXIF_UNCHECKABLE, name)
+            image_issues.add(EXIF_UNCHECKABLE, name)
         pairs.append(Pair(name, image, mask, mask_header.stored_size, header.levels))
     for mask, *_ in mask_files.values():
         issues.add(NO_IMAGE, mask.relative_to(masks).as_posix())
@@ -118,20 +120,27 @@ def find_pairs(
 
 
 def split_folders(root: Path) -> dict[str, tuple[Path, Path]]:
-    """By split, as in train/images and train/masks, or images/train and masks/train."""
-    found: dict[str, tuple[set[str], set[str]]] = {}
+    """Return each split's image and mask folders, laid out as train/images or as images/train."""
+    found: dict[str, tuple[set[str], set[str]]] = {}  # Each split's image folders and mask folders.
     for folder in set(map(folder_of, Tree(root).images)):
-        parts, split = folder.split("/"), split_of(folder)
-        for kind, words in enumerate((_IMAGES, _MASKS)):
-            marks = [i for i, part in enumerate(parts) if part.lower() in words or split_of(part)]
-            if any(part.lower() in words for part in parts):
-                top = "/".join(parts[: marks[-1] + 1])
-                found.setdefault(split or "train", (set(), set()))[kind].add(top)
+        parts = folder.split("/")
+        split = split_of(folder) or "train"
+        for kind, names in enumerate((_IMAGE_FOLDER_NAMES, _MASK_FOLDER_NAMES)):
+            if any(part.lower() in names for part in parts):
+                last = max(
+                    i for i, part in enumerate(parts) if part.lower() in names or split_of(part)
+                )
+                found.setdefault(split, (set(), set()))[kind].add("/".join(parts[: last + 1]))
+    # A test split often comes without masks.
     labelled = {split: kinds for split, kinds in found.items() if kinds[1] or split != "test"}
-    if "train" not in labelled or any(len(k) != 1 for kinds in labelled.values() for k in kinds):
-        seen = sorted(name for kinds in found.values() for kind in kinds for name in kind)
+    is_unique = all(len(images) == len(masks) == 1 for images, masks in labelled.values())
+    if "train" not in labelled or not is_unique:
+        seen = sorted(name for images, masks in found.values() for name in (*images, *masks))
         raise DataError(
             f"{root} does not have one folder of images and one of masks for each split (found: "
             f"{format_list(seen, 6)}). Name them with --train-images and --train-masks."
         )
-    return {split: (root / min(a), root / min(b)) for split, (a, b) in labelled.items()}
+    return {
+        split: (root / min(images), root / min(masks))
+        for split, (images, masks) in labelled.items()
+    }

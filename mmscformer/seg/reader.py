@@ -1,4 +1,4 @@
-"""The one reader of image and mask folders, behind training, scoring and the checks."""
+"""Reads and checks folders of images and masks, for training, testing, init and check-data."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ UNCLEAR_255 = Issue(
     Severity.FATAL,
     "255 may be a class or may mean 'ignore'",
     f"Give each class's value with {VALUES_SWITCH}; 255 is ignored unless it is listed. If some "
-    "masks write a class as 1 and others as 255, export them alike.",
+    "masks write a class as 1 and others as 255, export them all the same way.",
 )
 PALETTES_DIFFER = Issue(
     Severity.FATAL,
@@ -61,8 +61,8 @@ class Histogram(NamedTuple):
 
 
 @dataclass
-class Folders:
-    """The pairs, and what each mask that was opened stores."""
+class Scan:
+    """The image-mask pairs in two folders, and a histogram of each mask that was opened."""
 
     pairs: list[Pair]
     histograms: dict[str, Histogram]
@@ -71,72 +71,69 @@ class Folders:
 
     @property
     def stored_values(self) -> list[int]:
-        return sorted(
-            {value for each in self.histograms.values() for value in each.values.tolist()}
-        )
+        histograms = self.histograms.values()
+        return sorted({value for histogram in histograms for value in histogram.values.tolist()})
 
 
-class Masks(NamedTuple):
-    """Use these only if ``issues`` has no errors."""
+class MaskSet(NamedTuple):
+    """One split's pairs and their encoding. It is valid only if ``issues`` has no errors."""
 
     pairs: list[Pair]
     encoding: Encoding
-    pixels: dict[str, np.ndarray]  # Of each class, for each mask that was opened.
+    pixels: dict[str, np.ndarray]  # Per-class pixel counts of each mask that was opened.
     issues: IssueLog
 
 
 def scan_folders(
     source: MaskSource,
-    colours: Encoding | None = None,
-    at_most: int | None = None,
+    colour_encoding: Encoding | None = None,
+    max_masks: int | None = None,
     decode: bool = False,
-) -> Folders:
-    """Pair the files, and count the values in the masks: all, or ``at_most`` evenly spread ones.
+) -> Scan:
+    """Pair the files, and count the values in every mask, or in ``max_masks`` evenly spaced ones.
 
-    With a ``colours`` encoding the masks are read through it, so the values counted are labels.
+    If ``colour_encoding`` is given, colours are converted to labels before they are counted.
     """
     issues = IssueLog(source.masks, source.skip_bad)
-    decode = decode or source.skip_bad  # Or an image that is broken inside would be kept.
+    decode = decode or source.skip_bad  # Only decoding finds corrupt pixel data.
     pairs = find_pairs(
         Path(source.images), Path(source.masks), source.ignore_exif, decode, issues, source.white
     )
-    folders = Folders(pairs, {}, issues)
-    stride = math.ceil(len(pairs) / at_most) if at_most and pairs and not source.skip_bad else 1
+    scan = Scan(pairs, {}, issues)
+    stride = math.ceil(len(pairs) / max_masks) if max_masks and pairs and not source.skip_bad else 1
     first_colours: dict[int, tuple[list[int], str]] = {}
-    faulty = set()
+    bad_names = set()
     for pair in with_progress(pairs[::stride], "Reading masks"):
+        count = partial(_count_values, pair.mask, colour_encoding)
         try:
-            counted = recall(pair.mask, f"values {colours}", partial(_count, pair.mask, colours))
+            values, pixels, palette = recall(pair.mask, f"values {colour_encoding}", count)
         except BadSample as error:
             issues.file(error, pair.mask.name)
-            faulty.add(pair.name)
+            bad_names.add(pair.name)
             continue
-        values, pixels, palette = counted
-        folders.histograms[pair.name] = Histogram(np.array(values), np.array(pixels))
+        scan.histograms[pair.name] = Histogram(np.array(values), np.array(pixels))
         for value, colour in zip(values, palette, strict=False):
             first, where = first_colours.setdefault(value, (colour, pair.mask.name))
             if first != colour:
-                folders.palette_clash = (
-                    f"{value} is {first} in {where}, {colour} in {pair.mask.name}"
-                )
-    folders.pairs = [pair for pair in pairs if pair.name not in faulty]
-    return folders
+                scan.palette_clash = f"{value} is {first} in {where}, {colour} in {pair.mask.name}"
+    scan.pairs = [pair for pair in pairs if pair.name not in bad_names]
+    return scan
 
 
-def _count(mask: Path, colours: Encoding | None) -> list[list[Any]]:
-    """The values in a mask, each one's pixels, and with a palette each one's colour."""
-    if colours is None:
+def _count_values(mask: Path, colour_encoding: Encoding | None) -> list[list[Any]]:
+    """Return a mask's distinct values, their pixel counts, and their palette colours, if any."""
+    if colour_encoding is None:
         stored, palette = label_maps.read_stored(mask)
     else:
-        stored, palette = label_maps.read_labels(mask, colours), None
+        stored, palette = label_maps.read_labels(mask, colour_encoding), None
     counts = np.bincount(stored.ravel())
     values = np.flatnonzero(counts).tolist()
-    shown = [palette[3 * value : 3 * value + 3] for value in values] if palette else []
-    return [values, counts[values].tolist(), shown]
+    colours = [palette[3 * value : 3 * value + 3] for value in values] if palette else []
+    return [values, counts[values].tolist(), colours]
 
 
-def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
-    """Read 0/255 masks of two classes as 0/1, and file an error where the values are unclear."""
+def resolve_encoding(encoding: Encoding, *scans: Scan) -> Encoding:
+    """Read 0/255 masks of two classes as 0/1, and add an error if the values are ambiguous."""
     if (
         encoding.values
         or encoding.colours
@@ -144,73 +141,77 @@ def settle_encoding(encoding: Encoding, *all_folders: Folders) -> Encoding:
         or IGNORE in encoding.ignored
     ):
         return encoding
-    issues = all_folders[0].issues
-    for folders in all_folders:
-        if folders.palette_clash:
-            folders.issues.add(PALETTES_DIFFER, folders.palette_clash)
-    stored = {value for folders in all_folders for value in folders.stored_values}
+    issues = scans[0].issues
+    for scan in scans:
+        if scan.palette_clash:
+            scan.issues.add(PALETTES_DIFFER, scan.palette_clash)
+    stored = {value for scan in scans for value in scan.stored_values}
     stored -= set(encoding.ignored)
     if stored == {0, IGNORE} and encoding.num_classes == 2:
         issues.add(BINARY)
         return replace(encoding, values=[0, IGNORE])
-    kinds = {frozenset(h.values.tolist()) for each in all_folders for h in each.histograms.values()}
-    never_beside_1 = not any({1, IGNORE} <= kind for kind in kinds)
+    has_1_with_255 = any(
+        {1, IGNORE} <= set(histogram.values.tolist())
+        for scan in scans
+        for histogram in scan.histograms.values()
+    )
     if (
-        any(folders.stored_values == [0, IGNORE] for folders in all_folders)
-        or stored == {*encoding.class_values[:-1], IGNORE}  # In place of the last class.
-        or (stored == {0, 1, IGNORE} and encoding.num_classes == 2 and never_beside_1)
+        any(scan.stored_values == [0, IGNORE] for scan in scans)
+        or stored == {*encoding.class_values[:-1], IGNORE}  # 255 replaces the last class.
+        or (stored == {0, 1, IGNORE} and encoding.num_classes == 2 and not has_1_with_255)
     ):
         issues.add(UNCLEAR_255, f"values {sorted(stored)}, with {encoding.num_classes} classes")
     return encoding
 
 
-def check_ignored(encoding: Encoding, *all_folders: Folders) -> None:
-    """With 'void' among the names, every class after it would get its neighbour's pixels."""
+def check_ignored(encoding: Encoding, *scans: Scan) -> None:
+    """Add an error if an ignored value seems to be named as a class, shifting all later labels."""
     last = encoding.class_values[-1]
     is_shifted = (
         not (encoding.values or encoding.colours) and min(encoding.ignored, default=last) < last
     )
-    if is_shifted and not any(last in folders.stored_values for folders in all_folders):
-        all_folders[0].issues.add(UNCLEAR_IGNORED, f"it would have the value {last}")
+    if is_shifted and not any(last in scan.stored_values for scan in scans):
+        scans[0].issues.add(UNCLEAR_IGNORED, f"it would have the value {last}")
 
 
-def apply_encoding(folders: Folders, encoding: Encoding, source: MaskSource) -> Masks:
-    """Check the counted values against the classes, and keep the source's part of the pairs."""
-    issues, pairs, pixels = folders.issues, [], {}
+def apply_encoding(scan: Scan, encoding: Encoding, source: MaskSource) -> MaskSet:
+    """Check the counted values against the classes, and keep the pairs of the source's split."""
+    issues = scan.issues
+    pairs, pixels = [], {}
     table = label_maps.label_table(Encoding(encoding.num_classes) if encoding.colours else encoding)
-    for pair in folders.pairs:
-        if histogram := folders.histograms.get(pair.name):
+    for pair in scan.pairs:
+        histogram = scan.histograms.get(pair.name)
+        if histogram is not None:
             labels = table[histogram.values]
             if labels.min() < 0:
                 unknown = label_maps.describe_unknown(histogram.values[labels < 0], encoding)
                 issues.add(label_maps.BEYOND_CLASSES, f"{pair.mask.name} ({unknown})")
                 continue
-            pixels[pair.name] = np.bincount(labels, histogram.pixels, 256)[
-                : encoding.num_classes
-            ].astype(int)
+            counts = np.bincount(labels, histogram.pixels, 256)
+            pixels[pair.name] = counts[: encoding.num_classes].astype(int)
         pairs.append(pair)
     names, paths = [pair.name for pair in pairs], [str(pair.image) for pair in pairs]
     pairs = list(compress(pairs, in_split(names, source.holdout, paths)))
     if not issues.errors and not pairs:
         issues.add(NO_PAIRS, source.images)
-    return Masks(pairs, encoding, pixels, issues)
+    return MaskSet(pairs, encoding, pixels, issues)
 
 
 def read_masks(
-    source: MaskSource, encoding: Encoding, at_most: int | None = None, decode: bool = False
-) -> Masks:
-    """Pair and check two folders, without changing them. ``decode`` reads every image whole."""
-    folders = scan_folders(source, encoding if encoding.colours else None, at_most, decode)
-    return apply_encoding(folders, settle_encoding(encoding, folders), source)
+    source: MaskSource, encoding: Encoding, max_masks: int | None = None, decode: bool = False
+) -> MaskSet:
+    """Pair and check the files in two folders. With ``decode``, every image is fully decoded."""
+    scan = scan_folders(source, encoding if encoding.colours else None, max_masks, decode)
+    return apply_encoding(scan, resolve_encoding(encoding, scan), source)
 
 
-def require_two_classes(masks: Masks) -> None:
-    """File an error if training could learn nothing. A sample of the masks is no proof of that."""
-    is_all_read = all(pair.name in masks.pixels for pair in masks.pairs)
-    if not masks.issues.errors and is_all_read and np.count_nonzero(total_pixels(masks)) < 2:
+def require_two_classes(masks: MaskSet) -> None:
+    """Add an error if all masks were opened and together hold fewer than two classes."""
+    all_opened = all(pair.name in masks.pixels for pair in masks.pairs)
+    if not masks.issues.errors and all_opened and np.count_nonzero(total_pixels(masks)) < 2:
         masks.issues.add(ONE_LABEL)
 
 
-def total_pixels(masks: Masks) -> Sequence[int]:
+def total_pixels(masks: MaskSet) -> Sequence[int]:
     opened = (masks.pixels[pair.name] for pair in masks.pairs if pair.name in masks.pixels)
     return sum(opened, np.zeros(masks.encoding.num_classes, int)).tolist()

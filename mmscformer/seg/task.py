@@ -1,4 +1,4 @@
-"""What the commands do differently for a segmentor."""
+"""The segmentation task: how its models predict, are drawn and are exported."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +19,6 @@ from ..data.predictions import Prediction, draw_labels, segmentation_prediction
 from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
 from .evaluator import SegmentationEvaluator
-
-_PLAIN = ("mean", 0.0), ("std", 1.0)
-
 
 _ADE20K_LAYOUT = """\
 To download ADE20K's scene parsing set (1 GB, from http://sceneparsing.csail.mit.edu), run:
@@ -48,8 +45,10 @@ class SegmentationTask(PredictionTask):
         top_k: int,
     ) -> list[Prediction]:
         return [
-            segmentation_prediction(image, classes, _best_classes(model, scores, image.shape[:2]))
-            for scores, image in zip(_scores(model, batch), images, strict=True)
+            segmentation_prediction(
+                image, classes, _resize_and_argmax(model, scores, image.shape[:2])
+            )
+            for scores, image in zip(_logits(model, batch), images, strict=True)
         ]
 
     def record_prediction(self, sample: SegDataSample, prediction: Prediction) -> None:
@@ -78,35 +77,36 @@ class SegmentationTask(PredictionTask):
             )
         for parent in list(model.modules()):
             for name, child in parent.named_children():
-                # mmseg's own turns its factor into a size, which a trace would keep.
+                # mmseg's Upsample turns its scale factor into a size, which a trace would fix.
                 if isinstance(child, Upsample) and not child.size:
                     options = child.scale_factor, child.mode, child.align_corners
                     setattr(parent, name, nn.Upsample(None, *options))
         return _LogitsAndLabels(model), ["logits", "labels"]
 
     def export_metadata(self, model: EncoderDecoder) -> dict[str, Any]:
-        head, testing, preprocessor = (
-            model.decode_head,
-            model.test_cfg or {},
-            model.data_preprocessor,
-        )
-        notes = {"align_corners": head.align_corners}
+        head = model.decode_head
+        test_cfg = model.test_cfg or {}
+        preprocessor = model.data_preprocessor
+        metadata = {"align_corners": head.align_corners}
         if head.out_channels == 1:
-            notes["threshold"] = head.threshold
-        if testing.get("mode") == "slide":
-            notes["windows"] = {
-                "size": list(testing["crop_size"]),
-                "stride": list(testing["stride"]),
+            metadata["threshold"] = head.threshold
+        if test_cfg.get("mode") == "slide":
+            metadata["windows"] = {
+                "size": list(test_cfg["crop_size"]),
+                "stride": list(test_cfg["stride"]),
             }
-        if padding := preprocessor.test_cfg:  # After normalising, and so as another colour.
-            mean, std = (getattr(preprocessor, k, torch.full([3], v)).flatten() for k, v in _PLAIN)
+        padding = preprocessor.test_cfg
+        if padding:
+            # mmseg pads after normalising, so convert its padding value back to a colour.
+            mean = getattr(preprocessor, "mean", torch.zeros(3)).flatten()
+            std = getattr(preprocessor, "std", torch.ones(3)).flatten()
             colour = (mean + std * preprocessor.pad_val).tolist()
-            notes["padding"] = {
+            metadata["padding"] = {
                 "multiple": padding.get("size_divisor") or 1,
                 "least": list(padding.get("size") or (1, 1)),
                 "rgb": colour if preprocessor.channel_conversion else colour[::-1],
             }
-        return notes
+        return metadata
 
     def dummy_sample(self, height: int, width: int) -> SegDataSample:
         labels = torch.zeros(1, height, width, dtype=torch.long)
@@ -115,10 +115,13 @@ class SegmentationTask(PredictionTask):
         return SegDataSample(gt_sem_seg=PixelData(data=labels), metainfo=metainfo)
 
 
-def _best_classes(model: BaseSegmentor, logits: Tensor, size: tuple[int, ...]) -> np.ndarray:
-    """mmseg enlarges all the classes' scores at once: 14 GB for 150 at 24 megapixels."""
+def _resize_and_argmax(model: BaseSegmentor, logits: Tensor, size: tuple[int, ...]) -> np.ndarray:
+    """Return the label map at ``size``, resizing one class's logits at a time.
 
-    def enlarged(scores: Tensor) -> Tensor:
+    mmseg resizes all classes at once, which takes 14 GB for 150 classes at 24 megapixels.
+    """
+
+    def resized(scores: Tensor) -> Tensor:
         if scores.shape == size:
             return scores
         return F.interpolate(
@@ -126,26 +129,27 @@ def _best_classes(model: BaseSegmentor, logits: Tensor, size: tuple[int, ...]) -
         )[0, 0]
 
     if len(logits) == 1:  # One probability, for the second of two classes.
-        return (enlarged(logits[0]) > model.decode_head.threshold).byte().cpu().numpy()
-    best = enlarged(logits[0]).clone()
+        return (resized(logits[0]) > model.decode_head.threshold).byte().cpu().numpy()
+    best = resized(logits[0]).clone()
     labels = torch.zeros_like(best, dtype=torch.uint8)
     for label in range(1, len(logits)):
-        scores = enlarged(logits[label])
+        scores = resized(logits[label])
         torch.maximum(labels, (scores > best).byte() * label, out=labels)
         torch.maximum(best, scores, out=best)
     return labels.cpu().numpy()
 
 
-def _scores(model: BaseSegmentor, batch: dict[str, Any]) -> list[Tensor]:
-    """At the inputs' size. mmseg's own ending is slow, so it is skipped where it adds nothing."""
+def _logits(model: BaseSegmentor, batch: dict[str, Any]) -> list[Tensor]:
+    """Return logits at the input size, skipping mmseg's slow post-processing where possible."""
     height, width = size = tuple(batch["inputs"][0].shape[1:])
     for sample in batch["data_samples"]:
         sample.set_metainfo({"ori_shape": size})
     is_flipped = any(sample.get("flip") for sample in batch["data_samples"])
     if type(model) is not EncoderDecoder or model.out_channels == 1 or is_flipped:
         return [sample.seg_logits.data.float() for sample in model.test_step(batch)]
-    ready = model.data_preprocessor(batch, False)
-    logits = model.inference(ready["inputs"], [each.metainfo for each in ready["data_samples"]])
+    processed = model.data_preprocessor(batch, False)
+    metainfos = [sample.metainfo for sample in processed["data_samples"]]
+    logits = model.inference(processed["inputs"], metainfos)
     return list(logits[..., :height, :width].float())
 
 

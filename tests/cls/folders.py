@@ -15,7 +15,8 @@ def draw_folders(root="data", classes=CLASSES, splits=(("train", 4), ("val", 2))
     rng = np.random.default_rng(0)
     for split, count in splits:
         for name in classes:
-            (folder := Path(root, split, name)).mkdir(parents=True)
+            folder = Path(root, split, name)
+            folder.mkdir(parents=True)
             for number in range(count):
                 pixels = rng.integers(-30, 30, (48, 56, 3)) + TINTS.get(name, 99)
                 Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
@@ -23,7 +24,7 @@ def draw_folders(root="data", classes=CLASSES, splits=(("train", 4), ("val", 2))
 
 
 def small_run(size=40, epochs=1):
-    """Options that change a bundled classifier's run, but not its model."""
+    """Return options that shrink a bundled classifier's run, but not its model."""
     options = {
         "optim_wrapper.type": "OptimWrapper",
         "train_cfg.max_epochs": epochs,

@@ -34,16 +34,17 @@ def test_a_split_that_lacks_a_class_keeps_the_labels(learnt):
     data, checkpoint = learnt
     shutil.copytree(data / "val", "other/val", ignore=shutil.ignore_patterns("green"))
     metrics = mmscformer.test(tiny_classifier("other"), checkpoint, show_dir="shown")
-    assert metrics == {"accuracy/top1": 100} and Path("shown/red/0.png").is_file()
+    assert metrics == {"accuracy/top1": 100}
+    assert Path("shown/red/0.png").is_file()
 
 
 def test_predict_gives_the_best_classes_without_the_data(learnt, capsys):
     data, checkpoint = learnt
     tiny_classifier("nowhere").dump("tiny.py")
-    words = ["predict", "tiny.py", checkpoint, data / "val", "--out-dir", "out", "--top-k", 2]
-    assert main(list(map(str, words))) == 0
+    argv = ["predict", "tiny.py", checkpoint, data / "val", "--out-dir", "out", "--top-k", 2]
+    assert main(list(map(str, argv))) == 0
     results = json.loads(Path("out/predictions.json").read_text())
-    assert [each["name"] for each in results["categories"]] == CLASSES
+    assert [category["name"] for category in results["categories"]] == CLASSES
     for image in results["images"]:
         first, second = (r for r in results["annotations"] if r["image_id"] == image["id"])
         assert first["category_name"] == image["file_name"].split("/")[0]
@@ -52,7 +53,7 @@ def test_predict_gives_the_best_classes_without_the_data(learnt, capsys):
 
 
 @pytest.mark.parametrize("task", ["det", "seg"])
-def test_the_averaged_weights_start_both_dense_tasks(learnt, shapes, task):
+def test_the_ema_weights_start_both_dense_tasks(learnt, shapes, task):
     _, checkpoint = learnt
     length = "train_cfg.max_epochs" if task == "det" else "train_cfg.max_iters"
     cfg = tiny_config(task, shapes, {"model.backbone.frozen_stages": 4, length: 1})
@@ -73,9 +74,9 @@ def flatten_val():
     [
         (lambda: Path("data/val/red").rename("data/val/Red"), "not among the classes: 'Red'"),
         (lambda: shutil.copy("data/val/red/0.png", "data/train"), "outside any class folder: 0"),
-        (flatten_val, "one folder a class"),
+        (flatten_val, "one folder per class"),
         (lambda: shutil.rmtree("data/val"), "have to be sorted into folders"),
-        (lambda: [shutil.rmtree(f"data/train/{name}") for name in CLASSES[1:]], "the one class"),
+        (lambda: [shutil.rmtree(f"data/train/{name}") for name in CLASSES[1:]], "only one class"),
         (lambda: Path("data/val/red/0.png").write_bytes(b"\x89PNG"), "0.png: unreadable"),
     ],
 )
@@ -86,13 +87,15 @@ def test_faulty_folders_are_explained(damage, message):
         mmscformer.train(tiny_classifier())
 
 
-def test_check_data_counts_the_classes_and_skip_bad_leaves_a_image_out():
+def test_check_data_counts_the_classes_and_skip_bad_leaves_an_image_out():
     draw_folders()
     Path("data/train/.ipynb_checkpoints").mkdir()
     Path("data/train/red/1.png").write_bytes(Path("data/train/red/1.png").read_bytes()[:300])
     report = mmscformer.check_data(tiny_classifier())
-    assert report.surveys["train"].counts == {"images": [4, 3, 4]} and report.sheet.is_file()
-    assert len(report.errors) == 1 and "red/1.png" in report.errors[0]
+    assert report.surveys["train"].counts == {"images": [4, 3, 4]}
+    assert report.sheet.is_file()
+    assert len(report.errors) == 1
+    assert "red/1.png" in report.errors[0]
     runner = mmscformer.train(tiny_classifier(options={"train_dataloader.dataset.skip_bad": True}))
     assert len(runner.train_dataloader.dataset) == 11
 
@@ -112,7 +115,7 @@ def test_classes_named_for_one_split_hold_for_all():
     assert (Path(first["img_path"]).parent.name, first["gt_label"]) == ("green", 2)
 
 
-def test_a_set_smaller_than_the_total_batch_is_explained():
+def test_a_dataset_smaller_than_the_total_batch_is_explained():
     with pytest.raises(DataError, match="12 samples, fewer than the total batch of 2048"):
         mmscformer.train(
             tiny_classifier(draw_folders(), options={"auto_scale_lr.base_batch_size": 2048})

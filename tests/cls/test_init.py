@@ -1,4 +1,4 @@
-"""init classes."""
+"""The `init classes` command."""
 
 import unicodedata
 from collections import Counter
@@ -19,7 +19,8 @@ COLOURS = {"crème": (240, 230, 200), "red": (200, 20, 20), "teal": (0, 120, 120
 
 def write_folders(root, count, form="NFC", first=0):
     for name, (red, *others) in COLOURS.items():
-        (folder := Path(root, unicodedata.normalize(form, name))).mkdir(parents=True)
+        folder = Path(root, unicodedata.normalize(form, name))
+        folder.mkdir(parents=True)
         for number in range(first, first + count):
             Image.new("RGB", (60, 30), (red + number, *others)).save(folder / f"{number}.png")
 
@@ -28,22 +29,22 @@ def labels_in(cfg, split):
     return Counter(built(cfg, split).get_gt_labels().tolist())
 
 
-def test_each_class_is_held_out_by_its_share():
+def test_the_holdout_is_stratified_by_class():
     write_folders("set/unpacked", 10)
-    cfg, said = init(mmscformer.ClassificationData(data="set"))
-    assert [labels_in(cfg, s) for s in ("train", "val")] == [
-        dict.fromkeys(range(3), n) for n in (8, 2)
-    ]
-    assert cfg.classes == list(COLOURS) and "24 training and 6 validation" in said
+    cfg, choices = init(mmscformer.ClassificationData(data="set"))
+    assert labels_in(cfg, "train") == {0: 8, 1: 8, 2: 8}
+    assert labels_in(cfg, "val") == {0: 2, 1: 2, 2: 2}
+    assert cfg.classes == list(COLOURS)
+    assert "24 training and 6 validation" in choices
     assert {built(cfg, s)[0]["inputs"].shape for s in ("train", "val")} == {(3, 64, 128)}
 
 
 def test_from_folders_to_a_model_that_tells_them_apart(capsys):
     write_folders("set/Train", 4, "NFD")
     write_folders("set/test", 2, first=4)
-    flags = "--dataset -o a.py --size 64 --epochs 5 --no-timing"
+    flags = "--data set -o a.py --size 64 --epochs 5 --no-timing"
     assert main(f"init classes {flags}".split()) == 0
-    assert "the test split picks the best checkpoint" in capsys.readouterr().out
+    assert "test split" in capsys.readouterr().out
     score, best = mmscformer.train("a.py").checkpoint_hook.best["accuracy/top1"]
     found = mmscformer.Predictor("a.py", best)("set/test/crème/4.png").objects[0]
     assert (score, found["category_name"]) == (100, "crème")

@@ -49,7 +49,8 @@ def test_what_the_variants_share():
         ("LinearLR", 5),
         ("CosineAnnealingLR", None),
     ]
-    assert cfg.optim_wrapper.type == "AmpOptimWrapper" and cfg.accumulate == "auto"
+    assert cfg.optim_wrapper.type == "AmpOptimWrapper"
+    assert cfg.accumulate == "auto"
     assert cfg.train_dataloader.sampler.type == "RepeatAugSampler"
     assert cfg.model.head.loss.label_smooth_val == 0.1
     assert (1 - cfg.custom_hooks[0].momentum, cfg.custom_hooks[0].update_buffers) == (0.9995, True)
@@ -70,7 +71,8 @@ def test_the_total_batch_is_reached_by_accumulation_with_mixed_batches(log):
     options = {"train_dataloader.batch_size": 2, "auto_scale_lr.base_batch_size": 6}
     runner = mmscformer.train(tiny_classifier(draw_folders(), "scformer_s_300e_in1k", options))
     assert (runner.accumulate, runner.total_batch, runner.iter) == (3, 6, 2)
-    assert "will still be 100% the initial ones" in log() and "from scratch" not in log()
+    assert "will still be 100% the initial ones" in log()
+    assert "from scratch" not in log()
 
 
 def test_distillation_against_a_direct_computation(resnet18, shared_data):
@@ -80,7 +82,7 @@ def test_distillation_against_a_direct_computation(resnet18, shared_data):
 
     options = {"model.teacher": resnet18, "model.teacher_weight": 0.25}
     model = build(tiny_classifier(name="scformer_xxs_300e_in1k_distill", options=options))
-    # Another normalisation than the teacher's, which must not reach it.
+    # The student's normalisation differs from the teacher's, and must not affect the teacher.
     model.data_preprocessor.mean += 40
     photos = sorted((shared_data / "imagenet_200").glob("*/*"))[:3]
     rgb = torch.stack(

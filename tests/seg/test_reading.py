@@ -44,15 +44,8 @@ def assert_reads_as(expected=scenes.label_map, images=(0, 1, 2), **options):
         sample, labels = data[index], torch.tensor(expected(image)).long()[None]
         assert sample["inputs"].shape[1:] == labels.shape[1:]
         assert torch.equal(sample["data_samples"].gt_sem_seg.data, labels)
-        metric.process(
-            {},
-            [
-                dict(
-                    gt_sem_seg=sample["data_samples"].gt_sem_seg.to_dict(),
-                    pred_sem_seg=dict(data=labels),
-                )
-            ],
-        )
+        truth = sample["data_samples"].gt_sem_seg.to_dict()
+        metric.process({}, [dict(gt_sem_seg=truth, pred_sem_seg=dict(data=labels))])
     assert metric.evaluate(len(data))["mIoU"] == 100
 
 
@@ -157,7 +150,7 @@ REFUSED = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_quirks_with_one_reading_are_repaired(encoding, layout):
+def test_unambiguous_quirks_are_repaired(encoding, layout):
     scenes.write_semantic(ENCODINGS[encoding])
     LAYOUTS[layout]()
     assert_reads_as()
@@ -208,12 +201,12 @@ def test_colours_and_values_name_the_classes():
 def test_palettes_that_differ_between_files_need_the_colours():
     scenes.write_semantic(with_palette)
     with_palette(3 - scenes.label_map(1), PALETTE[::-1]).save("masks/scene_2.png")
-    with pytest.raises(DataError, match="different colours in different palette masks"):
+    with pytest.raises(DataError, match="different colours"):
         dataset()
     assert_reads_as(colours=scenes.PALETTE)
 
 
-def test_a_mask_without_a_image_is_reported(log):
+def test_a_mask_without_an_image_is_reported(log):
     scenes.write_semantic()
     Path("images/scene_2.jpg").unlink()
     assert_reads_as(images=(0, 2))
@@ -232,13 +225,14 @@ def test_a_bad_mask_that_the_quick_check_did_not_open_is_named_when_loaded(monke
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_clean_ade20k_gives_stocks_samples(shared_data, split):
+def test_clean_ade20k_gives_the_same_samples_as_mmseg(shared_data, split):
     cfg = config("fpn_scformer_l_40k_ade20k", data_root=shared_data / "ade/ADEChallengeData2016")
     settings = {
         k: v for k, v in cfg[f"{split}_dataloader"].dataset.items() if k not in ("type", "_scope_")
     }
     ours, stock = CheckedADE20KDataset(**settings), ADE20KDataset(**settings)
-    assert len(ours) == len(stock) and ours.metainfo == stock.metainfo
+    assert len(ours) == len(stock)
+    assert ours.metainfo == stock.metainfo
     for index in range(len(stock)):
         samples = []
         for data in (ours, stock):

@@ -94,7 +94,7 @@ def write_instances(*quirks, name="labels.json"):
     draw_images("images")
     coco = clean_coco()
     written = [quirk(coco) for quirk in quirks]
-    raw = next((each for each in written if isinstance(each, bytes)), None)
+    raw = next((result for result in written if isinstance(result, bytes)), None)
     Path(name).write_bytes(raw or json.dumps(coco).encode())
     return name
 

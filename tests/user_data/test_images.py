@@ -6,9 +6,8 @@ import pytest
 from PIL import Image, ImageOps
 from pycocotools import mask as mask_utils
 
-from mmscformer.data import drawing as fonts
-from mmscformer.data import rle
-from mmscformer.data.bit_depth import white_for
+from mmscformer.data import drawing, rle
+from mmscformer.data.bit_depth import fitting_white
 from mmscformer.data.drawing import Box, class_colour, draw_overlay
 from mmscformer.data.images import read_header, read_image
 from mmscformer.data.layout import find_inputs, output_stems
@@ -60,12 +59,12 @@ def test_8_12_and_16_bits(name, pixels):
     ]:
         cv2.imwrite(name, stored)
         assert np.abs(read_image(name, white=white) - expected.astype(float)).max() <= 1
-        assert (white_for([read_header(name, decode=True).levels]) or 65535) == white
+        assert (fitting_white([read_header(name, decode=True).levels]) or 65535) == white
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif", "a.webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_turns_as_in_pillow(name, orientation):
+def test_exif_rotation_matches_pillow(name, orientation):
     scenes.save_with_orientation(scenes.scene(0), name, orientation)
     upright = ImageOps.exif_transpose(Image.open(name))
     assert np.abs(rgb_of(name) - np.asarray(upright, float)).mean() < 1
@@ -73,11 +72,12 @@ def test_exif_turns_as_in_pillow(name, orientation):
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.bmp"])
-def test_a_cut_file_is_refused_and_trailing_bytes_are_not(name):
+def test_a_truncated_file_is_refused_and_trailing_bytes_are_not(name):
     scenes.scene(0).save(name)
     whole = Path(name).read_bytes()
     Path(name).write_bytes(whole + b"camera's own trailer")
-    assert read_header(name).size() == (80, 56) and read_image(name).shape == (56, 80, 3)
+    assert read_header(name).size() == (80, 56)
+    assert read_image(name).shape == (56, 80, 3)
     Path(name).write_bytes(whole[:-120])
     for read in (read_header, read_image):
         with pytest.raises(BadSample, match="truncated"):
@@ -95,9 +95,9 @@ def test_run_lengths_agree_with_pycocotools(seed):
 
 
 def test_a_name_that_no_font_has_becomes_its_number(monkeypatch):
-    monkeypatch.setattr(fonts, "_system_fonts", list)
-    assert fonts.legible.__wrapped__("円盤", "class 2")[0] == "class 2"
-    assert fonts.legible.__wrapped__("Größe $x$\nжди", "class 2")[0] == "Größe $x$ жди"
+    monkeypatch.setattr(drawing, "_system_fonts", list)
+    assert drawing._text_and_font.__wrapped__("円盤", "class 2")[0] == "class 2"
+    assert drawing._text_and_font.__wrapped__("Größe $x$\nжди", "class 2")[0] == "Größe $x$ жди"
 
 
 def test_an_overlay_tints_its_regions_only():

@@ -1,4 +1,4 @@
-"""Labels must stay on their image in the pipelines that init writes."""
+"""Labels must stay aligned with their image in the pipelines that init writes."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from .test_planning import init, instances, regions
 
 
 def centre(weights):
-    return np.array([np.average(each, weights=weights) for each in np.indices(weights.shape)])
+    return np.array([np.average(axis, weights=weights) for axis in np.indices(weights.shape)])
 
 
 @pytest.mark.parametrize("pretrained", [True, False])

@@ -1,6 +1,7 @@
-"""Images that decoders misread without a word."""
+"""Images that decoders silently misread."""
 
 import itertools
+import re
 from pathlib import Path
 
 import cv2
@@ -35,7 +36,7 @@ def test_three_bands_however_they_are_tagged(photometric, planar, pixels):
 @pytest.mark.parametrize(
     ("bands", "kind"), list(itertools.product([2, 4, 5, 13], ["uint8", "uint16"]))
 )
-def test_other_bands_are_named(bands, kind):
+def test_other_numbers_of_bands_are_refused(bands, kind):
     pixels = np.ones((8, 9, bands), kind)
     tifffile.imwrite("a.tif", pixels, photometric="minisblack", planarconfig="contig")
     for read in (read_header, read_image):
@@ -43,7 +44,7 @@ def test_other_bands_are_named(bands, kind):
             read("a.tif")
 
 
-def test_pages_are_named_but_a_preview_is_none():
+def test_several_pages_are_refused_but_a_preview_is_not():
     tifffile.imwrite("a.tif", RGB.transpose(2, 0, 1), photometric="minisblack")
     with pytest.raises(BadSample, match="3 pages"):
         read_header("a.tif")
@@ -51,7 +52,7 @@ def test_pages_are_named_but_a_preview_is_none():
     assert np.array_equal(rgb_of("a.tif"), RGB)
 
 
-def test_a_images_fault_stands_under_its_own_folder():
+def test_a_bad_image_is_reported_under_the_images_folder():
     data = regions()
     Path("images/scene_1.jpg").unlink()
     tifffile.imwrite("images/scene_1.tif", np.ones((56, 80, 5), "uint16"), planarconfig="contig")
@@ -59,13 +60,13 @@ def test_a_images_fault_stands_under_its_own_folder():
         init(data)
 
 
-@pytest.mark.parametrize(("ink", "ground"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize(("ink", "background"), [(0, 255), (255, 0)])
 @pytest.mark.parametrize("mode", ["RGBA", "LA"])
-def test_ink_on_transparency_shows(ink, ground, mode):
+def test_a_transparent_drawing_gets_a_background(ink, background, mode):
     image = Image.new(mode[:-1], (80, 56), (ink,) * (len(mode) - 1))
     image.putalpha(Image.fromarray((GREY > 0) * np.uint8(255)))
     image.save("a.png")
-    assert np.array_equal(rgb_of("a.png")[..., 1], np.where(GREY > 0, ink, ground))
+    assert np.array_equal(rgb_of("a.png")[..., 1], np.where(GREY > 0, ink, background))
 
 
 def test_a_cut_out_keeps_its_pixels():
@@ -85,7 +86,7 @@ def test_a_jpeg_with_a_damaged_middle_is_refused_and_padding_is_not():
             init(data)
 
 
-def test_white_holds_the_validation_images_and_brighter_ones_are_refused_later():
+def test_white_fits_the_validation_images_and_brighter_ones_are_refused_later():
     def write(folder, factor):
         Path(folder).mkdir(exist_ok=True)
         for i in range(3):
@@ -93,11 +94,12 @@ def test_white_holds_the_validation_images_and_brighter_ones_are_refused_later()
             cv2.imwrite(f"{folder}/scene_{i + 1}.png", grey * factor)
 
     scenes.write_semantic()
-    write("dim", 16), write("bright", 64)
+    write("dim", 16)
+    write("bright", 64)
     folders = dict(train_images="dim", train_masks="masks", val_images="bright", val_masks="masks")
     written = mmscformer.init_config("a.py", mmscformer.SegmentationData(**folders), timing=False)
     assert mmscformer.load_config("a.py").val_dataloader.dataset.white == 16383
-    assert "into 0 to 4095, and the validation images into 0 to 16383" in written.notes[-1]
+    assert re.search(r"training.*4095.*validation.*16383", written.notes[-1])
     write("bright", 257)
     with pytest.raises(DataError, match=r"brighter than.*scene_1\.png \(up to 65535"):
         mmscformer.train("a.py")
@@ -105,7 +107,7 @@ def test_white_holds_the_validation_images_and_brighter_ones_are_refused_later()
 
 def test_class_colours_can_be_told_apart():
     """A CIELAB distance of 2 is just visible, and one of 30 is plainly another colour."""
-    for count, least in ((12, 35), (20, 25), (150, 11)):
+    for count, min_distance in ((12, 35), (20, 25), (150, 11)):
         rgb = np.array([list(map(class_colour, range(count)))], np.float32) / 255
         lab = cv2.cvtColor(rgb, cv2.COLOR_RGB2Lab)[0]
-        assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab, 2)) > least
+        assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab, 2)) > min_distance

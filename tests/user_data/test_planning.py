@@ -47,7 +47,7 @@ def init(data, **options):
 
 
 def save_model(cfg, path, options=None):
-    """A checkpoint as the stock tools write it, with every weight its own."""
+    """Save a checkpoint with random weights, in the format of the toolboxes' own tools."""
     state = randomise(build_model(mmscformer.load_config(cfg, options))).state_dict()
     torch.save({"state_dict": state, "meta": {"dataset_meta": {"classes": cfg.classes}}}, path)
     return state
@@ -55,37 +55,37 @@ def save_model(cfg, path, options=None):
 
 @pytest.mark.parametrize("data", [instances, regions])
 def test_the_starter_weights_come_with_their_recipe(dummy_starter, data, log):
-    cfg, said = init(data(), arch="xxs", size=64)
+    cfg, choices = init(data(), arch="xxs", size=64)
     options = STANDING_STILL | (FEW_OBJECTS if data is instances else {})
     runner = mmscformer.train(cfg, cfg_options=options | {"optim_wrapper.optimizer.lr": 1e-12})
     loaded = dict(runner.model.backbone.named_parameters())
     torch.testing.assert_close(loaded, {key: dummy_starter[key] for key in loaded})
-    assert "starter weights" in said and "from scratch" not in log()
+    assert "starter weights" in choices
+    assert "from scratch" not in log()
     groups = runner.optim_wrapper.optimizer.param_groups
-    rates = {id(group["params"][0]): group["initial_lr"] for group in groups}
-    assert (
-        0
-        < rates[id(loaded["stages.2.downsample.conv.weight"])]
-        <= rates[id(groups[-1]["params"][0])]
-    )
-    assert cfg.optim_wrapper.optimizer.type == "MuonWithAdamW" and max(cfg.scale) == 64
+    lrs = {id(group["params"][0]): group["initial_lr"] for group in groups}
+    backbone_lr = lrs[id(loaded["stages.2.downsample.conv.weight"])]
+    head_lr = lrs[id(groups[-1]["params"][0])]
+    assert 0 < backbone_lr <= head_lr
+    assert cfg.optim_wrapper.optimizer.type == "MuonWithAdamW"
+    assert max(cfg.scale) == 64
 
 
 @pytest.mark.parametrize(
-    ("data", "device", "backbone_rate", "period"),
+    ("data", "device", "backbone_lr_mult", "period"),
     [(regions, "cpu", 0.2, 4), (regions, "cuda", 0.2, 1), (instances, "cpu", 0.1, 1)],
 )
 def test_the_optimiser_suits_the_task_and_the_device(
-    dummy_starter, data, device, backbone_rate, period
+    dummy_starter, data, device, backbone_lr_mult, period
 ):
     cfg, _ = init(data(), arch="xxs", size=64, device=device)
     model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("backbone", "head")})
     backbone, *_, head = build_optim_wrapper(model, cfg.optim_wrapper).param_groups[:4]
-    assert backbone["lr"] == pytest.approx(backbone_rate * head["lr"])
+    assert backbone["lr"] == pytest.approx(backbone_lr_mult * head["lr"])
     assert backbone["period"] == head["period"] == period
 
 
-def test_a_segmentor_that_starts_at_random_has_dice_and_one_rate():
+def test_a_segmentor_that_starts_at_random_has_dice_and_one_learning_rate():
     cfg, _ = init(regions(), arch="xxs", size=64, pretrained=False)
     assert cfg.model.decode_head.loss_decode == dict(type="CrossEntropyWithDice")
     assert cfg.optim_wrapper.optimizer.keys() == {"type", "lr", "weight_decay"}
@@ -93,35 +93,38 @@ def test_a_segmentor_that_starts_at_random_has_dice_and_one_rate():
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "phrase"),
     [
         ("--arch xxs --no-pretrained", "starts from random weights\n"),
         ("--arch m", "M has no starter weights (--arch xxs would have them)"),
     ],
 )
-def test_a_random_start_is_said(dummy_starter, capsys, flags, words):
+def test_a_random_start_is_reported(dummy_starter, capsys, flags, phrase):
     scenes.write_semantic()
     command = f"init semantic --train-images images --train-masks masks -o a.py --no-timing {flags}"
     assert main(command.split()) == 0
     output, cfg = capsys.readouterr().out, Config.fromfile("a.py")
-    assert words in output and "mmscformer warm-start" in output
-    assert "init_cfg" not in cfg.model.backbone and cfg.optim_wrapper.optimizer.type == "AdamW"
+    assert phrase in output
+    assert "mmscformer warm-start" in output
+    assert "init_cfg" not in cfg.model.backbone
+    assert cfg.optim_wrapper.optimizer.type == "AdamW"
 
 
 def test_minutes_and_epochs_set_the_length(monkeypatch):
     """With a clock on which a step, and a validation image, each take two seconds."""
     ticks = itertools.count(step=2)
     monkeypatch.setattr(dry_run, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
-    monkeypatch.setattr(dry_run, "_STEPS", 1)
+    monkeypatch.setattr(dry_run, "_TIMED_STEPS", 1)
     options = dict(arch="xxs", size=64, timing=True, device=None)
-    cfg, said = init(regions(), minutes=10, **options)
+    cfg, choices = init(regions(), minutes=10, **options)
     scoring = 2 * (cfg.train_cfg.max_iters / cfg.train_cfg.val_interval + 1)
     assert cfg.train_cfg.max_iters == (600 - scoring) // 2 // 10 * 10 == 290
-    assert "about 10 min on this machine" in said
+    assert "about 10 min on this machine" in choices
     with pytest.raises(ConfigError, match=r"takes 2\.0 s here.*must be \d or more"):
         init(regions(), minutes=0.5, **options)
-    cfg, said = init(regions(), epochs=30)
-    assert (cfg.train_cfg.max_iters, "min on" in said) == (30 * 2 // 2, False)
+    cfg, choices = init(regions(), epochs=30)
+    assert cfg.train_cfg.max_iters == 30 * 2 // 2
+    assert "min on" not in choices
 
 
 @pytest.mark.parametrize(
@@ -161,14 +164,17 @@ def sparse_images(size=(2000, 1000), box=(1900, 30, 16, 16)):
 
 
 def test_images_without_objects_train_and_the_others_are_cropped_to_theirs(dummy_starter):
-    cfg, said = init(sparse_images(), arch="xxs", size=2000, epochs=10)
-    assert "7 training" in said and "1 objects train, and 6 images without any" in said
+    cfg, choices = init(sparse_images(), arch="xxs", size=2000, epochs=10)
+    assert "7 training" in choices
+    assert "1 training objects" in choices
+    assert "6 background" in choices
     assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 70
     with DefaultScope.overwrite_default_scope("mmdet"):
         dataset = DATASETS.build(cfg.train_dataloader.dataset)
         samples = [dataset.prepare_data(i) for i in [0] * 8 + [1, 6]]
-    assert [len(each["data_samples"].gt_instances) for each in samples] == [1] * 8 + [0, 0]
-    assert {each["inputs"].shape[1:] for each in samples} == {cfg.crop} and len(dataset) == 7
+    assert [len(sample["data_samples"].gt_instances) for sample in samples] == [1] * 8 + [0, 0]
+    assert {sample["inputs"].shape[1:] for sample in samples} == {cfg.crop}
+    assert len(dataset) == 7
 
 
 @pytest.mark.parametrize(
@@ -179,7 +185,7 @@ def test_images_without_objects_train_and_the_others_are_cropped_to_theirs(dummy
         (80, (200, 100), [8, 16, 32]),
     ],
 )
-def test_a_cpu_spends_pixels_by_the_objects_size(dummy_starter, side, scale, strides):
+def test_the_scale_on_a_cpu_follows_the_object_size(dummy_starter, side, scale, strides):
     """Objects become 14 pixels, but images shrink by half at most."""
     data = sparse_images((400, 200), (8, 8, side, side))
     cfg, _ = init(data, arch="xxs")
@@ -188,24 +194,28 @@ def test_a_cpu_spends_pixels_by_the_objects_size(dummy_starter, side, scale, str
     assert cfg.model.rpn_head.anchor_generator.strides == [*strides, 64]
     assert (cfg.model.backbone.frozen_stages, cfg.model.backbone.norm_eval) == (1, True)
     on_gpu, _ = init(data, arch="xxs", device="cuda")
-    assert on_gpu.scale >= (400, 200) and "frozen_stages" not in on_gpu.model.backbone
+    assert on_gpu.scale >= (400, 200)
+    assert "frozen_stages" not in on_gpu.model.backbone
     assert on_gpu.model.roi_head.bbox_roi_extractor.featmap_strides[0] == 4
 
 
 def test_a_fine_tuned_detector_continues_in_its_own_shape(dummy_starter):
     data = sparse_images((128, 64), (8, 8, 50, 50))
     first, _ = init(data, arch="xxs")
-    earlier = mmscformer.train(first, cfg_options=FEW_OBJECTS | {"train_cfg.max_iters": 1})
-    cfg, said = init(data, size=64, from_checkpoint=earlier.checkpoint_hook.last_ckpt)
+    source = mmscformer.train(first, cfg_options=FEW_OBJECTS | {"train_cfg.max_iters": 1})
+    cfg, choices = init(data, size=64, from_checkpoint=source.checkpoint_hook.last_ckpt)
     del first.model.backbone["init_cfg"]
-    assert "start new: none" in said and cfg.model == first.model
+    assert "start new: none" in choices
+    assert cfg.model == first.model
 
 
-def test_what_a_checkpoint_does_not_record_is_said_to_be_guessed():
-    first, _ = init(data := instances(), arch="xxs", pretrained=False)
+def test_guesses_about_a_checkpoint_without_a_config_are_reported():
+    data = instances()
+    first, _ = init(data, arch="xxs", pretrained=False)
     save_model(first, "stock.pth")
     written = mmscformer.init_config("next.py", data, from_checkpoint="stock.pth", timing=False)
-    assert "8 groups and the anchors are planned anew" in written.notes[-1]
+    assert "8 groups" in written.notes[-1]
+    assert "chosen from the data" in written.notes[-1]
     assert Config.fromfile("next.py").model.neck == first.model.neck
 
 
@@ -223,41 +233,45 @@ def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
     first, _ = init(named("cat", "dog", "bird"), size=64, pretrained=False)
     other_anchors = {"model.rpn_head.anchor_generator.scales": [3.0]}
     options = TINY_BACKBONE | FEW_OBJECTS | other_anchors | {"train_cfg.max_iters": 1}
-    earlier = mmscformer.train(first, work_dir="first", cfg_options=options).checkpoint_hook
-    before = saved(earlier.last_ckpt)["state_dict"]
+    source = mmscformer.train(first, work_dir="first", cfg_options=options).checkpoint_hook
+    before = saved(source.last_ckpt)["state_dict"]
 
-    cfg, said = init(named("bird", "fox", "cat"), size=64, from_checkpoint=earlier.last_ckpt)
-    assert "keep their outputs: 'bird', 'cat'. New: 'fox'" in said and "start new: none" in said
+    cfg, choices = init(named("bird", "fox", "cat"), size=64, from_checkpoint=source.last_ckpt)
+    assert "keep their outputs: 'bird', 'cat'. New: 'fox'" in choices
+    assert "start new: none" in choices
     assert cfg.model.backbone.arch.channels == list(TINY_ARCH["channels"])
     model = mmscformer.train(cfg, cfg_options=STANDING_STILL | FEW_OBJECTS).model
     after = dict(model.named_parameters())
-    for key, here, there, new in [
+    for key, new_rows, old_rows, added_row in [
         ("bbox_head.fc_cls.weight", [0, 2, 3], [2, 0, 3], 1),
         ("bbox_head.fc_reg.bias", [0, 3, 8, 11], [8, 11, 0, 3], 4),
         ("mask_head.conv_logits.weight", [0, 2], [2, 0], 1),
     ]:
         now, then = after[f"roi_head.{key}"], before[f"roi_head.{key}"]
-        assert torch.equal(now[here], then[there]) and not torch.equal(now[new], then[new])
+        assert torch.equal(now[new_rows], then[old_rows])
+        assert not torch.equal(now[added_row], then[added_row])
     others = [key for key in after if not key.startswith(tuple(cfg.class_layers))]
     assert_same_tensors({k: after[k] for k in others}, {k: before[k] for k in others})
 
 
-def test_a_model_with_another_backbone_lends_its_heads(dummy_starter, log):
+def test_heads_are_taken_from_a_model_with_another_backbone(dummy_starter, log):
     theirs, _ = init(regions(), pretrained=False)
     theirs.classes = ["d", "x", "a"]
     theirs.model.backbone = dict(type="ResNet", depth=18, base_channels=8, stem_channels=8)
     widths = dict(neck=dict(in_channels=[8, 16, 32, 64], out_channels=24))
     widths["decode_head"] = dict(in_channels=[24] * 4, channels=12, num_classes=3)
-    lent = save_model(theirs, "resnet.pth", {"model": widths})
+    source_state = save_model(theirs, "resnet.pth", {"model": widths})
 
-    cfg, said = init(regions("abcd"), arch="xxs", size=64, heads_from="resnet.pth")
-    assert "neck.fpn_convs.0.conv" in said and "lateral" not in said
+    cfg, choices = init(regions("abcd"), arch="xxs", size=64, heads_from="resnet.pth")
+    assert "neck.fpn_convs.0.conv" in choices
+    assert "lateral" not in choices
     after = dict(mmscformer.train(cfg, cfg_options=STANDING_STILL).model.named_parameters())
-    assert "Taken from" in log() and "neck.fpn_convs.3.conv" in log()
+    assert "Taken from" in log()
+    assert "neck.fpn_convs.3.conv" in log()
     key = "decode_head.conv_seg.weight"
-    assert torch.equal(after[key][[0, 3]], lent[key][[2, 0]])
+    assert torch.equal(after[key][[0, 3]], source_state[key][[2, 0]])
     taken = [key for key in after if "scale_heads" in key or "fpn_convs" in key]
-    assert_same_tensors({k: after[k] for k in taken}, {k: lent[k] for k in taken})
+    assert_same_tensors({k: after[k] for k in taken}, {k: source_state[k] for k in taken})
     key = "neck.lateral_convs.0.conv.bias"  # It would fit, though its weights do not.
-    assert not torch.equal(after[key], lent[key])
+    assert not torch.equal(after[key], source_state[key])
     assert torch.equal(after["backbone.stem.0.conv.weight"], dummy_starter["stem.0.conv.weight"])

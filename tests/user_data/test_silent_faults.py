@@ -1,4 +1,4 @@
-"""Data on which a plan, a count or a score could be wrong without a word."""
+"""Data on which a plan, a count or a score could be silently wrong."""
 
 import json
 import shutil
@@ -74,8 +74,8 @@ def test_a_left_class_stays_on_the_left(capsys, flags, sides):
     assert {bool(dataset[0]["data_samples"].get("flip")) for _ in range(12)} == sides
 
 
-def pool(names, labels=None, size=(32, 32), box=(4, 4, 16, 16)):
-    """An image of its own for each name, with one object."""
+def one_object_images(names, labels=None, size=(32, 32), box=(4, 4, 16, 16)):
+    """Write a distinct image with one object for each name."""
     Path("images").mkdir(exist_ok=True)
     for number, name in enumerate(names):
         Image.new("L", size, number).save(f"images/{name}")
@@ -90,9 +90,9 @@ def pool(names, labels=None, size=(32, 32), box=(4, 4, 16, 16)):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_copies_of_a_photo_stay_on_one_side(seed):
+def test_duplicates_stay_in_one_split(seed):
     names = [f"{photo}_jpg.rf.{copy:032x}.png" for photo in "abcdefgh" for copy in range(3)]
-    data = pool([*names, *(f"{photo} (copy).png" for photo in "abcdefgh")])
+    data = one_object_images([*names, *(f"{photo} (copy).png" for photo in "abcdefgh")])
     for photo in "abcdefgh":
         shutil.copy(f"images/{photo}_jpg.rf.{1:032x}.png", f"images/{photo} (copy).png")
     cfg, _ = init(data, seed=seed)
@@ -102,14 +102,17 @@ def test_copies_of_a_photo_stay_on_one_side(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_class_of_one_image_trains(seed):
-    data = pool([f"{i}.png" for i in range(10)], [0, 0, 0, *range(1, 8)])
+    data = one_object_images([f"{i}.png" for i in range(10)], [0, 0, 0, *range(1, 8)])
     assert "no validation image" in notes_on(data, seed=seed)
     cfg = mmscformer.load_config("mine.py")
-    assert names_in(cfg, "val") < {"0.png", "1.png", "2.png"} and len(names_in(cfg, "train")) == 8
+    assert names_in(cfg, "val") < {"0.png", "1.png", "2.png"}
+    assert len(names_in(cfg, "train")) == 8
 
 
-def test_with_nothing_to_hold_out_all_images_train_and_the_score_is_disowned():
-    assert "says nothing about new ones" in notes_on(pool(["a.png", "b.png"], labels=[0, 1]))
+def test_with_nothing_to_hold_out_all_images_train_and_a_note_says_so():
+    assert "says nothing about new ones" in notes_on(
+        one_object_images(["a.png", "b.png"], labels=[0, 1])
+    )
     assert len(names_in(mmscformer.load_config("mine.py"), "train")) == 2
 
 
@@ -119,7 +122,8 @@ def test_identical_files_in_both_splits_are_named():
     Image.new("RGB", scenes.SIZES[1]).save("others/scene_2.jpg")
     folders = dict(train_images="images", val_images="others", train_masks="masks")
     notes = notes_on(mmscformer.SegmentationData(**folders, val_masks="masks"))
-    assert "flatters its scores: 2 of its 3" in notes
+    assert "shares images with train" in notes
+    assert "2 of its 3" in notes
 
 
 def first_object(**values):
@@ -134,32 +138,33 @@ def test_an_area_that_cannot_be_the_objects_is_computed(stated, used):
     assert (found.area, "areas that cannot be" in notes) == (used, stated != used)
 
 
-@pytest.mark.parametrize(("area", "words"), [(336 - 96, "it is a hole"), (336, "format fills")])
-def test_the_area_tells_whether_an_inner_ring_is_a_hole(area, words):
+@pytest.mark.parametrize(("area", "phrase"), [(336 - 96, "it is a hole"), (336, "format fills")])
+def test_the_area_tells_whether_an_inner_ring_is_a_hole(area, phrase):
     rings = [scenes.ring(1, box) for box in ([4, 6, 24, 14], [8, 9, 12, 8])]
     _, notes = first_object(segmentation=rings, area=area)
     cfg, _ = init(mmscformer.DetectionData(train_ann="labels.json", train_images="images"))
     cfg.val_dataloader.dataset.holdout = None
     assert built(cfg, "val")[0]["data_samples"].gt_instances.masks.areas[0] == area
-    assert words in notes
+    assert phrase in notes
 
 
 def test_boxes_are_not_called_corners_against_their_polygons():
     scenes.write_instances(quirks.each("annotations", lambda *_: dict(bbox=[40, 40, 55, 55])))
     (error,) = read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors
-    assert "--boxes-from-masks" in error and "x1" not in error
+    assert "--boxes-from-masks" in error
+    assert "x1" not in error
     scenes.write_instances(quirks.corner_boxes)
     assert "x1" in read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors[0]
 
 
-def test_dropped_objects_are_counted_and_never_taught_as_background():
+def test_dropped_objects_are_counted_and_never_learnt_as_background():
     def dropping(*numbers):
         return instances(*(quirks.one("annotations", n, segmentation=[[1, 2]]) for n in numbers))
 
     with pytest.raises(DataError, match=r"3 of the 9 objects.*init boxes"):
         init(dropping(1, 2, 3))
-    cfg, said = init(dropping(1, 4), seed=1)
-    assert "ignored or left out" in said
+    cfg, choices = init(dropping(1, 4), seed=1)
+    assert "ignored or left out" in choices
     dropping(1, 2, 3)
     cfg.train_dataloader.dataset.holdout = None
     assert names_in(cfg, "train") == {"scene_2.jpg", "scene_3.jpg"}
@@ -172,7 +177,8 @@ def test_a_step_on_images_without_objects(dummy_starter):
     losses = {
         k: runner.message_hub.get_scalar(f"train/loss_{k}").current() for k in ("cls", "mask")
     }
-    assert losses["cls"] > 0 == losses["mask"]
+    assert losses["cls"] > 0
+    assert losses["mask"] == 0
 
 
 def test_a_repeated_flag_drops_no_data(capsys):
@@ -202,7 +208,8 @@ def test_several_files_with_the_same_ids_are_scored_together(ignore_keys):
         with pytest.raises(ConfigError, match="ConcatDataset"):
             metric.evaluate(6)
     else:
-        assert metric.evaluate(6)["coco/bbox_mAP"] == 1 and len(metric.truth.images) == 6
+        assert metric.evaluate(6)["coco/bbox_mAP"] == 1
+        assert len(metric.truth.images) == 6
 
 
 @pytest.mark.parametrize(("width", "long_side"), [(2, 2400), (40, 640)])
@@ -220,7 +227,7 @@ def test_thin_lines_are_taken_at_full_size(width, long_side):
 
 
 @pytest.mark.parametrize(
-    ("box", "long_side", "words"),
+    ("box", "long_side", "phrase"),
     [
         ((9, 9, 10, 10), 2560, "training takes crops"),
         ((9, 9, 60, 4), 3000, "training takes crops"),
@@ -228,14 +235,14 @@ def test_thin_lines_are_taken_at_full_size(width, long_side):
         ((9, 9, 2000, 40), 640, "20 times as long"),
     ],
 )
-def test_small_and_thin_objects(box, long_side, words):
-    data = pool(["a.png", "b.png"], size=(3000, 300), box=box)
-    assert words in notes_on(data, device="cpu", pretrained=False)
+def test_small_and_thin_objects(box, long_side, phrase):
+    data = one_object_images(["a.png", "b.png"], size=(3000, 300), box=box)
+    assert phrase in notes_on(data, device="cpu", pretrained=False)
     cfg = mmscformer.load_config("mine.py")
     assert (cfg.scale[0], "crop" in cfg) == (long_side, long_side > 640)
 
 
-def test_class_weights_pass_over_ignored_pixels():
+def test_class_weights_skip_ignored_pixels():
     cfg, _ = init(regions(), pretrained=False)
     scores, labels = torch.randn(2, 3, 4, 4), torch.tensor([0, 1, 2, 255]).repeat(2, 4, 1)
     loss = MODELS.build(dict(type="mmseg.CrossEntropyLoss", class_weight=[0.2, 1.0, 3.0]))
@@ -305,6 +312,6 @@ def test_an_ignored_value_is_no_class(stored, flags):
 
 def test_a_void_label_leads_to_its_flag_and_its_name_shifts_no_class(capsys):
     scenes.write_semantic()
-    for flags, words in (("a b c", "--ignore"), ("void a b c --ignore 0", "leave its name out")):
+    for flags, phrase in (("a b c", "--ignore"), ("void a b c --ignore 0", "leave its name out")):
         assert main(f"init semantic --data . -o a.py --classes {flags}".split()) == 1
-        assert words in capsys.readouterr().err
+        assert phrase in capsys.readouterr().err

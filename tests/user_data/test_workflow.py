@@ -47,7 +47,8 @@ def trained(request, tmp_path_factory):
     """The kind, the config as it was trained, and the checkpoint."""
     kind = request.param
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("my data"))
+        folder = tmp_path_factory.mktemp("my data")
+        patch.chdir(folder)
         if kind == "semantic":
             patch.setattr("mmengine.config.config.FormatCode", format_with_yapf)
             scenes.write_semantic()
@@ -55,9 +56,8 @@ def trained(request, tmp_path_factory):
         else:
             scenes.write_instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])))
             files = COCO_FILES
-        assert (
-            main(["init", kind, *files, "--device", "cpu", "--no-pretrained", "-o", "mine.py"]) == 0
-        )
+        flags = ["--device", "cpu", "--no-pretrained", "-o", "mine.py"]
+        assert main(["init", kind, *files, *flags]) == 0
         patch.chdir(tmp_path_factory.mktemp("elsewhere"))
         options = BRIEFLY | ({} if kind == "semantic" else FEW_OBJECTS)
         runner = mmscformer.train(folder / "mine.py", cfg_options=options)
@@ -67,11 +67,11 @@ def trained(request, tmp_path_factory):
 def test_names_stay_text_from_the_export_to_the_checkpoint(trained):
     kind, cfg, checkpoint = trained
     assert cfg.classes[-3:] == saved(checkpoint)["meta"]["classes"][-3:] == NAMES
-    assert cfg.model.type == dict(instance="MaskRCNN", boxes="FasterRCNN").get(
-        kind, "EncoderDecoder"
-    )
+    model_types = dict(instance="MaskRCNN", boxes="FasterRCNN", semantic="EncoderDecoder")
+    assert cfg.model.type == model_types[kind]
     text = Path(cfg.data_root, "mine.py").read_text()
-    assert "site-packages" not in text and len(text.splitlines()) < 130
+    assert "site-packages" not in text
+    assert len(text.splitlines()) < 130
 
 
 def test_predict_and_test_read_the_checkpoint_once(trained, files_read):
@@ -94,15 +94,15 @@ def test_predictions_equal_the_toolboxs_own(trained):
         return
     found = stock.pred_instances
     assert len(ours.objects) == len(found) == 6
-    boxes = torch.tensor([each["bbox"] for each in ours.objects])
+    boxes = torch.tensor([obj["bbox"] for obj in ours.objects])
     torch.testing.assert_close(boxes[:, :2] + boxes[:, 2:], found.bboxes[:, 2:], atol=0.02, rtol=0)
     if kind == "instance":
-        masks = [mask_utils.decode(each["segmentation"]) for each in ours.objects]
+        masks = [mask_utils.decode(obj["segmentation"]) for obj in ours.objects]
         assert np.array_equal(masks, found.masks)
         assert np.array_equal(ours.labels > 0, found.masks.any(0))
 
 
-def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
+def test_predict_mirrors_its_inputs_and_continues_after_a_bad_one(trained, capsys):
     kind, cfg, checkpoint = trained
     Path("new/deep").mkdir(parents=True)
     scenes.scene(0).save("new/a.PNG")
@@ -112,25 +112,18 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
     )
     Path("new/bad.jpg").write_text("no image")
     Path("new/phone.HEIC").write_bytes(bytes(99))
-    command = [
-        "predict",
-        cfg.filename,
-        checkpoint,
-        "new",
-        "--out-dir",
-        "new/out",
-        "--score-threshold",
-        "0",
-    ]
+    flags = ["--out-dir", "new/out", "--score-threshold", "0"]
+    command = ["predict", cfg.filename, checkpoint, "new", *flags]
     for _ in range(2):  # The second run must not take the first one's outputs for inputs.
         assert main(command) == 1
         errors = capsys.readouterr().err
-        assert "bad.jpg" in errors and "phone.HEIC" in errors
+        assert "bad.jpg" in errors
+        assert "phone.HEIC" in errors
     stems = ["a.PNG", "a.jpg", "deep/b"]
     expected = {"predictions.json", *(f"overlays/{stem}.jpg" for stem in stems)}
     expected |= set() if kind == "boxes" else {f"labels/{stem}.png" for stem in stems}
-    (earlier,) = Path("new/out").glob("before_*")
-    expected |= {f"{earlier.name}/{name}" for name in expected}
+    (previous_run,) = Path("new/out").glob("before_*")
+    expected |= {f"{previous_run.name}/{name}" for name in expected}
     assert {
         os.path.relpath(path, "new/out") for path in Path("new/out").rglob("[!.]*.*")
     } == expected
@@ -141,16 +134,17 @@ def test_predict_mirrors_its_inputs_and_outlives_a_bad_one(trained, capsys):
         ("a.jpg", 56),
         ("deep/b.png", 80),
     ]
-    plain, turned = (
-        [{**each, "id": 0, "image_id": 0} for each in coco.imgToAnns[i]] for i in (1, 3)
+    plain, rotated = (
+        [{**ann, "id": 0, "image_id": 0} for ann in coco.imgToAnns[i]] for i in (1, 3)
     )
-    assert plain and plain == turned
-    assert all(each["category_name"] == cfg.classes[each["category_id"]] for each in plain)
+    assert plain
+    assert plain == rotated
+    assert all(ann["category_name"] == cfg.classes[ann["category_id"]] for ann in plain)
     if kind == "semantic":
         labels = np.asarray(Image.open("new/out/labels/a.PNG.png"))
         assert all(
-            np.array_equal(coco.annToMask(each), labels == each["category_id"])
-            for each in coco.imgToAnns[1]
+            np.array_equal(coco.annToMask(ann), labels == ann["category_id"])
+            for ann in coco.imgToAnns[1]
         )
 
 
@@ -175,31 +169,33 @@ def test_a_stopped_predict_keeps_its_results_and_says_that_they_are_unfinished(
     signal.signal(signal.SIGTERM, previous)
     ((_, line),) = on_disk
     coco = json.loads(Path("out/predictions.json").read_text())
-    assert json.loads(line)["image"] == coco["images"][0] and len(coco["images"]) == 2
-    assert coco["info"]["unfinished"] and coco["info"]["pictures_left"] == 1
+    assert json.loads(line)["image"] == coco["images"][0]
+    assert len(coco["images"]) == 2
+    assert coco["info"]["unfinished"]
+    assert coco["info"]["pictures_left"] == 1
 
 
 def test_threads_share_a_predictor(trained):
     _, cfg, checkpoint = trained
-    predictor, limit = (
-        mmscformer.Predictor(cfg, checkpoint, score_threshold=0),
-        Image.MAX_IMAGE_PIXELS,
-    )
+    predictor = mmscformer.Predictor(cfg, checkpoint, score_threshold=0)
+    limit = Image.MAX_IMAGE_PIXELS
     paths = sorted(Path(cfg.data_root, "images").iterdir())
     with ThreadPoolExecutor(4) as pool:
-        together = [each.objects for each in pool.map(predictor, paths * 4)]
+        together = [prediction.objects for prediction in pool.map(predictor, paths * 4)]
     assert together == [predictor(path).objects for path in paths] * 4
     assert limit == Image.MAX_IMAGE_PIXELS
 
 
 def test_pillows_limit_comes_back_when_readers_leave_out_of_order():
     scenes.scene(0).save("a.png")
-    limit, readers = Image.MAX_IMAGE_PIXELS, [open_image("a.png") for _ in range(2)]
+    limit = Image.MAX_IMAGE_PIXELS
+    readers = [open_image("a.png") for _ in range(2)]
     for reader in readers:
         reader.__enter__()
     for reader in readers:
         reader.__exit__(None, None, None)
-    assert limit and limit == Image.MAX_IMAGE_PIXELS
+    assert limit
+    assert limit == Image.MAX_IMAGE_PIXELS
 
 
 def test_the_threshold_can_go_below_the_configs_own(trained):
@@ -227,12 +223,14 @@ def test_init_prints_the_next_command_and_overwrites_nothing(capsys):
     assert shlex.split(output.splitlines()[-1]) == ["mmscformer", "train", "it's mine.py"]
     suggested = next(shlex.split(line) for line in output.splitlines() if "warm-start" in line)
     assert suggested[-4:] == ["--images", "it's mine.py", "-o", "it's mine_start.pth"]
-    assert output.count("without an area") == 1 and "2 training and 1 validation" in output
-    assert main(command) == 1 and "--force" in capsys.readouterr().err
+    assert output.count("without an area") == 1
+    assert "2 training and 1 validation" in output
+    assert main(command) == 1
+    assert "--force" in capsys.readouterr().err
     assert main([*command, "--force"]) == 0
 
 
-def test_init_reports_both_files_and_writes_the_options_that_settle_them():
+def test_init_reports_both_files_and_writes_the_options_that_fix_them():
     def init(**files):
         data = mmscformer.DetectionData(**files)
         mmscformer.init_config("mine.py", data, pretrained=False, timing=False)
@@ -250,7 +248,8 @@ def test_init_reports_both_files_and_writes_the_options_that_settle_them():
     files["val_images"] = "images"
     init(**files, boxes_from_masks=True, crowd_as_objects=True)
     report = mmscformer.check_data("mine.py")
-    assert not report.errors and any("shares images with train" in note for note in report.notes)
+    assert not report.errors
+    assert any("shares images with train" in note for note in report.notes)
     assert report.surveys["val"].counts == {
         "images": [3, 3, 2],
         "objects": [3, 4, 2],
@@ -268,15 +267,15 @@ def test_init_suits_the_objects():
         annotations = [dict(image_id=i, category_id=1, bbox=box) for i in range(2) for box in boxes]
         coco = dict(images=images, annotations=annotations, categories=[dict(id=1, name="a")])
         Path("labels.json").write_text(json.dumps(coco))
-        assert (
-            main(["init", "boxes", *COCO_FILES, "--device", device, "-o", "mine.py", "--force"])
-            == 0
-        )
+        flags = ["--device", device, "-o", "mine.py", "--force"]
+        assert main(["init", "boxes", *COCO_FILES, *flags]) == 0
         return Config.fromfile("mine.py")
 
     photos = plan((4000, 3000), [[0, 0, 900, 900]], "cuda")
-    assert photos.scale == (1333, 1000) and photos.model.rpn_head.anchor_generator.scales[0] == 8
-    assert photos.model.neck.out_channels == 256 and photos.model.test_cfg.rcnn.max_per_img == 100
+    assert photos.scale == (1333, 1000)
+    assert photos.model.rpn_head.anchor_generator.scales[0] == 8
+    assert photos.model.neck.out_channels == 256
+    assert photos.model.test_cfg.rcnn.max_per_img == 100
     poles = plan((600, 600), [[i, 0, 12, 96] for i in range(300)], "cpu")
     assert poles.model.rpn_head.anchor_generator.ratios[-1] == 8
     assert poles.model.test_cfg.rpn.max_per_img > poles.model.test_cfg.rcnn.max_per_img > 300
@@ -301,7 +300,8 @@ def test_init_finds_the_classes_in_masks(convert, flags, classes, values):
     scenes.write_semantic(lambda labels: Image.fromarray(convert(labels)))
     assert main(["init", "semantic", *MASK_FOLDERS, *flags, "-o", "mine.py"]) == 0
     cfg = mmscformer.load_config("mine.py")
-    assert cfg.classes == classes and cfg.model.decode_head.num_classes == len(classes)
+    assert cfg.classes == classes
+    assert cfg.model.decode_head.num_classes == len(classes)
     assert cfg.val_dataloader.dataset.get("values") == values
     assert not mmscformer.check_data(cfg).errors
 
@@ -309,22 +309,8 @@ def test_init_finds_the_classes_in_masks(convert, flags, classes, values):
 def test_check_data_lists_everything_and_train_refuses_before_its_first_step(capsys):
     scenes.write_instances()
     scenes.write_instances(name="val.json")
-    assert (
-        main(
-            [
-                "init",
-                "instance",
-                *COCO_FILES,
-                "--val-ann",
-                "val.json",
-                "--val-images",
-                "images",
-                "-o",
-                "mine.py",
-            ]
-        )
-        == 0
-    )
+    val_files = ["--val-ann", "val.json", "--val-images", "images"]
+    assert main(["init", "instance", *COCO_FILES, *val_files, "-o", "mine.py"]) == 0
     assert main(["check-data", "mine.py"]) == 0
     faults = [quirks.REFUSED[name][0] for name in ("missing_image", "size_mismatch")]
     scenes.write_instances(*faults, name="val.json")
@@ -338,4 +324,5 @@ def test_check_data_lists_everything_and_train_refuses_before_its_first_step(cap
     with pytest.raises(DataError, match=r"val\.json.*scene_9\.jpg"):
         mmscformer.train("mine.py")
     assert main(["train", "mine.py", *wrong_head]) == 1
-    assert "num_classes is 80" in capsys.readouterr().err and not list(Path().rglob("*.pth"))
+    assert "num_classes is 80" in capsys.readouterr().err
+    assert not list(Path().rglob("*.pth"))

@@ -24,23 +24,23 @@ from .data_rules import (
     choose_flip,
     plan_holdouts,
     plan_white,
+    relative_to_common_root,
     split_notes,
-    under_one_root,
 )
 from .plan import Plan, Setup, absolute
 
-# The least and most pixels of a square image's side, the batch, and the learning rate.
-_CAPACITIES = {"cpu": (96, 160, 32, 3e-3), "cuda": (128, 224, 64, 2e-3)}
+# The minimum and maximum side of a square input, the maximum batch size, and the learning rate.
+_SETTINGS_BY_DEVICE = {"cpu": (96, 160, 32, 3e-3), "cuda": (128, 224, 64, 2e-3)}
 _NORMALISATION = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationData:
-    """Class folders, for ``init_config``. The switches settle ambiguous files: see docs/data.md.
+    """Class folders, for ``init_config``. docs/data.md explains the reading options.
 
     Attributes:
         data: Holds a folder for each class, or train/ and val/ that do. Without val/ or test/, a
-            share is held out.
+            fraction of the images is held out.
         classes: The folders' names in label order, by default sorted.
     """
 
@@ -51,38 +51,38 @@ class ClassificationData:
 
     def plan(self, setup: Setup) -> Plan:
         found = split_folders(Path(absolute(self.data)))
-        other, notes = validation_split(found)
-        folders = [found["train"], found[other or "train"]]
+        val_split, notes = validation_split(found)
+        folders = [found["train"], found[val_split or "train"]]
         classes = self._classes(folders[0])
         issues = [IssueLog(folder, self.skip_bad) for folder in folders]
         train, sizes = self._read(folders[0], classes, issues[0])
-        val = self._read(folders[1], classes, issues[1])[0] if other else []
+        val = self._read(folders[1], classes, issues[1])[0] if val_split else []
         raise_errors(*issues)
         holdouts: list[dict[str, Any]] = [{}, {}]
-        if not other:
+        if not val_split:
             parts = plan_holdouts(train, setup.seed)
             names, paths, _, _, kinds = zip(*train, strict=True)
             train, val = (list(compress(train, in_split(names, p, paths, kinds))) for p in parts)
             holdouts = [dict(holdout=part) for part in parts]
-        white, of_white = plan_white(train, val)
+        white, white_notes = plan_white(train, val)
         options = {name: True for name in ("ignore_exif", "skip_bad") if getattr(self, name)}
 
-        least, most, batch, lr = _CAPACITIES[setup.device]
-        width, height = _scale(sizes, least, most, setup.size)
-        flips, flipping = choose_flip(classes, setup.flip)
-        root, below = under_one_root(*map(str, folders))
+        min_side, max_side, max_batch_size, lr = _SETTINGS_BY_DEVICE[setup.device]
+        width, height = _scale(sizes, min_side, max_side, setup.size)
+        flip, flip_choice = choose_flip(classes, setup.flip)
+        root, prefixes = relative_to_common_root(*map(str, folders))
         training, validation = (
             dict(
                 type="CheckedClassFolders",
                 data_root=Variable("data_root"),
-                data_prefix=below[i],
+                data_prefix=prefixes[i],
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
                 **holdouts[i],
                 pipeline=pipeline,
             )
-            for i, pipeline in enumerate(_pipelines(width / height, flips))
+            for i, pipeline in enumerate(_pipelines(width / height, flip))
         )
         loss = dict(_delete_=True, type="LabelSmoothLoss", label_smooth_val=0.1, mode="original")
         return Plan(
@@ -108,14 +108,14 @@ class ClassificationData:
             data_comment="An image's label is the name of its folder.",
             evaluator=dict(type="Accuracy", topk=(1,)),
             metric="accuracy/top1",
-            batch_size=int(np.clip(len(train) // 4, 2, batch)),
+            batch_size=int(np.clip(len(train) // 4, 2, max_batch_size)),
             lr=lr,
-            choices=[f"images resized to {width}x{height}", flipping],
+            choices=[f"images resized to {width}x{height}", flip_choice],
             notes=[
-                *dict.fromkeys(note for each in issues for note in each.notes),
+                *dict.fromkeys(note for log in issues for note in log.notes),
                 *notes,
-                *split_notes(classes, train, val, not other),
-                *of_white,
+                *split_notes(classes, train, val, not val_split),
+                *white_notes,
             ],
         )
 
@@ -124,12 +124,12 @@ class ClassificationData:
             return parse_class_names(self.classes)
         names = folder_names(folder)
         if {"images", "labels"} <= set(names) or "JPEGImages" in names:
-            raise DataError(f"{folder} is an export, not class folders. Use `init boxes --data`.")
+            raise DataError(f"{folder} holds detection labels. Use `init boxes --data`.")
         classes = list(dict.fromkeys(normalize_name(n) for n in names if find_images(folder / n)))
         if len(classes) == 1:
             raise DataError(
-                f"{folder} holds the one class {classes[0]!r}. Give the folder that holds one "
-                "folder for each class."
+                f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds one "
+                "folder per class."
             )
         return classes
 
@@ -141,7 +141,7 @@ class ClassificationData:
         for path, label in with_progress(labelled, f"Checking {folder}"):
             name = Path(path).relative_to(folder).as_posix()
             try:
-                header = checked_header(path, name, True, None, issues)
+                header = checked_header(path, name, decode=True, white=None, issues=issues)
             except BadSample as error:
                 issues.file(error, name)
                 continue
@@ -151,26 +151,31 @@ class ClassificationData:
 
 
 def _scale(
-    sizes: Sequence[tuple[int, int]], least: int, most: int, long_side: int | None
+    sizes: Sequence[tuple[int, int]], min_side: int, max_side: int, long_side: int | None
 ) -> tuple[int, int]:
-    """In the images' own proportions, so that nothing is cropped off in validation."""
+    """Return the input's (width, height), in the images' aspect ratio so that none is cropped."""
     width, height = np.median(sizes, axis=0).tolist()
     side = math.sqrt(width * height)
-    zoom = long_side / max(width, height) if long_side else min(max(side, least), most) / side
-    step = 1 if long_side else 16
-    return max(32, step * round(width * zoom / step)), max(32, step * round(height * zoom / step))
+    if long_side:
+        factor, step = long_side / max(width, height), 1
+    else:
+        factor, step = min(max(side, min_side), max_side) / side, 16
+    return max(32, step * round(width * factor / step)), max(
+        32, step * round(height * factor / step)
+    )
 
 
-def _pipelines(aspect: float, flips: bool) -> list[list[dict[str, Any]]]:
-    image, pack = dict(type="LoadImageFromFile"), dict(type="PackInputs")
-    smoothly = dict(backend="pillow", interpolation="bicubic")
+def _pipelines(aspect: float, flip: bool) -> list[list[dict[str, Any]]]:
+    load = dict(type="LoadImageFromFile")
+    pack = dict(type="PackInputs")
+    bicubic = dict(backend="pillow", interpolation="bicubic")
     crop = dict(
         type="RandomResizedCrop",
         scale=Variable("scale[::-1]"),
         crop_ratio_range=(0.6, 1.0),
         aspect_ratio_range=(round(aspect * 0.8, 2), round(aspect * 1.25, 2)),
-        **smoothly,
+        **bicubic,
     )
-    flip = [dict(type="RandomFlip", prob=0.5)] * flips
-    resize = dict(type="Resize", scale=Variable("scale"), **smoothly)
-    return [[image, crop, *flip, pack], [image, resize, pack]]
+    flips = [dict(type="RandomFlip", prob=0.5)] if flip else []
+    resize = dict(type="Resize", scale=Variable("scale"), **bicubic)
+    return [[load, crop, *flips, pack], [load, resize, pack]]

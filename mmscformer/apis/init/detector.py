@@ -21,13 +21,13 @@ from .data_rules import (
     choose_flip,
     plan_holdouts,
     plan_white,
+    relative_to_common_root,
     split_notes,
-    under_one_root,
 )
 from .detector_model import model_settings, plan_detector
 from .plan import Plan, Setup, absolute
 
-_MOST_DROPPED = 0.25
+_MAX_DROPPED_FRACTION = 0.25
 _READING_OPTIONS = (
     "boxes_from_masks",
     "crowd_as_objects",
@@ -38,7 +38,7 @@ _READING_OPTIONS = (
 
 
 class Files(NamedTuple):
-    """Where one split is: the fields of a CocoSource."""
+    """The location of one split, as fields of a CocoSource."""
 
     ann_file: str
     images: str | None
@@ -48,7 +48,7 @@ class Files(NamedTuple):
 
 class Splits(NamedTuple):
     train: Files
-    val: Files | None  # None: hold a share out.
+    val: Files | None  # None means that a fraction of the training set is held out.
     notes: tuple[str, ...] = ()
 
     @property
@@ -56,31 +56,32 @@ class Splits(NamedTuple):
         return f"{FORMAT_NAMES[self.train.label_format]} labels, which are read in place"
 
     def settings(self) -> tuple[str, list[dict[str, Any]]]:
-        """The data root, and each dataset's keys that say where it is from there."""
+        """Return the data root, and each dataset's path settings relative to it."""
         both = [self.train, self.val or self.train]
         if self.train.label_format == "coco":
-            root, below = under_one_root(*(str(p) for each in both for p in each[:2]))
+            paths = [path for files in both for path in (files.ann_file, files.images)]
+            root, relative = relative_to_common_root(*(str(path) for path in paths))
             return root, [
-                dict(ann_file=below[i], data_prefix=dict(img=below[i + 1])) for i in (0, 2)
+                dict(ann_file=relative[i], data_prefix=dict(img=relative[i + 1])) for i in (0, 2)
             ]
         export = Path(self.train.ann_file)
         folder, name = (export, ".") if export.is_dir() else (export.parent, export.name)
         shared = dict(ann_file=name, label_format=self.train.label_format)
-        return str(folder), [dict(shared, split=each.split) for each in both]
+        return str(folder), [dict(shared, split=files.split) for files in both]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectionData:
-    """Labelled objects, for ``init_config``. The switches settle ambiguous files: see docs/data.md.
+    """Labelled objects, for ``init_config``. docs/data.md explains the reading options.
 
     Attributes:
         data: An export as it was downloaded: its folder, or a YOLO data.yaml.
         label_format: 'coco', 'yolo', 'voc' or 'labelme', where the export holds several.
-        train_ann: In place of ``data``, the training set's COCO file.
+        train_ann: The training set's COCO file, instead of ``data``.
         train_images: Its images' folder.
-        val_ann: The validation set's file. Without it, a share of the training set is held out.
+        val_ann: The validation set's file. By default, a fraction of the training set is held out.
         val_images: Its images' folder, by default ``train_images``.
-        masks: Mask R-CNN, or with False Faster R-CNN.
+        masks: Whether to plan Mask R-CNN or, if False, Faster R-CNN.
         classes: The classes in label order, by default the training file's categories.
     """
 
@@ -103,29 +104,31 @@ class DetectionData:
         options: dict[str, Any] = {name: True for name in _READING_OPTIONS if getattr(self, name)}
         train, val, holdouts = self._read(files, options, setup.seed)
         model = plan_detector(train.images, val.images, train.classes, setup)
-        trained = train._replace(images=[each for each in train.images if each.can_train])
+        trained = train._replace(images=[image for image in train.images if image.can_train])
         samples = _samples(trained), _samples(val)
-        white, of_white = plan_white(*samples)
-        flips, flipping = choose_flip(train.classes, setup.flip)
-        root, places = files.settings()
+        white, white_notes = plan_white(*samples)
+        flip, flip_choice = choose_flip(train.classes, setup.flip)
+        root, locations = files.settings()
         training, validation = (
             dict(
                 type="CheckedCocoDataset",
                 data_root=Variable("data_root"),
-                **places[i],
+                **locations[i],
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
                 **holdouts[i],
-                **({} if i else dict(filter_cfg=dict(filter_empty_gt=False))),
+                **(dict(filter_cfg=dict(filter_empty_gt=False)) if i == 0 else {}),
                 pipeline=pipeline,
             )
-            for i, pipeline in enumerate(_pipelines(self.masks, model.crop is not None, flips))
+            for i, pipeline in enumerate(_pipelines(self.masks, model.crop is not None, flip))
         )
         layers = {"roi_head.bbox_head.fc_cls": 1}
-        if not model.shares_boxes:
+        if not model.class_agnostic_boxes:
             layers["roi_head.bbox_head.fc_reg"] = 4
-        kinds = ["bbox", "segm"] if self.masks else ["bbox"]
+        if self.masks:
+            layers["roi_head.mask_head.conv_logits"] = 1
+        metrics = ["bbox", "segm"] if self.masks else ["bbox"]
         cropped = (
             f", and cropped to {model.crop[0]}x{model.crop[1]} in training" if model.crop else ""
         )
@@ -136,27 +139,27 @@ class DetectionData:
             classes=train.classes,
             sizes={"scale": model.scale} | ({"crop": model.crop} if model.crop else {}),
             model=model_settings(model, setup, Variable("len(classes)"), self.masks),
-            class_layers=layers | ({"roi_head.mask_head.conv_logits": 1} if self.masks else {}),
+            class_layers=layers,
             datasets=(training, validation),
             num_images=(len(trained.images), len(val.images)),
             data_comment="Images without objects train too, unless filter_empty_gt is set.",
-            evaluator=dict(type="CheckedCocoMetric", metric=kinds, classwise=True),
-            metric=f"coco/{kinds[-1]}_mAP",
-            batch_size=model.batch,
+            evaluator=dict(type="CheckedCocoMetric", metric=metrics, classwise=True),
+            metric=f"coco/{metrics[-1]}_mAP",
+            batch_size=model.batch_size,
             lr=model.lr,
             choices=[
                 files.description,
-                _what_trains(train),
-                flipping,
+                _describe_objects(train),
+                flip_choice,
                 f"images fitted into {model.scale[0]}x{model.scale[1]}{cropped}",
-                f"anchors from {model.smallest_anchor:.0f} pixels; up to {model.detections} "
-                "detections an image",
+                f"anchors from {model.smallest_anchor:.0f} pixels; up to {model.max_detections} "
+                "detections per image",
             ],
             notes=[
                 *dict.fromkeys(train.issues.notes + val.issues.notes),
                 *files.notes,
                 *split_notes(train.classes, *samples, files.val is None),
-                *of_white,
+                *white_notes,
                 *model.notes,
             ],
         )
@@ -166,7 +169,7 @@ class DetectionData:
         if self.data is not None and not any(named):
             return files_of_export(self.data, self.label_format)
         if self.data is None and self.train_ann and self.train_images and not self.label_format:
-            return named_files(self.train_ann, self.train_images, self.val_ann, self.val_images)
+            return _named_files(self.train_ann, self.train_images, self.val_ann, self.val_images)
         raise ConfigError(
             "Give either an export with --data, or COCO files with --train-ann and --train-images."
         )
@@ -181,7 +184,7 @@ class DetectionData:
     def _read(
         self, files: Splits, options: dict[str, Any], seed: int
     ) -> tuple[Coco, Coco, list[dict[str, object]]]:
-        """Both splits, and what each one's config needs to say of a hold-out."""
+        """Return both splits, and the ``holdout`` setting of each one's dataset, if any."""
         classes = parse_class_names(self.classes) if self.classes else None
         train = self._read_split(files.train, classes, options)
         if files.val is None:
@@ -201,71 +204,69 @@ class DetectionData:
 
 
 def _samples(coco: Coco) -> list[Sample]:
-    return [
-        Sample(
-            p.name, p.path, {each.label for each in p.trained_objects}, p.levels, bool(p.objects)
-        )
-        for p in coco.images
-    ]
+    samples = []
+    for image in coco.images:
+        labels = {obj.label for obj in image.trained_objects}
+        samples.append(Sample(image.name, image.path, labels, image.levels, bool(image.objects)))
+    return samples
 
 
 def _refuse_many_dropped(train: Coco) -> None:
     dropped = sum(image.dropped for image in train.images)
     total = dropped + sum(len(image.objects) for image in train.images)
-    if dropped > _MOST_DROPPED * total:
-        raise DataError(
-            "\n".join(
-                [
-                    *train.issues.notes,
-                    f"{dropped:,} of the {total:,} objects have no usable mask, and would be "
-                    "learnt as background. Draw them again, or use `init boxes`.",
-                ]
-            )
+    if dropped > _MAX_DROPPED_FRACTION * total:
+        problem = (
+            f"{dropped:,} of the {total:,} objects have no usable mask, and would be learnt as "
+            "background. Draw them again, or use `init boxes`."
         )
+        raise DataError("\n".join([*train.issues.notes, problem]))
 
 
-def _what_trains(train: Coco) -> str:
+def _describe_objects(train: Coco) -> str:
     images = train.images
-    trained = sum(len(each.trained_objects) for each in images)
-    left_out = sum(len(each.objects) + each.dropped for each in images) - trained
-    empty = sum(each.can_train and not each.trained_objects for each in images)
-    words = f"{trained:,} objects train"
-    words += f", and {empty:,} images without any, as background" if empty else ""
-    return words + (f"; {left_out:,} objects are ignored or left out" if left_out else "")
+    trained = sum(len(image.trained_objects) for image in images)
+    left_out = sum(len(image.objects) + image.dropped for image in images) - trained
+    empty = sum(image.can_train and not image.trained_objects for image in images)
+    text = f"{trained:,} training objects"
+    if empty:
+        text += f", and {empty:,} background images without any"
+    if left_out:
+        text += f"; {left_out:,} objects are ignored or left out"
+    return text
 
 
-def _pipelines(masks: bool, is_varied: bool, flips: bool) -> list[list[object]]:
-    image, pack = dict(type="LoadImageFromFile"), dict(type="PackDetInputs")
-    labels = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
+def _pipelines(masks: bool, crop: bool, flip: bool) -> list[list[object]]:
+    load_image = dict(type="LoadImageFromFile")
+    load_labels = dict(type="LoadAnnotations", with_bbox=True, with_mask=masks)
     resize = dict(type="Resize", scale=Variable("scale"), keep_ratio=True)
-    kind = "CentredResize" if masks else "Resize"
-    variation = [
-        dict(resize, type="RandomResize", ratio_range=(0.7, 1.3), resize_type=kind),
-        dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
-        dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
-        dict(type="YOLOXHSVRandomAug", hue_delta=3),
-    ]
-    flip = [dict(type="RandomFlip", prob=0.5)] * flips
-    training = [
-        image,
-        labels,
-        *(variation if is_varied else [dict(resize, type=kind)]),
-        *flip,
-        pack,
-    ]
-    return [training, [image, resize, labels, pack]]
+    pack = dict(type="PackDetInputs")
+    resize_type = "CentredResize" if masks else "Resize"
+    augmentation: list[object]
+    if crop:
+        augmentation = [
+            dict(resize, type="RandomResize", ratio_range=(0.7, 1.3), resize_type=resize_type),
+            dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
+            dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
+            dict(type="YOLOXHSVRandomAug", hue_delta=3),
+        ]
+    else:
+        augmentation = [dict(resize, type=resize_type)]
+    if flip:
+        augmentation.append(dict(type="RandomFlip", prob=0.5))
+    return [[load_image, load_labels, *augmentation, pack], [load_image, resize, load_labels, pack]]
 
 
 def _refuse_shared_images(train: Coco, val: Coco) -> None:
-    """Exports often name their images alike, so the wrong folder would seem to fit."""
-    if shared := {each.path for each in train.images} & {each.path for each in val.images}:
+    """Catch a wrong image folder, which goes unnoticed if both splits use the same file names."""
+    shared = {image.path for image in train.images} & {image.path for image in val.images}
+    if shared:
         raise DataError(
-            f"{val.issues.source} leads to training images, such as {min(shared)}. Give its "
-            "own folder with --val-images; name the same folder if the overlap is meant."
+            f"{val.issues.source} refers to training images, such as {min(shared)}. Give its "
+            "own folder with --val-images; name the same folder if the overlap is intended."
         )
 
 
-def named_files(
+def _named_files(
     train_ann: PathLike,
     train_images: PathLike,
     val_ann: PathLike | None,
@@ -277,8 +278,8 @@ def named_files(
         path = Path(absolute(given or "-"))
         if path.is_dir() or path.suffix.lower() in (".yaml", ".yml", ".xml"):
             raise ConfigError(
-                f"{flag} takes a COCO file, and {given} is none. Give a YOLO, VOC or LabelMe "
-                "export as --data, in place of these flags."
+                f"{flag} takes a COCO file, and {given} is not one. Give a YOLO, VOC or LabelMe "
+                "export as --data instead."
             )
     train = Files(absolute(train_ann), absolute(train_images))
     if val_ann is None:
@@ -302,5 +303,5 @@ def files_of_export(data: PathLike, label_format: str | None) -> Splits:
             f"{export} has no training images with {FORMAT_NAMES[label_format]} labels{others}. "
             "Give the folder that holds the whole export."
         )
-    other, notes = validation_split(files)
-    return Splits(files["train"], files[other] if other else None, tuple(notes))
+    val_split, notes = validation_split(files)
+    return Splits(files["train"], files[val_split] if val_split else None, tuple(notes))

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from ...det.formats.images import LabelledImage
-from .data_rules import lost_classes, typical_size, zoom_that_keeps
+from .data_rules import factor_that_keeps_detail, lost_classes, typical_size
 from .plan import Setup
 
-_STRIDES = (4, 8, 16, 32, 64)  # Of the neck's maps. The last is for anchors alone.
-_LARGE_ENOUGH = 16  # Where four objects in five are this many pixels across, stride 4 is left out.
-_STOCK_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
-TOO_SMALL, _TOO_THIN = 4, 2  # Pixels across, as the model sees them.
-_TOO_LONG = 20  # Times their width, so that no anchor fits them.
-
-
+_STRIDES = (4, 8, 16, 32, 64)  # Of the neck's feature maps. Only the RPN uses the last one.
+_MMDET_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
 _WIDE_NECK, _WIDE_NECK_LR = 256, 3e-4
+# Object sizes are in pixels of the model's input.
+_MIN_SIZE, _MIN_THICKNESS = 4, 2  # Smaller or thinner objects are missed.
+_MIN_SIZE_FOR_STRIDE_8 = 16  # If 80% of the objects reach this, stride 4 can be left out.
+_MAX_ASPECT_RATIO = 20  # No anchor fits a longer object.
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ class DetectorSettings:
 
     scale: tuple[int, int]
     crop: tuple[int, int] | None  # Of the training images. None trains on whole images.
-    batch: int
+    batch_size: int
     anchor_scales: list[float]
     anchor_ratios: list[float]
-    typical_objects: int  # In an image.
-    detections: int  # The most in an image.
+    typical_objects: int  # The mean number per image.
+    max_detections: int  # Per image.
     has_ignored: bool  # Whether there are crowds or other regions to ignore.
     first_level: int  # 1 leaves out the feature map of stride 4, which costs the most.
-    shares_boxes: bool  # One box regressor for all classes learns from all their objects.
+    class_agnostic_boxes: bool  # A shared box regressor learns from every class's objects.
     finest_roi: int | None  # RoIs under twice this size are pooled from the finest level.
     notes: tuple[str, ...]
     neck_width: int = _WIDE_NECK
@@ -54,57 +53,59 @@ class DetectorSettings:
 def plan_detector(
     training: list[LabelledImage], others: list[LabelledImage], classes: Sequence[str], setup: Setup
 ) -> DetectorSettings:
-    # Images are scaled, within limits, until nine objects in ten have the wanted size. Fine-tuning
+    # Images are scaled, within limits, until 90% of the objects reach the target size. Fine-tuning
     # on a CPU is limited by time, so it also shrinks images whose objects are larger than that.
-    is_thrifty = setup.is_fine_tuning and setup.on_cpu
-    if is_thrifty:
-        wanted_size, least_zoom, crop_side = 14, 0.5, 288
+    is_cpu_fine_tuning = setup.is_fine_tuning and setup.on_cpu
+    if is_cpu_fine_tuning:
+        target_size, min_factor, crop_side = 14, 0.5, 288
     else:
-        wanted_size, least_zoom, crop_side = 6 if setup.on_cpu else 16, 1.0, 1024
+        target_size = 6 if setup.on_cpu else 16
+        min_factor, crop_side = 1.0, 1024
     batch_pixels = 2 * 256 * 256 if setup.on_cpu else 2 * 1333 * 800
     training = [image for image in training if image.objects]
     long, short = typical_size([(image.width, image.height) for image in training])
-    objects = Measures.of(training, long, short)
+    objects = _ObjectSizes.from_images(training, long, short)
     sides, sizes = objects.sides, objects.sizes
-    wanted = np.clip(
-        wanted_size / np.percentile(sizes, 10),
-        max(least_zoom, 128 / long),
+    target_factor = np.clip(
+        target_size / np.percentile(sizes, 10),
+        max(min_factor, 128 / long),
         max(2, 128 / long),
     )
-    zoom = setup.size / long if setup.size else min(float(wanted), setup.max_side / long)
-    fitted, (zoom, detail_notes) = zoom, objects.keeping_detail(zoom, long, classes, setup)
-    scale = (round(long * zoom), max(1, round(short * zoom)))
+    factor = setup.size / long if setup.size else min(float(target_factor), setup.max_side / long)
+    initial_factor = factor
+    factor, detail_notes = objects.keep_detail(factor, long, classes, setup)
+    scale = (round(long * factor), max(1, round(short * factor)))
 
-    small = np.percentile(sizes * zoom, 20)
-    first_level = int(is_thrifty and small >= _LARGE_ENOUGH)
+    small = np.percentile(sizes * factor, 20)
+    first_level = int(is_cpu_fine_tuning and small >= _MIN_SIZE_FOR_STRIDE_8)
     smallest = float(np.clip(small / _STRIDES[first_level], 2, 8))
     flattest, tallest = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(0.1, 10).tolist()
-    ratios = [
-        0.5,
-        1.0,
-        2.0,
-        *([flattest] if flattest < 0.25 else []),
-        *([tallest] if tallest > 4 else []),
-    ]
+    ratios = [0.5, 1.0, 2.0]
+    if flattest < 0.25:
+        ratios.append(flattest)
+    if tallest > 4:
+        ratios.append(tallest)
     # A crop has to hold most objects whole.
-    side = max(min(crop_side, setup.max_side), objects.room * zoom)
+    side = max(min(crop_side, setup.max_side), objects.crop_side_needed * factor)
     side = 32 * math.ceil(min(side, scale[0]) / 32)
-    crop = (side, side) if setup.is_fine_tuning or zoom > fitted else None
-    batch = int(np.clip(batch_pixels // math.prod(crop or scale), 2, 8))
-    most_objects = max(len(image.objects) for image in training + others)
+    crop = (side, side) if setup.is_fine_tuning or factor > initial_factor else None
+    batch_size = int(np.clip(batch_pixels // math.prod(crop or scale), 2, 8))
+    max_objects = max(len(image.objects) for image in training + others)
     settings = DetectorSettings(
         scale,
         anchor_scales=[round(smallest, 1), round(smallest * math.sqrt(2), 1)],
         anchor_ratios=sorted(round(ratio, 2) for ratio in ratios),
         typical_objects=int(np.mean([len(image.objects) for image in training])),
-        detections=max(100, 50 * math.ceil(1.5 * most_objects / 50)),
-        batch=batch,
+        max_detections=max(100, 50 * math.ceil(1.5 * max_objects / 50)),
+        batch_size=batch_size,
         crop=crop,
         first_level=first_level,
-        shares_boxes=setup.is_fine_tuning,
-        finest_roi=28 if is_thrifty else None,
+        class_agnostic_boxes=setup.is_fine_tuning,
+        finest_roi=28 if is_cpu_fine_tuning else None,
         notes=detail_notes,
-        has_ignored=any(p.ignored or any(each.is_crowd for each in p.objects) for p in training),
+        has_ignored=any(
+            image.ignored or any(obj.is_crowd for obj in image.objects) for image in training
+        ),
     )
     if setup.on_cpu:
         settings = replace(
@@ -116,10 +117,10 @@ def plan_detector(
             sampled_rois=128,
             lr=3e-3 if setup.is_fine_tuning else 1.5e-3,
         )
-    return _like_source(settings, setup)
+    return _match_source(settings, setup)
 
 
-def _like_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
+def _match_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
     """Take the source R-CNN's widths and anchors, without which its weights would not fit."""
     neck_width = setup.source_width("neck.fpn_convs.0.conv")
     box_width = setup.source_width("roi_head.bbox_head.shared_fcs.0")
@@ -134,15 +135,18 @@ def _like_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
         groups = None
     elif groups is None:
         groups = math.gcd(8, neck_width)
-        guessed.append(f"GroupNorm has init's {groups} groups")
+        guessed.append(f"GroupNorm is assumed to have {groups} groups")
     if not (anchors.get("scales") and anchors.get("ratios")):
-        is_stock = setup.source_width("rpn_head.rpn_cls") == len(_STOCK_ANCHORS["ratios"])
-        anchors = dict(scales=settings.anchor_scales, ratios=settings.anchor_ratios)
-        anchors = _STOCK_ANCHORS if is_stock else anchors
-        guessed.append("the anchors are " + ("mmdet's usual ones" if is_stock else "planned anew"))
+        has_mmdet_anchors = setup.source_width("rpn_head.rpn_cls") == len(_MMDET_ANCHORS["ratios"])
+        if has_mmdet_anchors:
+            anchors = _MMDET_ANCHORS
+            guessed.append("the anchors are assumed to be mmdet's defaults")
+        else:
+            anchors = dict(scales=settings.anchor_scales, ratios=settings.anchor_ratios)
+            guessed.append("the anchors are chosen from the data")
     note = (
         f"{setup.source.name} does not record its config, so {' and '.join(guessed)}. If it was "
-        "trained with others, write those into the new config."
+        "trained with other settings, write those into the new config."
     )
     return replace(
         settings,
@@ -155,8 +159,8 @@ def _like_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
         anchor_ratios=anchors["ratios"],
         notes=(*settings.notes, note) if guessed else settings.notes,
         first_level=int("neck.fpn_convs.3.conv.weight" not in state),
-        # With one class the two kinds of regressor are the same, and a shared one serves more.
-        shares_boxes=setup.source_width("roi_head.bbox_head.fc_reg") == 4,
+        # A one-class regressor also has 4 outputs. Treating it as shared lets new classes use it.
+        class_agnostic_boxes=setup.source_width("roi_head.bbox_head.fc_reg") == 4,
         finest_roi=setup.source_setting("roi_head.bbox_roi_extractor.finest_scale"),
     )
 
@@ -164,7 +168,7 @@ def _like_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
 def model_settings(
     settings: DetectorSettings, setup: Setup, num_classes: int | str, masks: bool
 ) -> dict[str, Any]:
-    """The changes to mmdet's Mask R-CNN or Faster R-CNN."""
+    """Return the changes to mmdet's Mask R-CNN or Faster R-CNN."""
     width = settings.neck_width
     extractor: dict[str, object] = dict(type="Float32RoIExtractor", out_channels=width)
     anchors: dict[str, object] = dict(scales=settings.anchor_scales, ratios=settings.anchor_ratios)
@@ -176,14 +180,14 @@ def model_settings(
         extractor["featmap_strides"], anchors["strides"] = strides[:-1], strides
         levels = dict(start_level=settings.first_level, num_outs=len(strides))
     norm = settings.norm_groups and dict(type="GN", num_groups=settings.norm_groups)
-    by_level = dict(split_thr=500)  # The same boxes; NMS is quadratic, so smaller sets are quicker.
+    nms = dict(split_thr=500)  # NMS is quadratic, so running it per level is faster.
     roi_head: dict[str, Any] = dict(
         bbox_roi_extractor=extractor,
         bbox_head=dict(
             num_classes=num_classes, in_channels=width, fc_out_channels=settings.box_head_width
         ),
     )
-    if settings.shares_boxes:
+    if settings.class_agnostic_boxes:
         roi_head["bbox_head"]["reg_class_agnostic"] = True
     if masks:
         roi_head["mask_roi_extractor"] = extractor
@@ -194,56 +198,56 @@ def model_settings(
             num_convs=settings.mask_convs,
             norm_cfg=norm,
         )
-    proposals = max(settings.proposals, 3 * settings.detections // 2)
+    proposals = max(settings.proposals, 3 * settings.max_detections // 2)
     sampler: dict[str, float] = dict(num=settings.sampled_rois)
-    if settings.typical_objects > settings.sampled_rois / 8:  # Or most objects would go unsampled.
-        sampler["pos_fraction"] = 0.5
+    if settings.typical_objects > settings.sampled_rois / 8:
+        sampler["pos_fraction"] = 0.5  # Otherwise most objects would not be sampled.
     training: dict[str, Any] = dict(
         rpn=dict(assigner=dict(iou_calculator=dict(type="ChunkedBboxOverlaps"))),
-        rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=by_level),
+        rpn_proposal=dict(nms_pre=2 * proposals, max_per_img=proposals, nms=nms),
         rcnn=dict(sampler=sampler),
     )
-    for stage in ("rpn", "rcnn") if settings.has_ignored else ():  # Or they would be background.
-        training[stage].setdefault("assigner", {})["ignore_iof_thr"] = 0.5
+    if settings.has_ignored:  # Otherwise the ignored regions would be learnt as background.
+        for stage in ("rpn", "rcnn"):
+            training[stage].setdefault("assigner", {})["ignore_iof_thr"] = 0.5
     return dict(
         backbone=dict(_delete_=True, type="SCFormer", arch=setup.arch),
         neck=dict(in_channels=setup.widths, out_channels=width, norm_cfg=norm, **levels),
-        rpn_head=dict(
-            in_channels=width,
-            feat_channels=width,
-            anchor_generator=anchors,
-        ),
+        rpn_head=dict(in_channels=width, feat_channels=width, anchor_generator=anchors),
         roi_head=roi_head,
         train_cfg=training,
         test_cfg=dict(
             rpn=dict(
-                nms_pre=max(1000, 5 * settings.detections),
-                max_per_img=max(proposals, 3 * settings.detections),
-                nms=by_level,
+                nms_pre=max(1000, 5 * settings.max_detections),
+                max_per_img=max(proposals, 3 * settings.max_detections),
+                nms=nms,
             ),
-            rcnn=dict(max_per_img=settings.detections),
+            rcnn=dict(max_per_img=settings.max_detections),
         ),
     )
 
 
 @dataclass(frozen=True)
-class Measures:
-    """Of each object, once its image is fitted to the typical size."""
+class _ObjectSizes:
+    """The size of each object, after its image is resized to the typical size."""
 
     sides: np.ndarray  # Width and height.
     thickness: np.ndarray
     labels: np.ndarray
 
     @classmethod
-    def of(cls, images: Sequence[LabelledImage], long: float, short: float) -> "Measures":
+    def from_images(
+        cls, images: Sequence[LabelledImage], long: float, short: float
+    ) -> "_ObjectSizes":
         rows = []
-        for p in images[:: math.ceil(len(images) / 5000)]:
-            fit = min(long / max(p.width, p.height), short / min(p.width, p.height))
-            for each in p.trained_objects:
-                width, height = each.box[2:]
-                # A slanting line has a large box, and little in it.
-                thickness = min(width, height, 1.5 * each.area / math.hypot(width, height))
-                rows.append((width * fit, height * fit, thickness * fit, each.label))
+        for image in images[:: math.ceil(len(images) / 5000)]:
+            size = image.width, image.height
+            fit = min(long / max(size), short / min(size))
+            for obj in image.trained_objects:
+                width, height = obj.box[2:]
+                # A diagonal line has a large box but a small area.
+                thickness = min(width, height, 1.5 * obj.area / math.hypot(width, height))
+                rows.append((width * fit, height * fit, thickness * fit, obj.label))
         table = np.array(rows or [(long / 8, long / 8, long / 8, 0)])
         return cls(table[:, :2], table[:, 2], table[:, 3].astype(int))
 
@@ -252,41 +256,45 @@ class Measures:
         return np.sqrt(self.sides.prod(axis=1))
 
     @property
-    def room(self) -> float:
-        """The side of a crop that holds most of them whole."""
+    def crop_side_needed(self) -> float:
+        """The side of a crop that holds most objects whole."""
         return 1.25 * float(np.percentile(self.sides.max(axis=1), 90))
 
-    def _shares(self, count: int, is_chosen: np.ndarray) -> np.ndarray:
-        totals = np.bincount(self.labels, minlength=count)
-        return np.bincount(self.labels, is_chosen, count) / np.maximum(totals, 1)
+    def _class_fractions(self, num_classes: int, is_chosen: np.ndarray) -> np.ndarray:
+        totals = np.bincount(self.labels, minlength=num_classes)
+        return np.bincount(self.labels, is_chosen, num_classes) / np.maximum(totals, 1)
 
-    def _lost(self, count: int, zoom: float) -> np.ndarray:
-        is_lost = (self.sizes * zoom < TOO_SMALL) | (self.thickness * zoom < _TOO_THIN)
-        return self._shares(count, is_lost)
+    def _lost_fractions(self, num_classes: int, factor: float) -> np.ndarray:
+        is_lost = (self.sizes * factor < _MIN_SIZE) | (self.thickness * factor < _MIN_THICKNESS)
+        return self._class_fractions(num_classes, is_lost)
 
-    def keeping_detail(
-        self, zoom: float, long: float, classes: Sequence[str], setup: Setup
+    def keep_detail(
+        self, factor: float, long: float, classes: Sequence[str], setup: Setup
     ) -> tuple[float, tuple[str, ...]]:
-        """The zoom, raised if crops can then hold the objects, and what to say of that."""
-        lost, notes = partial(self._lost, len(classes)), []
-        larger = zoom if setup.size else zoom_that_keeps(lost, zoom, long)
-        if larger > zoom and self.room * larger <= setup.max_side:
+        """Return the scale factor, raised for small objects if crops still hold them, and notes."""
+        lost = partial(self._lost_fractions, len(classes))
+        notes = []
+        larger = factor if setup.size else factor_that_keeps_detail(lost, factor, long)
+        if larger > factor and self.crop_side_needed * larger <= setup.max_side:
             notes.append(
-                f"Scaled to {long * zoom:.0f} pixels, {lost_classes(lost, zoom, classes)} would be "
-                f"too small or thin to find. So images keep {long * larger:.0f} pixels, and "
-                "training takes crops. That is slower; --size overrides it."
+                f"Scaled to {long * factor:.0f} pixels, {lost_classes(lost, factor, classes)} "
+                f"would be too small or thin to find. So images keep {long * larger:.0f} pixels, "
+                "and training takes crops. That is slower; --size overrides it."
             )
-            zoom = larger
-        if names := lost_classes(lost, zoom, classes):
+            factor = larger
+        names = lost_classes(lost, factor, classes)
+        if names:
             notes.append(
-                f"At this scale many objects of {names} are under {TOO_SMALL} pixels across or "
-                f"{_TOO_THIN} thick, and will be missed. Raise --size, or cut the images "
+                f"At this scale many objects of {names} are under {_MIN_SIZE} pixels across or "
+                f"{_MIN_THICKNESS} thick, and will be missed. Raise --size, or cut the images "
                 "into tiles."
             )
-        is_long = self.sides.max(axis=1) > _TOO_LONG * self.sides.min(axis=1)
-        if names := lost_classes(lambda _: self._shares(len(classes), is_long), zoom, classes):
+        is_long = self.sides.max(axis=1) > _MAX_ASPECT_RATIO * self.sides.min(axis=1)
+        long_fractions = self._class_fractions(len(classes), is_long)
+        names = lost_classes(lambda _: long_fractions, factor, classes)
+        if names:
             notes.append(
-                f"Many objects of {names} are over {_TOO_LONG} times as long as they are wide. "
-                "Boxes suit such thin shapes badly; `init semantic`, on masks, does better."
+                f"Many objects of {names} are over {_MAX_ASPECT_RATIO} times as long as they are "
+                "wide. Boxes fit such shapes badly. `init semantic` with masks works better."
             )
-        return zoom, tuple(notes)
+        return factor, tuple(notes)

@@ -21,13 +21,14 @@ from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
 from ...inference.load_model import build_model, quiet_log
 
-_STEPS, _IMAGES = 9, 3  # How many training steps and validation images are timed.
-_SECONDS = 8  # Each of the two timings ends early after this long.
+_TIMED_STEPS = 9
+_TIMED_IMAGES = 3
+_MAX_SECONDS = 8  # Each of the two timings ends early after this long.
 
 
 @contextmanager
 def dry_run_model(cfg: Config) -> Iterator[BaseModel]:
-    """The config's model, in its scope, with the log quiet."""
+    """Build the config's model, inside its registry scope and with logging silenced."""
     with quiet_log(), DefaultScope.overwrite_default_scope(cfg.default_scope):
         model = build_model(cfg)
         model.init_weights()
@@ -35,49 +36,52 @@ def dry_run_model(cfg: Config) -> Iterator[BaseModel]:
 
 
 def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
-    """Load it as training will, and say what was taken."""
+    """Load the source checkpoint as training will, and return messages on what was loaded."""
     heads_only = bool(cfg.get("heads_from"))
-    source, account = transfer.adapted(source, model, cfg.classes, cfg.class_layers, heads_only)
+    source, messages = transfer.adapted(source, model, cfg.classes, cfg.class_layers, heads_only)
     state = source.state if heads_only else state_for_model(model, source, allow_new_heads=True)
     if not heads_only:
         new = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
-        account.append(f"Layers that start new: {', '.join(transfer.layers_of(new)) or 'none'}.")
+        messages.append(f"Layers that start new: {', '.join(transfer.layers_of(new)) or 'none'}.")
     model.load_state_dict(state, strict=False)
-    return account
+    return messages
 
 
 def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
-    """Each call loads a random batch and trains on it."""
+    """Return a function that loads a random batch and trains on it."""
     model.to(device_kind()).train()
     optimize_for_cpu_training(model)
     optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
-    training, draw = build_dataset(cfg.train_dataloader.dataset), np.random.default_rng(0).integers
+    dataset = build_dataset(cfg.train_dataloader.dataset)
+    rng = np.random.default_rng(0)
 
     def step() -> None:
-        chosen = draw(len(training), size=cfg.train_dataloader.batch_size).tolist()
-        logs = model.train_step(pseudo_collate([training[i] for i in chosen]), optimiser)
+        indices = rng.integers(len(dataset), size=cfg.train_dataloader.batch_size).tolist()
+        logs = model.train_step(pseudo_collate([dataset[i] for i in indices]), optimiser)
         logs["loss"].item()  # Waits for a GPU.
 
     return step
 
 
 def time_training(model: BaseModel, cfg: Config) -> tuple[float, float]:
-    """Return the seconds of a training step with its loading, and of a whole validation."""
-    validation, draw = build_dataset(cfg.val_dataloader.dataset), np.random.default_rng(0).integers
+    """Return the seconds per training step, data loading included, and per whole validation."""
+    dataset = build_dataset(cfg.val_dataloader.dataset)
+    rng = np.random.default_rng(0)
 
     @torch.no_grad()
     def validate() -> None:
-        model.val_step(pseudo_collate([validation[int(draw(len(validation)))]]))[0].cpu()
+        sample = dataset[int(rng.integers(len(dataset)))]
+        model.val_step(pseudo_collate([sample]))[0].cpu()
 
-    step_seconds = _median_seconds(training_step(model, cfg), _STEPS)
+    step_seconds = _median_seconds(training_step(model, cfg), _TIMED_STEPS)
     model.eval()
-    return step_seconds, len(validation) * _median_seconds(validate, _IMAGES)
+    return step_seconds, len(dataset) * _median_seconds(validate, _TIMED_IMAGES)
 
 
 def _median_seconds(action: Callable[[], None], count: int) -> float:
-    action()  # The first call also prepares the kernels.
+    action()  # Warm-up.
     times: list[float] = []
-    while len(times) < count and sum(times) < _SECONDS:
+    while len(times) < count and sum(times) < _MAX_SECONDS:
         started = time.perf_counter()
         action()
         times.append(time.perf_counter() - started)

@@ -21,27 +21,28 @@ from ...seg.pairing import split_folders
 from .data_rules import (
     Sample,
     choose_flip,
+    factor_that_keeps_detail,
     lost_classes,
     plan_holdouts,
     plan_white,
+    relative_to_common_root,
     split_notes,
-    thin_regions,
+    thin_region_fractions,
     typical_size,
-    under_one_root,
-    zoom_that_keeps,
 )
 from .plan import Plan, Setup, absolute
 
-# More values than this, unnamed, are more likely smoothed edges or object numbers than classes.
-_MOST_UNNAMED_CLASSES = 20
-_MASKS_OF_A_CLASS, _MOST_MASKS = 3, 24  # That are searched for thin regions.
+# If no classes are named, more values than this probably come from smoothed edges or object ids.
+_MAX_UNNAMED_CLASSES = 20
+# How many masks are searched for thin regions, per class and in total.
+_MASKS_PER_CLASS, _MAX_MASKS = 3, 24
 
 
 class _Splits(NamedTuple):
-    train: reader.Masks
-    val: reader.Masks
+    train: reader.MaskSet
+    val: reader.MaskSet
     classes: list[str]
-    options: list[dict[str, Any]]  # Of each one's dataset.
+    options: list[dict[str, Any]]  # The training and the validation dataset's settings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +51,13 @@ class SegmentationData:
 
     Attributes:
         data: A folder with images and masks folders, alone or for each split.
-        train_images: In its place, the training images' folder.
+        train_images: The training images' folder, instead of ``data``.
         train_masks: Their masks' folder.
-        val_images: The validation images. Without them, a share of the training set is held out.
+        val_images: The validation images. By default, a fraction of the training set is held out.
         val_masks: Their masks.
         classes: The names in label order, the background included. By default they are numbered.
 
-    The others settle ambiguous files: see docs/data.md.
+    docs/data.md explains the remaining options, which say how to read the files.
     """
 
     data: PathLike | None = None
@@ -77,26 +78,26 @@ class SegmentationData:
         is_held_out = len(paths) == 2
         train, val, classes, options = self._read(paths, setup.seed)
         samples = _samples(train), _samples(val)
-        white, of_white = plan_white(*samples)
+        white, white_notes = plan_white(*samples)
 
         neck_width, head_width, batch_size, lr = _capacity(setup)
-        scale, is_tiled, of_detail = _scale(train, classes, setup)
+        scale, is_tiled, detail_notes = _scale(train, classes, setup)
         crop = int(np.clip(scale[1] // 32 * 32, 64, 256 if setup.on_cpu else 512))
-        # The model then sees at test time what it saw in training, and in bounded memory.
+        # Sliding-window inference matches the training crops, and bounds the memory.
         tiles = dict(mode="slide", crop_size=Variable("crop"), stride=(crop * 7 // 8,) * 2)
-        flips, flipping = choose_flip(classes, setup.flip)
-        root, below = under_one_root(*paths * (1 + is_held_out))
+        flip, flip_choice = choose_flip(classes, setup.flip)
+        root, relative = relative_to_common_root(*(paths + paths if is_held_out else paths))
         training, validation = (
             dict(
                 type="CheckedSegDataset",
                 data_root=Variable("data_root"),
-                data_prefix=dict(img_path=below[2 * i], seg_map_path=below[2 * i + 1]),
+                data_prefix=dict(img_path=relative[2 * i], seg_map_path=relative[2 * i + 1]),
                 metainfo=dict(classes=Variable("classes")),
                 **options[i],
                 **white,
                 pipeline=pipeline,
             )
-            for i, pipeline in enumerate(_pipelines(setup.is_fine_tuning, flips, is_tiled))
+            for i, pipeline in enumerate(_pipelines(setup.is_fine_tuning, flip, is_tiled))
         )
         return Plan(
             title="Semantic FPN",
@@ -125,48 +126,50 @@ class SegmentationData:
             metric="mIoU",
             batch_size=batch_size,
             lr=lr,
-            # Higher suits street scenes, but makes the backbone forget on a hundred mixed photos.
+            # A higher value suits street scenes, but causes forgetting on 100 mixed photos.
             backbone_lr_mult=0.2,
             # On a CPU, orthogonalising every matrix would take nearly half of each step.
             muon_period=4 if setup.on_cpu else 1,
             choices=[
                 f"images fitted into {scale[0]}x{scale[1]}, and cropped to {crop}x{crop} in "
                 "training",
-                flipping,
+                flip_choice,
             ],
             notes=[
                 *dict.fromkeys(train.issues.notes + val.issues.notes),
                 *notes,
                 *split_notes(classes, *samples, is_held_out),
-                *of_white,
-                *of_detail,
+                *white_notes,
+                *detail_notes,
             ],
         )
 
     def _folders(self) -> tuple[list[str], list[str]]:
-        """Of training's images and masks, then any of validation's; and notes."""
+        """Return the image and mask folders for training, then any for validation, and notes."""
         named = [self.train_images, self.train_masks, self.val_images, self.val_masks]
         if self.data is not None and not any(named):
             found = split_folders(Path(absolute(self.data)))
-            other, notes = validation_split(found)
-            return list(map(str, found["train"] + (found[other] if other else ()))), notes
+            val_split, notes = validation_split(found)
+            return list(map(str, found["train"] + (found[val_split] if val_split else ()))), notes
         if self.data is not None or not all(named[:2]):
             raise ConfigError("Give either --data, or --train-images and --train-masks.")
         if (self.val_images is None) != (self.val_masks is None):
             raise ConfigError("Give both --val-images and --val-masks, or neither.")
-        return [absolute(each) for each in named if each is not None], []
+        return [absolute(path) for path in named if path is not None], []
 
     def _read(self, paths: list[str], seed: int) -> _Splits:
-        reading, ignored = (self.ignore_exif, self.skip_bad), list(self.ignored or ())
+        ignored = list(self.ignored or ())
         sources = [
-            reader.MaskSource(paths[i], paths[i + 1], *reading) for i in range(0, len(paths), 2)
+            reader.MaskSource(images, masks, self.ignore_exif, self.skip_bad)
+            for images, masks in zip(paths[::2], paths[1::2], strict=True)
         ]
         names = parse_class_names(self.classes) if self.classes is not None else None
-        given = (
-            Encoding(len(known), self.values, self.colours, self.reduce_zero_label, ignored)
-            if (known := names or self.values or self.colours)
-            else None
-        )
+        num_classes = len(names or self.values or self.colours or ())
+        given = None
+        if num_classes:
+            given = Encoding(
+                num_classes, self.values, self.colours, self.reduce_zero_label, ignored
+            )
         scans = []
         for source in sources:
             with validation_cache(source.images, source.masks):
@@ -174,7 +177,7 @@ class SegmentationData:
                     reader.scan_folders(source, given if self.colours else None, decode=True)
                 )
         encoding = given or _guess_encoding(scans, self.reduce_zero_label, ignored)
-        encoding = reader.settle_encoding(encoding, *scans)
+        encoding = reader.resolve_encoding(encoding, *scans)
         reader.check_ignored(encoding, *scans)
         holdouts: list[dict[str, Any]] = [{}, {}]
         if len(sources) == 1:
@@ -182,7 +185,8 @@ class SegmentationData:
             reader.require_two_classes(whole)
             raise_errors(whole.issues)
             holdouts = [dict(holdout=part) for part in plan_holdouts(_samples(whole), seed)]
-            scans, sources = [replace(scans[0], pairs=whole.pairs)] * 2, sources * 2
+            scans = [replace(scans[0], pairs=whole.pairs)] * 2
+            sources = sources * 2
         train, val = (
             reader.apply_encoding(scan, encoding, replace(source, **holdout))
             for scan, source, holdout in zip(scans, sources, holdouts, strict=True)
@@ -190,11 +194,11 @@ class SegmentationData:
         reader.require_two_classes(train)
         raise_errors(train.issues, val.issues)
 
-        # Written out even where it is the default, so that the splits cannot read 255 differently.
+        # If 255 occurs, write out even the default values, so that both splits read it alike.
         has_255 = any(IGNORE in scan.stored_values for scan in scans)
-        is_spelt_out = has_255 and not (encoding.colours or encoding.reduce_zero_label)
+        is_explicit = has_255 and not (encoding.colours or encoding.reduce_zero_label)
         options = dict(
-            values=encoding.class_values if encoding.values or is_spelt_out else [],
+            values=encoding.class_values if encoding.values or is_explicit else [],
             colours=[list(colour) for colour in encoding.colours or []],
             reduce_zero_label=self.reduce_zero_label,
             ignore_exif=self.ignore_exif,
@@ -206,7 +210,7 @@ class SegmentationData:
         return _Splits(train, val, classes, [shared | holdout for holdout in holdouts])
 
 
-def _samples(masks: reader.Masks) -> list[Sample]:
+def _samples(masks: reader.MaskSet) -> list[Sample]:
     return [
         Sample(p.name, str(p.image), np.flatnonzero(masks.pixels[p.name]).tolist(), p.levels)
         for p in masks.pairs
@@ -214,39 +218,43 @@ def _samples(masks: reader.Masks) -> list[Sample]:
 
 
 def _scale(
-    train: reader.Masks, classes: list[str], setup: Setup
+    train: reader.MaskSet, classes: list[str], setup: Setup
 ) -> tuple[tuple[int, int], bool, list[str]]:
-    """The scale, whether it was raised for thin regions, and what to say of those."""
+    """Return the scale, whether it was raised to keep thin regions, and notes on those regions."""
     long, short = typical_size([pair.size for pair in train.pairs])
-    zoom = min(max(1, 128 / long), setup.max_side / long)
-    fitted = zoom = setup.size / long if setup.size else zoom
+    if setup.size:
+        initial_factor = setup.size / long
+    else:
+        initial_factor = min(max(1, 128 / long), setup.max_side / long)
 
     @cache
-    def maps() -> list[tuple[np.ndarray, float]]:
+    def load_maps() -> list[tuple[np.ndarray, float]]:
         chosen: list[tuple[np.ndarray, float]] = []
         seen = np.zeros(len(classes), int)
         for pair in train.pairs:
-            has = train.pixels[pair.name] > 0
-            if len(chosen) < _MOST_MASKS and (has & (seen < _MASKS_OF_A_CLASS)).any():
+            is_present = train.pixels[pair.name] > 0
+            if len(chosen) < _MAX_MASKS and (is_present & (seen < _MASKS_PER_CLASS)).any():
                 chosen.append((read_labels(pair.mask, train.encoding), long / max(pair.size)))
-                seen += has
+                seen += is_present
         return chosen
 
-    lost, notes = thin_regions(maps, len(classes)), []
-    zoom = zoom if setup.size else zoom_that_keeps(lost, zoom, long)
-    if zoom > fitted:
+    lost = thin_region_fractions(load_maps, len(classes))
+    factor = initial_factor if setup.size else factor_that_keeps_detail(lost, initial_factor, long)
+    notes = []
+    if factor > initial_factor:
         notes.append(
-            f"Scaled to {long * fitted:.0f} pixels, thin regions of "
-            f"{lost_classes(lost, fitted, classes)} would vanish. So images keep "
-            f"{long * zoom:.0f} pixels, and are taken crop by crop. That is slower; --size "
+            f"Scaled to {long * initial_factor:.0f} pixels, thin regions of "
+            f"{lost_classes(lost, initial_factor, classes)} would vanish. So images keep "
+            f"{long * factor:.0f} pixels, and are processed in crops. That is slower; --size "
             "overrides it."
         )
-    if zoom < 1 and (names := lost_classes(lost, zoom, classes)):
+    names = lost_classes(lost, factor, classes) if factor < 1 else ""
+    if names:
         notes.append(
-            f"At this scale much of {names} is about a pixel thin, and may vanish. Raise --size, "
-            "or cut the images into tiles."
+            f"At this scale much of {names} is about one pixel thick, and may vanish. Raise "
+            "--size, or cut the images into tiles."
         )
-    return (round(long * zoom), max(1, round(short * zoom))), zoom > fitted, notes
+    return (round(long * factor), max(1, round(short * factor))), factor > initial_factor, notes
 
 
 def _capacity(setup: Setup) -> tuple[int, int, int, float]:
@@ -254,36 +262,36 @@ def _capacity(setup: Setup) -> tuple[int, int, int, float]:
     wide_neck, wide_lr = 256, 5e-4
     if not setup.on_cpu:
         neck, head, batch_size, lr = wide_neck, 128, 8, wide_lr
-    elif setup.is_fine_tuning:  # More steps of fewer images learn more in the same time.
+    elif setup.is_fine_tuning:  # More steps with smaller batches learn more in the same time.
         neck, head, batch_size, lr = 64, 64, 2, 3e-3
     else:
         neck, head, batch_size, lr = 64, 64, 4, 2e-3
     source_neck = setup.source_width("neck.fpn_convs.0.conv")
     source_head = setup.source_width("decode_head.scale_heads.0.0.conv")
-    if source_neck and source_head:  # Its weights would not fit other widths.
+    if source_neck and source_head:  # The source's weights would not fit other widths.
         neck, head = source_neck, source_head
     return neck, head, batch_size, wide_lr if neck >= wide_neck else lr
 
 
 def _guess_encoding(
-    scans: list[reader.Folders], reduce_zero_label: bool, ignored: list[Any]
+    scans: list[reader.Scan], reduce_zero_label: bool, ignored: list[Any]
 ) -> Encoding:
-    """One class for each value that the masks hold."""
+    """Return an encoding with one class for each value in the masks."""
     stored = sorted(
         {value for scan in scans for value in scan.stored_values if value not in ignored}
     )
     labels = [value for value in stored if value != IGNORE]
-    if len(labels) > _MOST_UNNAMED_CLASSES:
+    if len(labels) > _MAX_UNNAMED_CLASSES:
         raise DataError(
             f"The masks hold {len(stored)} different values, up to {stored[-1]}. If each is a "
-            "class, name them with --classes. Otherwise export masks of one value a class, without "
-            "smoothed edges."
+            "class, name them with --classes. Otherwise export masks with one value per class, "
+            "without smoothed edges."
         )
-    if reduce_zero_label or max(labels, default=0) < _MOST_UNNAMED_CLASSES:
+    if reduce_zero_label or max(labels, default=0) < _MAX_UNNAMED_CLASSES:
         values = range(int(reduce_zero_label), max(labels, default=0) + 1)
         count = sum(value not in ignored for value in values)
         return Encoding(max(2, count), reduce_zero_label=reduce_zero_label, ignored=ignored)
-    if IGNORE in stored:  # Shades of grey, whose white is as likely a class as not.
+    if IGNORE in stored:  # The values are shades of grey, so 255 may well be a class.
         scans[0].issues.add(reader.UNCLEAR_255, f"values {stored}")
     labels = labels if len(labels) > 1 else [0, *labels]
     return Encoding(len(labels), values=labels, ignored=ignored)
@@ -295,10 +303,10 @@ def _numbered_classes(encoding: Encoding) -> list[str]:
     return [f"class_{value}" for value in encoding.class_values]
 
 
-def _pipelines(varies_colour: bool, flips: bool, is_sparse: bool) -> list[list[dict[str, Any]]]:
-    image, labels, pack = (
-        dict(type=name) for name in ("LoadImageFromFile", "LoadAnnotations", "PackSegInputs")
-    )
+def _pipelines(jitter_colour: bool, flip: bool, is_tiled: bool) -> list[list[dict[str, Any]]]:
+    load_image = dict(type="LoadImageFromFile")
+    load_labels = dict(type="LoadAnnotations")
+    pack = dict(type="PackSegInputs")
     scale = Variable("scale")
     augmentation: list[dict[str, Any]] = [
         dict(
@@ -311,12 +319,13 @@ def _pipelines(varies_colour: bool, flips: bool, is_sparse: bool) -> list[list[d
         dict(
             type="RandomCrop",
             crop_size=Variable("crop"),
-            cat_max_ratio=0.999 if is_sparse else 0.99,
+            cat_max_ratio=0.999 if is_tiled else 0.99,
         ),
-        *[dict(type="RandomFlip", prob=0.5)] * flips,
     ]
-    if varies_colour:
+    if flip:
+        augmentation.append(dict(type="RandomFlip", prob=0.5))
+    if jitter_colour:
         ranges = dict(contrast_range=(0.75, 1.25), saturation_range=(0.75, 1.25), hue_delta=3)
         augmentation.append(dict(type="PhotoMetricDistortion", **ranges))
     resize = dict(type="Resize", scale=scale, keep_ratio=True)
-    return [[image, labels, *augmentation, pack], [image, resize, labels, pack]]
+    return [[load_image, load_labels, *augmentation, pack], [load_image, resize, load_labels, pack]]
