@@ -116,7 +116,7 @@ _START_UP_CODE = _OPS_FINDER + _BASES_FINDER
 _START_UP_HEADER = "# Written by `mmscformer env --enable-ops`. Deleting this file undoes that."
 
 
-def hook_file() -> Path:
+def start_up_file() -> Path:
     """Return the path of the start-up file, which Python runs whenever it starts."""
     return Path(sysconfig.get_path("purelib"), "mmscformer_ops.pth")
 
@@ -127,7 +127,7 @@ def enable_ops(enabled: bool = True) -> Path:
     Returns:
         The path of the file that was written or deleted.
     """
-    path = hook_file()
+    path = start_up_file()
     try:
         if enabled:
             statement = f"import sys; exec({_START_UP_CODE!r}, dict(sys=sys))"

@@ -95,7 +95,7 @@ def _query_nvidia_smi(field: str) -> str:
     return result.stdout.partition("\n")[0].strip()
 
 
-def device_kind() -> str:
+def device_type() -> str:
     """Return the type of the device in use, or else of the best one available.
 
     Apple's MPS is untested, so it is used only on request.
@@ -107,7 +107,7 @@ def device_kind() -> str:
 
 
 def trains_on_gpu() -> bool:
-    return device_kind() not in ("cpu", "mps")
+    return device_type() not in ("cpu", "mps")
 
 
 def check_gpu_works(index: int = 0) -> None:
@@ -122,7 +122,7 @@ def check_gpu_works(index: int = 0) -> None:
 def checked_device(name: str | None) -> torch.device:
     """Return the named device, after checking that it works. The default is a GPU, if any."""
     try:
-        device = torch.device(name or _CURRENT_DEVICE.get() or device_kind())
+        device = torch.device(name or _CURRENT_DEVICE.get() or device_type())
         if device.type == "cuda":
             check_gpu_works(device.index or 0)
         torch.zeros(1, device=device)
@@ -134,10 +134,10 @@ def checked_device(name: str | None) -> torch.device:
 
 @contextmanager
 def use_device(name: str | None) -> Iterator[None]:
-    """Make mmengine and ``device_kind`` use the named device inside the block."""
-    if name in (None, device_kind()):
+    """Make mmengine and ``device_type`` use the named device inside the block."""
+    if name in (None, device_type()):
         # Do not allocate on the default device: each rank has yet to be given its own GPU.
-        device = _CURRENT_DEVICE.get() or torch.device(device_kind())
+        device = _CURRENT_DEVICE.get() or torch.device(device_type())
     else:
         device = checked_device(name)
     if device.type == "cuda" and device.index is not None:

@@ -21,10 +21,10 @@ PARTIAL_SUFFIX = ".partial"
 LOCK_NAME = ".mmscformer.lock"
 
 
-def with_home(value: Any) -> Any:
+def expand_home(value: Any) -> Any:
     """Expand a leading ``~/`` in a path or a list of paths. Return other values unchanged."""
     if type(value) in (list, tuple):
-        return type(value)(map(with_home, value))
+        return type(value)(map(expand_home, value))
     if isinstance(value, str | Path) and str(value).startswith(("~/", f"~{os.sep}")):
         return type(value)(Path(value).expanduser())
     return value
@@ -35,7 +35,7 @@ def expands_home(function: Callable[Params, Result]) -> Callable[Params, Result]
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Result:
-        return function(*with_home(args), **{k: with_home(v) for k, v in kwargs.items()})
+        return function(*expand_home(args), **{k: expand_home(v) for k, v in kwargs.items()})
 
     return wrapper
 

@@ -60,8 +60,8 @@ def float32_outputs(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def check_mixed_precision(device_kind: str) -> None:
-    if device_kind != "cuda" and not (device_kind == "cpu" and cpu_has_bfloat16()):
+def check_mixed_precision(device_type: str) -> None:
+    if device_type != "cuda" and not (device_type == "cpu" and cpu_has_bfloat16()):
         raise ConfigError(NO_MIXED_PRECISION)
 
 

@@ -201,7 +201,7 @@ def test_demo_trains_scores_and_draws(monkeypatch):
 def test_amp_lets_options_set_the_wrappers_arguments(shapes, monkeypatch):
     """The Runner is mocked, because it would need a GPU."""
     monkeypatch.setattr("mmscformer.apis.train.check_amp_device", lambda: None)
-    monkeypatch.setattr("mmscformer.apis.train.device_kind", lambda: "cuda")
+    monkeypatch.setattr("mmscformer.apis.train.device_type", lambda: "cuda")
     monkeypatch.setattr("mmscformer.apis.train.build_runner", lambda cfg: mock.Mock(cfg=cfg))
     options = {"optim_wrapper.dtype": "bfloat16"}
     wrapper = mmscformer.train(

@@ -113,7 +113,7 @@ def _survey(dataset_cfg: Mapping[str, Any], scope: str | None) -> DatasetStats:
             f"check-data cannot check how {dataset_cfg['type']} reads its files. Use "
             "type='CheckedCocoDataset', 'CheckedSegDataset' or 'CheckedClassFolders'."
         )
-    return DATASETS.build({**dataset_cfg, "lazy_init": True}).survey()
+    return DATASETS.build({**dataset_cfg, "lazy_init": True}).collect_stats()
 
 
 def _compare_splits(report: DataReport) -> None:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from ..compat import hook_file
+from ..compat import start_up_file
 from ..device import cuda_problem
 from ..ops import has_compiled_ops
 from ..ops.common import FALLBACK_OPS
@@ -62,5 +62,5 @@ def _ops() -> str:
         return "none: mmcv is not installed"
     if has_compiled_ops():
         return "compiled mmcv"
-    scope = "in every program" if hook_file().is_file() else "after `import mmscformer`"
+    scope = "in every program" if start_up_file().is_file() else "after `import mmscformer`"
     return f"fallback ({', '.join(FALLBACK_OPS)}), {scope}"

@@ -17,7 +17,7 @@ from ..fileio import PathLike, check_overwrite, expands_home, output_file
 from ..inference.backend import config_and_model, is_onnx, reported_threshold
 from ..inference.load_model import TrainedModel, load_trained
 from ..inference.runtimes import choose_runtime
-from ..inference.stored_config import as_text, config_and_weights, for_predicting
+from ..inference.stored_config import as_text, config_and_weights, prediction_config
 from .export_int8 import check_int8_possible, export_int8
 from .export_onnx import INPUT_DESCRIPTION, Exported, export_graph
 
@@ -107,7 +107,7 @@ def export(
 
 def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> None:
     try:
-        settings = for_predicting(trained.cfg)
+        settings = prediction_config(trained.cfg)
     except ConfigError as error:
         raise ConfigError(
             f"This model could not be loaded from one file: {error}. Send its config with the "
@@ -132,6 +132,6 @@ def _is_our_backbone(path: Path) -> bool:
 
 _IS_OURS_BY_SUFFIX = {
     ".onnx": _is_our_graph,
-    ".pth": lambda path: Checkpoint.outline(path).meta.get("for_predicting", False),
+    ".pth": lambda path: Checkpoint.read_metadata(path).meta.get("for_predicting", False),
     ".safetensors": _is_our_backbone,
 }

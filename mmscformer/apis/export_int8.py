@@ -24,7 +24,7 @@ from ..inference.quantize import quantize
 from ..inference.runtimes import Session, import_runtime
 from .common import check_data_exists, require_parts
 from .export_onnx import Exported, Int8Trial, with_metadata
-from .test import score_graph
+from .test import score_onnx
 
 _CALIBRATION_IMAGES = 64
 _TIMED_INPUTS = 3
@@ -147,7 +147,7 @@ def _median_times(
 def _scores_in_points(cfg: Config, path: Path, runtime: str) -> dict[str, float]:
     return {
         name: float(value) * factor
-        for name, value in score_graph(cfg, path, runtime).items()
+        for name, value in score_onnx(cfg, path, runtime).items()
         for suffix, factor in _POINTS_FACTORS.items()
         if name.endswith(suffix) and value >= 0  # An undefined metric is NaN, or -1 in COCO.
     }

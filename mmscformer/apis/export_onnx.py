@@ -19,7 +19,7 @@ from ..errors import ConfigError, ExportError
 from ..extras import require
 from ..fileio import atomic_write
 from ..inference.fuse import fuse
-from ..inference.load_model import TrainedModel, normalisation_of
+from ..inference.load_model import TrainedModel, input_normalisation
 from ..inference.load_timm import Normalised
 from ..inference.onnx_export import onnxruntime_session, to_onnx
 from ..inference.resizing import Step, apply_resizing, describe_step
@@ -98,7 +98,7 @@ def export_graph(
     smallest = None
     if not fixed_size:
         # SCFormer's pools are exported in a form that takes feature maps of any size.
-        smallest = 1 if isinstance(backbone, SCFormer) else backbone.smallest_export
+        smallest = 1 if isinstance(backbone, SCFormer) else backbone.min_export_size
     metadata = {
         "mmscformer_format": GRAPH_FORMAT,
         "input": INPUT_DESCRIPTION,
@@ -107,7 +107,7 @@ def export_graph(
         "best_threshold": None if backbone_only else best_threshold,
         **_prediction_metadata(trained, exported_task, fixed_size),
     }
-    mean, std, is_bgr = normalisation_of(model)
+    mean, std, is_bgr = input_normalisation(model)
     original = Normalised(module, 255 * mean, 255 * std, is_bgr).eval()
     traced, *checked = _input_shapes(backbone, smallest, fixed_size, is_batched)
     try:
@@ -197,7 +197,7 @@ def _input_shapes(
 ) -> list[tuple[int, ...]]:
     """Return the shape to trace at, followed by the shapes to check."""
     channels = backbone.in_channels
-    side = 32 * (backbone.smallest_export // 32 + 2)
+    side = 32 * (backbone.min_export_size // 32 + 2)
     if fixed:
         return [(1, channels, *fixed)] * 2
     small = max(smallest or 0, 21)

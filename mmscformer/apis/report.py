@@ -35,7 +35,7 @@ from ..fileio import (
     json_matching,
     write_json,
 )
-from ..inference.backend import FIGURES_NAME, digest_of
+from ..inference.backend import REPORT_JSON, file_sha256
 from ..inference.load_model import quiet_log
 from ..inference.predictor import Predictor
 from ..tasks import PredictionTask, task_of
@@ -80,7 +80,7 @@ def report(
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. Give one that train wrote, in work_dirs.")
     html_path = folder / "report.html"
-    json_path = folder / FIGURES_NAME
+    json_path = folder / REPORT_JSON
     check_overwrite(html_path, lambda path: SIGNATURE in path.read_text("utf-8"))
     check_overwrite(json_path, json_matching(lambda figures: "checkpoint_sha256" in figures))
     cfg = load_config(config or _find_config(folder), cfg_options, data_root)
@@ -88,11 +88,11 @@ def report(
     if not isinstance(task, PredictionTask) or not cfg.get("val_dataloader"):
         raise ConfigError("report needs a detector, segmentor or classifier with a val_dataloader.")
     weights = Path(checkpoint) if checkpoint else _find_checkpoint(folder)
-    task.resolve_classes(cfg, Checkpoint.outline(weights))
+    task.resolve_classes(cfg, Checkpoint.read_metadata(weights))
     cfg.test_dataloader = cfg.val_dataloader
     # The Predictor lowers the config's score_thr to its threshold. 1 keeps it as in validation.
     predictor = Predictor(cfg, weights, device=device, score_threshold=1)
-    predictor.warns_of_shrinking = False
+    predictor.warn_on_downscale = False
     classes = predictor.classes
     predictor.score_threshold = 0
     predictor.top_k = len(classes)
@@ -178,14 +178,14 @@ def _rare_class_notes(eval_result: EvalResult, classes: Sequence[str]) -> list[s
 def _worst_examples(
     eval_result: EvalResult, evaluator: Evaluator, images: _ImageReader, predictor: Predictor
 ) -> list[Example]:
-    ranked = sorted(enumerate(eval_result.mistakes), key=lambda item: -item[1].badness)
+    ranked = sorted(enumerate(eval_result.image_errors), key=lambda item: -item[1].severity)
     examples = []
     for index, mistake in ranked[:_MAX_EXAMPLES]:
-        if mistake.badness:
+        if mistake.severity:
             pixels = images.read(index)
             truth = image_url(evaluator.draw_truth(index, pixels))
             prediction = image_url(predictor(pixels[..., ::-1]).draw())
-            examples.append(Example(images.name(index), mistake.words, truth, prediction))
+            examples.append(Example(images.name(index), mistake.description, truth, prediction))
     return examples
 
 
@@ -203,7 +203,7 @@ def _figures(
     counts = eval_result.counts.tolist()
     return {
         "checkpoint": weights.name,
-        "checkpoint_sha256": digest_of(weights),
+        "checkpoint_sha256": file_sha256(weights),
         "overall": {name: rounded(value) for name, value in eval_result.overall.items()},
         "score_threshold": eval_result.threshold,
         "notes": notes,

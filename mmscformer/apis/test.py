@@ -94,7 +94,7 @@ def test(
             raise ConfigError(
                 "An .onnx file is scored in one CPU process, without --tta or --show-dir."
             )
-        scores = score_graph(cfg, checkpoint, runtime, amp)
+        scores = score_onnx(cfg, checkpoint, runtime, amp)
     elif runtime:
         raise ConfigError(f"--runtime needs an .onnx file. Export {checkpoint} to one first.")
     else:
@@ -161,7 +161,7 @@ def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
     return []
 
 
-def score_graph(
+def score_onnx(
     cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
 ) -> dict[str, Any]:
     """Score an ONNX file on the config's test data, and return the metrics."""

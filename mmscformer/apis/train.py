@@ -9,7 +9,7 @@ from mmengine.config import Config
 from ..checkpoint.starter import STARTER
 from ..data.classes import check_head_sizes
 from ..data.validation import CheckedDataset
-from ..device import device_kind, use_device
+from ..device import device_type, use_device
 from ..engine.config import ConfigSource, load_config
 from ..engine.datasets import configured_classes, is_dataset_of, leaf_datasets
 from ..engine.runner import MMSCFormerRunner, check_amp_device
@@ -143,7 +143,7 @@ def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
 
 
 def _mixed_precision_wrapper() -> str:
-    if device_kind() == "cpu" and cpu_has_bfloat16():
+    if device_type() == "cpu" and cpu_has_bfloat16():
         return "BFloat16OptimWrapper"
     check_amp_device()
     return "AmpOptimWrapper"

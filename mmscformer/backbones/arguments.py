@@ -152,7 +152,7 @@ def stage_shapes(
     return tuple(widths[i] for i in stages), tuple(depths[i] for i in stages)
 
 
-def name_variant(
+def describe_variant(
     state: Mapping[str, Tensor], bias_pattern: str, variants: Mapping[str, Any], family: str
 ) -> str:
     """Describe the variant whose stages a state dict holds, for messages."""

@@ -62,7 +62,7 @@ class StagedBackbone(BaseModule):
     variants: ClassVar[Mapping[str, Any]]
     first_conv_key: ClassVar[str]
     output_strides: ClassVar[tuple[int, ...]] = (32,)  # The supported values of output_stride.
-    smallest_export: ClassVar[int]  # A graph traced at this side or more works for every size.
+    min_export_size: ClassVar[int]  # A graph traced at this side or more works for every size.
     # The layout of internal feature maps (docs/speed.md). Channels-last trains slowly on torch 2.1.
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
     # Compiled mmcv's RoIAlign misreads channels-last input, and necks keep their input's layout.
@@ -133,7 +133,7 @@ class StagedBackbone(BaseModule):
         raise NotImplementedError
 
     @classmethod
-    def name_variant(cls, state: Mapping[str, Tensor]) -> str:
+    def describe_variant(cls, state: Mapping[str, Tensor]) -> str:
         """Name the variant whose stages a state dict holds, for messages."""
         raise NotImplementedError
 

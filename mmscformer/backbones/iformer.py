@@ -10,7 +10,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..errors import ConfigError
-from .arguments import are_positive_ints, check_per_stage, invalid_field, name_variant
+from .arguments import are_positive_ints, check_per_stage, describe_variant, invalid_field
 from .base import StagedBackbone
 from .layers import ChannelLayerNorm, DropPath, NormFactory, depthwise_conv
 
@@ -202,7 +202,7 @@ class IFormer(StagedBackbone):
     family = "IFormer"
     variants = IFORMER_VARIANTS
     first_conv_key = "patch_embed.proj1.weight"
-    smallest_export = 33
+    min_export_size = 33
     memory_format = torch.channels_last  # LayerNorm and Linear give it in any case.
 
     # The authors' state-dict keys number the stages from 1.
@@ -231,8 +231,8 @@ class IFormer(StagedBackbone):
                 nn.init.zeros_(module.bias)
 
     @classmethod
-    def name_variant(cls, state: Mapping[str, Tensor]) -> str:
-        return name_variant(
+    def describe_variant(cls, state: Mapping[str, Tensor]) -> str:
+        return describe_variant(
             state, r"blocks(\d)\.(\d+)\.mlp\.fc2\.bias", IFORMER_VARIANTS, "IFormer"
         )
 

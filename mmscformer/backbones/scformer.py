@@ -22,8 +22,8 @@ from .arguments import (
     STRIDES,
     are_positive_ints,
     check_per_stage,
+    describe_variant,
     invalid_field,
-    name_variant,
     stage_shapes,
 )
 from .base import StagedBackbone
@@ -328,14 +328,14 @@ class SCFormer(StagedBackbone):
         return -1 if key.partition(".")[0] == "stem" else None
 
     @property
-    def smallest_export(self) -> int:  # type: ignore[override]
+    def min_export_size(self) -> int:  # type: ignore[override]
         """The smallest side of an image at which no pooling window has to shrink."""
         pools = self.arch.pool_sizes[: self.num_stages]
         return max((max(map(max, sizes)) - 1) * STRIDES[i] + 1 for i, sizes in enumerate(pools))
 
     @classmethod
-    def name_variant(cls, state: Mapping[str, Tensor]) -> str:
-        return name_variant(state, cls._block_bias, cls.variants, cls.family)
+    def describe_variant(cls, state: Mapping[str, Tensor]) -> str:
+        return describe_variant(state, cls._block_bias, cls.variants, cls.family)
 
     @classmethod
     def variant_in(cls, state: Mapping[str, Tensor]) -> str | None:

@@ -13,7 +13,14 @@ from ..text import format_list, normalize_name
 from .reading import Checkpoint, CheckpointSource
 from .records import ArchRecord
 from .starter import asks_for_starter, starter_file
-from .state import State, check_finite, check_fit, matching_tensors, misfits, under
+from .state import (
+    State,
+    check_finite,
+    check_fit,
+    describe_mismatches,
+    matching_tensors,
+    strip_prefix,
+)
 
 _OUTPUT_NORMS = "out_norms."
 BACKBONE = "backbone."
@@ -33,7 +40,7 @@ class Loadable(Protocol):
 
     def builds(self, key: str) -> bool: ...
 
-    def name_variant(self, state: Mapping[str, Tensor]) -> str: ...
+    def describe_variant(self, state: Mapping[str, Tensor]) -> str: ...
 
 
 def read_for(backbone: Loadable, source: CheckpointSource) -> Checkpoint:
@@ -80,8 +87,8 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
     check_fit(
         given,
         {key: tensor for key, tensor in wanted.items() if key not in new},
-        f"{name} holds {backbone.name_variant(found)}, which does not fit this "
-        f"{backbone.name_variant(wanted)}:",
+        f"{name} holds {backbone.describe_variant(found)}, which does not fit this "
+        f"{backbone.describe_variant(wanted)}:",
         "Use the arch, norm_cfg and in_channels that the file was trained with, or another file.",
     )
     check_same_pooling(checkpoint, backbone.arch_record)
@@ -127,7 +134,7 @@ def _find_backbone(state: State, backbone: Loadable, prefix: str | None, name: s
             f"{name} holds a backbone under {' and '.join(map(repr, prefixes))}. Set init_cfg's "
             f"prefix to the one to load{given}."
         )
-    return under(state, chosen[0])
+    return strip_prefix(state, chosen[0])
 
 
 def adapt_rgb_conv(weight: Tensor, in_channels: int) -> Tensor:
@@ -147,13 +154,13 @@ def arch_of(model: nn.Module) -> ArchRecord | None:
 
 def _mismatch_heading(model: nn.Module, state: State, name: str) -> str:
     heading = f"{name} does not fit the config's model"
-    name_variant = getattr(getattr(model, "backbone", None), "name_variant", None)
-    if name_variant is None:
+    describe_variant = getattr(getattr(model, "backbone", None), "describe_variant", None)
+    if describe_variant is None:
         return f"{heading}:"
-    if not under(state, BACKBONE):
+    if not strip_prefix(state, BACKBONE):
         return f"{heading}. It holds no whole model; a backbone alone goes to --pretrained:"
-    held = name_variant(under(state, BACKBONE))
-    wanted = name_variant(under(model.state_dict(), BACKBONE))
+    held = describe_variant(strip_prefix(state, BACKBONE))
+    wanted = describe_variant(strip_prefix(model.state_dict(), BACKBONE))
     return f"{heading}:" if held == wanted else f"{heading}. It holds {held}, not {wanted}:"
 
 
@@ -179,7 +186,7 @@ def state_for_model(
         "Use the config that it was trained with: training leaves a copy in its work directory.",
     )
     check_same_pooling(checkpoint, arch_of(model) or {})
-    lines = misfits(state, wanted)
+    lines = describe_mismatches(state, wanted)
     if lines:
         message = "\n  ".join(
             [f"These parts of {name} and the model differ, and start new:", *lines]

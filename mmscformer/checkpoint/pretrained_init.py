@@ -13,7 +13,7 @@ from ..errors import CheckpointError
 from ..text import format_list
 from .loading import arch_of, state_for_model
 from .reading import Checkpoint
-from .state import matching_tensors, misfits, under
+from .state import describe_mismatches, matching_tensors, strip_prefix
 
 
 class _CheckedPretrainedInit(PretrainedInit):
@@ -26,7 +26,7 @@ class _CheckedPretrainedInit(PretrainedInit):
             checkpoint = Checkpoint(name, CheckpointLoader.load_checkpoint(name, "cpu"))
         else:
             checkpoint = Checkpoint.read(name)
-        state = under(checkpoint.state, f"{self.prefix.rstrip('.')}." if self.prefix else "")
+        state = strip_prefix(checkpoint.state, f"{self.prefix.rstrip('.')}." if self.prefix else "")
         if state and arch_of(module) is not None:
             state = state_for_model(module, checkpoint.with_state(state), allow_new_heads=True)
         wanted = module.state_dict()
@@ -39,7 +39,7 @@ class _CheckedPretrainedInit(PretrainedInit):
             )
         module.load_state_dict(loaded, strict=False)
         summary = f"Loaded {len(loaded)} of {owner}'s {len(wanted)} tensors from {name}."
-        print_log("\n  ".join([summary, *misfits(state, wanted)]), "current")
+        print_log("\n  ".join([summary, *describe_mismatches(state, wanted)]), "current")
 
 
 @contextmanager

@@ -229,7 +229,7 @@ class Checkpoint:
         return cls(os.fspath(source), read_checkpoint(source, map_location))
 
     @classmethod
-    def outline(cls, source: "CheckpointSource") -> "Checkpoint":
+    def read_metadata(cls, source: "CheckpointSource") -> "Checkpoint":
         """Read the metadata and the tensors' shapes, but not their values. This is fast."""
         if isinstance(source, Checkpoint):
             return source
@@ -263,13 +263,13 @@ class Checkpoint:
         return run_of(self.meta)
 
     @property
-    def has_position(self) -> bool:
+    def has_progress(self) -> bool:
         """Whether it records the epoch and the iteration at which it was saved."""
         return all(isinstance(self.meta.get(key), int) for key in ("epoch", "iter"))
 
     @property
     def is_resumable(self) -> bool:
-        return self.has_position and {"optimizer", "state_dict"} <= self.contents.keys()
+        return self.has_progress and {"optimizer", "state_dict"} <= self.contents.keys()
 
 
 CheckpointSource: TypeAlias = PathLike | Checkpoint

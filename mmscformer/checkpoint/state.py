@@ -55,7 +55,7 @@ def _strip_wrapper_prefixes(key: str) -> str:
     return key
 
 
-def under(state: State, prefix: str) -> State:
+def strip_prefix(state: State, prefix: str) -> State:
     """Return the tensors whose keys start with ``prefix``, with the prefix removed."""
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
@@ -81,7 +81,7 @@ def matching_tensors(state: State, module: nn.Module, name: str) -> State:
     return fitting
 
 
-def misfits(given: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
+def describe_mismatches(given: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> list[str]:
     """Return one line for each way in which ``given`` differs from ``wanted`` in keys or shapes."""
     kinds = {
         "missing from the file": [
@@ -101,12 +101,12 @@ def check_fit(
     given: Mapping[str, Tensor], wanted: Mapping[str, Tensor], heading: str, remedy: str
 ) -> None:
     """Raise CheckpointError, listing the differences, unless the keys and shapes agree."""
-    lines = misfits(given, wanted)
+    lines = describe_mismatches(given, wanted)
     if lines:
         raise CheckpointError("\n".join([heading, *(f"  {line}" for line in lines), remedy]))
 
 
-def non_finite(state: Mapping[str, Tensor]) -> list[str]:
+def non_finite_keys(state: Mapping[str, Tensor]) -> list[str]:
     """Return the keys of the tensors that hold a NaN or an infinity."""
     return [
         key
@@ -116,7 +116,7 @@ def non_finite(state: Mapping[str, Tensor]) -> list[str]:
 
 
 def check_finite(state: Mapping[str, Tensor], name: str) -> None:
-    keys = non_finite(state)
+    keys = non_finite_keys(state)
     if keys:
         raise CheckpointError(
             f"{name} has NaN or infinite values in {format_list(keys)}: the run that wrote it had "

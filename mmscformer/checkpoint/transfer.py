@@ -11,7 +11,7 @@ from .reading import Checkpoint
 from .state import State, matching_tensors
 
 
-def adapted(
+def adapt_checkpoint(
     checkpoint: Checkpoint,
     model: nn.Module,
     classes: Sequence[str],

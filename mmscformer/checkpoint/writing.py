@@ -15,7 +15,7 @@ from ..text import format_list
 from ..version import __version__
 from .loading import Loadable
 from .reading import FORMAT_VERSION, INT8_FORMAT_VERSION, SAFETENSORS_META_KEY
-from .state import State, non_finite, quantise
+from .state import State, non_finite_keys, quantise
 
 WEIGHT_SUFFIXES = (".pth", ".safetensors")
 
@@ -59,7 +59,7 @@ def save_weights(state: State, path: Path, float16: bool = False, /, **meta: obj
     }
     if float16:
         state = {key: t.half() if t.is_floating_point() else t for key, t in state.items()}
-        too_large = non_finite(state)
+        too_large = non_finite_keys(state)
         if too_large:
             raise CheckpointError(
                 f"float16 cannot hold {format_list(too_large)}. Leave --float16 out, and "

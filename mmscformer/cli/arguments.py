@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import ConfigError
-from ..fileio import with_home
+from ..fileio import expand_home
 
 # Repeated from ``backbones``, because importing that package imports torch.
 SCFORMER_NAMES = ("xxs", "xs", "s", "m", "ml", "l")
@@ -155,7 +155,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def expand_homes(args: argparse.Namespace) -> None:
     """Expand ``~`` in the arguments, because shells do not expand it in ``--out=~/file``."""
-    vars(args).update({k: with_home(v) for k, v in vars(args).items() if k != "classes"})
+    vars(args).update({k: expand_home(v) for k, v in vars(args).items() if k != "classes"})
 
 
 def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
@@ -195,7 +195,7 @@ def parse_options(words: Iterable[str]) -> dict[str, Any]:
             )
         options[key] = parse_value(text)
         if isinstance(options[key], str) and not is_class_names:
-            options[key] = with_home(options[key])
+            options[key] = expand_home(options[key])
     return options
 
 

@@ -186,10 +186,10 @@ def add_analyze_arguments(parser: argparse.ArgumentParser) -> None:
 def run_analyze_command(args: argparse.Namespace) -> None:
     """Plot a backbone's features: spectra, redundancy, t-SNE, SCA's parts and Grad-CAM."""
     from ..experiments.features import analyze
-    from ..experiments.loaded_model import names_config
+    from ..experiments.loaded_model import is_config
 
     # The suffix counts too, so that a misspelt config is not reported as an unknown timm model.
-    has_checkpoint = names_config(args.model) or args.images[0].endswith((".pth", ".safetensors"))
+    has_checkpoint = is_config(args.model) or args.images[0].endswith((".pth", ".safetensors"))
     checkpoint = args.images.pop(0) if has_checkpoint else None
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
     paths = analyze(checkpoint=checkpoint, **keywords)

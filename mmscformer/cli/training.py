@@ -134,7 +134,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 def run_train_command(args: argparse.Namespace) -> None:
     """Train a config."""
     from ..apis.train import train
-    from ..inference.stored_config import for_predicting
+    from ..inference.stored_config import prediction_config
     from ..tasks import PredictionTask, task_of
 
     runner = train(
@@ -159,7 +159,7 @@ def run_train_command(args: argparse.Namespace) -> None:
     model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
     if isinstance(task_of(runner.cfg), PredictionTask) and runner.cfg.get("test_dataloader"):
         with suppress(ConfigError):  # Raised if the checkpoint cannot be used without its config.
-            for_predicting(runner.cfg)
+            prediction_config(runner.cfg)
             model = shlex.quote(checkpoint)
         print(f"To try it on images:\n  mmscformer predict {model} IMAGES --out-dir predictions")
     elif runner.cfg.get("test_dataloader"):

@@ -87,7 +87,7 @@ class CheckedClassFolders(BaseDataset):
         try:
             checked_header(path, path, decode=True, white=self.white, issues=issues)
         except BadSample as error:
-            issues.file(error, path)
+            issues.add_error(error, path)
             return False
         return True
 
@@ -100,7 +100,7 @@ class CheckedClassFolders(BaseDataset):
         issues.log_notes()
         return [{"img_path": path, "gt_label": label} for path, label in samples]
 
-    def survey(self) -> DatasetStats:
+    def collect_stats(self) -> DatasetStats:
         samples, issues = self._read(decode=True)
         counts = Counter(label for _, label in samples)
 

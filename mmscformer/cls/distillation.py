@@ -9,7 +9,7 @@ from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from ..errors import ConfigError
-from ..inference.load_model import normalisation_of
+from ..inference.load_model import input_normalisation
 from ..inference.load_timm import Teacher
 
 
@@ -50,6 +50,6 @@ class HardDistilledClassifier(ImageClassifier):
 
     def _denormalise(self, inputs: Tensor) -> Tensor:
         """Undo the student's normalisation: the teacher has its own."""
-        mean, std, is_bgr = normalisation_of(self)
+        mean, std, is_bgr = input_normalisation(self)
         pixels = inputs * std + mean
         return pixels.flip(1) if is_bgr else pixels

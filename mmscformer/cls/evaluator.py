@@ -56,5 +56,5 @@ class ClassificationEvaluator:
             overall={"accuracy": confusion.trace() / confusion.sum(), "mAP": nan_mean(ap)},
             scores={"AP": ap},
             confusion=confusion,
-            mistakes=mistakes,
+            image_errors=mistakes,
         )

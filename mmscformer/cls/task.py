@@ -53,7 +53,7 @@ class ClassificationTask(PredictionTask):
         named = ((dataset.get("metainfo") or {}).get("classes") for dataset in datasets)
         classes = next((check_class_names(names) for names in named if names is not None), None)
         if checkpoint is not None and not classes:
-            classes = Checkpoint.outline(checkpoint).classes
+            classes = Checkpoint.read_metadata(checkpoint).classes
         for dataset in datasets:
             folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
             classes = classes or folder_names(folder)

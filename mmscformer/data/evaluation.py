@@ -10,8 +10,8 @@ from .predictions import Prediction
 
 
 class ImageErrors(NamedTuple):
-    badness: float  # Ranks the images in the report. It is 0 for an image without errors.
-    words: str  # Describes the errors.
+    severity: float  # Ranks the images in the report. It is 0 for an image without errors.
+    description: str  # Describes the errors.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class EvalResult:
         scores: Per-class metrics such as AP or IoU, by name. The first is the main one.
         confusion: Rows are the true classes, and columns the predicted ones. A detector has a last
             row for the background, and a last column for the objects that it missed.
-        mistakes: The errors in each image.
+        image_errors: The errors in each image.
         threshold: A detector's score threshold with the best F1. ``confusion`` is counted at it.
         curves: A detector's thresholds, and its precision, recall and F1 at each.
     """
@@ -35,7 +35,7 @@ class EvalResult:
     overall: dict[str, float]
     scores: dict[str, np.ndarray]
     confusion: np.ndarray
-    mistakes: list[ImageErrors]
+    image_errors: list[ImageErrors]
     threshold: float | None = None
     curves: dict[str, np.ndarray] | None = None
 
@@ -46,13 +46,13 @@ class EvalResult:
     @property
     def precision(self) -> np.ndarray:
         return self._without_background(
-            share(self.confusion.diagonal(), self.confusion.sum(axis=0))
+            safe_divide(self.confusion.diagonal(), self.confusion.sum(axis=0))
         )
 
     @property
     def recall(self) -> np.ndarray:
         return self._without_background(
-            share(self.confusion.diagonal(), self.confusion.sum(axis=1))
+            safe_divide(self.confusion.diagonal(), self.confusion.sum(axis=1))
         )
 
     @property
@@ -76,7 +76,7 @@ class Evaluator(Protocol):
     def draw_truth(self, index: int, image: np.ndarray) -> Image.Image: ...
 
 
-def share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def safe_divide(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """Return ``part / whole``, with NaN where ``whole`` is 0."""
     return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
 

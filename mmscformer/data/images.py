@@ -26,8 +26,8 @@ from .image_formats import (
     read_bands,
     verify_jpeg,
 )
-from .validation import BadSample, Issue, IssueLog, Severity, raising_data_errors, switch
-from .validation_cache import recall
+from .validation import BadSample, Issue, IssueLog, Severity, describe_option, raising_data_errors
+from .validation_cache import cached
 
 _SUFFIXES = ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .jp2"
 # Pillow needs a plugin for these. They are listed so that they are reported, not silently skipped.
@@ -44,13 +44,13 @@ NO_RANGE = Issue(
 EXIF_IGNORED_BY_LABELS = Issue(
     Severity.RECORD,
     "images with an EXIF rotation whose labels fit the stored, unrotated pixels",
-    f"If the labelling tool ignored EXIF, use {switch('--ignore-exif')}.",
+    f"If the labelling tool ignored EXIF, use {describe_option('--ignore-exif')}.",
 )
 EXIF_UNCHECKABLE = Issue(
     Severity.NOTE,
     "images with an EXIF rotation that cannot be checked against their labels' size",
     "They are rotated upright. If the labels then miss their objects, use "
-    f"{switch('--ignore-exif')}.",
+    f"{describe_option('--ignore-exif')}.",
 )
 ANIMATED = Issue(Severity.NOTE, "animations", "Their first frame is read.")
 FLATTENED = Issue(
@@ -166,7 +166,7 @@ def _is_rotated_tiff(image: Image.Image) -> bool:
 def read_header(path: str | Path, decode: bool = False) -> Header:
     """Check an image quickly. It is decoded only if asked, or if it lacks an end marker."""
     key = "pixels" if decode else "header"
-    fields = recall(path, key, lambda: _inspect(path, decode))
+    fields = cached(path, key, lambda: _inspect(path, decode))
     size, orientation, file_format, mode, remarks, levels = fields
     levels = Levels(*levels) if levels else None
     return Header(tuple(size), orientation, file_format, mode, tuple(remarks), levels)

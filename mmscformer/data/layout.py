@@ -40,7 +40,7 @@ _SPLIT_BY_WORD = {
 _SKIPPED_FOLDERS = ("__MACOSX", "work_dirs")
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Normalise a file name's case and accents, which may change between file systems."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -108,7 +108,7 @@ class Tree:
         """The images by their ``folded`` file names, both with and without the suffix."""
         index = defaultdict(list)
         for image in self.images:
-            name = folded(base_of(image))
+            name = fold_name(base_of(image))
             index[name].append(image)
             index[stem_and_suffix(name)[0]].append(image)
         return dict(index)

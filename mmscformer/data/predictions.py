@@ -43,7 +43,7 @@ class Prediction:
         labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's index in
             ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
         draw: Returns the image with all this drawn on it.
-        zoom: The scale factor from the image to the model's input.
+        scale_factor: The scale factor from the image to the model's input.
     """
 
     width: int
@@ -51,7 +51,7 @@ class Prediction:
     objects: list[ObjectRecord]
     labels: np.ndarray | None
     draw: Callable[[], Image.Image]
-    zoom: float = 1.0
+    scale_factor: float = 1.0
 
 
 class DrawnObject(NamedTuple):
@@ -138,7 +138,7 @@ def _bilinear_weights(start: float, end: float, length: int, cells: int) -> tupl
     return first, np.maximum(0, 1 - np.abs(positions[:, None] - np.arange(cells, dtype=np.float32)))
 
 
-def pasted_mask(
+def paste_mask(
     probabilities: np.ndarray, corners: Sequence[float], size: tuple[int, int], threshold: float
 ) -> Rle:
     """Resize mask probabilities to their box and threshold them, in an image of ``size`` (H, W)."""

@@ -12,7 +12,7 @@ from typing import TypedDict
 
 from ..errors import ConfigError
 from ..text import format_list
-from .validation_cache import recall
+from .validation_cache import cached
 
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+\.\w+")
 
@@ -100,7 +100,7 @@ def _duplicate_groups(paths: Sequence[str]) -> list[int]:
         copy = _ROBOFLOW_COPY.fullmatch(path.rpartition(os.sep)[2])
         keys = [("name", copy[1])] if copy else []
         if size is not None and counts[size] > 1:
-            keys.append(("bytes", recall(path, "digest", partial(_file_digest, path))))
+            keys.append(("bytes", cached(path, "digest", partial(_file_digest, path))))
         for key in keys:
             parents[find_root(index)] = find_root(first.setdefault(key, index))
     return [find_root(index) for index in range(len(paths))]

@@ -17,13 +17,13 @@ _MAX_EXAMPLES = 5
 _already_logged: WeakKeyDictionary[logging.Logger, set[str]] = WeakKeyDictionary()
 
 
-def switch(flag: str, setting: str | None = None) -> str:
+def describe_option(flag: str, setting: str | None = None) -> str:
     """Describe an option as a flag and as a dataset setting, since only ``init`` has the flags."""
     setting = setting or f"{flag.removeprefix('--').replace('-', '_')}=True"
     return f"{flag} (a flag of init; in a config, give the dataset {setting})"
 
 
-SKIP_REMEDY = f"{switch('--skip-bad')} leaves such images out."
+SKIP_REMEDY = f"{describe_option('--skip-bad')} leaves such images out."
 
 
 class Severity(Enum):
@@ -45,7 +45,7 @@ class BadSample(Exception):
     def __init__(self, fault: Issue, detail: str = "") -> None:
         summary = f"{fault.summary}: {detail}" if detail else fault.summary
         super().__init__(f"{summary}. {fault.remedy}")
-        self.fault = fault
+        self.issue = fault
         self.detail = detail
 
 
@@ -77,7 +77,7 @@ class IssueLog:
         self.skip_bad = skip_bad
         self._occurrences: dict[tuple[Issue, str], _Occurrences] = {}
 
-    def about(self, source: object) -> "IssueLog":
+    def for_source(self, source: object) -> "IssueLog":
         """Return a view of this log that records issues under another file or folder."""
         view = IssueLog(source, self.skip_bad)
         view._occurrences = self._occurrences
@@ -89,14 +89,14 @@ class IssueLog:
         if example and len(found.examples) < _MAX_EXAMPLES:
             found.examples.append(example)
 
-    def file(self, error: BadSample, record: str) -> None:
+    def add_error(self, error: BadSample, record: str) -> None:
         """Add the issue of a caught error, with the name of its record as the example."""
-        self.add(error.fault, f"{record} ({error.detail})" if error.detail else record)
+        self.add(error.issue, f"{record} ({error.detail})" if error.detail else record)
 
     def count(self, issue: Issue) -> int:
         return self._occurrences.get((issue, self.source), _Occurrences()).count
 
-    def forget(self, issue: Issue) -> None:
+    def discard(self, issue: Issue) -> None:
         self._occurrences.pop((issue, self.source), None)
 
     @property
@@ -166,4 +166,4 @@ class DatasetStats:
 class CheckedDataset(Protocol):
     """A dataset that checks its files, as ours and their subclasses do."""
 
-    def survey(self) -> DatasetStats: ...
+    def collect_stats(self) -> DatasetStats: ...

@@ -10,14 +10,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-import torch
-from mmengine.dist import is_main_process
-
-from ..engine.distributed import long_timeout_group
+from ..console import is_main_process
 from ..fileio import atomic_write
 from ..version import __version__
 
-# Maps a path to [[size, mtime, ctime], {check's key: result}].
+# Maps a path to [[size, mtime, ctime, inode], {check's key: result}].
 Entries = dict[str, list[Any]]
 
 _CHECKS_VERSION = 2  # Increase this when a check changes, so that files are checked again.
@@ -48,13 +45,14 @@ class ValidationCache:
             status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
         except (OSError, ValueError):
             return compute()
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
         entry = self.entries.get(path) or self._previous.get(path)
         if not entry or entry[0] != stamp:
             entry = [stamp, {}]
         results = entry[1]
         if key not in results:
-            results[key] = compute()
+            # Through JSON, so that the digest is the same when the result comes from the file.
+            results[key] = json.loads(json.dumps(compute()))
             self.has_new_results = True
         if abs(time.time() - status.st_mtime) > _MTIME_RESOLUTION:
             self.entries[path] = entry
@@ -66,7 +64,7 @@ class ValidationCache:
 _ACTIVE: ContextVar[ValidationCache | None] = ContextVar("validation_cache", default=None)
 
 
-def recall(path: str | Path, key: str, compute: Callable[[], Any]) -> Any:
+def cached(path: str | Path, key: str, compute: Callable[[], Any]) -> Any:
     """Return ``compute()``, or its cached result. The result must be JSON-serialisable."""
     cache = _ACTIVE.get()
     return cache.get(os.fspath(path), key, compute) if cache else compute()
@@ -74,10 +72,15 @@ def recall(path: str | Path, key: str, compute: Callable[[], Any]) -> Any:
 
 @contextmanager
 def validation_cache(*source: str | Path | None) -> Iterator[ValidationCache]:
-    """Make ``recall`` cache its results for the dataset at these paths.
+    """Make ``cached`` cache its results for the dataset at these paths.
 
     In a distributed run, the main rank checks the files, and the others wait for its results.
     """
+    # Imported here because predicting with ONNX reads images, and needs no torch.
+    import torch
+
+    from ..engine.distributed import long_timeout_group
+
     paths = [Path(path).absolute() for path in source if path]
     name = ascii([__version__, _CHECKS_VERSION, *paths])
     file = Path(torch.hub.get_dir(), "mmscformer_checks", hashlib.sha256(name.encode()).hexdigest())
@@ -98,6 +101,8 @@ def validation_cache(*source: str | Path | None) -> Iterator[ValidationCache]:
 
 
 def _broadcast(entries: Entries | None, group: Any) -> Entries:
+    import torch
+
     objects: list[Any] = [entries]
     torch.distributed.broadcast_object_list(objects, 0, group, torch.device("cpu"))
     return objects[0]

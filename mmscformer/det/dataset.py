@@ -20,7 +20,7 @@ from ..data.validation import DatasetStats, raise_errors
 from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from .formats.images import LabelledImage, Object
-from .formats.reader import Coco, gc_disabled, read_coco, require_objects
+from .formats.reader import LabelSet, gc_disabled, read_coco, require_objects
 from .formats.records import CocoSource
 from .formats.shapes import to_rle
 from .transforms import LoadLazyAnnotations
@@ -94,14 +94,14 @@ class CheckedCocoDataset(CocoDataset):
         with gc_disabled():
             super().full_init()
 
-    def _read(self, decode: bool = False) -> Coco:
+    def _read(self, decode: bool = False) -> LabelSet:
         coco = read_coco(self.source, decode)
         if not self.test_mode:
             require_objects(coco)
         return coco
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(*self.source.place) as checks:
+        with validation_cache(*self.source.cache_key) as checks:
             coco = self._read()
         self.files_digest = checks.digest
         if self.source.label_format != "coco":  # No single annotation file would reveal a change.
@@ -121,7 +121,7 @@ class CheckedCocoDataset(CocoDataset):
             and min(info["width"], info["height"]) >= filter_cfg.get("min_size", 0)
         ]
 
-    def survey(self) -> DatasetStats:
+    def collect_stats(self) -> DatasetStats:
         """Read all labels and decode every image. Errors in the data are returned, not raised."""
         coco = self._read(decode=True)
         require_objects(coco)

@@ -10,7 +10,7 @@ from PIL import Image
 from pycocotools import mask as mask_utils
 from pycocotools.cocoeval import COCOeval
 
-from ..data.evaluation import EvalResult, ImageErrors, share
+from ..data.evaluation import EvalResult, ImageErrors, safe_divide
 from ..data.predictions import Prediction
 from ..data.validation_cache import validation_cache
 from .dataset import CheckedCocoDataset, draw_labelled
@@ -76,7 +76,7 @@ class DetectionEvaluator:
                 for title, name in (("AP", "mAP"), ("AP50", "mAP_50"))
             },
             confusion=confusion,
-            mistakes=mistakes,
+            image_errors=mistakes,
             threshold=threshold,
             curves=curves,
         )
@@ -86,7 +86,7 @@ def _labelled_images(dataset: BaseDataset) -> Iterator[LabelledImage]:
     infos = map(dataset.get_data_info, range(len(dataset)))
     if isinstance(dataset, CheckedCocoDataset):
         # Its data infos omit tiny objects, which are still scored, so read the labels again.
-        with validation_cache(*dataset.source.place):
+        with validation_cache(*dataset.source.cache_key):
             by_path = {image.path: image for image in read_coco(dataset.source).images}
         yield from (by_path[info["img_path"]] for info in infos)
         return
@@ -134,8 +134,8 @@ def _curves(ground_truth: RecordsByImage, detections: RecordsByImage) -> dict[st
     num_objects = np.array(sum(map(len, ground_truth.values())))
     return {
         "threshold": _SCORE_THRESHOLDS,
-        "precision": share(true_positives, kept),
-        "recall": share(true_positives, num_objects),
+        "precision": safe_divide(true_positives, kept),
+        "recall": safe_divide(true_positives, num_objects),
         "F1": 2 * true_positives / np.maximum(kept + num_objects, 1),
     }
 

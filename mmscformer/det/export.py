@@ -11,11 +11,11 @@ from mmdet.structures import DetDataSample
 from pycocotools import mask as mask_utils
 from torch import Tensor, nn
 
-from ..data.predictions import pasted_mask
+from ..data.predictions import paste_mask
 from ..errors import ConfigError, ExportError
 from ..extras import require
 from ..inference.onnx_export import onnxruntime_session
-from .models import masks_as_run_lengths
+from .models import predict_rle_masks
 
 _MAX_LOG_SCALE = math.log(1000 / 16)  # mmdet's limit on a box's width and height deltas.
 _EXTRACTORS = ("SingleRoIExtractor", "Float32RoIExtractor")
@@ -244,7 +244,7 @@ def _unsupported_parts(model: Any) -> Iterator[str]:
         yield "add_ctr_clamp"
 
 
-def exportable(model: nn.Module) -> tuple[nn.Module, list[str]]:
+def export_module(model: nn.Module) -> tuple[nn.Module, list[str]]:
     """Return a traceable version of the detector, and the names of its outputs."""
     unsupported = next(_unsupported_parts(model), None)
     if unsupported:
@@ -297,7 +297,7 @@ def _compare(graph: bytes, model: Any, pixels: np.ndarray) -> float:
     boxes, scores, labels, *masks = onnxruntime_session(graph)(pixels)
     sample = DetDataSample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0)))
     batch = {"inputs": list(torch.from_numpy(pixels).flip(1)), "data_samples": [sample]}
-    with masks_as_run_lengths(model):
+    with predict_rle_masks(model):
         expected = model.test_step(batch)[0].pred_instances
     errors = []
     for i, box in enumerate(expected.bboxes.numpy()):
@@ -306,7 +306,7 @@ def _compare(graph: bytes, model: Any, pixels: np.ndarray) -> float:
         for j in np.flatnonzero(is_match & (np.abs(boxes - box).max(1) < _BOX_TOLERANCE)):
             if masks:
                 threshold = model.roi_head.test_cfg.mask_thr_binary
-                pair = expected.masks[i], pasted_mask(masks[0][j], box, size, threshold)
+                pair = expected.masks[i], paste_mask(masks[0][j], box, size, threshold)
                 intersection = mask_utils.area(mask_utils.merge(pair, intersect=1))
                 union = mask_utils.area(mask_utils.merge(pair, intersect=0))
                 if intersection + 2 < _MIN_MASK_IOU * union:  # Tiny masks get 2 pixels of slack.

@@ -23,7 +23,7 @@ from ..fileio import check_overwrite, json_matching
 from ..text import format_table
 from .dataset import SOURCE_KEY
 from .formats.images import LabelledImage
-from .formats.reader import Coco, read_coco, require_objects
+from .formats.reader import LabelSet, read_coco, require_objects
 from .formats.records import CocoSource
 
 # COCO's mAP counts an image's 100 best detections per class. mmdet's other metrics count 1,000.
@@ -107,7 +107,7 @@ class CheckedCocoMetric(CocoMetric):
             self.truth = self.truth._replace(images=images)
         self._match_by_path = SOURCE_KEY in metas[0]
 
-    def _read_ground_truth(self, meta: dict[str, Any]) -> Coco:
+    def _read_ground_truth(self, meta: dict[str, Any]) -> LabelSet:
         if SOURCE_KEY in meta:
             source = CocoSource(**meta[SOURCE_KEY])
             if self.ann_file and Path(self.ann_file).resolve() != Path(source.ann_file).resolve():
@@ -119,7 +119,7 @@ class CheckedCocoMetric(CocoMetric):
             source = CocoSource(self.ann_file, None, meta["classes"], masks=False)
         else:
             raise ConfigError("CheckedCocoMetric needs an ann_file, or a CheckedCocoDataset.")
-        with validation_cache(*source.place):
+        with validation_cache(*source.cache_key):
             truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
         if not self.format_only:
             require_objects(truth)

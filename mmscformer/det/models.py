@@ -78,7 +78,7 @@ def _paste_masks(
 
 
 @contextmanager
-def masks_as_run_lengths(model: nn.Module, min_bytes: int = 0) -> Iterator[None]:
+def predict_rle_masks(model: nn.Module, min_bytes: int = 0) -> Iterator[None]:
     """Make the model's mask heads paste one mask at a time, and return RLE.
 
     mmdet pastes all of an image's masks into one array: 2.4 GB for 100 masks at 24 megapixels.
@@ -112,7 +112,7 @@ class LargeImagesHook(Hook):
         # Visualisation hooks and other metrics cannot read RLE.
         is_drawn = any(getattr(hook, "draw", False) is True for hook in runner.hooks)
         if not is_drawn and all(isinstance(metric, CocoMetric) for metric in evaluator.metrics):
-            self._patches.enter_context(masks_as_run_lengths(runner.model, MAX_BITMAP_BYTES))
+            self._patches.enter_context(predict_rle_masks(runner.model, MAX_BITMAP_BYTES))
 
     def after_val_epoch(self, runner: Runner, metrics: object = None) -> None:
         self._patches.close()

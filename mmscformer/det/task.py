@@ -27,7 +27,7 @@ from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
 from . import dummy, export
 from .evaluator import DetectionEvaluator
-from .models import LargeImagesHook, encode_mask, masks_as_run_lengths
+from .models import LargeImagesHook, encode_mask, predict_rle_masks
 from .transforms import RunLengthMasks
 
 _MIN_DRAWN_SCORE = 0.3
@@ -109,7 +109,7 @@ class DetectionTask(PredictionTask):
         score_threshold: float,
         top_k: int,
     ) -> list[Prediction]:
-        with masks_as_run_lengths(model):
+        with predict_rle_masks(model):
             results = [sample.pred_instances for sample in model.test_step(batch)]
         return [
             detection_prediction(
@@ -149,7 +149,7 @@ class DetectionTask(PredictionTask):
         return DetectionEvaluator(datasets, classes)
 
     def export_module(self, model: BaseModel) -> tuple[nn.Module, list[str]]:
-        return export.exportable(model)
+        return export.export_module(model)
 
     def export_metadata(self, model: BaseModel) -> dict[str, Any]:
         return export.export_metadata(model)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ..checkpoint.state import non_finite
+from ..checkpoint.state import non_finite_keys
 from ..errors import DivergenceError
 from ..text import format_list
 from .distributed import max_over_ranks
@@ -29,7 +29,7 @@ def non_finite_losses(outputs: Mapping[str, torch.Tensor | float] | None) -> lis
     losses = {k: torch.as_tensor(v) for k, v in (outputs or {}).items() if "loss" in k}
     if "loss" in losses and losses["loss"].isfinite().all():
         return []
-    return non_finite(losses)
+    return non_finite_keys(losses)
 
 
 def skips_bad_steps(optim_wrapper: object) -> bool:
@@ -39,7 +39,7 @@ def skips_bad_steps(optim_wrapper: object) -> bool:
 
 def check_weights(model: nn.Module, step: int) -> None:
     """Raise DivergenceError if any rank has a weight or statistic that is not finite."""
-    keys = non_finite(model.state_dict())
+    keys = non_finite_keys(model.state_dict())
     if max_over_ranks(len(keys))[0]:
         where = format_list(keys) if keys else "another process"
         raise divergence_error(f"there are non-finite weights in {where}", step)

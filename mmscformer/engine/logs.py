@@ -12,7 +12,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from ..backbones import backbones_in
 from ..checkpoint.starter import STARTER
-from ..device import device_kind
+from ..device import device_type
 from .runner_utils import batches_per_update
 
 _MAX_SILENT_SECONDS = 30
@@ -35,7 +35,7 @@ def log_summary(runner: Runner, is_resumed: bool) -> None:
 
 def _log_devices(runner: Runner) -> None:
     processes = runner.world_size
-    kind = device_kind()
+    kind = device_type()
     if kind == "cuda":
         devices = f"{processes} x {torch.cuda.get_device_name()}"
     elif kind == "cpu":

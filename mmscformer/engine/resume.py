@@ -68,7 +68,7 @@ def check_initial_weights(model: nn.Module, start: StartPlan, load_from: str | N
 
 
 def check_can_resume(checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
-    if not (checkpoint.is_resumable if with_optimizer else checkpoint.has_position):
+    if not (checkpoint.is_resumable if with_optimizer else checkpoint.has_progress):
         raise CheckpointError(
             f"{checkpoint.name} holds weights only, without the optimiser state and iteration "
             "that --resume needs. To start a new run from it, use --cfg-options load_from=FILE "

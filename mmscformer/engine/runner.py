@@ -1,5 +1,6 @@
 """The Runner that bundled configs name in ``runner_type``."""
 
+import difflib
 import glob
 import os
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, is_model_wrapper, revert_sync_batchnorm
 from mmengine.optim import OptimWrapper
-from mmengine.registry import RUNNERS
+from mmengine.registry import OPTIMIZERS, RUNNERS
 from mmengine.runner import BaseLoop, Priority, Runner
 from mmengine.visualization import Visualizer
 from torch import nn
@@ -26,7 +27,7 @@ from ..checkpoint.pretrained_init import checked_pretrained_init
 from ..checkpoint.reading import Checkpoint, CheckpointSource, MapLocation
 from ..checkpoint.records import Meta, RunRecord
 from ..checkpoint.state import State, with_keys_revised
-from ..device import check_gpu_works, device_kind, use_device
+from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
 from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
@@ -79,8 +80,20 @@ def _with_replaced_type(cfg: Any) -> Any:
     return {**cfg, "type": _REPLACEMENTS.get(name, cfg["type"])}
 
 
+def _check_optimizer_type(name: object) -> None:
+    """For an unknown optimiser, mmengine raises a TypeError that does not name it."""
+    if not isinstance(name, str):
+        return
+    with OPTIMIZERS.switch_scope_and_registry(None) as registry:
+        if registry.get(name) is None:
+            (nearest,) = difflib.get_close_matches(name, OPTIMIZERS.module_dict, n=1, cutoff=0)
+            raise ConfigError(
+                f"optim_wrapper.optimizer.type={name} is no optimiser. The nearest is {nearest}."
+            )
+
+
 def check_amp_device() -> None:
-    if device_kind() in ("cpu", "mps"):
+    if device_type() in ("cpu", "mps"):
         raise ConfigError(
             "AmpOptimWrapper needs a CUDA GPU, but PyTorch finds none. (--amp also works on a CPU "
             "that supports bfloat16.) To train in float32, leave --amp out, or pass --cfg-options "
@@ -140,7 +153,7 @@ class MMSCFormerRunner(OpenRunner):
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed and not is_distributed():
             check_launcher(self.launcher)
-            if device_kind() == "cpu":
+            if device_type() == "cpu":
                 start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
         super().setup_env(env_cfg)
         self.make_timestamp_unique()
@@ -163,7 +176,7 @@ class MMSCFormerRunner(OpenRunner):
         return logger
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
-        if self.distributed and device_kind() == "cpu" and not is_model_wrapper(model):
+        if self.distributed and device_type() == "cpu" and not is_model_wrapper(model):
             self.logger.info("SyncBN needs GPUs: on the CPU each process keeps its own statistics.")
             model = revert_sync_batchnorm(model)
             default = {
@@ -223,6 +236,8 @@ class MMSCFormerRunner(OpenRunner):
     def build_optim_wrapper(self, optim_wrapper: OptimWrapper | dict[str, Any]) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
             check_amp_device()
+        if isinstance(optim_wrapper, dict):
+            _check_optimizer_type((optim_wrapper.get("optimizer") or {}).get("type"))
         is_stock = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
         if is_stock and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
@@ -342,7 +357,7 @@ class MMSCFormerRunner(OpenRunner):
         classes = class_names(self.train_dataloader.dataset) or []
         layers = self.cfg.get("class_layers") or {}
         checkpoint = self._read(source)
-        checkpoint, messages = transfer.adapted(
+        checkpoint, messages = transfer.adapt_checkpoint(
             checkpoint, self.bare_model, classes, layers, bool(heads_from)
         )
         for line in messages:

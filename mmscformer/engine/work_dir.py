@@ -25,7 +25,7 @@ def read_folder_metadata(folder: Path, pattern: str = "*.pth") -> dict[Path, Che
     found = {}
     for path in checkpoint_files(folder, pattern):
         try:
-            found[path] = Checkpoint.outline(path)
+            found[path] = Checkpoint.read_metadata(path)
         except CheckpointError:
             found[path] = Checkpoint(str(path), {})
     return found

@@ -25,7 +25,7 @@ from ..inference.measure import (
 )
 from .benchmark_models import PAPER_PEERS, Setting, TimedBackbone, build_timed_model
 from .benchmark_report import BenchmarkReport, Row
-from .loaded_model import names_config
+from .loaded_model import is_config
 
 DTYPES = ("float32", "float16", "bfloat16")
 TRAINING_RUNTIMES = ("plain", "eager", "compile")
@@ -75,7 +75,7 @@ def benchmark(
     names = [models] if isinstance(models, str) else list(models or PAPER_PEERS)
     target = checked_device(device)
     _check_arguments(target, dtypes, runtimes, rounds, train, with_cp)
-    if (checkpoint or cfg_options) and sum(map(names_config, names)) != 1:
+    if (checkpoint or cfg_options) and sum(map(is_config, names)) != 1:
         raise ConfigError(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )

@@ -27,7 +27,7 @@ from ..inference.load_timm import is_timm_name
 from ..inference.measure import Call, count_macs, count_parameters, time_interleaved
 from ..inference.onnx_export import onnxruntime_session, openvino_session, to_onnx
 from ..tasks import PredictionTask, task_of
-from .loaded_model import names_config
+from .loaded_model import is_config
 
 Forward = Callable[..., Any]
 _SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
@@ -247,7 +247,7 @@ def build_timed_model(
     if name in BACKBONES:
         family, arch = BACKBONES[name]
         return TimedBackbone(name, family(arch))
-    if names_config(name):
+    if is_config(name):
         return TimedWholeModel(name, checkpoint, cfg_options)
     if is_timm_name(name):
         return TimedPeer(name, build_peer(name.removeprefix("timm/")))

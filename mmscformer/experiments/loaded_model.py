@@ -15,7 +15,7 @@ from ..engine.config import ConfigSource, bundled_configs
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
-from ..inference.load_model import load_trained, normalisation_of
+from ..inference.load_model import input_normalisation, load_trained
 from ..inference.load_timm import Normalised, load_timm_model
 from ..tasks import task_of
 
@@ -49,7 +49,7 @@ class LoadedModel:
         return self.classes[label] if self.classes else f"class {label}"
 
 
-def names_config(model: ConfigSource) -> bool:
+def is_config(model: ConfigSource) -> bool:
     return isinstance(model, Config) or str(model).endswith(".py") or model in bundled_configs()
 
 
@@ -58,7 +58,7 @@ def load_model_or_timm(
 ) -> LoadedModel:
     """Load a config with its checkpoint or, if there is no checkpoint, a timm model."""
     if checkpoint is None:
-        if names_config(model):
+        if is_config(model):
             raise ConfigError("A config needs its CHECKPOINT after it. Only timm models need none.")
         if cfg_options:
             raise ConfigError(f"--cfg-options changes a config, and {model} is a timm model.")
@@ -70,7 +70,7 @@ def load_model_or_timm(
     network = trained.model.requires_grad_(False)
 
     def normalised(module: nn.Module) -> Normalised:
-        return Normalised(module, *normalisation_of(network))
+        return Normalised(module, *input_normalisation(network))
 
     return LoadedModel(
         Path(trained.cfg.filename or checkpoint).stem + task_of(trained.cfg).backbone_suffix,

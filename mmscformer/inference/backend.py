@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ..fileio import PathLike
 
 WHITE_OPTION = "+test_dataloader.dataset.white"
-FIGURES_NAME = "report.json"
+REPORT_JSON = "report.json"
 _CONFIG_SUFFIXES = (".py", ".json", ".yaml", ".yml")
 _MODEL_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".onnx")
 
@@ -71,7 +71,7 @@ def config_and_model(first: Any, second: Any) -> tuple[Any, Any]:
     return None, first
 
 
-def digest_of(checkpoint: Path) -> str:
+def file_sha256(checkpoint: Path) -> str:
     return hashlib.sha256(checkpoint.read_bytes()).hexdigest()
 
 
@@ -79,8 +79,8 @@ def reported_threshold(checkpoint: PathLike) -> float | None:
     """Return the best threshold from the report next to this checkpoint, if one was made for it."""
     path = Path(checkpoint)
     with suppress(OSError, ValueError, LookupError, TypeError):
-        figures = json.loads(path.with_name(FIGURES_NAME).read_bytes())
-        if figures["checkpoint_sha256"] == digest_of(path):
+        figures = json.loads(path.with_name(REPORT_JSON).read_bytes())
+        if figures["checkpoint_sha256"] == file_sha256(path):
             return float(figures["score_threshold"] or 0)  # Only detectors have one.
     return None
 
@@ -90,7 +90,7 @@ def best_threshold(path: PathLike, stored: float | None = None) -> float:
     threshold = reported_threshold(path) if stored is None else stored
     if threshold is None:
         raise ConfigError(
-            f"The best threshold is read from the {FIGURES_NAME} next to {path}, but there is no "
+            f"The best threshold is read from the {REPORT_JSON} next to {path}, but there is no "
             "report for this file. Run `mmscformer report` on its folder with it as --checkpoint, "
             "before you export it, or give the threshold as a number."
         )

@@ -87,7 +87,7 @@ def quiet_log() -> Iterator[None]:
         logger.removeFilter(is_error)
 
 
-def normalisation_of(model: BaseModel) -> tuple[Tensor, Tensor, bool]:
+def input_normalisation(model: BaseModel) -> tuple[Tensor, Tensor, bool]:
     """Return the model's mean and std for pixels from 0 to 1, and whether it takes BGR."""
     preprocessor = model.data_preprocessor
     # Every toolbox has its own name for this flag.

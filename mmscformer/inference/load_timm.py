@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..checkpoint.reading import Checkpoint
 from ..errors import CheckpointError, ConfigError
 from ..extras import require
-from ..fileio import PathLike, with_home
+from ..fileio import PathLike, expand_home
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -29,7 +29,7 @@ def load_timm_model(source: PathLike, **options: Any) -> Any:
         options: Passed to ``timm.create_model``.
     """
     timm = require("timm")
-    text = with_home(str(source))
+    text = expand_home(str(source))
     name, overlay = _resolve(text)
     if "num_classes" in overlay:
         options = {"num_classes": overlay["num_classes"], **options}
@@ -61,7 +61,7 @@ def _resolve(text: str) -> tuple[str, dict[str, Any]]:
         return _from_file(Path(text), None)
     name, has_file, file = text.partition("=")
     if has_file and is_timm_name(name):
-        return _from_file(Path(with_home(file)), name.removeprefix("timm/"))
+        return _from_file(Path(expand_home(file)), name.removeprefix("timm/"))
     if is_timm_name(text):
         return text.removeprefix("timm/"), {}
     looks_like_file = Path(text).suffix in (".pth", ".pt", ".bin", ".safetensors", ".py")

@@ -20,7 +20,7 @@ from ..data.predictions import (
     Prediction,
     classification_prediction,
     detection_prediction,
-    pasted_mask,
+    paste_mask,
     segmentation_prediction,
 )
 from ..errors import CheckpointError, DataError, UserError
@@ -91,7 +91,7 @@ class OnnxBackend:
                 predictions = self._classify(pixels, originals, top_k)
             for i, prediction in zip(indices, predictions, strict=True):
                 scale_factor = max(pixels.shape[2:]) / max(prediction.width, prediction.height)
-                results[i] = replace(prediction, zoom=scale_factor)
+                results[i] = replace(prediction, scale_factor=scale_factor)
         return [results[i] for i in range(len(images))]
 
     def _batches(self, inputs: Sequence[np.ndarray]) -> list[list[int]]:
@@ -121,7 +121,7 @@ class OnnxBackend:
             mask = None
             if masks:
                 mask_threshold = self.metadata["mask_threshold"]
-                mask = pasted_mask(masks[0][i], box, (height, width), mask_threshold)
+                mask = paste_mask(masks[0][i], box, (height, width), mask_threshold)
             detections.append(Detection(int(labels[i]), box, mask, float(scores[i])))
         return detection_prediction(image, self.classes, detections, bool(masks))
 

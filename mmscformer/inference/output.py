@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.drawing import class_colour, save_drawing
-from ..data.layout import folded
+from ..data.layout import fold_name
 from ..data.predictions import Prediction
 from ..errors import ConfigError, DataError
 from ..fileio import atomic_write, check_overwrite
@@ -193,7 +193,7 @@ def read_ids(file: Path, images: Iterable[Path], classes: Sequence[str]) -> Coco
 
 def _reversed_parts(name: str) -> list[str]:
     """Return a path's normalised components, starting with the file name."""
-    return folded(name).replace("\\", "/").split("/")[::-1]
+    return fold_name(name).replace("\\", "/").split("/")[::-1]
 
 
 def _common_length(a: Sequence[str], b: Sequence[str]) -> int:

@@ -104,7 +104,7 @@ class Predictor:
         self.tile = tile
         self.batch_size = batch_size or (8 if self._backend.is_on_gpu else 1)
         self.streams = self._backend.streams
-        self.warns_of_shrinking = self.task != "classifier"
+        self.warn_on_downscale = self.task != "classifier"
 
     @property
     def image_streams(self) -> int:
@@ -154,12 +154,13 @@ class Predictor:
 
     def _predict_whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
         predictions = self._backend.predict(images, self.score_threshold, self.top_k)
-        shrunk = min(predictions, key=lambda prediction: prediction.zoom)
-        if self.warns_of_shrinking and shrunk.zoom < _WARN_BELOW_SCALE and not self.tile:
-            self.warns_of_shrinking = False
+        shrunk = min(predictions, key=lambda prediction: prediction.scale_factor)
+        if self.warn_on_downscale and shrunk.scale_factor < _WARN_BELOW_SCALE and not self.tile:
+            self.warn_on_downscale = False
+            long_side = shrunk.scale_factor * max(shrunk.width, shrunk.height)
             warn(
                 f"An image of {shrunk.width}x{shrunk.height} is shrunk to "
-                f"{shrunk.zoom * max(shrunk.width, shrunk.height):.0f} pixels, so small objects "
+                f"{long_side:.0f} pixels, so small objects "
                 "may be lost. Unless the training images were as large, give --tile PX (in "
                 "Python, tile=PX), with about their size."
             )

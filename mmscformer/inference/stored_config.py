@@ -57,7 +57,7 @@ def _stored_config(checkpoint: Checkpoint) -> Config:
     try:
         if not isinstance(text, str) or len(text) > _MAX_CONFIG_LENGTH:
             raise ConfigError("it holds no config")
-        return Config(for_predicting(_parse_config(text)))
+        return Config(prediction_config(_parse_config(text)))
     except (
         ConfigError,
         SyntaxError,
@@ -79,7 +79,7 @@ def as_text(settings: Mapping[str, Any]) -> str:
     return "".join(f"{name} = {value!r}\n" for name, value in settings.items())
 
 
-def for_predicting(cfg: Mapping[str, Any]) -> dict[str, Any]:
+def prediction_config(cfg: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that prediction needs, in plain types and without paths.
 
     Raises:

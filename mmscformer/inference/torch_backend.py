@@ -136,7 +136,7 @@ class TorchBackend:
                 )
                 for i, prediction in zip(indices, predictions, strict=True):
                     scale_factor = max(shapes[i]) / max(prediction.width, prediction.height)
-                    results[i] = replace(prediction, zoom=scale_factor)
+                    results[i] = replace(prediction, scale_factor=scale_factor)
         return [results[i] for i in range(len(images))]
 
 

@@ -91,7 +91,7 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
             try:
                 short_sides[path] = min(read_header(path).stored_size)
             except BadSample as error:
-                issues.file(error, path)
+                issues.add_error(error, path)
         issues.log_notes()
         if not short_sides:
             raise DataError(" ".join(["None of the images can be read.", *issues.notes]))

@@ -138,7 +138,7 @@ def _resumes_adamw_recipe(resume: bool | PathLike | None, work_dir: Path) -> boo
     if resume in (True, "auto"):
         checkpoints = list(read_folder_metadata(work_dir).values())
     else:
-        checkpoints = [Checkpoint.outline(str(resume))]
+        checkpoints = [Checkpoint.read_metadata(str(resume))]
     runs = [checkpoint.run for checkpoint in checkpoints]
     return any(not run["recipe"]["data"]["batch_sampler"] for run in runs if run)
 

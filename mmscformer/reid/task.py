@@ -19,7 +19,7 @@ class RetrievalTask(Task):
     def resolve_classes(self, cfg: Config, checkpoint: CheckpointSource | None) -> None:
         """Size the classifier for the checkpoint's people, or else for the training set's."""
         if checkpoint is not None:
-            count = len(Checkpoint.outline(checkpoint).classes or ())
+            count = len(Checkpoint.read_metadata(checkpoint).classes or ())
         elif cfg.get("accumulate") not in (None, 1):
             raise ConfigError(
                 "The triplet loss compares the whole batch, so it cannot be accumulated. To save "

@@ -123,7 +123,7 @@ class CheckedSegDataset(BaseSegDataset):
             for pair in masks.pairs
         ]
 
-    def survey(self) -> DatasetStats:
+    def collect_stats(self) -> DatasetStats:
         """Decode every image and mask, and collect their issues instead of raising them."""
         masks = self._read(None, decode=True)
         present = (masks.pixels[pair.name] > 0 for pair in masks.pairs)

@@ -6,7 +6,7 @@ import numpy as np
 from mmengine.dataset import BaseDataset
 from PIL import Image
 
-from ..data.evaluation import EvalResult, ImageErrors, nan_mean, share
+from ..data.evaluation import EvalResult, ImageErrors, nan_mean, safe_divide
 from ..data.predictions import Prediction, draw_labels
 from ..errors import ConfigError, DataError
 
@@ -46,13 +46,13 @@ class SegmentationEvaluator:
     def evaluate(self) -> EvalResult:
         confusion = self._confusion
         correct = self._confusion.diagonal()
-        iou = share(correct, confusion.sum(axis=0) + confusion.sum(axis=1) - correct)
-        accuracy = float(share(correct.sum(), confusion.sum()))
+        iou = safe_divide(correct, confusion.sum(axis=0) + confusion.sum(axis=1) - correct)
+        accuracy = float(safe_divide(correct.sum(), confusion.sum()))
         return EvalResult(
             unit="pixels",
             method="Pixels are counted over all images, except for pixels labelled 'ignore'.",
             overall={"mIoU": nan_mean(iou), "pixel accuracy": accuracy},
             scores={"IoU": iou},
             confusion=confusion,
-            mistakes=self._mistakes,
+            image_errors=self._mistakes,
         )

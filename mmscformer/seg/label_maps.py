@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..data.images import open_image
-from ..data.validation import BadSample, Issue, Severity, switch
+from ..data.validation import BadSample, Issue, Severity, describe_option
 from ..errors import ConfigError
 
-VALUES_SWITCH = switch("--values", "values=[...]")
-PALETTE_SWITCH = switch("--palette R,G,B ...", "colours=[[R, G, B], ...]")
-IGNORE_SWITCH = switch("--ignore", "ignored=[...]")
+VALUES_SWITCH = describe_option("--values", "values=[...]")
+PALETTE_SWITCH = describe_option("--palette R,G,B ...", "colours=[[R, G, B], ...]")
+IGNORE_SWITCH = describe_option("--ignore", "ignored=[...]")
 IGNORE = 255
 MAX_CLASSES = 255
 

@@ -81,7 +81,7 @@ def find_pairs(
         issues.add(NO_IMAGES, f"{images} has no {suffixes}")
         return []
     pairs = []
-    image_issues = issues.about(images)
+    image_issues = issues.for_source(images)
     for stem, (image, *other_images) in with_progress(image_files.items(), "Checking images"):
         name = image.relative_to(images).as_posix()
         suffixed = [stem + ending for ending in (image.suffix, *_MASK_ENDINGS)]
@@ -100,7 +100,7 @@ def find_pairs(
         try:
             header = checked_header(image, name, decode, white, image_issues)
         except BadSample as error:
-            image_issues.file(error, name)
+            image_issues.add_error(error, name)
             continue
         try:
             record = mask.relative_to(masks).as_posix()
@@ -109,7 +109,7 @@ def find_pairs(
             record = f"{name} with {record}"
             check_size(header, mask_header.stored_size, ignore_exif, SIZE_MISMATCH)
         except BadSample as error:
-            issues.file(error, record)
+            issues.add_error(error, record)
             continue
         if is_rotation_ambiguous(header, ignore_exif):
             image_issues.add(EXIF_UNCHECKABLE, name)

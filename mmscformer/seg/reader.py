@@ -13,7 +13,7 @@ import numpy as np
 from ..console import with_progress
 from ..data.splits import Holdout, in_split
 from ..data.validation import BadSample, Issue, IssueLog, Severity
-from ..data.validation_cache import recall
+from ..data.validation_cache import cached
 from . import label_maps
 from .label_maps import IGNORE, PALETTE_SWITCH, VALUES_SWITCH, Encoding
 from .pairing import Pair, find_pairs
@@ -106,9 +106,9 @@ def scan_folders(
     for pair in with_progress(pairs[::stride], "Reading masks"):
         count = partial(_count_values, pair.mask, colour_encoding)
         try:
-            values, pixels, palette = recall(pair.mask, f"values {colour_encoding}", count)
+            values, pixels, palette = cached(pair.mask, f"values {colour_encoding}", count)
         except BadSample as error:
-            issues.file(error, pair.mask.name)
+            issues.add_error(error, pair.mask.name)
             bad_names.add(pair.name)
             continue
         scan.histograms[pair.name] = Histogram(np.array(values), np.array(pixels))

@@ -16,7 +16,7 @@ def loaded(source, arch=TINY_ARCH, prefix=None, **options):
     return model
 
 
-def under(prefix, state):
+def strip_prefix(prefix, state):
     return {prefix + key: value.clone() for key, value in state.items()}
 
 
@@ -30,7 +30,7 @@ def state():
 )
 @pytest.mark.parametrize("container", [None, "state_dict", "model", "safetensors", "before_zip"])
 def test_the_backbone_is_found(state, log, prefix, container):
-    contents = {**under(prefix, state), "head.fc.weight": torch.ones(2)}
+    contents = {**strip_prefix(prefix, state), "head.fc.weight": torch.ones(2)}
     if container == "safetensors":
         save_file(contents, "w.bin")
     elif container == "before_zip":
@@ -52,7 +52,7 @@ def test_ema_weights_are_preferred(state, ema, raw):
 
 def test_only_output_norms_may_be_new(log):
     classifier = randomise(SCFormer(TINY_ARCH, out_indices=3, out_norm=False)).state_dict()
-    torch.save(under("backbone.", classifier), "w.pth")
+    torch.save(strip_prefix("backbone.", classifier), "w.pth")
     model = loaded("w.pth", out_indices=(0, 1))
     assert torch.equal(model.stem[0].conv.weight, classifier["stem.0.conv.weight"])
     assert "Output norms start new: out_norms.0, out_norms.1" in log()
@@ -99,7 +99,9 @@ def test_the_first_conv_adapts_and_sees_grey_as_before(state, in_channels):
 
 def test_two_backbones_need_a_prefix(state):
     torch.save(
-        under("student.", state) | under("teacher.", SCFormer(TINY_ARCH).state_dict()), "w.pth"
+        strip_prefix("student.", state)
+        | strip_prefix("teacher.", SCFormer(TINY_ARCH).state_dict()),
+        "w.pth",
     )
     with pytest.raises(CheckpointError, match=r"'student\.' and 'teacher\.'"):
         loaded("w.pth")

@@ -34,7 +34,7 @@ class Calls:
         return self.call
 
 
-@pytest.mark.parametrize("reader", [read_checkpoint, Checkpoint.outline])
+@pytest.mark.parametrize("reader", [read_checkpoint, Checkpoint.read_metadata])
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize(
     "payload",

@@ -12,10 +12,10 @@ import pytest
 import mmscformer
 from mmscformer.cli import build_parser
 from mmscformer.cli.launch import process_count
-from mmscformer.compat import hook_file
+from mmscformer.compat import start_up_file
 from mmscformer.errors import ConfigError
 
-from ..engine.faults import command_apart, fault, torchrun_variables
+from ..engine.faults import fault, run_in_subprocess, torchrun_variables
 from ..engine.toy import toy_config
 from ..helpers import REPO, assert_same_tensors, finish, free_port, run, saved, start, tiny_config
 
@@ -40,9 +40,9 @@ def assert_ranks_agree(output, metric):
 def test_detector_trains_and_tests_in_two_processes(shapes):
     write_config(tiny_config("det", shapes))
     command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "pytorch"]
-    assert_ranks_agree(command_apart(command, torchrun_variables(2)), "segm_mAP")
+    assert_ranks_agree(run_in_subprocess(command, torchrun_variables(2)), "segm_mAP")
     command = ["test", "tiny.py", "run/epoch_2.pth", "--out", "two.json", "--launcher", "pytorch"]
-    command_apart(command, torchrun_variables(2))
+    run_in_subprocess(command, torchrun_variables(2))
     # Three images over two ranks: the image that pads the second rank must not be scored.
     assert json.loads(Path("two.json").read_text()) == mmscformer.test("tiny.py", "run/epoch_2.pth")
 
@@ -100,7 +100,7 @@ def test_a_segmentor_trains_under_slurm(shapes, tmp_path):
     env = dict(SLURM_NTASKS="2", SLURM_NODELIST="node[1-2]", MASTER_PORT=free_port())
     env.update(PATH=f"{tmp_path}:/usr/bin:/bin", GLOO_SOCKET_IFNAME="lo")
     command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "slurm"]
-    output = command_apart(command, [dict(env, SLURM_PROCID=rank) for rank in "01"])
+    output = run_in_subprocess(command, [dict(env, SLURM_PROCID=rank) for rank in "01"])
     assert_ranks_agree(output, "mIoU")
 
 
@@ -116,7 +116,7 @@ def test_configs_train_under_the_toolboxes_own_tools(shapes):
     assert saved("seg/iter_6.pth")["meta"]["format_version"] == 1
 
 
-@pytest.mark.skipif(not hook_file().is_file(), reason="needs `mmscformer env --enable-ops`")
+@pytest.mark.skipif(not start_up_file().is_file(), reason="needs `mmscformer env --enable-ops`")
 def test_mmdets_tools_that_import_the_ops_before_the_config(shapes):
     cfg = tiny_config("det", shapes, {"train_cfg.max_epochs": 1})
     cfg.dump("det.py")
@@ -133,7 +133,7 @@ def test_a_detector_that_ignores_a_feature_map_trains_in_two_processes(shapes):
     cfg = tiny_config("det", shapes, {"model.neck.start_level": 1, "train_cfg.max_epochs": 1})
     write_config(cfg)
     command = ["train", "tiny.py", "--work-dir", "run", "--launcher", "pytorch"]
-    assert_ranks_agree(command_apart(command, torchrun_variables(2)), "Saving")
+    assert_ranks_agree(run_in_subprocess(command, torchrun_variables(2)), "Saving")
 
 
 def test_spawned_data_workers_have_the_ops(shapes):
@@ -144,7 +144,7 @@ def test_spawned_data_workers_have_the_ops(shapes):
         "train_cfg.max_epochs": 1,
     }
     tiny_config("det", shapes, options).dump("tiny.py")
-    assert "segm_mAP" in command_apart(["tiny.py"], [{}], script=TOOLS / "train.py")
+    assert "segm_mAP" in run_in_subprocess(["tiny.py"], [{}], script=TOOLS / "train.py")
 
 
 def test_the_wheel_holds_every_file_and_finds_the_configs(tmp_path):

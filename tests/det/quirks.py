@@ -10,7 +10,7 @@ from PIL import Image
 from ..user_data import scenes
 
 
-def each(section, change):
+def edit_all(section, change):
     def quirk(coco):
         for position, record in enumerate(coco[section]):
             record.update(change(record, position))
@@ -32,17 +32,17 @@ def combine(*quirks):
 
 def renumber(section, key, new_id):
     return combine(
-        each(section, lambda record, _: dict(id=new_id(record["id"]))),
-        each("annotations", lambda record, _: {key: new_id(record[key])}),
+        edit_all(section, lambda record, _: dict(id=new_id(record["id"]))),
+        edit_all("annotations", lambda record, _: {key: new_id(record[key])}),
     )
 
 
 def names(template):
-    return each("images", lambda _, i: dict(file_name=template.format(f"scene_{i + 1}.jpg")))
+    return edit_all("images", lambda _, i: dict(file_name=template.format(f"scene_{i + 1}.jpg")))
 
 
 def segmentations(convert):
-    return each("annotations", lambda _, i: dict(segmentation=convert(scenes.SHAPES[i])))
+    return edit_all("annotations", lambda _, i: dict(segmentation=convert(scenes.SHAPES[i])))
 
 
 def uncompressed(shape):
@@ -58,7 +58,7 @@ def points(shape):
 
 def placeholder_category(name):
     def quirk(coco):
-        each("categories", lambda *_: dict(supercategory=name))(coco)
+        edit_all("categories", lambda *_: dict(supercategory=name))(coco)
         coco["categories"].insert(0, dict(id=0, name=name, supercategory="none"))
 
     return quirk
@@ -102,13 +102,13 @@ SAME_AS_CLEAN = {
     "no_iscrowd": without("annotations", "iscrowd"),
     "no_width_height": without("images", "width", "height"),
     "no_annotation_ids": without("annotations", "id"),
-    "area_0": each("annotations", lambda *_: dict(area=0)),
-    "annotation_ids_from_0": each("annotations", lambda _, i: dict(id=i)),
+    "area_0": edit_all("annotations", lambda *_: dict(area=0)),
+    "annotation_ids_from_0": edit_all("annotations", lambda _, i: dict(id=i)),
     "image_ids_from_0": renumber("images", "image_id", lambda old: old - 1),
     "category_ids_from_0": renumber("categories", "category_id", lambda old: old - 1),
-    "annotation_ids_repeated": each("annotations", lambda _, i: dict(id=i % 3 + 1)),
+    "annotation_ids_repeated": edit_all("annotations", lambda _, i: dict(id=i % 3 + 1)),
     "string_image_ids": renumber("images", "image_id", lambda old: f"image {old}"),
-    "string_image_ids_in_annotations": each(
+    "string_image_ids_in_annotations": edit_all(
         "annotations", lambda r, _: dict(image_id=str(r["image_id"]))
     ),
     "categories_out_of_id_order": renumber("categories", "category_id", {1: 30, 2: 7, 3: 12}.get),
@@ -137,19 +137,19 @@ SAME_AS_CLEAN = {
     # Variants of the quirks above.
     "utf16": lambda coco: json.dumps(coco, ensure_ascii=False).encode("utf-16"),
     "mixed_image_ids": renumber("images", "image_id", {1: "first", 2: 2.0, 3: 3}.get),
-    "category_ids_as_text": each("categories", lambda r, _: dict(id=str(r["id"]))),
-    "padded_names": each("categories", lambda r, _: dict(name=f" {r['name']} ")),
-    "sizes_as_text": each(
+    "category_ids_as_text": edit_all("categories", lambda r, _: dict(id=str(r["id"]))),
+    "padded_names": edit_all("categories", lambda r, _: dict(name=f" {r['name']} ")),
+    "sizes_as_text": edit_all(
         "images", lambda r, _: dict(width=str(r["width"]), height=float(r["height"]))
     ),
-    "iscrowd_as_text": each("annotations", lambda *_: dict(iscrowd="0")),
-    "nulls": each("annotations", lambda *_: dict(area=None, iscrowd=None, id=None)),
+    "iscrowd_as_text": edit_all("annotations", lambda *_: dict(iscrowd="0")),
+    "nulls": edit_all("annotations", lambda *_: dict(area=None, iscrowd=None, id=None)),
     "point_pairs": segmentations(points),
     "rings_of_point_pairs": segmentations(lambda shape: [points(shape)]),
     "polygon_as_text": segmentations(lambda shape: [list(map(str, scenes.ring(*shape[1:])))]),
     "rle_in_a_list": segmentations(lambda shape: [scenes.rle(*shape)]),
     "two_corners": one("annotations", 1, segmentation=[[28, 20, 4, 6]]),
-    "names_with_commas": each("categories", lambda r, _: dict(name=f"{r['name']},\r")),
+    "names_with_commas": edit_all("categories", lambda r, _: dict(name=f"{r['name']},\r")),
     "no_boxes": without("annotations", "bbox"),
     "box_drawn_backwards": one("annotations", 1, bbox=[28, 20, -24, -14]),
     "images_repeated": lambda coco: coco["images"].append(dict(coco["images"][0])),
@@ -160,9 +160,11 @@ SAME_AS_CLEAN["url_names"] = combine(
     SAME_AS_CLEAN["url_names"], one("images", 1, file_name="s3://bucket/my%20scene.jpg")
 )
 
-all_iscrowd = combine(segmentations(uncompressed), each("annotations", lambda *_: dict(iscrowd=1)))
+all_iscrowd = combine(
+    segmentations(uncompressed), edit_all("annotations", lambda *_: dict(iscrowd=1))
+)
 boxes_only = segmentations(lambda shape: [])
-boxes_from_centre = each(
+boxes_from_centre = edit_all(
     "annotations",
     lambda r, _: dict(
         bbox=[r["bbox"][0] + r["bbox"][2] / 2, r["bbox"][1] + r["bbox"][3] / 2, *r["bbox"][2:]]
@@ -171,7 +173,7 @@ boxes_from_centre = each(
 exif_ignored = image(
     1, "tagged6.jpg", lambda path: scenes.save_with_orientation(scenes.scene(0), path)
 )
-corner_boxes = each(
+corner_boxes = edit_all(
     "annotations",
     lambda r, _: dict(
         bbox=[*r["bbox"][:2], r["bbox"][0] + r["bbox"][2], r["bbox"][1] + r["bbox"][3]]
@@ -222,7 +224,7 @@ REFUSED = {
         r"outside their image: annotation 1",
     ),
     "normalised": (
-        each(
+        edit_all(
             "annotations",
             lambda *_: dict(
                 bbox=[0.1, 0.1, 0.5, 0.5], segmentation=[scenes.ring(1, [0.1, 0.1, 0.5, 0.5])]

@@ -185,7 +185,7 @@ def torchrun_variables(ranks):
     ]
 
 
-def train_apart(cfg, ranks=1, **keywords):
+def train_in_subprocess(cfg, ranks=1, **keywords):
     """Train in new processes, and return the exit status: one, or a list for several ranks."""
     if ranks == 1:
         return _run_apart([{}], _train, cfg.to_dict(), keywords)[0]
@@ -193,7 +193,7 @@ def train_apart(cfg, ranks=1, **keywords):
     return _run_apart(torchrun_variables(ranks), _train, cfg.to_dict(), keywords)
 
 
-def command_apart(words, envs, script=None):
+def run_in_subprocess(words, envs, script=None):
     """Run a command or script in all these environments at once, and return what they print."""
     statuses = _run_apart(envs, _command, words, script)
     output = Path("output.txt").read_text()

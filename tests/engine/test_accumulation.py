@@ -12,7 +12,7 @@ from mmscformer.errors import ConfigError
 from mmscformer.signals import TrainingStopped
 
 from ..helpers import assert_same_tensors, saved
-from .faults import fault, train_apart
+from .faults import fault, train_in_subprocess
 from .toy import toy_config
 
 # Without BatchNorm and dropout, a batch's gradient is exactly the mean over its micro-batches.
@@ -56,7 +56,7 @@ def test_a_run_moves_from_two_processes_to_one():
     mmscformer.train(toy_config("iter", options), work_dir="whole")
     options["train_dataloader.batch_size"] = 1
     cfg = toy_config("iter", options, [fault("sigterm", 4)])
-    assert train_apart(cfg, ranks=2, accumulate="auto") == [143, 143]
+    assert train_in_subprocess(cfg, ranks=2, accumulate="auto") == [143, 143]
     mmscformer.train(toy_config("iter", options), accumulate="auto", resume=True)
     assert_same_run(("run", "whole"), "iter_12.pth")
 

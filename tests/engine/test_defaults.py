@@ -137,7 +137,7 @@ def test_the_time_estimate_leaves_out_the_first_step(monkeypatch, log):
 @pytest.mark.parametrize(("device", "warns"), [(None, True), ("cuda:1", False)])
 def test_idle_gpus_are_named_with_the_flag(monkeypatch, log, device, warns):
     runner = mmscformer.train(toy_config(), device="cpu")
-    monkeypatch.setattr(logs, "device_kind", lambda: "cuda")
+    monkeypatch.setattr(logs, "device_type", lambda: "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
     runner.run_device = device

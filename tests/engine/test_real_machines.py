@@ -15,7 +15,7 @@ from mmscformer.errors import ConfigError, DataError
 from mmscformer.pretraining.train import warm_start_config
 
 from ..helpers import assert_same_tensors, saved, tiny_config
-from .faults import fault, train_apart
+from .faults import fault, train_in_subprocess
 from .toy import toy_config
 
 
@@ -41,14 +41,14 @@ def test_a_second_run_in_the_work_directory_is_refused():
 @pytest.mark.process
 def test_the_lock_dies_with_its_process_though_a_worker_lingers():
     cfg = toy_config("iter", {"train_dataloader.num_workers": 1}, [fault("sigkill", 4)])
-    assert train_apart(cfg) == -9
+    assert train_in_subprocess(cfg) == -9
     assert mmscformer.train(toy_config(), resume=True).iter == 12
 
 
 @pytest.mark.process
 def test_a_closed_terminal_saves_the_run():
     cfg = toy_config("iter", {"train_dataloader.num_workers": 1}, [fault("close_terminal", 4)])
-    assert train_apart(cfg) in (129, 120)  # The latter if Python cannot flush to it either.
+    assert train_in_subprocess(cfg) in (129, 120)  # The latter if Python cannot flush to it either.
     assert saved("run/stopped_iter_5.pth")["meta"]["iter"] == 5
 
 
@@ -57,7 +57,7 @@ def test_a_closed_terminal_saves_the_run():
 def test_a_failed_rank_takes_the_others_with_it(action, status):
     faults = [fault(action, 2, rank=1), fault("wait_as_in_nccl", 2)]
     options = {"train_dataloader.num_workers": 1, "train_dataloader.dataset.ballast": 2**20}
-    assert train_apart(toy_config("iter", options, faults), ranks=2) == [1, status]
+    assert train_in_subprocess(toy_config("iter", options, faults), ranks=2) == [1, status]
 
 
 @pytest.mark.parametrize(("split", "workers"), [("train", 0), ("train", 1), ("val", 1)])
@@ -80,7 +80,9 @@ def test_an_image_that_vanishes_costs_no_step(data, split, workers):
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_every_rank_saves_and_reports_one_ranks_lost_image(data, split):
     deletion = dict(type="DeleteFile", path=str(data / f"images/{split}/0002.png"), iteration=1)
-    assert train_apart(with_hooks(tiny_config("seg", data), deletion), 2, work_dir="run") == [1, 1]
+    assert train_in_subprocess(
+        with_hooks(tiny_config("seg", data), deletion), 2, work_dir="run"
+    ) == [1, 1]
     message = Path("error0.txt").read_text()
     assert message == Path("error1.txt").read_text()
     assert "0002.png" in message
@@ -94,7 +96,7 @@ def test_images_are_checked_by_one_rank_and_again_only_if_changed(data, task, fi
 
     def opened(ranks):
         hooks = dict(type="CountImagesOpened"), fault("sigterm", 0)
-        train_apart(with_hooks(tiny_config(task, data), *hooks), ranks, restart=True)
+        train_in_subprocess(with_hooks(tiny_config(task, data), *hooks), ranks, restart=True)
         return [int(Path(f"opened{rank}.txt").read_text()) for rank in range(ranks)]
 
     Path("torch_home").touch()  # Nothing can be stored, as on nodes that share no home.
@@ -104,7 +106,7 @@ def test_images_are_checked_by_one_rank_and_again_only_if_changed(data, task, fi
     truncated = data / "images/train/0003.png"
     truncated.write_bytes(truncated.read_bytes()[:200])
     os.utime(truncated, (1e9, 1e9))
-    assert train_apart(tiny_config(task, data), restart=True) == 1
+    assert train_in_subprocess(tiny_config(task, data), restart=True) == 1
     assert "0003.png" in Path("error.txt").read_text()
 
 

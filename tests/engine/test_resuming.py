@@ -12,7 +12,7 @@ from mmscformer.errors import CheckpointError
 from mmscformer.signals import TrainingStopped
 
 from ..helpers import TEST_DATA, assert_same_tensors, saved, tiny_config
-from .faults import fault, train_apart
+from .faults import fault, train_in_subprocess
 from .toy import ToyData, toy_config
 
 LAST = {"iter": "iter_12.pth", "epoch": "epoch_4.pth"}
@@ -68,11 +68,13 @@ def test_signals_to_a_job_with_workers(loop, action, status):
     options = WORKERS | {"train_dataloader.batch_size": 2, "train_dataloader.prefetch_factor": 1}
     if action == "sigkill":
         options = {}  # Workers outlive a killed parent for some seconds.
-    assert train_apart(toy_config(loop, options), work_dir="whole") == 0
-    assert train_apart(toy_config(loop, options, [fault(action, 7)])) == status
+    assert train_in_subprocess(toy_config(loop, options), work_dir="whole") == 0
+    assert train_in_subprocess(toy_config(loop, options, [fault(action, 7)])) == status
     assert Path("run/stopped_iter_8.pth").exists() == (action != "sigkill")
     assert (
-        train_apart(toy_config(loop, options | {"train_dataloader.num_workers": 0}), resume=True)
+        train_in_subprocess(
+            toy_config(loop, options | {"train_dataloader.num_workers": 0}), resume=True
+        )
         == 0
     )
     assert_same_end(LAST[loop])
@@ -85,10 +87,10 @@ def test_signals_to_a_job_with_workers(loop, action, status):
 def test_a_signal_to_one_rank_stops_and_resumes_all(loop, when):
     # On the CPU each rank has BatchNorm statistics of its own, and rank 0's are saved.
     options = {"train_dataloader.batch_size": 2, "randomness.diff_rank_seed": True}
-    assert train_apart(toy_config(loop, options), ranks=2, work_dir="whole") == [0, 0]
+    assert train_in_subprocess(toy_config(loop, options), ranks=2, work_dir="whole") == [0, 0]
     faults = [fault("sigterm", 6, rank=1, when=when)]
-    assert train_apart(toy_config(loop, options, faults), ranks=2) == [143, 143]
-    assert train_apart(toy_config(loop, options), ranks=2, resume=True) == [0, 0]
+    assert train_in_subprocess(toy_config(loop, options, faults), ranks=2) == [143, 143]
+    assert train_in_subprocess(toy_config(loop, options), ranks=2, resume=True) == [0, 0]
     assert_same_end(LAST[loop])
 
 
@@ -96,11 +98,11 @@ def test_a_signal_to_one_rank_stops_and_resumes_all(loop, when):
 @pytest.mark.parametrize(("task", "last"), [("det", "epoch_2.pth"), ("seg", "iter_6.pth")])
 def test_real_tasks_resume_bit_for_bit(shapes, task, last):
     cfg = tiny_config(task, shapes, WORKERS | {"model.backbone.drop_path_rate": 0.2})
-    assert train_apart(cfg, work_dir="whole") == 0
+    assert train_in_subprocess(cfg, work_dir="whole") == 0
     stopping = {"custom_hooks": [fault("sigterm_group", 3)]}
-    assert train_apart(cfg, work_dir="run", cfg_options=stopping) == 143
+    assert train_in_subprocess(cfg, work_dir="run", cfg_options=stopping) == 143
     # Weights that have since gone must not block the resume.
-    assert train_apart(cfg, work_dir="run", resume=True, pretrained="gone.pth") == 0
+    assert train_in_subprocess(cfg, work_dir="run", resume=True, pretrained="gone.pth") == 0
     assert_same_end(last)
 
 

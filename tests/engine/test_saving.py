@@ -9,7 +9,7 @@ from mmscformer.errors import CheckpointError, ConfigError, DivergenceError
 from mmscformer.signals import TrainingStopped
 
 from ..helpers import assert_same_tensors, saved
-from .faults import fault, train_apart
+from .faults import fault, train_in_subprocess
 from .toy import toy_config
 
 KEEP_ONE = {"default_hooks.checkpoint.max_keep_ckpts": 1}
@@ -43,7 +43,7 @@ def test_rotation_and_best():
 )
 def test_a_failed_save_leaves_the_last_good_checkpoint(action, status, left):
     faults = [fault(action, 5, when="after_train_iter")]
-    assert train_apart(toy_config("iter", KEEP_ONE, faults)) == status
+    assert train_in_subprocess(toy_config("iter", KEEP_ONE, faults)) == status
     assert files() == left
     assert saved("run/iter_3.pth")["meta"]["iter"] == 3
     if action == "fill_disk":
@@ -58,7 +58,7 @@ def test_a_failed_save_leaves_the_last_good_checkpoint(action, status, left):
 @pytest.mark.parametrize("action", ["sigkill_while_writing", "fill_disk"])
 def test_a_failed_save_of_the_best_keeps_the_previous_best_and_the_latest(action):
     faults = [fault(action, 6, when="before_val")]
-    assert train_apart(toy_config("iter", BEST | KEEP_ONE, faults)) != 0
+    assert train_in_subprocess(toy_config("iter", BEST | KEEP_ONE, faults)) != 0
     assert files() == ["best_acc_iter_3.pth", "iter_6.pth"]
     assert [saved(f"run/{name}")["meta"]["iter"] for name in files()] == [3, 6]
 
@@ -95,7 +95,7 @@ def test_divergence_stops_the_run_and_keeps_the_good_checkpoint(injected, messag
     [fault("nan_input", 4, rank=1), fault("nan_weight", 5, rank=1, when="after_train_iter")],
 )
 def test_divergence_on_one_rank_stops_all(injected):
-    assert train_apart(toy_config("iter", KEEP_ONE, [injected]), ranks=2) == [1, 1]
+    assert train_in_subprocess(toy_config("iter", KEEP_ONE, [injected]), ranks=2) == [1, 1]
     assert "another process" in Path("error0.txt").read_text()
     assert files() == ["iter_3.pth"]
 

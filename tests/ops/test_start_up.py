@@ -20,7 +20,7 @@ def site(tmp_path, monkeypatch):
     """A site folder with the file that `env --enable-ops` writes, and an mmcv without ops."""
     (tmp_path / "mmcv").mkdir()
     (tmp_path / "mmcv/__init__.py").touch()
-    monkeypatch.setattr(compat, "hook_file", lambda: tmp_path / "ops.pth")
+    monkeypatch.setattr(compat, "start_up_file", lambda: tmp_path / "ops.pth")
     assert main(["env", "--enable-ops"]) == 0
     return tmp_path
 
@@ -63,6 +63,6 @@ def test_it_can_be_undone(site):
 
 
 def test_an_environment_that_cannot_be_written_is_explained(monkeypatch, capsys):
-    monkeypatch.setattr(compat, "hook_file", lambda: Path("absent/ops.pth"))
+    monkeypatch.setattr(compat, "start_up_file", lambda: Path("absent/ops.pth"))
     assert main(["env", "--enable-ops"]) == 1
     assert "import mmscformer" in capsys.readouterr().err

@@ -19,7 +19,7 @@ from mmscformer.reid.model import weighted_triplet_loss
 from mmscformer.reid.sampler import IdentityBatchSampler
 from mmscformer.signals import TrainingStopped
 
-from ..engine.faults import fault, train_apart
+from ..engine.faults import fault, train_in_subprocess
 from ..helpers import TINY_IFORMER, assert_same_tensors, config, saved, tiny_backbone
 from .people import draw_llcm, draw_sysu, small_agw
 
@@ -161,7 +161,7 @@ def test_two_processes_get_the_triplet_gradient_of_the_total_batch(sysu):
         # The test pipeline has no random augmentation.
         cfg.train_dataloader.dataset.pipeline = cfg.test_dataloader.dataset.pipeline
         cfg.optim_wrapper.optimizer.update(lr=10, weight_decay=0)
-        assert train_apart(cfg, ranks, work_dir=f"run{ranks}") in (0, [0, 0])
+        assert train_in_subprocess(cfg, ranks, work_dir=f"run{ranks}") in (0, [0, 0])
         return saved(f"run{ranks}/rank0.pt")["backbone.stem.0.conv.weight"]
 
     torch.testing.assert_close(one_step(2), one_step(1), atol=1e-4, rtol=0)

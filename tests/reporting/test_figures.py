@@ -65,7 +65,7 @@ def test_a_segmentors_figures():
     np.testing.assert_allclose(
         [*eval_result.scores["IoU"], eval_result.overall["mIoU"]], [*iou, iou.mean()]
     )
-    assert 0 == eval_result.mistakes[0].badness < eval_result.mistakes[1].badness
+    assert 0 == eval_result.image_errors[0].severity < eval_result.image_errors[1].severity
 
 
 def test_a_classifiers_figures():
@@ -111,7 +111,10 @@ def test_a_detectors_figures_worked_by_hand():
     np.testing.assert_allclose(
         [eval_result.precision, eval_result.recall], [[1, 1, 1 / 3], [2 / 3, 1, 0.5]]
     )
-    assert eval_result.mistakes[0].words == "1 found, 1 missed, 1 of the wrong class, 0 false"
+    assert (
+        eval_result.image_errors[0].description
+        == "1 found, 1 missed, 1 of the wrong class, 0 false"
+    )
 
 
 @pytest.mark.parametrize("kind", ["bbox", "segm"])

@@ -43,8 +43,8 @@ def detector(tmp_path_factory):
     """A run's folder, and its Runner."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("report"))
-        renamed = quirks.each("images", lambda _, i: dict(file_name=IMAGE.format(i)))
-        data = instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])), renamed)
+        renamed = quirks.edit_all("images", lambda _, i: dict(file_name=IMAGE.format(i)))
+        data = instances(quirks.edit_all("categories", lambda _, i: dict(name=NAMES[i])), renamed)
         for i in range(3):
             Path(f"images/scene_{i + 1}.jpg").rename(f"images/{IMAGE.format(i)}")
         init(data, pretrained=False, size=64, epochs=8)

@@ -15,7 +15,7 @@ from mmscformer.apis.swap.smoke_test import smoke_test
 from mmscformer.backbones.scformer import SCFormer
 from mmscformer.cli import main
 from mmscformer.errors import CheckpointError, ConfigError
-from mmscformer.inference.load_model import build_model, normalisation_of
+from mmscformer.inference.load_model import build_model, input_normalisation
 
 from ..helpers import REPO, saved
 
@@ -191,7 +191,7 @@ optim_wrapper = dict(clip_grad=dict(max_norm=3), paramwise_cfg=dict(bias_lr_mult
     assert cfg.model.backbone.init_cfg.checkpoint == "starter"
     assert cfg.optim_wrapper.clip_grad.max_norm == 3
     assert "bias_lr_mult" not in cfg.optim_wrapper.paramwise_cfg
-    mean, std, is_bgr = normalisation_of(build_model(cfg))
+    mean, std, is_bgr = input_normalisation(build_model(cfg))
     assert not is_bgr
     assert (mean / std).flatten().tolist() == pytest.approx([5, 4, 2.5])
     assert any("cleared load_from" in line for line in written.changes)

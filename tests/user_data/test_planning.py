@@ -96,7 +96,7 @@ def test_a_segmentor_that_starts_at_random_has_dice_and_one_learning_rate():
     ("flags", "phrase"),
     [
         ("--arch xxs --no-pretrained", "starts from random weights\n"),
-        ("--arch m", "M has no starter weights (--arch xxs would have them)"),
+        ("--arch m", "M has no starter weights"),
     ],
 )
 def test_a_random_start_is_reported(dummy_starter, capsys, flags, phrase):
@@ -228,7 +228,7 @@ def test_from_a_backbone_alone():
 
 def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
     def named(*names):
-        return instances(quirks.each("categories", lambda _, i: dict(name=names[i])))
+        return instances(quirks.edit_all("categories", lambda _, i: dict(name=names[i])))
 
     first, _ = init(named("cat", "dog", "bird"), size=64, pretrained=False)
     other_anchors = {"model.rpn_head.anchor_generator.scales": [3.0]}

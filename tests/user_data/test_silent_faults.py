@@ -149,7 +149,7 @@ def test_the_area_tells_whether_an_inner_ring_is_a_hole(area, phrase):
 
 
 def test_boxes_are_not_called_corners_against_their_polygons():
-    scenes.write_instances(quirks.each("annotations", lambda *_: dict(bbox=[40, 40, 55, 55])))
+    scenes.write_instances(quirks.edit_all("annotations", lambda *_: dict(bbox=[40, 40, 55, 55])))
     (error,) = read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors
     assert "--boxes-from-masks" in error
     assert "x1" not in error
@@ -193,7 +193,7 @@ def test_several_files_with_the_same_ids_are_scored_together(ignore_keys):
     first = {**cfg.val_dataloader.dataset, "holdout": None}
     shutil.copytree("images", "more")
     scenes.write_instances(
-        quirks.each("annotations", lambda *_: dict(category_id=1)), name="b.json"
+        quirks.edit_all("annotations", lambda *_: dict(category_id=1)), name="b.json"
     )
     parts = [first, {**first, "ann_file": "b.json", "data_prefix": dict(img="more")}]
     cfg.val_dataloader.dataset = dict(type="ConcatDataset", datasets=parts, ignore_keys=ignore_keys)

@@ -54,7 +54,7 @@ def trained(request, tmp_path_factory):
             scenes.write_semantic()
             files = [*MASK_FOLDERS, "--classes", "background", *NAMES]
         else:
-            scenes.write_instances(quirks.each("categories", lambda _, i: dict(name=NAMES[i])))
+            scenes.write_instances(quirks.edit_all("categories", lambda _, i: dict(name=NAMES[i])))
             files = COCO_FILES
         flags = ["--device", "cpu", "--no-pretrained", "-o", "mine.py"]
         assert main(["init", kind, *files, *flags]) == 0

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ...checkpoint.starter import STARTER
+from ...checkpoint.starter import STARTER, starter_names
 from ...device import trains_on_gpu
 from ...engine.config import Variable, load_config, write_config
 from ...errors import ConfigError
@@ -178,8 +178,10 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
         weights = "the backbone starts from the starter weights"
     elif setup.backbone_weights:
         weights = f"the backbone starts from {setup.backbone_weights}"
-    else:
+    elif f"scformer_{setup.arch}" in starter_names():
         weights = "starts from random weights"
+    else:
+        weights = f"starts from random weights: {variant} has no starter weights"
     train, val = plan.num_images
     held_out = " (held out)" if plan.datasets[0].get("holdout") else ""
     epochs = steps * plan.batch_size / train

@@ -143,7 +143,7 @@ class ClassificationData:
             try:
                 header = checked_header(path, name, decode=True, white=None, issues=issues)
             except BadSample as error:
-                issues.file(error, name)
+                issues.add_error(error, name)
                 continue
             samples.append(Sample(name, path, [label], header.levels, label))
             sizes.append(header.size(self.ignore_exif))

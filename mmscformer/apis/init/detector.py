@@ -10,9 +10,9 @@ from ...data.layout import validation_split
 from ...data.validation import IssueLog, raise_errors, raising_data_errors
 from ...data.validation_cache import validation_cache
 from ...det.formats.coco import coco_splits
-from ...det.formats.detect import FORMAT_NAMES, format_of, open_export, tree_of
-from ...det.formats.reader import Coco, holdout_split, read_coco, require_objects
+from ...det.formats.reader import LabelSet, holdout_split, read_coco, require_objects
 from ...det.formats.records import CocoSource
+from ...det.formats.registry import FORMAT_NAMES, detect_format, list_export, open_export
 from ...engine.config import Variable
 from ...errors import ConfigError, DataError
 from ...fileio import PathLike
@@ -174,16 +174,18 @@ class DetectionData:
             "Give either an export with --data, or COCO files with --train-ann and --train-images."
         )
 
-    def _read_split(self, files: Files, classes: list[str] | None, options: dict[str, Any]) -> Coco:
+    def _read_split(
+        self, files: Files, classes: list[str] | None, options: dict[str, Any]
+    ) -> LabelSet:
         source = CocoSource(**files._asdict(), classes=classes, masks=self.masks, **options)
-        with validation_cache(*source.place):
+        with validation_cache(*source.cache_key):
             coco = read_coco(source, decode=True)
         require_objects(coco)
         return coco
 
     def _read(
         self, files: Splits, options: dict[str, Any], seed: int
-    ) -> tuple[Coco, Coco, list[dict[str, object]]]:
+    ) -> tuple[LabelSet, LabelSet, list[dict[str, object]]]:
         """Return both splits, and the ``holdout`` setting of each one's dataset, if any."""
         classes = parse_class_names(self.classes) if self.classes else None
         train = self._read_split(files.train, classes, options)
@@ -203,7 +205,7 @@ class DetectionData:
         return train, val, [{}, {}]
 
 
-def _samples(coco: Coco) -> list[Sample]:
+def _samples(coco: LabelSet) -> list[Sample]:
     samples = []
     for image in coco.images:
         labels = {obj.label for obj in image.trained_objects}
@@ -211,7 +213,7 @@ def _samples(coco: Coco) -> list[Sample]:
     return samples
 
 
-def _refuse_many_dropped(train: Coco) -> None:
+def _refuse_many_dropped(train: LabelSet) -> None:
     dropped = sum(image.dropped for image in train.images)
     total = dropped + sum(len(image.objects) for image in train.images)
     if dropped > _MAX_DROPPED_FRACTION * total:
@@ -222,7 +224,7 @@ def _refuse_many_dropped(train: Coco) -> None:
         raise DataError("\n".join([*train.issues.notes, problem]))
 
 
-def _describe_objects(train: Coco) -> str:
+def _describe_objects(train: LabelSet) -> str:
     images = train.images
     trained = sum(len(image.trained_objects) for image in images)
     left_out = sum(len(image.objects) + image.dropped for image in images) - trained
@@ -256,7 +258,7 @@ def _pipelines(masks: bool, crop: bool, flip: bool) -> list[list[object]]:
     return [[load_image, load_labels, *augmentation, pack], [load_image, resize, load_labels, pack]]
 
 
-def _refuse_shared_images(train: Coco, val: Coco) -> None:
+def _refuse_shared_images(train: LabelSet, val: LabelSet) -> None:
     """Catch a wrong image folder, which goes unnoticed if both splits use the same file names."""
     shared = {image.path for image in train.images} & {image.path for image in val.images}
     if shared:
@@ -289,9 +291,9 @@ def _named_files(
 
 def files_of_export(data: PathLike, label_format: str | None) -> Splits:
     export = Path(absolute(data))
-    label_format = label_format or format_of(export)
+    label_format = label_format or detect_format(export)
     if label_format == "coco":
-        found = coco_splits(tree_of(export), export)
+        found = coco_splits(list_export(export), export)
         files = {split: Files(str(file), str(folder)) for split, (file, folder) in found.items()}
     else:
         with raising_data_errors(export):

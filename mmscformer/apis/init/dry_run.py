@@ -16,7 +16,7 @@ from mmengine.registry import DefaultScope
 from ...checkpoint import transfer
 from ...checkpoint.loading import state_for_model
 from ...checkpoint.reading import Checkpoint
-from ...device import device_kind
+from ...device import device_type
 from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
 from ...inference.load_model import build_model, quiet_log
@@ -38,7 +38,9 @@ def dry_run_model(cfg: Config) -> Iterator[BaseModel]:
 def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
     """Load the source checkpoint as training will, and return messages on what was loaded."""
     heads_only = bool(cfg.get("heads_from"))
-    source, messages = transfer.adapted(source, model, cfg.classes, cfg.class_layers, heads_only)
+    source, messages = transfer.adapt_checkpoint(
+        source, model, cfg.classes, cfg.class_layers, heads_only
+    )
     state = source.state if heads_only else state_for_model(model, source, allow_new_heads=True)
     if not heads_only:
         new = {key: tensor for key, tensor in model.state_dict().items() if key not in state}
@@ -49,7 +51,7 @@ def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
 
 def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
     """Return a function that loads a random batch and trains on it."""
-    model.to(device_kind()).train()
+    model.to(device_type()).train()
     optimize_for_cpu_training(model)
     optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
     dataset = build_dataset(cfg.train_dataloader.dataset)

@@ -11,7 +11,7 @@ from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint, is_remote
 from ...checkpoint.records import value_at
 from ...checkpoint.starter import STARTER, starter_names
-from ...checkpoint.state import under
+from ...checkpoint.state import strip_prefix
 from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
 
@@ -161,7 +161,7 @@ def _read(source: PathLike) -> Checkpoint:
 
 
 def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -> Setup:
-    in_whole_model = under(checkpoint.state, BACKBONE)
+    in_whole_model = strip_prefix(checkpoint.state, BACKBONE)
     state, recorded = in_whole_model or checkpoint.state, dict(checkpoint.meta.get("arch") or {})
     is_recorded = recorded.pop("type", None) == SCFormer.family
     arch = (recorded.pop("name", None) or recorded) if is_recorded else SCFormer.variant_in(state)
@@ -172,8 +172,8 @@ def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -
         )
     if wanted_arch not in (None, arch):
         raise ConfigError(
-            f"{checkpoint.name} holds {SCFormer.name_variant(state)}, not --arch {wanted_arch}. "
-            "Leave --arch out, or take only its neck and heads with --heads-from."
+            f"{checkpoint.name} holds {SCFormer.describe_variant(state)}, not --arch "
+            f"{wanted_arch}. Leave --arch out, or take only its neck and heads with --heads-from."
         )
     if in_whole_model:
         return replace(setup, arch=arch, source=checkpoint)

@@ -10,6 +10,6 @@ Labels flow through ``reader.read_coco``, which takes a ``CocoSource`` (the file
 
 To add a format, write a class that follows ``records.Format`` (``voc.py`` is a short example), and
 define its errors in ``export_issues.py``. Add it to ``_READERS``, ``FORMAT_NAMES`` and
-``_DETECTORS`` in ``detect.py``, and to the choices of ``--format`` in ``cli/configs.py``. Then give
-it cases in tests/det/test_exports.py and a section in docs/formats.md.
+``_DETECTORS`` in ``registry.py``, and to the choices of ``--format`` in ``cli/configs.py``. Then
+give it cases in tests/det/test_exports.py and a section in docs/data.md.
 """

@@ -80,18 +80,18 @@ class AnnotationReader:
                     objects = image.ignored if self._is_ignored_region() else image.objects
                     objects.append(obj)
             except BadSample as error:
-                self.issues.file(
+                self.issues.add_error(
                     error, self._record_name() + (f" on {image.name}" if image else "")
                 )
                 if image:
-                    image.is_faulty |= error.fault.severity is not Severity.NOTE
+                    image.is_faulty |= error.issue.severity is not Severity.NOTE
                     image.dropped += 1
         are_rare = len(self.bad_boxes) <= _MAX_BAD_BOX_FRACTION * len(records)
         for issue, if_rare, image, example in self.bad_boxes:
             self.issues.add(if_rare if are_rare else issue, example)
             image.is_faulty |= not are_rare
         if self.issues.count(coco_issues.NO_MASK) and not self.masks_seen:
-            self.issues.forget(coco_issues.NO_MASK)
+            self.issues.discard(coco_issues.NO_MASK)
             self.issues.add(coco_issues.NO_MASKS_AT_ALL)
 
     def _record_name(self) -> str:
@@ -182,7 +182,7 @@ class AnnotationReader:
         try:
             return read_mask(raw, image.width, image.height, self._note)
         except BadSample as error:
-            is_short = error.fault is coco_issues.SHORT_POLYGON
+            is_short = error.issue is coco_issues.SHORT_POLYGON
             rectangle = as_rectangle(raw, self.record.get("bbox")) if is_short else None
             if not rectangle:
                 raise
@@ -272,14 +272,14 @@ def check_dataset(images: list[LabelledImage], classes: list[str], issues: Issue
         if crowds < total and counts[label, True] and not counts[label, False]:
             issues.add(coco_issues.CROWD_CLASS, repr(name))
     if issues.count(coco_issues.UNDER_A_PIXEL) > _NEARLY_ALL * total:
-        issues.forget(coco_issues.UNDER_A_PIXEL)
+        issues.discard(coco_issues.UNDER_A_PIXEL)
         issues.add(coco_issues.ALL_UNDER_A_PIXEL)
     if _boxes_look_like_xyxy(images, total):
         mismatch = _example_against_xyxy(images)
         if not mismatch:
             issues.add(coco_issues.CORNER_BOXES)
         elif not issues.count(coco_issues.BOX_MASK_MISMATCH):
-            issues.forget(coco_issues.BOX_MASK_MISMATCH_NOTE)
+            issues.discard(coco_issues.BOX_MASK_MISMATCH_NOTE)
             issues.add(_FATAL_BOX_MASK_MISMATCH, mismatch)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data.layout import Tree, base_of, folded, folder_of, split_of, stem_and_suffix
+from ...data.layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
 from ...data.validation import IssueLog
 from ...errors import DataError
 from ...text import format_list, normalize_name
@@ -22,7 +22,7 @@ def coco_files(tree: Tree, include_malformed: bool = False) -> dict[str, list[st
     """Return the COCO files that have annotations, each with a sample of its image names."""
     found = {}
     for name in tree.ending_in(".json"):
-        stem = folded(stem_and_suffix(base_of(name))[0])
+        stem = fold_name(stem_and_suffix(base_of(name))[0])
         if stem not in tree.images_by_name and not stem.startswith(_OTHER_TASK_PREFIXES):
             try:
                 images = _sample_image_names(tree.root / name)
@@ -74,7 +74,7 @@ def _image_folder(tree: Tree, file: str, image_names: list[str]) -> Path:
     for name in image_names:
         name = name.replace("\\", "/")
         # Splits often reuse file names. Prefer the image beside the file, then one in its split.
-        matches = tree.images_by_name.get(folded(base_of(name)), [])
+        matches = tree.images_by_name.get(fold_name(base_of(name)), [])
         beside = f"{folder_of(file)}/{name}".lstrip("/")
         matches = [beside] if beside in matches else matches
         same_split = [image for image in matches if split_of(folder_of(image)) == split_of(file)]

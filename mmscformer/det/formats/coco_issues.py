@@ -1,6 +1,6 @@
 """Issues in COCO records, and their remedies. Other formats are checked as COCO records too."""
 
-from ...data.validation import Issue, Severity, switch
+from ...data.validation import Issue, Severity, describe_option
 
 NOTE, RECORD, FATAL = Severity.NOTE, Severity.RECORD, Severity.FATAL
 
@@ -26,7 +26,7 @@ OTHER_CLASS = Issue(
     FATAL,
     "objects of categories that are not among the classes",
     "Names must match exactly. Add them to the classes, or treat them as background with "
-    f"{switch('--skip-other-classes')}.",
+    f"{describe_option('--skip-other-classes')}.",
 )
 OTHER_CLASS_SKIPPED = Issue(NOTE, "categories that are not among the classes", "They are ignored.")
 
@@ -61,7 +61,7 @@ TEXT_NUMBERS = Issue(NOTE, "numbers written as text", "They are read as numbers.
 NO_AREA = Issue(NOTE, "annotations without an area", "It is computed from the shape.")
 NO_CROWD_FLAG = Issue(NOTE, "annotations without iscrowd", "They are ordinary objects.")
 BAD_CROWD_FLAG = Issue(RECORD, "iscrowd is neither 0 nor 1", "Correct it.")
-_CROWD_REMEDY = f"If they are ordinary objects, use {switch('--crowd-as-objects')}."
+_CROWD_REMEDY = f"If they are ordinary objects, use {describe_option('--crowd-as-objects')}."
 ALL_CROWD = Issue(FATAL, "iscrowd=1 on every annotation, so nothing would be learnt", _CROWD_REMEDY)
 MUCH_CROWD = Issue(
     NOTE, "over a quarter of the annotations are ignored, as iscrowd=1", _CROWD_REMEDY
@@ -73,7 +73,7 @@ BOX_OUTSIDE = Issue(RECORD, "objects outside their image", "Correct or remove th
 BOX_MASK_MISMATCH = Issue(
     RECORD,
     "boxes that do not fit their masks",
-    f"If the masks are right, use {switch('--boxes-from-masks')}.",
+    f"If the masks are right, use {describe_option('--boxes-from-masks')}.",
 )
 CORNER_BOXES = Issue(
     FATAL, "the boxes look like [x1, y1, x2, y2]", "Convert them to [x, y, width, height]."

@@ -16,7 +16,7 @@ from ...data.images import (
     find_images,
     is_rotation_ambiguous,
 )
-from ...data.layout import folded
+from ...data.layout import fold_name
 from ...data.validation import BadSample, IssueLog
 from . import coco_issues
 from .coco import Id, normalize_id
@@ -65,7 +65,7 @@ class LabelledImage:
 
 def _reversed_parts(name: str) -> list[str]:
     """Return a path's case-folded parts, last first."""
-    return folded(name).split("/")[::-1]
+    return fold_name(name).split("/")[::-1]
 
 
 class _FileFinder:
@@ -146,7 +146,7 @@ def read_images(
                     first.is_faulty = True
                     raise BadSample(coco_issues.SAME_FILE, f"image ids {first.id} and {image_id}")
             except BadSample as error:
-                issues.file(error, name)
+                issues.add_error(error, name)
                 image.is_faulty = True
     return by_id
 

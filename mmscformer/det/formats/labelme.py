@@ -63,7 +63,7 @@ class LabelMe:
                 image = finder.find(file, contents.get("imagePath"))
                 size = read_header(self.tree.root / image).size(ignore_exif)
             except BadSample as error:
-                self.issues.file(error, file)
+                self.issues.add_error(error, file)
                 continue
             records.add_image(image, (contents.get("imageWidth"), contents.get("imageHeight")))
             self._add_shapes(records, file, shapes, size)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ...data.layout import Tree, base_of, folded, folder_of, split_of, stem_and_suffix
+from ...data.layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
 from ...data.validation import BadSample, IssueLog
 from . import export_issues
 
@@ -22,8 +22,8 @@ class ImageFinder:
 
         The label file's own name comes first, as the stated one goes stale when files are renamed.
         """
-        label_stem = folded(stem_and_suffix(base_of(label_file))[0])
-        stated_name = folded(base_of(str(stated or "").strip().replace("\\", "/")))
+        label_stem = fold_name(stem_and_suffix(base_of(label_file))[0])
+        stated_name = fold_name(base_of(str(stated or "").strip().replace("\\", "/")))
         for name in (label_stem, stated_name, stem_and_suffix(stated_name)[0]):
             siblings = self._by_folder_and_name.get((folder_of(label_file), name))
             candidates = siblings or self.tree.images_by_name.get(name)
@@ -43,7 +43,7 @@ def _nearest(label_file: str, images: list[str], stated_name: str) -> str:
         has_mask_word = any(word in base_of(folder).lower() for word in _MASK_WORDS)
         is_mask = has_mask_word and folder != label_folder
         common_parts = len(parts & set(folder.split("/")))
-        return not is_mask, common_parts, folded(base_of(image)) == stated_name
+        return not is_mask, common_parts, fold_name(base_of(image)) == stated_name
 
     # Splits often reuse file names, so an image of another split must not match.
     candidates = [
@@ -63,9 +63,9 @@ def note_unlabelled(
     """Log the images that share a folder with the ``used`` ones but have no label file."""
     used = set(used)
     folders = set(map(folder_of, used))
-    stems = {folded(stem_and_suffix(base_of(name))[0]) for name in label_files}
+    stems = {fold_name(stem_and_suffix(base_of(name))[0]) for name in label_files}
     for image in tree.images:
         if image not in used and folder_of(image) in folders:
-            name = folded(base_of(image))
+            name = fold_name(base_of(image))
             if name not in stems and stem_and_suffix(name)[0] not in stems:
                 issues.add(export_issues.UNLABELLED, image)

@@ -15,10 +15,10 @@ from ...data.validation import BadSample, IssueLog, Severity
 from . import coco_issues
 from .annotations import AnnotationReader, check_dataset
 from .coco import Id, normalize_id, read_categories
-from .detect import open_export
 from .export_issues import NO_SPLIT
 from .images import LabelledImage, read_images
 from .records import CocoSource
+from .registry import open_export
 
 # These report missing COCO fields, which other formats are not expected to have.
 _COCO_ONLY_ISSUES = (
@@ -30,7 +30,7 @@ _COCO_ONLY_ISSUES = (
 )
 
 
-class Coco(NamedTuple):
+class LabelSet(NamedTuple):
     """One split's checked labels. Use them only if ``issues`` has no errors."""
 
     classes: list[str]
@@ -39,7 +39,7 @@ class Coco(NamedTuple):
     issues: IssueLog
 
 
-def read_coco(source: CocoSource, decode: bool = False) -> Coco:
+def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
     """Read, repair and check one split's labels. The files are never changed.
 
     Errors in the labels are collected in the result's ``issues``. With ``decode``, every image is
@@ -57,8 +57,8 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
             else:
                 contents, faulty_ids, folder = _load_export(source, issues)
         except BadSample as error:
-            issues.add(replace(error.fault, severity=Severity.FATAL), error.detail)
-            return Coco(list(source.classes or []), [], [], issues)
+            issues.add(replace(error.issue, severity=Severity.FATAL), error.detail)
+            return LabelSet(list(source.classes or []), [], [], issues)
         records = contents["annotations"]
         counts = Counter(
             normalize_id(record.get("category_id")) for record in records if type(record) is dict
@@ -74,7 +74,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
         AnnotationReader(source, categories, by_id, issues).read_all(records)
     if not is_coco:
         for issue in _COCO_ONLY_ISSUES:
-            issues.forget(issue)
+            issues.discard(issue)
 
     images = [image for image in by_id.values() if not image.is_faulty]
     check_dataset(images, categories.classes, issues)
@@ -83,7 +83,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> Coco:
             image.id = str(image.id)
     id_by_label = {label: key for key, label in reversed(categories.label_by_id.items())}
     ids = [id_by_label.get(label) for label in range(len(categories.classes))]
-    return Coco(categories.classes, ids, holdout_split(images, source.holdout), issues)
+    return LabelSet(categories.classes, ids, holdout_split(images, source.holdout), issues)
 
 
 @contextmanager
@@ -143,7 +143,7 @@ def holdout_split(images: list[LabelledImage], holdout: Holdout | None) -> list[
     return list(compress(images, in_split(names, holdout, paths, has_objects)))
 
 
-def require_objects(coco: Coco) -> None:
+def require_objects(coco: LabelSet) -> None:
     """Log an error if there are no objects, unless another error already explains why."""
     if not coco.issues.errors and not any(image.objects for image in coco.images):
         classes = f"classes {coco.classes!r:.200}"

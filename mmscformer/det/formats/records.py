@@ -33,7 +33,7 @@ class CocoSource:
     white: int | None = None
 
     @property
-    def place(self) -> tuple[str, str | None]:
+    def cache_key(self) -> tuple[str, str | None]:
         """The paths that identify this dataset in the validation cache."""
         is_coco = self.label_format == "coco"
         return self.ann_file, self.images if is_coco else f"{self.ann_file}/{self.split}"
@@ -68,7 +68,7 @@ class Records:
 
     def reject_image(self, error: BadSample, location: str) -> None:
         """Log an error in the last image's labels, and mark that image as faulty."""
-        self.issues.file(error, location)
+        self.issues.add_error(error, location)
         self.faulty_ids.add(len(self.images))
 
     def to_coco(self) -> dict[str, list[Any]]:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from ...console import with_progress
-from ...data.layout import Tree, base_of, by_split, folded, folder_of, read_text, stem_and_suffix
+from ...data.layout import Tree, base_of, by_split, fold_name, folder_of, read_text, stem_and_suffix
 from ...data.validation import BadSample, IssueLog
 from . import export_issues
 from .pairing import ImageFinder, note_unlabelled
@@ -49,7 +49,7 @@ class Voc:
         """Return each split's XML files. ImageSets/ refers to the Annotations/ beside it."""
         by_name: dict[tuple[str, str], str] = {}
         for file in self.files:
-            stem = folded(stem_and_suffix(file)[0])
+            stem = fold_name(stem_and_suffix(file)[0])
             parent, has_folder, name = f"/{stem}".rpartition("/annotations/")
             if has_folder:
                 by_name[f"{parent}/"[1:], name] = file
@@ -57,16 +57,16 @@ class Voc:
                 by_name["", base_of(stem)] = file
         lists: dict[str, list[str]] = {}
         for text_file in self.tree.ending_in(".txt"):
-            match = _SPLIT_LIST.fullmatch(folded(text_file))
+            match = _SPLIT_LIST.fullmatch(fold_name(text_file))
             if not match:
                 continue
             split = match[2].replace("valid", "val")
             try:
                 lines = read_text(self.tree.root / text_file).splitlines()
             except BadSample as error:
-                raise BadSample(error.fault, f"{text_file}, {error.detail}") from error
+                raise BadSample(error.issue, f"{text_file}, {error.detail}") from error
             for line in dict.fromkeys(filter(None, map(str.strip, lines))):
-                name = folded(line.replace("\\", "/"))
+                name = fold_name(line.replace("\\", "/"))
                 spellings = (name, stem_and_suffix(name)[0], Path(name).stem)
                 keys = [(parent, spelling) for parent in (match[1], "") for spelling in spellings]
                 files = [by_name[key] for key in keys if key in by_name]
@@ -91,7 +91,7 @@ class Voc:
                     raise BadSample(export_issues.BAD_XML, f"<{root.tag}>")
                 image = finder.find(file, root.findtext("filename"))
             except BadSample as error:
-                self.issues.file(error, file)
+                self.issues.add_error(error, file)
                 continue
             records.add_image(image, (root.findtext("size/width"), root.findtext("size/height")))
             is_one_based = bool(re.match(r"The VOC\d{4} ", root.findtext("source/database") or ""))

@@ -16,7 +16,7 @@ from ...data.layout import (
     Tree,
     base_of,
     by_split,
-    folded,
+    fold_name,
     folder_of,
     read_text,
     split_of,
@@ -37,13 +37,13 @@ _SLACK = 0.5  # Objects may reach a little beyond their image.
 
 
 def is_label_file(name: str) -> bool:
-    base = folded(base_of(name))
+    base = fold_name(base_of(name))
     return base not in (*_NAME_FILES, *_SPLIT_LISTS) and not base.startswith(("readme", "license"))
 
 
 def label_names(image: str) -> tuple[str, str]:
     """Return an image's possible label files, case-folded: under labels/, then beside it."""
-    beside = f"{folded(stem_and_suffix(image)[0])}.txt"
+    beside = f"{fold_name(stem_and_suffix(image)[0])}.txt"
     return _IMAGE_FOLDER.sub("labels", beside), beside
 
 
@@ -55,9 +55,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise BadSample(
             export_issues.BAD_YAML, f"{path.name}: {' '.join(str(error).split()):.300}"
         ) from error
-    if not isinstance(contents, dict) or not {"train", "names"} & set(map(folded, contents)):
+    if not isinstance(contents, dict) or not {"train", "names"} & set(map(fold_name, contents)):
         raise BadSample(export_issues.BAD_YAML, path.name)
-    return {folded(key): value for key, value in contents.items()}
+    return {fold_name(key): value for key, value in contents.items()}
 
 
 def data_files(tree: Tree) -> list[str]:
@@ -105,7 +105,7 @@ class YoloLayout:
 
     def _names_from_text_file(self) -> list[str]:
         files = self.tree.ending_in(".txt", ".names", ".labels")
-        files = [name for name in files if folded(base_of(name)) in _NAME_FILES]
+        files = [name for name in files if fold_name(base_of(name)) in _NAME_FILES]
         lists = {
             tuple(self._read_text(self.tree.root / name).rstrip().splitlines()) for name in files
         }
@@ -117,7 +117,7 @@ class YoloLayout:
         try:
             return read_text(path)
         except BadSample as error:
-            raise BadSample(error.fault, f"{path.name}, {error.detail}") from error
+            raise BadSample(error.issue, f"{path.name}, {error.detail}") from error
 
     @cached_property
     def splits(self) -> dict[str, list[str]]:
@@ -199,11 +199,11 @@ class YoloLayout:
         """
         found = []
         for line in filter(None, map(str.strip, self._read_text(file).splitlines())):
-            parts = folded(line.replace("\\", "/")).split("/")
+            parts = fold_name(line.replace("\\", "/")).split("/")
             matches = self.tree.images_by_name.get(parts[-1], [])
             for length in range(2, len(parts) + 1):
                 ending = f"/{'/'.join(parts[-length:])}"
-                matches = [n for n in matches if folded(f"/{n}").endswith(ending)] or matches
+                matches = [n for n in matches if fold_name(f"/{n}").endswith(ending)] or matches
             stated_split = split_of("/".join(parts[-3:-1]))
             if len(matches) == 1 and (
                 not stated_split or split_of(folder_of(matches[0])) in (None, stated_split)
@@ -222,11 +222,11 @@ class YoloLayout:
         lists = {
             str(split_of(base_of(name))): self.tree.root / name
             for name in texts
-            if folded(base_of(name)) in _SPLIT_LISTS
+            if fold_name(base_of(name)) in _SPLIT_LISTS
         }
         if "train" in lists:
             return {split: self._images_in_list(path, split) for split, path in lists.items()}
-        labelled = {folded(folder_of(name)) for name in filter(is_label_file, texts)}
+        labelled = {fold_name(folder_of(name)) for name in filter(is_label_file, texts)}
         splits = by_split(
             image
             for image in self.tree.images
@@ -247,7 +247,9 @@ class Yolo:
     def __init__(self, tree: Tree, export: Path, issues: IssueLog) -> None:
         self.tree, self.issues = tree, issues
         self.layout = YoloLayout(tree, export, issues)
-        self._files = {folded(name): name for name in filter(is_label_file, tree.ending_in(".txt"))}
+        self._files = {
+            fold_name(name): name for name in filter(is_label_file, tree.ending_in(".txt"))
+        }
 
     @property
     def splits(self) -> dict[str, list[str]]:
@@ -297,7 +299,7 @@ class Yolo:
         try:
             rows = list(self._parse(file))
         except BadSample as error:
-            self.issues.file(error, file)
+            self.issues.add_error(error, file)
             return None
         if not rows:
             self.issues.add(export_issues.EMPTY_FILE, image)

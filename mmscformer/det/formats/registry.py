@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ...data.layout import Tree, base_of, folded, stem_and_suffix
+from ...data.layout import Tree, base_of, fold_name, stem_and_suffix
 from ...data.validation import BadSample, IssueLog
 from ...errors import ConfigError, DataError
 from . import export_issues, labelme, voc
@@ -16,7 +16,7 @@ FORMAT_NAMES = {"coco": "COCO", "yolo": "YOLO", "voc": "Pascal VOC", "labelme": 
 _MAX_SAMPLED_FILES = 20
 
 
-def tree_of(export: Path) -> Tree:
+def list_export(export: Path) -> Tree:
     """List an export's files. ``export`` is its folder, or a YAML or JSON file in that folder."""
     if export.is_dir():
         return Tree(export)
@@ -33,11 +33,11 @@ def tree_of(export: Path) -> Tree:
 def open_export(export: Path, label_format: str, issues: IssueLog) -> Format:
     if label_format not in _READERS:
         raise ConfigError(f"The format must be {' or '.join(FORMAT_NAMES)}, not {label_format!r}.")
-    return _READERS[label_format](tree_of(export), export, issues)
+    return _READERS[label_format](list_export(export), export, issues)
 
 
-def format_of(export: Path) -> str:
-    tree = tree_of(export)
+def detect_format(export: Path) -> str:
+    tree = list_export(export)
     if export.is_file():
         return "coco" if export.suffix.lower() == ".json" else "yolo"
     formats = [name for name, detect in _DETECTORS.items() if detect(tree)]
@@ -60,7 +60,7 @@ def _sample_evenly(names: list[str]) -> list[str]:
 
 
 def _has_matching_image(tree: Tree, name: str) -> bool:
-    return folded(stem_and_suffix(base_of(name))[0]) in tree.images_by_name
+    return fold_name(stem_and_suffix(base_of(name))[0]) in tree.images_by_name
 
 
 def _has_yolo(tree: Tree) -> bool:
