@@ -70,6 +70,10 @@ class PredictionTask(Task, ABC):
     name: ClassVar[str]  # What its models are called. ONNX metadata stores it.
 
     @abstractmethod
+    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
+        """Return, for each split of a user's dataset, the dataset's arguments that locate it."""
+
+    @abstractmethod
     def predict(
         self,
         model: BaseModel,

@@ -2,6 +2,9 @@
 
 import io
 import re
+import shlex
+import subprocess
+import sys
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -23,6 +26,12 @@ def format_list(names: Iterable[str], limit: int = 3) -> str:
     names = list(names)
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return (", ".join(names[:limit]) or "none") + more
+
+
+def shell_command(words: Iterable[object]) -> str:
+    """Return the words quoted for this system's shell."""
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([str(word) for word in words])
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

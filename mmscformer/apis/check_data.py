@@ -10,7 +10,7 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from ..data.classes import check_head_sizes
 from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
-from ..data.splits import describe_overlap
+from ..data.duplicates import describe_overlap
 from ..data.validation import CheckedDataset, DatasetStats
 from ..engine.config import ConfigSource, default_work_dir, load_config
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets
@@ -131,7 +131,7 @@ def _compare_splits(report: DataReport) -> None:
         if list(survey.classes) != list(training.classes):
             report.errors.append(f"{split} has other classes than train. Give both one metainfo.")
         if not split.startswith("train"):
-            overlap = describe_overlap(training.paths, survey.paths, split)
+            overlap = describe_overlap(training.paths, survey.paths, split, near=True)
             if overlap:
                 report.notes.append(overlap)
 

@@ -1,7 +1,6 @@
 """Config preparation, checks and Runner construction that ``train`` and ``test`` share."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ..engine.runner import MMSCFormerRunner
 from ..errors import ConfigError, DataError
 from ..fileio import PathLike
 from ..tasks import task_of
+from ..text import shell_command
 
 _MMCV_1_KEY_HINTS = {
     "fp16": "For mixed precision, pass --amp",
@@ -80,7 +80,7 @@ def check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
             missing += absent
             for name in (dataset.get("type"), Path(dataset.get("ann_file") or "").name):
                 if absent and name in published:
-                    root = shlex.quote(dataset.get("data_root", ".").rstrip("/"))
+                    root = shell_command([dataset.get("data_root", ".").rstrip("/")])
                     layouts.append(published[name].format(root=root))
         for metric in metric_configs(cfg.get(f"{split}_evaluator")):
             missing += [path for path in data_paths(metric) if not path.exists()]

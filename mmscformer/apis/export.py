@@ -9,6 +9,7 @@ from typing import Any
 from ..backbones.base import StagedBackbone
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import Checkpoint
+from ..checkpoint.records import without_paths
 from ..checkpoint.writing import save_backbone, save_weights
 from ..engine.config import ConfigSource, load_config
 from ..errors import ConfigError
@@ -101,7 +102,7 @@ def export(
 
         return export_int8(data_cfg, write, path, int8_runtime) if int8 else write(path)
     meta = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
-    save_backbone(trained.model.backbone, path, float16=False, int8=False, **meta)
+    save_backbone(trained.model.backbone, path, float16=False, int8=False, **without_paths(meta))
     return Exported(path)
 
 
@@ -113,7 +114,12 @@ def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> No
             f"This model could not be loaded from one file: {error}. Send its config with the "
             "checkpoint."
         ) from error
-    meta = dict(arch=arch_of(trained.model), classes=trained.classes, cfg=as_text(settings))
+    meta = dict(
+        arch=arch_of(trained.model),
+        classes=trained.classes,
+        cfg=as_text(settings),
+        trained_on=trained.meta.get("trained_on", []),
+    )
     save_weights(
         trained.model.state_dict(), path, for_predicting=True, best_threshold=threshold, **meta
     )

@@ -23,7 +23,7 @@ from ..inference.load_model import TrainedModel, input_normalisation
 from ..inference.load_timm import Normalised
 from ..inference.onnx_export import onnxruntime_session, to_onnx
 from ..inference.resizing import Step, apply_resizing, describe_step
-from ..inference.runtimes import GRAPH_FORMAT
+from ..inference.runtimes import GRAPH_FORMAT, import_runtime
 from ..inference.torch_backend import Preprocessor
 from ..tasks import PredictionTask, task_of
 
@@ -116,7 +116,7 @@ def export_graph(
         raise ExportError(f"PyTorch cannot export it: {str(error)[:300]}\n{_REMEDY}") from error
     metadata = {key: value for key, value in metadata.items() if value is not None}
     graph = with_metadata(graph, metadata)
-    require("onnxruntime")
+    import_runtime("onnxruntime")
     errors = {}
     for shape in checked:
         try:

@@ -58,8 +58,9 @@ def predict(
     stderr and in the result. A previous run's results are moved into a subfolder.
 
     ``ids_from`` is a COCO file whose image and category ids the results should use. They are then
-    also written to ``coco_results.json``, for pycocotools. The ``options`` go to ``Predictor``, but
-    ``streams`` defaults to as many as the inputs can keep busy, up to 4.
+    also written to ``coco_results.json``, for pycocotools, by default with every detection that
+    ``test`` would score. The ``options`` go to ``Predictor``, but ``streams`` defaults to as many
+    as the inputs can keep busy, up to 4.
     """
     if inputs is None:
         checkpoint, inputs = None, checkpoint
@@ -70,7 +71,7 @@ def predict(
     config_and_model(config, checkpoint)  # Report a wrong model argument before any bad input.
     out = OutputFolder(Path(out_dir))
     suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-    names, empty = find_inputs(path_list(inputs), out.previous_outputs(), suffixes)
+    names, empty = find_inputs(path_list(inputs), suffixes)
     if not names:
         raise DataError(f"There are no images at {', '.join(empty)}. Check the path.")
     videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
@@ -78,7 +79,14 @@ def predict(
     if options.get("streams") is None:
         useful = MAX_STREAMS if videos or options.get("tile") else len(names) // 2
         options["streams"] = max(1, min(MAX_STREAMS, useful))
+    threshold = options.pop("score_threshold", None)
+    keeps_all = threshold is None and ids_from is not None  # AP counts the unsure detections too.
+    if threshold is not None or keeps_all:
+        # The Predictor lowers the model's own threshold to the given one, so 1 leaves that alone.
+        options["score_threshold"] = 1 if keeps_all else threshold
     predictor = Predictor(config, checkpoint, **options)
+    if keeps_all:
+        predictor.score_threshold = 0
     images = [path for path in names if path not in videos]
     ids = read_ids(Path(ids_from), images, predictor.classes) if ids_from else None
     run = PredictionRun(out.coco, [])

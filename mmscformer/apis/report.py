@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,11 +18,11 @@ from mmengine.registry import DefaultScope
 
 from ..checkpoint.reading import Checkpoint
 from ..console import with_progress
+from ..data.duplicates import describe_overlap
 from ..data.evaluation import EvalResult, Evaluator
 from ..data.images import read_as_dataset
-from ..data.splits import describe_overlap
 from ..engine.config import ConfigSource, load_config
-from ..engine.datasets import build_dataset, leaf_datasets
+from ..engine.datasets import build_dataset, image_paths, leaf_datasets
 from ..engine.run_record import START_NAME
 from ..engine.work_dir import read_folder_metadata
 from ..errors import CheckpointError, ConfigError, DataError
@@ -39,7 +38,7 @@ from ..inference.backend import REPORT_JSON, file_sha256
 from ..inference.load_model import quiet_log
 from ..inference.predictor import Predictor
 from ..tasks import PredictionTask, task_of
-from ..text import format_list
+from ..text import format_list, shell_command
 from .report_page import SIGNATURE, Curves, Example, image_url, render
 
 _MAX_EXAMPLES = 12
@@ -110,7 +109,7 @@ def report(
 
     predictor.score_threshold = eval_result.threshold or 0
     predictor.top_k = _MAX_CLASSES_DRAWN
-    model = shlex.join([cfg.filename or "CONFIG", str(weights)])
+    model = shell_command([Path(cfg.filename or "CONFIG").name, weights.name])
     text = render(
         eval_result,
         classes,
@@ -154,11 +153,7 @@ class _ImageReader:
 def _overlap_notes(cfg: Config, paths: list[str]) -> list[str]:
     with suppress(DataError, OSError):  # The training images may be on another machine.
         datasets = map(build_dataset, leaf_datasets(cfg.get("train_dataloader")))
-        train_paths = [
-            dataset.get_data_info(i)["img_path"]
-            for dataset in datasets
-            for i in range(len(dataset))
-        ]
+        train_paths = [path for dataset in datasets for path in image_paths(dataset)]
         note = describe_overlap(train_paths, paths)
         return [note] if note else []
     return []

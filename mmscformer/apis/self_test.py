@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import logging
 import tempfile
 import time
 import traceback
@@ -91,6 +92,14 @@ def _check_fusion(device: str) -> str:
     return _within_tolerance(_relative_error(actual, expected), "the unfused backbone on the CPU")
 
 
+def _close_log(logger: logging.Logger) -> None:
+    """Windows cannot delete a folder that holds an open file."""
+    for handler in list(logger.handlers):
+        if isinstance(handler, logging.FileHandler):
+            logger.removeHandler(handler)
+            handler.close()
+
+
 def _check_training(folder: Path, task: str, device: str) -> str:
     """Train for four steps and validate, then resume from step 2 and compare the weights."""
     draw_dataset(folder, train=8, val=2)
@@ -109,7 +118,7 @@ def _check_training(folder: Path, task: str, device: str) -> str:
     job: dict[str, Any] = dict(amp=amp, device=device, launcher="none", cfg_options=scaling)
     with contextlib.redirect_stdout(io.StringIO()):
         for name, resume in (("whole", False), ("resumed", folder / "whole/iter_2.pth")):
-            train(cfg, work_dir=folder / name, resume=resume, **job)
+            _close_log(train(cfg, work_dir=folder / name, resume=resume, **job).logger)
     whole, resumed, halfway = (
         [t for key, t in Checkpoint.read(folder / name).state.items() if key.endswith(".weight")]
         for name in ("whole/iter_4.pth", "resumed/iter_4.pth", "whole/iter_2.pth")
@@ -154,7 +163,7 @@ def check_environment(device: str | None = None) -> SelfTest:
     """Test the ops, the backbone, and detector and segmentor training. Needs no data or network."""
     target = str(checked_device(device))
     report = SelfTest({**describe_environment(), "checked on": target})
-    with tempfile.TemporaryDirectory() as folder, use_device(target):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, use_device(target):
         checks: dict[str, Callable[[str], str]] = {
             "ops": _check_ops,
             "gradients": _check_gradients,

@@ -23,9 +23,10 @@ from ..data.bit_depth import WHITE_16_BIT
 from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
 from ..data.images import read_as_dataset, read_image
 from ..data.layout import output_stems
+from ..data.own_outputs import mark_as_drawings
 from ..engine.checkpointing import class_names
-from ..engine.config import ConfigSource
-from ..engine.datasets import build_dataset, data_paths, leaf_datasets, metric_configs
+from ..engine.config import ConfigSource, load_config
+from ..engine.datasets import build_dataset, data_paths, image_paths, leaf_datasets, metric_configs
 from ..engine.distributed import on_main_rank
 from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
@@ -37,6 +38,7 @@ from ..optim import check_mixed_precision, mixed_precision
 from ..tasks import PredictionTask, task_of
 from ..text import format_list, normalize_name
 from .common import build_runner, check_data_exists, job_config, require_parts
+from .evaluation_data import choose_test_data
 
 _REFUSED_OUT_SUFFIXES = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
 _MAX_DRAWING_SIDE = 1600
@@ -51,6 +53,8 @@ def test(
     *,
     work_dir: PathLike | None = None,
     data_root: PathLike | None = None,
+    data: PathLike | None = None,
+    split: str | None = None,
     out: PathLike | None = None,
     show_dir: PathLike | None = None,
     tta: bool = False,
@@ -68,6 +72,8 @@ def test(
         checkpoint: A path, a URL or hf://owner/repo/file; or an .onnx file.
         work_dir: For the log. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
+        data: Another labelled dataset to score, in any layout that ``init`` reads.
+        split: 'train', 'val' or 'test'. Of ``data``, by default the last of these that it has.
         out: A file for the metrics, as flat JSON.
         show_dir: A folder for an image of each prediction.
         tta: Use test-time augmentation.
@@ -83,7 +89,10 @@ def test(
     """
     cfg = job_config(config, cfg_options, data_root, work_dir, launcher, device)
     require_parts(cfg, "test", "test_dataloader", "test_cfg", "test_evaluator")
-    check_data_exists(cfg, ("test",))
+    if data is None and split is None:
+        check_data_exists(cfg, ("test",))
+    if data or split or data_root or "data_root" in (cfg_options or {}):
+        choose_test_data(cfg, load_config(config), checkpoint, data, split)
     if out is not None:
         out = output_file(
             out, refused=_REFUSED_OUT_SUFFIXES, rule="--out takes a file for the metrics as JSON"
@@ -134,7 +143,14 @@ def _score_checkpoint(
     del weights  # So that its memory is freed once the model has it.
     for hook in hooks:
         runner.register_hook(hook)
-    return runner.test()
+    metrics = runner.test()
+    _report_count(len(runner.test_dataloader.dataset))
+    return metrics
+
+
+def _report_count(count: int) -> None:
+    if is_main_process():  # Not through the log, whose level may hide it.
+        print(f"Scored {count:,} images.")
 
 
 def _is_test_output(contents: dict[str, object], work_dir: Path) -> bool:
@@ -188,6 +204,7 @@ def score_onnx(
             evaluator.process([sample], {})
         metrics = evaluator.evaluate(len(dataset))
     print_log("  ".join(f"{name}: {value}" for name, value in metrics.items()), "current")
+    _report_count(len(dataset))
     return metrics
 
 
@@ -221,10 +238,11 @@ class DrawPredictionsHook(Hook):
             return below[0] if below and ".." not in below[0].parts else Path(path.name)
 
         dataset = runner.test_dataloader.dataset
-        paths = [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
+        paths = image_paths(dataset)
         stems = output_stems(relative_name(Path(path).absolute()) for path in paths)
         self.stems = dict(zip(paths, stems, strict=True))
         on_main_rank(lambda: check_overwrite_images(self.out_dir / f"{s}.png" for s in stems))
+        on_main_rank(lambda: mark_as_drawings(self.out_dir))
         self.classes = class_names(dataset) or []
 
     def after_test_iter(

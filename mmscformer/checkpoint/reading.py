@@ -249,6 +249,12 @@ class Checkpoint:
         return meta_of(self.contents)
 
     @property
+    def trained_on(self) -> set[int]:
+        """The fingerprints of the images that the weights were trained on, where recorded."""
+        recorded = self.meta.get("trained_on")
+        return {n for n in recorded if type(n) is int} if isinstance(recorded, list) else set()
+
+    @property
     def classes(self) -> list[str] | None:
         """The class names, in label order."""
         meta = self.meta

@@ -1,9 +1,11 @@
-"""The types of the metadata in our checkpoints. docs/internals.md explains each key."""
+"""The types of the metadata in our checkpoints. docs/developing.md explains each key."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
 ArchRecord = dict[str, Any]  # ``type``, the variant's ``name``, and that family's fields.
+_IMAGE_LISTS = ("always_train", "always_val", "exclude")
 
 
 class InitialWeights(TypedDict):
@@ -49,6 +51,7 @@ class Meta(TypedDict, total=False):
     validation_pending: bool
     best: Best
     run: RunRecord | None
+    trained_on: list[int]  # The fingerprints of the training images.
     warm_start: dict[str, object]
     cfg: str
     for_predicting: bool
@@ -59,4 +62,15 @@ def value_at(record: object, dotted_key: str) -> Any:
     """Return the value at a dotted key in nested dicts, or None if it is missing."""
     for key in dotted_key.split("."):
         record = record.get(key) if isinstance(record, Mapping) else None
+    return record
+
+
+def without_paths(record: Any) -> Any:
+    """Copy a record for publishing: paths lose their folders, and lists of images are dropped."""
+    if isinstance(record, Mapping):
+        return {k: without_paths(v) for k, v in record.items() if k not in _IMAGE_LISTS}
+    if isinstance(record, list | tuple):
+        return [without_paths(item) for item in record]
+    if isinstance(record, str) and not record.startswith("hf://"):
+        return re.sub(r"^(\w+=)?.*[/\\]", r"\1", record.partition("?")[0], flags=re.DOTALL)
     return record

@@ -5,6 +5,7 @@ its dependencies lazily, so that ``--help`` and the other commands work without 
 """
 
 import argparse
+import io
 import os
 import re
 import signal
@@ -104,6 +105,11 @@ def command_process() -> Iterator[None]:
     # By default OpenMP's idle threads spin 30 times as long, which slows a shared machine.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    for stream in (sys.stdout, sys.stderr):  # On Windows, a pipe would take only one code page.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                encoding=None if stream.isatty() else "utf-8", errors="backslashreplace"
+            )
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
     # Do not leave the group after an error: NCCL would wait for ranks that wait for this one.

@@ -1,11 +1,11 @@
 """The commands that write and check configs: init, swap and check-data."""
 
 import argparse
-import shlex
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
+from ..text import shell_command
 from . import arguments
 
 _SWITCHES = {
@@ -46,16 +46,11 @@ class _StoreOnce(argparse.Action):
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
     for name, model in (("instance", "Mask R-CNN"), ("boxes", "Faster R-CNN")):
-        help_text = f"{model}, from YOLO, Pascal VOC, LabelMe or COCO labels"
+        help_text = f"{model}, from COCO, YOLO, VOC, LabelMe, CVAT, Label Studio or CSV labels"
         kind = kinds.add_parser(name, help=help_text, description=help_text)
         add_path = partial(kind.add_argument, action=_StoreOnce)
         add_path("--data", metavar="PATH", help="an exported dataset's folder, or its data.yaml")
-        kind.add_argument(
-            "--format",
-            dest="label_format",
-            choices=["coco", "yolo", "voc", "labelme"],
-            help="the label format to read, if the folder holds several",
-        )
+        _add_format(kind, "the label format to read, if the folder holds several")
         add_path("--train-ann", metavar="FILE", help="a COCO file, in place of --data")
         add_path("--train-images", metavar="DIR")
         add_path("--val-ann", metavar="FILE", help="default: hold out some training images")
@@ -63,7 +58,7 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         _add_init_options(kind, _SWITCHES | _COCO_SWITCHES)
         kind.set_defaults(masks=name == "instance")
 
-    help_text = "A classifier, from one folder per class"
+    help_text = "A classifier, from one folder per class or a CSV file"
     kind = kinds.add_parser("classes", help=help_text, description=help_text)
     kind.add_argument(
         "--data",
@@ -74,10 +69,11 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_init_options(kind, _SWITCHES)
 
-    help_text = "Semantic FPN, from folders of images and masks"
+    help_text = "Semantic FPN, from masks or polygons"
     kind = kinds.add_parser("semantic", help=help_text, description=help_text)
     add_path = partial(kind.add_argument, action=_StoreOnce)
-    add_path("--data", metavar="DIR", help="holds image and mask folders, optionally per split")
+    add_path("--data", metavar="PATH", help="holds the images with their masks or polygons")
+    _add_format(kind, "read the polygons of this label format, even if there are masks")
     add_path("--train-images", metavar="DIR", help="in place of --data")
     add_path("--train-masks", metavar="DIR")
     add_path("--val-images", metavar="DIR", help="default: hold out some training images")
@@ -103,6 +99,12 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         help="each class's value in the masks",
     )
     kind.add_argument(
+        "--threshold",
+        type=arguments.positive_integer,
+        metavar="N",
+        help="for two classes: the second has this value or more",
+    )
+    kind.add_argument(
         "--palette",
         dest="colours",
         nargs="+",
@@ -110,6 +112,12 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         type=_colour,
         metavar="R,G,B",
         help="each class's colour",
+    )
+
+
+def _add_format(parser: argparse.ArgumentParser, help_text: str) -> None:
+    parser.add_argument(
+        "--format", dest="label_format", type=str.lower, metavar="NAME", help=help_text
     )
 
 
@@ -200,10 +208,10 @@ def run_init_command(args: argparse.Namespace) -> None:
     for note in written.notes:
         print(f"note: {note}")
     print("\n  ".join([f"Wrote {written.path}:", *written.choices]))
-    config = shlex.quote(str(written.path))
+    config = shell_command([written.path])
     print(f"To see the labels as they were read:\n  mmscformer check-data {config}")
     if written.starts_at_random:
-        weights = shlex.quote(str(written.path.with_name(f"{written.path.stem}_start.pth")))
+        weights = shell_command([written.path.with_name(f"{written.path.stem}_start.pth")])
         print(
             "With few labels, distil a public model first. --images takes unlabelled folders too:\n"
             f"  mmscformer warm-start --arch {args.arch or 's'} --images {config} -o {weights}\n"
@@ -242,7 +250,7 @@ def run_swap_command(args: argparse.Namespace) -> None:
     written = swap(**arguments.keywords(args))
     print("\n  ".join([f"Wrote {written.path}:", *written.changes]))
     print("It passed a smoke test on dummy images. Next:")
-    print(f"  mmscformer train {shlex.quote(str(written.path))}")
+    print(f"  mmscformer train {shell_command([written.path])}")
 
 
 def add_check_data_arguments(parser: argparse.ArgumentParser) -> None:

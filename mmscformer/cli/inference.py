@@ -1,10 +1,9 @@
 """The commands that use a trained model: predict and export."""
 
 import argparse
-import shlex
 from typing import Any
 
-from ..text import format_list
+from ..text import format_list, shell_command
 from . import arguments
 
 _MAX_PRINTED_IMAGES = 20
@@ -30,9 +29,9 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--score-threshold",
         type=_threshold,
-        default=0.3,
         metavar="S|best",
-        help="for detections; best is the one that `report` found; default: 0.3",
+        help="for detections; best is the one that `report` found; default: 0.3, or with "
+        "--ids-from the one that `test` uses",
     )
     parser.add_argument(
         "--top-k",
@@ -129,7 +128,7 @@ def run_export_command(args: argparse.Namespace) -> None:
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
     written = export(**keywords)
     print(f"Wrote {written.path} ({written.path.stat().st_size / 1e6:.1f} MB).")
-    name = shlex.quote(str(written.path))
+    name = shell_command([written.path])
     usage = f"To use it: mmscformer predict {name} IMAGES --out-dir predictions"
     if written.errors is None or written.metadata is None:
         is_whole_model = written.path.suffix.lower() == ".pth"

@@ -1,11 +1,11 @@
 """The commands around a training run: download, warm-start, train, test and report."""
 
 import argparse
-import shlex
 from contextlib import suppress
 
 from ..console import is_main_process
 from ..errors import ConfigError
+from ..text import shell_command
 from . import arguments
 
 _CONFIG_BY_DATASET = {"coco": "maskrcnn_scformer_m_1x_coco", "ade20k": "fpn_scformer_m_40k_ade20k"}
@@ -32,7 +32,7 @@ def run_download_command(args: argparse.Namespace) -> None:
     command = ["mmscformer", "train", _CONFIG_BY_DATASET[args.dataset]]
     if args.data_root:
         command += ["--data-root", str(root)]
-    print(f"The dataset in {root} is complete. To train on it:\n  {shlex.join(command)}")
+    print(f"The dataset in {root} is complete. To train on it:\n  {shell_command(command)}")
 
 
 def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +92,7 @@ def run_warm_start_command(args: argparse.Namespace) -> None:
     del keywords["gpus"]  # main() has already started the processes.
     path = warm_start(**keywords)
     if is_main_process():
-        weights = shlex.quote(str(path))
+        weights = shell_command([path])
         print(f"Wrote {path}. Next:\n  mmscformer train CONFIG --pretrained {weights}")
 
 
@@ -156,11 +156,13 @@ def run_train_command(args: argparse.Namespace) -> None:
         print(f"The best checkpoint by {metric} ({score:.4g}) is {path}")
     checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
     # The copy in the work directory has the options applied.
-    model = shlex.join([str(runner.config_copy) if args.cfg_options else args.config, checkpoint])
+    model = shell_command(
+        [str(runner.config_copy) if args.cfg_options else args.config, checkpoint]
+    )
     if isinstance(task_of(runner.cfg), PredictionTask) and runner.cfg.get("test_dataloader"):
         with suppress(ConfigError):  # Raised if the checkpoint cannot be used without its config.
             prediction_config(runner.cfg)
-            model = shlex.quote(checkpoint)
+            model = shell_command([checkpoint])
         print(f"To try it on images:\n  mmscformer predict {model} IMAGES --out-dir predictions")
     elif runner.cfg.get("test_dataloader"):
         print(f"To score it:\n  mmscformer test {model}")
@@ -172,6 +174,12 @@ def add_test_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_no_fuse(parser)
     arguments.add_amp(parser)
     arguments.add_runtime(parser)
+    parser.add_argument("--data", metavar="PATH", help="score another dataset, as init reads it")
+    parser.add_argument(
+        "--split",
+        metavar="NAME",
+        help="train, val or test; default: the config's, or of --data its test or val split",
+    )
     parser.add_argument("--out", metavar="FILE", help="write the metrics as flat JSON")
     parser.add_argument("--show-dir", metavar="DIR", help="save an image of each prediction")
     parser.add_argument("--tta", action="store_true", help="use test-time augmentation")
@@ -184,6 +192,8 @@ def run_test_command(args: argparse.Namespace) -> None:
     test(
         args.config,
         args.checkpoint,
+        data=args.data,
+        split=args.split,
         out=args.out,
         show_dir=args.show_dir,
         tta=args.tta,

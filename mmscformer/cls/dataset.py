@@ -1,4 +1,4 @@
-"""A dataset of class folders, which needs no annotation file."""
+"""A dataset whose classes are its folders, or are listed in a CSV file."""
 
 import hashlib
 import os
@@ -16,9 +16,9 @@ from PIL import Image
 
 from ..console import with_progress
 from ..data.bit_depth import WHITE_16_BIT
+from ..data.class_labels import class_names_in, read_classes
 from ..data.classes import are_wordnet_ids, check_class_names, is_imagenet
 from ..data.images import checked_header, read_image
-from ..data.layout import folder_names, labelled_images
 from ..data.predictions import draw_class_scores
 from ..data.splits import Holdout, in_split
 from ..data.transforms import replace_image_loader
@@ -36,7 +36,9 @@ class CheckedClassFolders(BaseDataset):
             the run when it is loaded. ``check-data`` finds them all.
         ignore_exif: Leave the pixels as they are stored.
         white: The value in a 16-bit image that becomes 255.
-        holdout: As for the other datasets. The split is stratified by class.
+        holdout: As for the other datasets.
+        split: Read this split from the folder's CSV files or lists of images.
+        exclude: Images to leave out, by their paths below the folder.
         kwargs: As for mmpretrain's ``BaseDataset``.
     """
 
@@ -50,6 +52,8 @@ class CheckedClassFolders(BaseDataset):
         ignore_exif: bool = False,
         white: int = WHITE_16_BIT,
         holdout: Holdout | None = None,
+        split: str | None = None,
+        exclude: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         self.folder = Path(data_root, data_prefix)
@@ -57,20 +61,22 @@ class CheckedClassFolders(BaseDataset):
         self.ignore_exif = ignore_exif
         self.white = white
         self.holdout = holdout
+        self.split = split
+        self.exclude = {str(self.folder / name) for name in exclude}
         given = dict(metainfo or {})
         classes = check_class_names(given["classes"]) if "classes" in given else None
         super().__init__(
             ann_file="",
             data_root=data_root,
             data_prefix=data_prefix,
-            metainfo={**given, "classes": classes or folder_names(self.folder)},
+            metainfo={**given, "classes": classes or class_names_in(self.folder, split)},
             pipeline=replace_image_loader(pipeline, ignore_exif, white),
             **kwargs,
         )
 
     def _read(self, decode: bool) -> tuple[list[tuple[str, int]], IssueLog]:
         issues = IssueLog(self.folder, self.skip_bad)
-        samples = labelled_images(self.folder, self.CLASSES, issues)
+        samples = read_classes(self.folder, self.split, self.CLASSES, issues)
         if decode:
             samples = [
                 sample
@@ -81,7 +87,7 @@ class CheckedClassFolders(BaseDataset):
             paths, labels = [path for path, _ in samples], [label for _, label in samples]
             names = [Path(path).relative_to(self.folder).as_posix() for path in paths]
             samples = list(compress(samples, in_split(names, self.holdout, paths, labels)))
-        return samples, issues
+        return [sample for sample in samples if sample[0] not in self.exclude], issues
 
     def _check_image(self, path: str, issues: IssueLog) -> bool:
         try:
@@ -92,7 +98,7 @@ class CheckedClassFolders(BaseDataset):
         return True
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(self.folder):
+        with validation_cache(self.folder, self.split and self.folder / self.split):
             samples, issues = self._read(decode=self.skip_bad)
         listing = ascii([(path.rpartition(os.sep)[2], label) for path, label in samples])
         self.files_digest = hashlib.sha256(listing.encode()).hexdigest()

@@ -16,8 +16,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..checkpoint.reading import Checkpoint, CheckpointSource
+from ..data.class_labels import class_names_in, find_class_splits
 from ..data.classes import NUM_IMAGENET_CLASSES, check_class_names, is_imagenet
-from ..data.layout import folder_names
 from ..data.predictions import Prediction, classification_prediction, top_k_scores
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
 from ..errors import DataError
@@ -56,7 +56,7 @@ class ClassificationTask(PredictionTask):
             classes = Checkpoint.read_metadata(checkpoint).classes
         for dataset in datasets:
             folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
-            classes = classes or folder_names(folder)
+            classes = classes or class_names_in(folder, dataset.get("split"))
             if classes and len(classes) == 1:
                 raise DataError(
                     f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds "
@@ -85,6 +85,9 @@ class ClassificationTask(PredictionTask):
                 "current",
                 logging.WARNING,
             )
+
+    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
+        return find_class_splits(data)
 
     def predict(
         self,

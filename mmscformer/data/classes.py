@@ -9,6 +9,7 @@ from ..text import format_list, normalize_name
 
 _HEAD_KEYS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
 NUM_IMAGENET_CLASSES = 1000
+MAX_CLASSES = 25_000
 
 
 def check_class_names(classes: object) -> list[str]:
@@ -16,6 +17,8 @@ def check_class_names(classes: object) -> list[str]:
         raise ConfigError(
             f"The dataset needs metainfo=dict(classes=[...]), a list of names, not {classes!r}."
         )
+    if len(classes) > MAX_CLASSES:
+        raise ConfigError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
     names = [str(name) for name in classes]
     counts = Counter(map(normalize_name, names))
     repeated = [name for name, count in counts.items() if count > 1]

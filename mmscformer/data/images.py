@@ -26,6 +26,7 @@ from .image_formats import (
     read_bands,
     verify_jpeg,
 )
+from .own_outputs import without_outputs
 from .validation import BadSample, Issue, IssueLog, Severity, describe_option, raising_data_errors
 from .validation_cache import cached
 
@@ -44,7 +45,8 @@ NO_RANGE = Issue(
 EXIF_IGNORED_BY_LABELS = Issue(
     Severity.RECORD,
     "images with an EXIF rotation whose labels fit the stored, unrotated pixels",
-    f"If the labelling tool ignored EXIF, use {describe_option('--ignore-exif')}.",
+    f"If the labelling tool showed them unrotated, use {describe_option('--ignore-exif')}. If it "
+    "showed them upright, swap the width and height that the labels state.",
 )
 EXIF_UNCHECKABLE = Issue(
     Severity.NOTE,
@@ -90,7 +92,7 @@ class Header(NamedTuple):
 
 
 def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Return the images at any depth, sorted. Hidden files and folders are skipped."""
+    """Return the images at any depth, sorted. Hidden files and our own outputs are skipped."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
@@ -98,7 +100,8 @@ def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> lis
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(f for f in folders if not f.startswith(".") and f != "__MACOSX")
+        visible = (f for f in folders if not f.startswith(".") and f != "__MACOSX")
+        folders[:] = sorted(without_outputs(Path(parent), visible))
         paths = (Path(parent, name) for name in names if not name.startswith("."))
         found += [path for path in paths if path.suffix.lower() in suffixes]
     return sorted(found, key=str)
@@ -258,7 +261,7 @@ def _has_end_marker(path: str | Path, file_format: str) -> bool:
         return file.read() == marker
 
 
-def _read_stored(path: str | Path) -> tuple[np.ndarray, int]:
+def read_stored_pixels(path: str | Path) -> tuple[np.ndarray, int]:
     """Return the stored pixels as (H, W, 3) BGR of 8 or 16 bits, and the EXIF orientation."""
     try:
         with _open_or_defer(path) as image:
@@ -312,7 +315,7 @@ def read_image(
         ignore_exif: Leave the pixels as they are stored.
         white: The value in a 16-bit image that becomes 255, such as 4095 for a 12-bit sensor.
     """
-    pixels, orientation = _read_stored(path)
+    pixels, orientation = read_stored_pixels(path)
     pixels = bit_depth.to_8_bits(pixels, white)
     if orientation in _EXIF_TRANSFORMS and not ignore_exif:
         transpose, row_step, column_step = _EXIF_TRANSFORMS[orientation]

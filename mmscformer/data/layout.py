@@ -2,33 +2,20 @@
 
 import glob
 import os
+import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 
-from ..text import normalize_name
 from .images import IMAGE_SUFFIXES, find_images
-from .validation import BadSample, Issue, IssueLog, Severity
+from .own_outputs import without_outputs
+from .validation import BadSample, Issue, Severity
 
 NOT_TEXT = Issue(Severity.RECORD, "label files that are not UTF-8 text", "Save them as UTF-8.")
 UNREADABLE_LABELS = Issue(Severity.RECORD, "label files that cannot be read", "Restore them.")
-NO_FOLDER = Issue(Severity.FATAL, "there is no such folder", "Check the path.")
-NO_CLASSES = Issue(
-    Severity.FATAL,
-    "there are no class folders with images",
-    "Sort the images into one folder per class.",
-)
-OUTSIDE_CLASS_FOLDERS = Issue(
-    Severity.RECORD, "images outside any class folder", "Move each into its class's folder."
-)
-UNKNOWN_CLASS = Issue(
-    Severity.FATAL,
-    "folders that are not among the classes",
-    "Name each folder exactly as its class is named, or remove it.",
-)
 VIDEO_SUFFIXES = frozenset(
     [".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"]
 )
@@ -65,6 +52,11 @@ def base_of(name: str) -> str:
     return name.rpartition("/")[2]
 
 
+def common_folder(names: Iterable[str]) -> Path:
+    """Return the deepest folder that holds all these relative paths."""
+    return Path(posixpath.commonpath([folder_of(name) for name in names] or [""]))
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -92,7 +84,8 @@ class Tree:
                 folders.clear()
                 continue
             ancestors[parent] = {*above, real}
-            folders[:] = (f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS)
+            visible = (f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS)
+            folders[:] = without_outputs(Path(parent), visible)
             prefix = f"{Path(parent).relative_to(self.root).as_posix()}/".removeprefix("./")
             yield from (prefix + name for name in names if not name.startswith("."))
 
@@ -105,7 +98,7 @@ class Tree:
 
     @cached_property
     def images_by_name(self) -> dict[str, list[str]]:
-        """The images by their ``folded`` file names, both with and without the suffix."""
+        """The images by their case-folded file names, both with and without the suffix."""
         index = defaultdict(list)
         for image in self.images:
             name = fold_name(base_of(image))
@@ -114,87 +107,13 @@ class Tree:
         return dict(index)
 
 
-def by_split(names: Iterable[str]) -> dict[str, list[str]]:
-    """Group files by the split that their folder names.
-
-    Files outside any split go under 'train', or under '' if there is a training folder.
-    """
-    splits = defaultdict(list)
-    for name in names:
-        splits[split_of(folder_of(name)) or ""].append(name)
-    if "train" not in splits and "" in splits:
-        splits["train"] = splits.pop("")
-    return dict(splits)
-
-
-def validation_split(splits: Iterable[str]) -> tuple[str | None, list[str]]:
-    """Return the split to validate on (None to hold images out), and any note on that choice."""
-    splits = set(splits)
-    if "val" in splits:
-        return "val", []
-    if "test" not in splits:
-        return None, []
-    return "test", [
-        "There is no validation split, so the test split picks the best checkpoint. Its score is "
-        "therefore slightly optimistic."
-    ]
-
-
-def _is_visible(path: Path) -> bool:
-    return not path.name.startswith(".") and path.name != "__MACOSX"
-
-
-def folder_names(root: Path) -> list[str]:
-    """Return the names of the class folders, sorted as torchvision and mmpretrain sort them."""
-    if not root.is_dir():
-        return []
-    return sorted(path.name for path in root.iterdir() if path.is_dir() and _is_visible(path))
-
-
-def split_folders(root: Path) -> dict[str, Path]:
-    """Return each split's folder. If there is no training split, ``root`` itself serves as one."""
-    names = folder_names(root)
-    if len(names) == 1 and folder_names(root / names[0]) and not split_of(names[0]):
-        return split_folders(root / names[0])  # Archives often unpack into an extra folder.
-    splits = {}
-    for name in names:
-        split = split_of(name)
-        if split and folder_names(root / name):
-            splits[split] = root / name
-    return splits if "train" in splits else {"train": root}
-
-
-def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> list[tuple[str, int]]:
-    """Return (path, label) pairs. Labels follow folder names, since a split may lack a class."""
-    if not root.is_dir():
-        issues.add(NO_FOLDER)
-        return []
-    label_of = {normalize_name(name): label for label, name in enumerate(classes)}
-    samples = []
-    for name in folder_names(root):
-        paths = find_images(root / name)
-        label = label_of.get(normalize_name(name))
-        if label is not None:
-            samples += [(str(path), label) for path in paths]
-        elif paths:
-            issues.add(UNKNOWN_CLASS, repr(name))
-    if not samples and not issues.count(UNKNOWN_CLASS):
-        issues.add(NO_CLASSES)
-        return []
-    for path in sorted(root.iterdir()):
-        if path.suffix.lower() in IMAGE_SUFFIXES and _is_visible(path) and path.is_file():
-            issues.add(OUTSIDE_CLASS_FOLDERS, path.name)
-    return samples
-
-
 def find_inputs(
     inputs: Iterable[str | os.PathLike[str]],
-    excluded: Iterable[Path] = (),
     suffixes: Collection[str] = IMAGE_SUFFIXES,
 ) -> tuple[dict[Path, Path], list[str]]:
     """Expand files, folders and globs into image paths.
 
-    Folders and globs skip everything in ``excluded``. A file that is named directly is always kept.
+    Folders and globs skip our own outputs. A file that is named directly is always kept.
 
     Returns:
         Each image's path relative to the inputs' common folder, by its absolute path, and the
@@ -202,7 +121,6 @@ def find_inputs(
     """
     images: dict[Path, None] = {}
     roots, empty = [], []
-    excluded = [folder.resolve() for folder in excluded]
     for given in (os.fspath(source) for source in inputs):
         path = Path(os.path.normpath(Path(given).absolute()))
         if path.is_file():
@@ -212,9 +130,6 @@ def find_inputs(
                 root, found = path, find_images(path, suffixes)
             else:
                 root, found = _expand_glob(path, suffixes)
-            found = [
-                file for file in found if not any(map(file.resolve().is_relative_to, excluded))
-            ]
         if found:
             roots.append(root)
             images.update(dict.fromkeys(found))
@@ -230,9 +145,18 @@ def _expand_glob(pattern: Path, suffixes: Collection[str]) -> tuple[Path, list[P
     if below.suffix.lower() in suffixes:  # So that *.jpg finds .JPG too.
         any_case = "".join(f"[{c.lower()}{c.upper()}]" for c in below.suffix[1:])
         below = below.with_suffix(f".{any_case}")
+
+    @cache
+    def is_output(path: Path) -> bool:
+        return path != root and (
+            is_output(path.parent) or not without_outputs(path.parent, [path.name])
+        )
+
     found = []
     for match in sorted(glob.glob(str(below), root_dir=root, recursive=True)):  # noqa: PTH207
         path = root / match
+        if is_output(path if path.is_dir() else path.parent):
+            continue
         if path.is_dir():
             found += find_images(path, suffixes)
         elif path.suffix.lower() in suffixes:

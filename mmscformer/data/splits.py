@@ -1,20 +1,13 @@
-"""Holds out a validation split, keeping the copies of one photo together."""
+"""Holds out a validation split."""
 
 import hashlib
 import math
-import os
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 from typing import TypedDict
 
 from ..errors import ConfigError
-from ..text import format_list
-from .validation_cache import cached
-
-_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+\.\w+")
+from .duplicates import exact_copies, groups_of
 
 
 class _RequiredHoldoutKeys(TypedDict):
@@ -24,8 +17,18 @@ class _RequiredHoldoutKeys(TypedDict):
 
 
 class Holdout(_RequiredHoldoutKeys, total=False):
+    """A dataset's ``holdout`` setting. docs/data.md explains it."""
+
+    stable: bool
     copies_together: bool
-    always_train: list[str]  # Names of images without which a class would have no training image.
+    always_train: list[str]
+    always_val: list[str]
+
+
+def draw_for(name: str, seed: int) -> float:
+    """Return a number from 0 to 1 that depends only on an image's name and the seed."""
+    digest = hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+    return int.from_bytes(digest[:8], "big") / 2**64
 
 
 def in_split(
@@ -37,7 +40,6 @@ def in_split(
     """Return whether each image is in the part that ``holdout`` names. All are if it is None.
 
     The split is the same on any machine and in any order. ``paths`` are used to find duplicates.
-    The split is stratified by ``kinds``, so that both parts get images of each kind.
     """
     if holdout is None:
         return [True] * len(names)
@@ -46,78 +48,46 @@ def in_split(
         raise ConfigError(
             f"holdout must be like dict(part='val', share=0.2, seed=0), not {holdout}."
         )
-
-    def shuffle_key(group: list[int]) -> bytes:
-        name = min(names[index] for index in group)
-        return hashlib.sha256(f"{holdout['seed']}/{name}".encode(errors="replace")).digest()
-
-    group_ids: Sequence[int] = range(len(names))
-    if holdout.get("copies_together"):
-        group_ids = _duplicate_groups(paths or names)
-    groups_by_id = defaultdict(list)
-    for index, group_id in enumerate(group_ids):
-        groups_by_id[group_id].append(index)
-    groups_by_kind = defaultdict(list)
-    for group in groups_by_id.values():
-        groups_by_kind[max(kinds[index] for index in group) if kinds else 0].append(group)
-
-    held_out: set[int] = set()
-    always_train = set(holdout.get("always_train", ()))
-    for groups in groups_by_kind.values():
-        target = len(held_out) + math.ceil(sum(map(len, groups)) * holdout["share"])
-        candidates = [group for group in groups if not any(names[i] in always_train for i in group)]
-        for group in sorted(candidates, key=shuffle_key)[: len(groups) - 1]:
-            if len(held_out) < target:
-                held_out.update(group)
+    is_stable = holdout.get("stable")
+    copies = exact_copies(paths or names) if is_stable or holdout.get("copies_together") else ()
+    groups = defaultdict(list)
+    for index, group in enumerate(groups_of(len(names), copies)):
+        groups[group].append(index)
+    if is_stable:
+        held_out = _below_threshold(list(groups.values()), names, holdout)
+    else:
+        held_out = _lowest_ranked(list(groups.values()), names, holdout, kinds)
     return [(index in held_out) == (holdout["part"] == "val") for index in range(len(names))]
 
 
-def _file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+def _below_threshold(groups: list[list[int]], names: Sequence[str], holdout: Holdout) -> set[int]:
+    """Decide on each image alone, so that adding images moves none from training to validation."""
+    train, val = set(holdout.get("always_train", ())), set(holdout.get("always_val", ()))
+
+    def is_held_out(name: str) -> bool:
+        return name in val or (
+            name not in train and draw_for(name, holdout["seed"]) < holdout["share"]
+        )
+
+    return {i for group in groups if all(is_held_out(names[i]) for i in group) for i in group}
 
 
-def _file_size(path: str) -> int | None:
-    try:
-        return os.path.getsize(path)  # noqa: PTH202  # Path is slow for 100,000 names.
-    except (OSError, ValueError):
-        return None
-
-
-def _duplicate_groups(paths: Sequence[str]) -> list[int]:
-    """Return a group id per image, the same for duplicates. Only files of equal size are hashed."""
-    sizes = list(map(_file_size, paths))
-    counts = Counter(sizes)
-    parents = list(range(len(paths)))  # A union-find forest.
-
-    def find_root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    first: dict[tuple[str, str], int] = {}
-    for index, (path, size) in enumerate(zip(paths, sizes, strict=True)):
-        copy = _ROBOFLOW_COPY.fullmatch(path.rpartition(os.sep)[2])
-        keys = [("name", copy[1])] if copy else []
-        if size is not None and counts[size] > 1:
-            keys.append(("bytes", cached(path, "digest", partial(_file_digest, path))))
-        for key in keys:
-            parents[find_root(index)] = find_root(first.setdefault(key, index))
-    return [find_root(index) for index in range(len(paths))]
-
-
-def describe_overlap(
-    training: Sequence[str], others: Sequence[str], split: str = "val"
-) -> str | None:
-    """Return a note on the images of a split that are also training images, or None."""
-    group_ids = _duplicate_groups([*training, *others])
-    trained = set(group_ids[: len(training)])
-    pairs = zip(others, group_ids[len(training) :], strict=True)
-    shared = [path for path, group_id in pairs if group_id in trained]
-    if not shared:
-        return None
-    return (
-        f"{split} shares images with train, which inflates its scores: {len(shared):,} of its "
-        f"{len(others):,} are identical files, or Roboflow's copies of one photo "
-        f"({format_list(Path(path).name for path in shared)}). Remove them from one of the two."
-    )
+def _lowest_ranked(
+    groups: list[list[int]], names: Sequence[str], holdout: Holdout, kinds: Sequence[int] | None
+) -> set[int]:
+    """Hold out an exact fraction of each kind of image. Stored configs depend on this rule."""
+    groups_by_kind = defaultdict(list)
+    for group in groups:
+        groups_by_kind[max(kinds[index] for index in group) if kinds else 0].append(group)
+    held_out: set[int] = set()
+    always_train = set(holdout.get("always_train", ()))
+    for of_kind in groups_by_kind.values():
+        target = len(held_out) + math.ceil(sum(map(len, of_kind)) * holdout["share"])
+        candidates = [
+            group for group in of_kind if not any(names[i] in always_train for i in group)
+        ]
+        candidates.sort(key=lambda group: draw_for(min(names[i] for i in group), holdout["seed"]))
+        for group in candidates[: len(of_kind) - 1]:
+            if len(held_out) < target:
+                held_out.update(group)
+    return held_out

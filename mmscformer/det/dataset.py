@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from PIL import Image
 
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
+from ..data.formats.images import LabelledImage, Object
+from ..data.formats.reader import LabelSet, gc_disabled, read_coco, require_objects
+from ..data.formats.records import CocoSource
+from ..data.formats.shapes import to_rle
 from ..data.images import read_image
 from ..data.predictions import DrawnObject, draw_objects
 from ..data.splits import Holdout
@@ -19,10 +24,6 @@ from ..data.transforms import replace_image_loader, replace_steps
 from ..data.validation import DatasetStats, raise_errors
 from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
-from .formats.images import LabelledImage, Object
-from .formats.reader import LabelSet, gc_disabled, read_coco, require_objects
-from .formats.records import CocoSource
-from .formats.shapes import to_rle
 from .transforms import LoadLazyAnnotations
 
 SOURCE_KEY = "coco_source"
@@ -55,6 +56,8 @@ class CheckedCocoDataset(CocoDataset):
         white: int = WHITE_16_BIT,
         label_format: str = "coco",
         split: str = "train",
+        image_list: str | None = None,
+        exclude: Sequence[str] = (),
         lazy_init: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -82,6 +85,8 @@ class CheckedCocoDataset(CocoDataset):
             label_format=label_format,
             split=split,
             white=white,
+            image_list=image_list and str(Path(self.data_root or "", image_list)),
+            exclude=list(exclude),
         )
         if self.test_mode:  # The metric receives the metainfo, and reads the same labels from it.
             self._metainfo[SOURCE_KEY] = asdict(self.source)

@@ -11,11 +11,11 @@ from pycocotools import mask as mask_utils
 from pycocotools.cocoeval import COCOeval
 
 from ..data.evaluation import EvalResult, ImageErrors, safe_divide
+from ..data.formats.images import LabelledImage, Object
+from ..data.formats.reader import read_coco
 from ..data.predictions import Prediction
 from ..data.validation_cache import validation_cache
 from .dataset import CheckedCocoDataset, draw_labelled
-from .formats.images import LabelledImage, Object
-from .formats.reader import read_coco
 from .metric import run_coco_eval, summarize_ap
 
 _SCORE_THRESHOLDS = np.arange(1, 100) / 100

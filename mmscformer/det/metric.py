@@ -16,15 +16,15 @@ from pycocotools import mask as mask_utils
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from ..data.formats.images import LabelledImage
+from ..data.formats.reader import LabelSet, read_coco, require_objects
+from ..data.formats.records import CocoSource
 from ..data.validation import raise_errors
 from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from ..fileio import check_overwrite, json_matching
 from ..text import format_table
 from .dataset import SOURCE_KEY
-from .formats.images import LabelledImage
-from .formats.reader import LabelSet, read_coco, require_objects
-from .formats.records import CocoSource
 
 # COCO's mAP counts an image's 100 best detections per class. mmdet's other metrics count 1,000.
 _COCO_MAX_DETS = [100, 1000]
@@ -174,7 +174,6 @@ class CheckedCocoMetric(CocoMetric):
             for label, name in enumerate(self.truth.classes):
                 class_scores = summarize_ap(precision[:, :, label : label + 1], np.nan)
                 scores[f"{name}_{iou_type}_AP"] = class_scores["mAP"]
-                scores[f"{name}_precision"] = class_scores["mAP"]  # CocoMetric's name for it.
                 rows.append([name, *class_scores.values()])
             print_log(f"{iou_type}\n{format_table(['class', *_AP_INDICES], rows)}", "current")
         return scores
@@ -252,9 +251,23 @@ def _ground_truth_records(image: LabelledImage, detections: list[Any]) -> list[d
             area=obj.area,
             iscrowd=int(obj.is_crowd),
             segmentation=obj.mask,
+            difficult=index in image.difficult,
         )
-        for obj in image.objects + regions
+        for index, obj in enumerate(image.objects + regions)
     ]
+
+
+class _CocoEval(COCOeval):
+    """A crowd forgives any detection inside it, but a difficult object only one that matches it."""
+
+    def computeIoU(self, imgId: int, catId: int) -> Any:
+        difficult = [truth for truth in self._gts[imgId, catId] if truth["difficult"]]
+        for truth in difficult:
+            truth["iscrowd"] = 0
+        ious = super().computeIoU(imgId, catId)
+        for truth in difficult:
+            truth["iscrowd"] = 1
+        return ious
 
 
 def run_coco_eval(
@@ -269,7 +282,7 @@ def run_coco_eval(
     with contextlib.redirect_stdout(io.StringIO()):
         coco_gt = _build_coco(images, ground_truth, num_classes)
         coco_dt = _build_coco(images, detections, num_classes)
-        coco_eval = COCOeval(coco_gt, coco_dt, iou_type)
+        coco_eval = _CocoEval(coco_gt, coco_dt, iou_type)
         coco_eval.params.maxDets = [max(1, *map(len, detections))] if is_dense else _COCO_MAX_DETS
         coco_eval.evaluate()
         coco_eval.accumulate()

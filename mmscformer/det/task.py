@@ -1,6 +1,7 @@
 """The detection task: how the commands train, test, predict with and export a detector."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from torch import nn
 
+from ..data.formats.registry import find_splits
 from ..data.predictions import (
     Detection,
     DrawnObject,
@@ -99,6 +101,9 @@ class DetectionTask(PredictionTask):
             pack = [dict(type="PackDetInputs", meta_keys=_META_KEYS)]
             cfg.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, pack])]
         super().enable_tta(cfg)
+
+    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
+        return find_splits(data, label_format)
 
     def predict(
         self,

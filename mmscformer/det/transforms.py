@@ -11,9 +11,9 @@ from mmdet.datasets.transforms import LoadAnnotations, RandomCrop, Resize
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.mask import BitmapMasks
 
+from ..data.formats.shapes import to_rle
 from ..data.rle import Rle, decode_window, encode
 from ..data.transforms import resize_labels
-from .formats.shapes import to_rle
 
 # If all of an image's masks take fewer bytes than this as bitmaps, mmdet's own code handles them.
 MAX_BITMAP_BYTES = 2**26

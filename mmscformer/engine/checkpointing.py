@@ -117,6 +117,7 @@ def build_checkpoint(
             "epoch_start_iter": getattr(runner.train_loop, "epoch_start_iter", None),
             "schedule": getattr(runner, "initial_schedule", None),
             "run": getattr(runner, "run_record", None),
+            "trained_on": sorted(getattr(runner, "trained_on", ())),
             "experiment_name": runner.experiment_name,
             "time": time.strftime("%Y%m%d_%H%M%S"),
             "cfg": hub.get_info("cfg"),

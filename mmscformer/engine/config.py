@@ -6,6 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -104,7 +105,7 @@ def literal(value: object, indent: int = 0, lead: int = 0) -> str:
     if isinstance(value, Variable):
         return str(value)
     if isinstance(value, Mapping):
-        is_named = all(key.isidentifier() for key in value)
+        is_named = all(isinstance(k, str) and k.isidentifier() and not iskeyword(k) for k in value)
         opening, closing = ("dict(", ")") if is_named else ("{", "}")
         keys = {f"{k}=" if is_named else f"{literal(k)}: ": v for k, v in value.items()}
         items = [key + literal(item, indent + 4, len(key)) for key, item in keys.items()]
@@ -112,13 +113,28 @@ def literal(value: object, indent: int = 0, lead: int = 0) -> str:
         opening, closing = "[]" if isinstance(value, list) else "()"
         items = [literal(item, indent + 4) for item in value]
     else:
-        return escape_templates(repr(value))
+        return escape_templates(repr(value)) if isinstance(value, str) else str(value)
     comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
     line = f"{opening}{', '.join(items)}{comma}{closing}"
     if "\n" not in line and indent + lead + len(line) < _LINE_LENGTH:
         return line
     body = "".join(f"{' ' * (indent + 4)}{item},\n" for item in items)
     return f"{opening}\n{body}{' ' * indent}{closing}"
+
+
+class QuickConfig(Config):
+    """A Config that formats itself without yapf, which takes minutes for long lists of classes."""
+
+    @classmethod
+    def of(cls, cfg: Config) -> "QuickConfig":
+        quick = cls()
+        quick.__setstate__(cfg.__getstate__())
+        return quick
+
+    @property
+    def pretty_text(self) -> str:
+        settings = sorted(self.to_dict().items())
+        return "".join(f"{k} = {literal(value, lead=len(k) + 3)}\n" for k, value in settings)
 
 
 def write_config(path: Path, sections: Mapping[str, Mapping[str, object]]) -> None:

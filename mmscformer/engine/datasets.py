@@ -83,7 +83,7 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
 
     for dataset in datasets:
         prefix = dataset.get("data_prefix")
-        fields = [(dataset, "ann_file"), (dataset, "data_prefix")]
+        fields = [(dataset, key) for key in ("ann_file", "data_prefix", "image_list")]
         if isinstance(prefix, Mapping):
             fields += [(prefix, key) for key in prefix]
         for node, key in fields:
@@ -124,6 +124,10 @@ def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
             "that suffix, and that the classes are spelt as in the annotations."
         )
     return dataset
+
+
+def image_paths(dataset: BaseDataset) -> list[str]:
+    return [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
 
 
 def _build_and_init(dataset_cfg: Mapping[str, Any]) -> BaseDataset:

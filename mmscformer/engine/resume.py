@@ -84,6 +84,18 @@ def is_fine_tuning(cfg: Config) -> bool:
     return written.get("load_from") == cfg.load_from and not written.get("resume")
 
 
+def check_source_stays(cfg: Config, moved: list[Path]) -> None:
+    """Refuse to move the checkpoint that the config file itself starts from."""
+    sources = cfg.get("heads_from"), cfg.load_from if is_fine_tuning(cfg) else None
+    for source in filter(None, sources):
+        if Path(source).resolve() in map(Path.resolve, moved):
+            raise CheckpointError(
+                f"The config starts from {source}, which --restart would move and the new run "
+                "could replace. Copy it to another folder and name the copy in the config, or "
+                "choose another --work-dir."
+            )
+
+
 def plan_start(
     folder: Path,
     resume: bool | str,

@@ -14,15 +14,20 @@ from mmengine.runner import Runner
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import run_of
 from ..checkpoint.records import InitialWeights, Meta, RunRecord
-from ..fileio import write_json
+from ..console import with_progress
+from ..data.validation import CheckedDataset
+from ..fileio import fingerprint, write_json
 from .checkpointing import to_plain
+from .datasets import image_paths, is_dataset_of, leaf_datasets
 from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
 START_NAME = "start.json"  # In each log folder. It holds the iteration at which that log begins.
+_MAX_FINGERPRINTS = 100_000
 # Keys left out of the recipe: file locations, and settings that affect only speed or memory.
-_IGNORED_KEYS = frozenset(
-    "_scope_ ann_file backend_args data_prefix data_root init_cfg metainfo with_cp".split()  # noqa: SIM905
+_IGNORED_KEYS = (
+    *("ann_file", "backend_args", "data_prefix", "data_root", "image_list"),
+    *("_scope_", "init_cfg", "metainfo", "with_cp"),
 )
 
 
@@ -102,6 +107,18 @@ def _digest(dataset: object) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()[:16]
+
+
+def training_fingerprints(runner: Runner) -> set[int]:
+    """Identify a user's training images, so that no later score counts them."""
+    configs = list(leaf_datasets(runner.cfg.get("train_dataloader")))
+    scope = runner.cfg.get("default_scope")
+    are_ours = configs and all(is_dataset_of(CheckedDataset, cfg, scope) for cfg in configs)
+    dataset = runner.train_dataloader.dataset
+    if not are_ours or len(dataset) > _MAX_FINGERPRINTS:
+        return set()
+    paths = set(image_paths(dataset))
+    return {fingerprint(path) for path in with_progress(paths, "Recording the training images")}
 
 
 def _initial_weights(runner: Runner) -> InitialWeights | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mmengine.config import Config
 from mmengine.dist import barrier, is_distributed, is_main_process
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
@@ -41,7 +42,7 @@ from .checkpointing import (
     to_plain,
 )
 from .compile import compile_backbones
-from .config import check_neck_fits, escape_templates, explain_build_errors
+from .config import QuickConfig, check_neck_fits, explain_build_errors
 from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
 from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
@@ -51,6 +52,7 @@ from .resume import (
     StartPlan,
     check_can_resume,
     check_initial_weights,
+    check_source_stays,
     describe_schedule,
     is_fine_tuning,
     loads_whole_model,
@@ -59,7 +61,7 @@ from .resume import (
     restore_position,
     restore_schedule,
 )
-from .run_record import RECORD_NAME, begin_record, write_record
+from .run_record import RECORD_NAME, begin_record, training_fingerprints, write_record
 from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
 from .work_dir import set_aside
 
@@ -71,6 +73,7 @@ _REPLACEMENTS = {
     "LoggerHook": PacedLoggerHook,
     "AmpOptimWrapper": SafeAmpOptimWrapper,
 }
+_RESULT_FILES = ("report.html", "report.json", RECORD_NAME)
 
 
 def _with_replaced_type(cfg: Any) -> Any:
@@ -115,6 +118,7 @@ class MMSCFormerRunner(OpenRunner):
     run_record: RunRecord | None = None
     start_plan: StartPlan | None = None  # Set once training is under way.
     preloaded: Checkpoint | None = None  # Used once, to avoid reading the same file again.
+    trained_on: frozenset[int] = frozenset()  # See ``Checkpoint.trained_on``.
     _is_loaded = False
     _resume_optimizer = True
     _resume_schedulers = True
@@ -130,6 +134,8 @@ class MMSCFormerRunner(OpenRunner):
         self.run_device = (kwargs.get("cfg") or {}).get("run_device")
         if self.run_device in (None, "cuda"):
             check_gpu_works()
+        if isinstance(kwargs.get("cfg"), Config):
+            kwargs["cfg"] = QuickConfig.of(kwargs["cfg"])
         with use_device(self.run_device):
             super().__init__(*args, **kwargs)
 
@@ -250,7 +256,7 @@ class MMSCFormerRunner(OpenRunner):
         portable = self.cfg.copy()
         for key in ("resume", "restart", "launcher", "run_device"):  # Specific to this launch.
             portable.pop(key, None)
-        text = escape_templates(portable.pretty_text)
+        text = portable.pretty_text
         target = self.config_copy
         for path in (Path(self.log_dir, target.name), target):
             with atomic_write(path) as file:
@@ -300,6 +306,8 @@ class MMSCFormerRunner(OpenRunner):
         start = plan_start(
             folder, resume, self.load_from, restart, self.logger, self._resume_optimizer
         )
+        if start.to_set_aside:
+            check_source_stays(self.cfg, start.to_set_aside)
         check_initial_weights(self.bare_model, start, self.load_from)
         self.preloaded = self.preloaded or start.checkpoint
         return replace(start, checkpoint=None)  # The other ranks read the file themselves.
@@ -332,7 +340,10 @@ class MMSCFormerRunner(OpenRunner):
         files = self.start_plan.to_set_aside
         if files:
             barrier()  # Another rank may still be loading one of them.
+            results = [Path(self.work_dir, name) for name in _RESULT_FILES]
+            files = [*files, *filter(Path.exists, results)]
             on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
+        self.trained_on |= on_main_rank(lambda: training_fingerprints(self))
         self.dump_config()
         self.run_record = begin_record(self, self._resumed_meta)
         write_record(self, has_ended=False)
@@ -388,6 +399,7 @@ class MMSCFormerRunner(OpenRunner):
         self.call_hook("after_load_checkpoint", checkpoint=contents)
         self.bare_model.load_state_dict(contents["state_dict"], strict=False)
         self._is_loaded = True
+        self.trained_on |= checkpoint.trained_on
         count, total = len(state), len(self.bare_model.state_dict())
         self.logger.info(f"Loaded {count} of the model's {total} tensors from {checkpoint.name}.")
         return contents

@@ -1,7 +1,6 @@
 """The paper's recipes: how a run departs from them, and the commands that reproduce them."""
 
 import math
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from ..engine.config import load_config
 from ..engine.run_record import recipe_of
 from ..errors import ConfigError
 from ..fileio import PathLike
+from ..text import shell_command
 
 _IN1K_SIZES = (1_281_167, 50_000)
 
@@ -175,7 +175,7 @@ def plan_table(
             words += ["--gpus", str(processes)]
         if recipe.starts_from_imagenet and weights == "imagenet":
             words += ["--pretrained", str(root / IMAGENET.name.format(backbone) / "epoch_300.pth")]
-        return shlex.join(words)
+        return shell_command(words)
 
     lines = [f"# `mmscformer table --plan` has two plans. This one is for --weights {weights}."]
     for name, (about, recipes) in _PLANS.items():
@@ -188,9 +188,9 @@ def plan_table(
     return [
         *lines,
         "# Latency, on one idle GPU",
-        shlex.join([*latency, "--out-dir", str(root / "latency")]),
+        shell_command([*latency, "--out-dir", str(root / "latency")]),
         "# The tables",
-        shlex.join(["mmscformer", "table", str(root), "--out", str(root / "tables.md")]),
+        shell_command(["mmscformer", "table", str(root), "--out", str(root / "tables.md")]),
     ]
 
 

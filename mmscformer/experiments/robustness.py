@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..checkpoint.records import RunRecord
 from ..console import with_progress
+from ..data.class_labels import folder_names, labelled_images
 from ..data.classes import are_wordnet_ids, is_imagenet
 from ..data.images import read_image
-from ..data.layout import folder_names, labelled_images
 from ..data.validation import IssueLog, raise_errors, raising_data_errors
 from ..device import checked_device
 from ..engine.config import ConfigSource

@@ -1,8 +1,10 @@
 """Builds a config's model and loads a checkpoint into it, without a Runner or a dataset."""
 
 import logging
+import re
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ from mmengine.config import Config
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checkpoint.loading import check_same_classes, state_for_model
 from ..checkpoint.reading import Checkpoint, CheckpointSource
@@ -19,8 +21,11 @@ from ..checkpoint.records import Meta
 from ..data.classes import check_head_sizes
 from ..engine.config import ConfigSource, explain_build_errors, load_config
 from ..engine.datasets import configured_classes, leaf_datasets
-from ..errors import ConfigError
+from ..errors import CheckpointError, ConfigError
 from ..tasks import task_of
+
+# Within this margin, a model that does not fit its checkpoint is built, to say what differs.
+_SPARE_WEIGHTS, _SPARE_TENSORS = 100_000_000, 5000
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,8 @@ def load_trained(
     if checkpoint is not None:
         checkpoint = Checkpoint.read(checkpoint)
         task_of(cfg).resolve_classes(cfg, checkpoint)
-    model = build_model(cfg).eval()
+    with limited_to(checkpoint) if checkpoint else nullcontext():
+        model = build_model(cfg).eval()
     dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
     classes = configured_classes(dataset, cfg.get("default_scope")) if dataset else None
     if checkpoint is None:
@@ -70,6 +76,39 @@ def build_model(cfg: Config) -> BaseModel:
         settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
     with DefaultScope.overwrite_default_scope(cfg.get("default_scope")), explain_build_errors():
         return revert_sync_batchnorm(MODELS.build(settings))
+
+
+@contextmanager
+def limited_to(checkpoint: Checkpoint) -> Iterator[None]:
+    """Stop building a model once it is far larger than the checkpoint that should fill it."""
+    max_weights = 2 * sum(tensor.numel() for tensor in checkpoint.state.values()) + _SPARE_WEIGHTS
+    too_large = CheckpointError(
+        f"The model is far larger than the weights in {checkpoint.name}, so it is not built. Give "
+        "the config that they were trained with."
+    )
+    thread = threading.get_ident()
+    weights = tensors = 0
+
+    def count(module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        nonlocal weights, tensors
+        if tensor is not None and threading.get_ident() == thread:  # The hooks are global.
+            weights += tensor.numel()
+            tensors += 1
+            if weights > max_weights or tensors > 2 * len(checkpoint.state) + _SPARE_TENSORS:
+                raise too_large
+
+    # PyTorch registers a parameter before it writes to its memory.
+    hooks = nn.modules.module
+    try:
+        with (
+            hooks.register_module_parameter_registration_hook(count),
+            hooks.register_module_buffer_registration_hook(count),
+        ):
+            yield
+    except RuntimeError as error:
+        if re.search("allocate memory|overflow", str(error)):
+            raise too_large from error
+        raise
 
 
 @contextmanager

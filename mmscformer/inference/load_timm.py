@@ -14,6 +14,7 @@ from ..extras import require
 from ..fileio import PathLike, expand_home
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")  # They could name other files.
 
 
 def is_timm_name(name: str) -> bool:
@@ -31,17 +32,16 @@ def load_timm_model(source: PathLike, **options: Any) -> Any:
     timm = require("timm")
     text = expand_home(str(source))
     name, overlay = _resolve(text)
+    model_args = overlay.pop("model_args", {})
     if "num_classes" in overlay:
-        options = {"num_classes": overlay["num_classes"], **options}
+        model_args["num_classes"] = overlay["num_classes"]
+    options = {**model_args, **options}
     try:
         # Building draws random numbers, and a resumed run builds its teacher at a different step.
         with torch.random.fork_rng(devices=[]):
             if overlay and options.get("features_only"):
                 # features_only loads non-strictly, so check the file against the whole model first.
-                num_classes = overlay.get("num_classes")
-                timm.create_model(
-                    name, True, pretrained_cfg_overlay=overlay, num_classes=num_classes
-                )
+                timm.create_model(name, True, pretrained_cfg_overlay=overlay, **model_args)
             model = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
     except Exception as error:  # timm passes on whatever its HTTP client raises.
         remedy = (
@@ -84,6 +84,11 @@ def _from_file(path: Path, name: str | None) -> tuple[str, dict[str, Any]]:
             name = hub_config["architecture"]
             cfg = hub_config.get("pretrained_cfg", hub_config)
             overlay = {key: cfg[key] for key in ("mean", "std", "input_size") if key in cfg}
+            overlay["model_args"] = {
+                key: value
+                for key, value in dict(hub_config.get("model_args") or {}).items()
+                if not key.startswith(_LOADING_ARGUMENTS)
+            }
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ConfigError(
                 f"Cannot tell which timm model {path} holds: there is no timm config.json next to "

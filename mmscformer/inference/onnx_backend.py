@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +31,8 @@ from .resizing import apply_resizing
 from .runtimes import GRAPH_FORMAT, RUNTIMES, choose_runtime, installed_runtimes
 from .streams import choose_num_streams, requested_threads, usable_cores
 
+# A tensor names its file under this key, after the key's length. Not every install has `onnx`.
+_EXTERNAL_DATA = re.compile(rb"location(?<=[\x08\x00]location)")
 LogitsFunction = Callable[[np.ndarray], np.ndarray]
 
 
@@ -152,8 +155,14 @@ def _load_graph(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any,
     """Return a function that runs the graph, and the graph's decoded metadata."""
     threads = usable_cores() if streams > 1 else requested_threads()
     try:
+        graph = path.read_bytes()
+        if _EXTERNAL_DATA.search(graph):
+            raise CheckpointError(
+                f"{path} names another file as its weights, which our graphs never do. Write it "
+                "again with `mmscformer export`."
+            )
         # Skip a segmentor's labels: they are at the input's size, and we need the image's size.
-        run, encoded = RUNTIMES[runtime](path.read_bytes(), threads, streams, amp, "logits")
+        run, encoded = RUNTIMES[runtime](graph, threads, streams, amp, "logits")
     except UserError:
         raise
     except OSError as error:

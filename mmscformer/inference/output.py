@@ -14,27 +14,20 @@ from PIL import Image
 
 from ..data.drawing import class_colour, save_drawing
 from ..data.layout import fold_name
+from ..data.own_outputs import (
+    JOURNAL,
+    PREDICTIONS_INFO,
+    SUMMARY,
+    holds_predictions,
+    is_predictions_file,
+    prediction_folders,
+)
 from ..data.predictions import Prediction
 from ..errors import ConfigError, DataError
 from ..fileio import atomic_write, check_overwrite
 from ..text import format_list, normalize_name
 
-_INFO = {"description": "Predictions by mmscformer"}
-_FILE_PREFIX = json.dumps({"info": _INFO}).removesuffix("}}").encode()  # Identifies our files.
-_SUMMARY = "predictions.json"
-_JOURNAL = "predictions.unfinished.jsonl"
 _RESULTS = "coco_results.json"
-
-
-def _is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_FILE_PREFIX)) == _FILE_PREFIX
-
-
-def _holds_a_run(folder: Path) -> bool:
-    return _is_ours(folder / _SUMMARY) or _is_ours(folder / _JOURNAL)
 
 
 class OutputFolder:
@@ -50,27 +43,22 @@ class OutputFolder:
         self.videos = path / "videos"
         self._has_external_ids = False
         self.coco: dict[str, Any] = {
-            "info": _INFO,
+            "info": PREDICTIONS_INFO,
             "images": [],
             "categories": [],
             "annotations": [],
         }
 
-    def previous_outputs(self) -> list[Path]:
-        """Return the output folders of previous runs, which must not be read as inputs."""
-        runs = filter(_holds_a_run, [self.path, *self.path.glob("before_*")])
-        return [run / name for run in runs for name in ("overlays", "labels", "videos")]
-
     def refuse_overwriting(self, images: Collection[Path], has_videos: bool = False) -> None:
         """Refuse to overwrite inputs or other files, such as a dataset's own labels/ folder."""
-        for name in (_SUMMARY, _JOURNAL):
-            check_overwrite(self.path / name, _is_ours)
-        check_overwrite(self.path / _RESULTS, lambda _: _holds_a_run(self.path))
+        for name in (SUMMARY, JOURNAL):
+            check_overwrite(self.path / name, is_predictions_file)
+        check_overwrite(self.path / _RESULTS, lambda _: holds_predictions(self.path))
         folders = [self.overlays, self.labels]
         if has_videos:
             folders.append(self.videos)
         for folder in folders:
-            is_foreign = any(folder.glob("*")) and not _holds_a_run(self.path)
+            is_foreign = any(folder.glob("*")) and folder not in prediction_folders(self.path)
             if is_foreign or any(p.resolve().is_relative_to(folder.resolve()) for p in images):
                 raise ConfigError(
                     f"{folder} holds files that predict could overwrite. Choose another --out-dir."
@@ -78,12 +66,12 @@ class OutputFolder:
 
     def begin(self, classes: Sequence[str], ids: Sequence[Any] | None = None) -> None:
         """Move a previous run aside and start the journal. ``ids`` are the category ids to use."""
-        if _holds_a_run(self.path):
+        if holds_predictions(self.path):
             prefix = time.strftime("before_%Y%m%d_%H%M%S_")
             backup = Path(tempfile.mkdtemp(prefix=prefix, dir=self.path))
             backup.chmod(self.path.stat().st_mode)
-            files = (self.path / name for name in (_SUMMARY, _JOURNAL, _RESULTS))
-            for path in (self.overlays, self.labels, self.videos, *files):
+            files = (self.path / name for name in (SUMMARY, JOURNAL, _RESULTS))
+            for path in (*prediction_folders(self.path), *files):
                 if path.exists():
                     path.rename(backup / path.name)
             print(f"Moved the earlier predictions to {backup}.", file=sys.stderr)
@@ -91,7 +79,7 @@ class OutputFolder:
         self.coco["categories"] = [
             {"id": ids[label] if ids else label, "name": name} for label, name in enumerate(classes)
         ]
-        self._append_to_journal({"info": _INFO, "categories": self.coco["categories"]})
+        self._append_to_journal({"info": PREDICTIONS_INFO, "categories": self.coco["categories"]})
 
     def add(self, prediction: Prediction, name: str, stem: str, image_id: Any = None) -> None:
         save_drawing(prediction.draw(), self.overlays / f"{stem}.jpg")
@@ -113,16 +101,20 @@ class OutputFolder:
 
     def end(self, images_left: int) -> None:
         if images_left:
-            self.coco["info"] = {**_INFO, "unfinished": True, "pictures_left": images_left}
+            self.coco["info"] = {
+                **PREDICTIONS_INFO,
+                "unfinished": True,
+                "pictures_left": images_left,
+            }
         if self._has_external_ids:
             with atomic_write(self.path / _RESULTS) as file:
                 file.write(json.dumps(self.coco["annotations"]).encode())
-        with atomic_write(self.path / _SUMMARY) as file:
+        with atomic_write(self.path / SUMMARY) as file:
             file.write(json.dumps(self.coco).encode())
-        (self.path / _JOURNAL).unlink()
+        (self.path / JOURNAL).unlink()
 
     def _append_to_journal(self, line: dict[str, Any]) -> None:
-        with (self.path / _JOURNAL).open("a") as journal:
+        with (self.path / JOURNAL).open("a") as journal:
             journal.write(f"{json.dumps(line)}\n")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..extras import require
-from .runtimes import INPUT_NAME
+from .runtimes import INPUT_NAME, import_runtime
 
 # Parts of node names. These convs are cheap and the most sensitive to quantisation: the stems,
 # SCA's descriptors, and the layers that give the predictions.
@@ -40,6 +40,7 @@ def quantize(graph: bytes, inputs: Iterator[np.ndarray], runtime: str) -> bytes:
 
     Weights are quantised per channel, and activations by their mean range over ``inputs``.
     """
+    import_runtime("onnxruntime")
     quantization = require("onnxruntime.quantization")
     options: dict[str, Any] = {"CalibMovingAverage": True}
     with tempfile.TemporaryDirectory() as folder, _hide_quantizer_warnings():
@@ -82,7 +83,7 @@ def quantize(graph: bytes, inputs: Iterator[np.ndarray], runtime: str) -> bytes:
 
 def _simplify(graph: bytes, path: Path) -> Any:
     """Fold constants, so that every conv's weights are initialisers, and infer the shapes."""
-    runtime, onnx = require("onnxruntime"), require("onnx")
+    runtime, onnx = import_runtime("onnxruntime"), require("onnx")
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(path)

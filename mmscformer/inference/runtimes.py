@@ -1,5 +1,6 @@
 """Runs ONNX graphs on the CPU, without torch."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -24,8 +25,13 @@ class LoadedGraph(NamedTuple):
 
 
 def import_runtime(name: str) -> Any:
-    """Import a runtime. OpenVINO's telemetry is hidden, or it would send Intel a usage report."""
-    if name != "openvino" or _TELEMETRY in sys.modules:
+    """Import a runtime without its telemetry, which would send its maker a usage report."""
+    if name == "onnxruntime":
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        runtime = require(name)
+        runtime.disable_telemetry_events()  # For older versions, or one that is imported already.
+        return runtime
+    if _TELEMETRY in sys.modules:
         return require(name)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:
@@ -46,7 +52,7 @@ def load_in_onnxruntime(
         raise ConfigError(
             "ONNX Runtime has no bfloat16 for CPUs. For --amp, give --runtime openvino."
         )
-    runtime = require("onnxruntime")
+    runtime = import_runtime("onnxruntime")
     options = runtime.SessionOptions()
     # The calling threads compute too, alongside the session's single thread pool.
     options.intra_op_num_threads = threads - streams + 1 if threads else 0

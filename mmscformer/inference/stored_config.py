@@ -6,6 +6,7 @@ a resizing transform, and every other string must be a plain word.
 """
 
 import ast
+import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -27,6 +28,13 @@ _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _MAX_CONFIG_LENGTH = 2**22
 _PLAIN_WORD = re.compile(r"[\w+-]*", re.ASCII)
 _TRAINING_KEYS = ("init_cfg", "pretrained", "class_weight", "batch_augments")
+# Settings that cost memory or time without adding weights, which ``limited_to`` counts.
+_LIMITS = {
+    **dict.fromkeys(["scale", "size", "crop_size", "width", "height"], 16_384),
+    **dict.fromkeys(["size_divisor", "pad_size_divisor", "scales_per_octave"], 1024),
+    **dict.fromkeys(["output_size", "scale_factor", "sampling_ratio", "num_outs"], 128),
+    **dict.fromkeys(["depths", "num_convs", "num_stages", "num_layers", "num_blocks"], 1024),
+}
 # Looked up by mmcv, not in a registry.
 _MMCV_OPS = ("nms", "soft_nms", "RoIAlign", "RoIPool")
 _ALLOWED_MODULES = re.compile(
@@ -73,6 +81,13 @@ def _stored_config(checkpoint: Checkpoint) -> Config:
             f"{checkpoint.name} cannot be used alone: {reason}. Give the config that it was "
             "trained with as the first argument, if you trust that file."
         ) from error
+
+
+def stored_model(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    """Return the model's settings in a checkpoint, or None if it has none that are safe."""
+    with suppress(CheckpointError, ImportError):
+        return _stored_config(checkpoint).to_dict()["model"]
+    return None
 
 
 def as_text(settings: Mapping[str, Any]) -> str:
@@ -130,6 +145,7 @@ def _sanitize(node: Any, location: str, scope: str | None) -> Any:
                 kept[key] = None  # Some models require the argument.
             elif key not in _TRAINING_KEYS:
                 kept[key] = _sanitize(value, where, scope)
+                _check_limit(key, kept[key], where, bool(node.get("keep_ratio")))
         return kept
     if isinstance(node, list | tuple):
         items = [_sanitize(item, location, scope) for item in node]
@@ -138,6 +154,15 @@ def _sanitize(node: Any, location: str, scope: str | None) -> Any:
     if not (is_word or node is None or isinstance(node, int | float)):
         raise ConfigError(f"{location} is {node!r:.80}, which may be a path or code")
     return node
+
+
+def _check_limit(key: str, value: object, location: str, keeps_ratio: bool) -> None:
+    items = value if isinstance(value, list | tuple) else [value]
+    numbers = [item for item in items if isinstance(item, int | float)]
+    # Where the aspect ratio is kept, the shorter side limits the longer one.
+    extreme = min if keeps_ratio else max
+    if numbers and extreme(numbers) > _LIMITS.get(key, math.inf):
+        raise ConfigError(f"{location} is {value!r:.80}, and the limit is {_LIMITS[key]:,}")
 
 
 def _check_type(kind: object, location: str, scope: str | None) -> str:

@@ -1,6 +1,6 @@
 """Semantic segmentation with mmseg. Importing this registers the datasets, transforms and loss."""
 
-from .dataset import CentredResize, CheckedADE20KDataset, CheckedSegDataset
+from .dataset import CentredResize, CheckedADE20KDataset, CheckedPolygonDataset, CheckedSegDataset
 from .losses import CrossEntropyWithDice, patch_class_weights
 from .task import SegmentationTask
 
@@ -8,6 +8,7 @@ __all__ = [
     "TASK",
     "CentredResize",
     "CheckedADE20KDataset",
+    "CheckedPolygonDataset",
     "CheckedSegDataset",
     "CrossEntropyWithDice",
 ]

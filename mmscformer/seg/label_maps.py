@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from pycocotools import mask as mask_utils
 
 from ..data.images import open_image
+from ..data.rle import Rle
 from ..data.validation import BadSample, Issue, Severity, describe_option
 from ..errors import ConfigError
 
@@ -47,6 +49,13 @@ FRACTIONAL = Issue(
 _LOSSY_FORMATS = ("JPEG", "MPO", "AVIF")
 
 
+class Polygons(NamedTuple):
+    """A label map that is drawn from objects, in their order, on a background of 0."""
+
+    size: tuple[int, int]  # Width, height.
+    objects: list[tuple[int, Rle]]  # Each one's label and mask.
+
+
 @dataclass(frozen=True)
 class Encoding:
     """How the mask files encode each class.
@@ -58,6 +67,9 @@ class Encoding:
         reduce_zero_label: 0 means 'ignore', and the classes count from 1.
         ignored: More values that mean 'ignore', or colours if ``colours`` is set. Unless
             ``values`` is given, the classes take the remaining values in order.
+        threshold: There are two classes, and the second has this value or a larger one. The masks
+            may then have soft edges, or be JPEGs.
+        alpha: ``threshold`` applies to the alpha channel.
     """
 
     num_classes: int
@@ -65,6 +77,13 @@ class Encoding:
     colours: Sequence[Sequence[int]] | None = None
     reduce_zero_label: bool = False
     ignored: Sequence[Any] = ()
+    threshold: int | None = None
+    alpha: bool = False
+
+    @property
+    def is_by_value(self) -> bool:
+        """Whether each stored value stands for one class."""
+        return not (self.colours or self.threshold)
 
     @property
     def class_values(self) -> list[int]:
@@ -88,6 +107,14 @@ class Encoding:
                     f"{name} must hold a different {'RGB triple' if shape else 'integer'} from 0 "
                     f"to {maximum} for each of the {self.num_classes} classes, not {given}."
                 )
+        has_table = self.values or self.colours or self.reduce_zero_label or self.ignored
+        if (self.threshold is not None or self.alpha) and (
+            has_table or self.num_classes != 2 or (self.threshold or 0) < 1
+        ):
+            raise ConfigError(
+                "A threshold is 1 or more, and separates exactly two classes. It cannot be "
+                "combined with values, colours, ignored values or reduce_zero_label."
+            )
         if self.reduce_zero_label and (self.values or self.colours):
             raise ConfigError("reduce_zero_label cannot be combined with values or colours.")
         taken = [*(self.colours or self.values or ()), *self.ignored]
@@ -111,17 +138,17 @@ def _is_valid_table(given: Sequence[object], shape: tuple[int, ...], maximum: in
     return is_in_range and len(np.unique(array, axis=0)) == len(array)
 
 
-def check_format(file_format: str, path: str | Path) -> None:
-    if file_format in _LOSSY_FORMATS or (
-        file_format == "WEBP" and b"VP8L" not in Path(path).read_bytes()[:4096]
-    ):
-        raise BadSample(LOSSY, file_format)
+def is_lossy(file_format: str, path: str | Path) -> bool:
+    if file_format == "WEBP":
+        return b"VP8L" not in Path(path).read_bytes()[:4096]
+    return file_format in _LOSSY_FORMATS
 
 
 def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, list[int] | None]:
     """Return a mask's (H, W) values, or its (H, W, 3) RGB if ``by_colour``, and its palette."""
     with open_image(path) as image:
-        check_format(image.format or "", path)
+        if is_lossy(image.format or "", path):
+            raise BadSample(LOSSY, image.format or "")
         palette = image.getpalette() if image.mode in ("P", "PA") else None
         if by_colour or image.mode in ("CMYK", "YCbCr"):
             image = image.convert("RGB")
@@ -144,8 +171,24 @@ def read_stored(path: str | Path, by_colour: bool = False) -> tuple[np.ndarray, 
     return stored, palette
 
 
-def read_labels(path: str | Path, encoding: Encoding) -> np.ndarray:
+def _read_shades(path: str | Path, alpha: bool) -> np.ndarray:
+    with open_image(path) as image:
+        if alpha:
+            return np.asarray(image.convert("RGBA").getchannel("A"))
+        if len(image.getbands()) == 1 and image.mode != "1":
+            return np.asarray(image)
+        return np.asarray(image.convert("RGB")).max(axis=2)
+
+
+def read_labels(path: str | Path | Polygons, encoding: Encoding) -> np.ndarray:
     """Return (H, W) 8-bit labels, with 255 where the mask says 'ignore'."""
+    if isinstance(path, Polygons):
+        drawn = np.zeros(path.size[::-1], np.uint8, order="F")  # As pycocotools decodes.
+        for label, rle in path.objects:
+            np.copyto(drawn, np.uint8(label), where=mask_utils.decode(rle).view(bool))
+        return np.ascontiguousarray(drawn)
+    if encoding.threshold:
+        return (_read_shades(path, encoding.alpha) >= encoding.threshold).astype(np.uint8)
     stored, _ = read_stored(path, encoding.colours is not None)
     if stored.ndim == 3:
         labels = _labels_of_colours(stored, [*(encoding.colours or ()), *encoding.ignored])

@@ -1,8 +1,10 @@
-"""Pairs the images in one folder with the masks in another, and checks their headers."""
+"""Pairs images with their masks, and checks their headers."""
 
-import unicodedata
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..console import with_progress
 from ..data.bit_depth import Levels
@@ -11,22 +13,31 @@ from ..data.images import (
     IMAGE_SUFFIXES,
     check_size,
     checked_header,
-    find_images,
     is_rotation_ambiguous,
     read_header,
 )
-from ..data.layout import Tree, folder_of, split_of
-from ..data.validation import BadSample, Issue, IssueLog, Severity
-from ..errors import DataError
-from ..text import format_list
-from .label_maps import check_format
+from ..data.layout import Tree, common_folder, folder_of, split_of, stem_and_suffix
+from ..data.pairing import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    NO_IMAGE,
+    ImageFinder,
+    Pairs,
+    Splits,
+    assign_splits,
+    pair_files,
+    split_lists,
+    stem_of,
+    without_role,
+    words_of,
+)
+from ..data.validation import BadSample, Issue, IssueLog, Severity, raising_data_errors
+from .label_maps import Polygons
 
 NO_FOLDER = Issue(Severity.FATAL, "a folder does not exist", "Check the path.")
-ONE_FOLDER = Issue(Severity.FATAL, "images and masks share a folder", "Give the masks their own.")
 NO_IMAGES = Issue(Severity.FATAL, "no images, at any depth", "Check the folder.")
 NO_MASK = Issue(Severity.RECORD, "images that have no mask", "Name each mask after its image.")
-NO_IMAGE = Issue(Severity.NOTE, "masks that have no image", "They are not used.")
-NAME_CLASH = Issue(Severity.RECORD, "files that differ only by extension", "Remove or rename one.")
+STRAY_MASK = Issue(Severity.NOTE, "masks that have no image", "They are not used.")
 MASK_RENAMED = Issue(
     Severity.NOTE, "masks named after their image with a suffix", "They are paired."
 )
@@ -35,78 +46,152 @@ SIZE_MISMATCH = Issue(
     "masks whose size differs from their image's",
     "Export them at the image's size.",
 )
-_MASK_ENDINGS = ("_mask", "-mask", "_masks", "_label", "_labels", "_gt", "_seg")
-_IMAGE_FOLDER_NAMES = ("images", "image", "imgs", "img", "img_dir", "jpegimages")
-_MASK_FOLDER_NAMES = ("masks", "mask", "labels", "label", "annotations", "ann", "ann_dir", "gt")
+# Masks of objects, and masks drawn over their images, are neither images nor label maps.
+_OTHER_RENDERINGS = re.compile(r"segmentationobject|visualization|label_viz|(^|/)instances?(/|$)")
+_LAST_WORD = re.compile(r"[-_. ][^\W\d_][^\W_]*$")
 
 
 class Pair(NamedTuple):
     name: str  # The image's path below its folder.
     image: Path
-    mask: Path
+    mask: Path | Polygons
     size: tuple[int, int]
     levels: Levels | None = None
 
 
-def _by_stem(folder: Path, other: Path) -> dict[str, list[Path]]:
-    """Group a folder's images by relative path without the extension, skipping ``other``."""
-    found: dict[str, list[Path]] = {}
-    is_other_inside = other.is_relative_to(folder)
-    for path in find_images(folder):
-        if not (is_other_inside and path.is_relative_to(other)):
-            stem = path.relative_to(folder).with_suffix("").as_posix()
-            found.setdefault(unicodedata.normalize("NFC", stem), []).append(path)
-    return found
+class MaskFolders:
+    """The images in one folder and the masks in another. One folder may hold both."""
+
+    def __init__(self, images: Path, masks: Path) -> None:
+        self.tree = Tree(images)
+        if images.samefile(masks):
+            self.image_names, self.mask_names = _images_and_masks(self.tree)
+        else:
+            self.image_names = _outside(self.tree, masks)
+            self.mask_names = _outside(Tree(masks), images)
+        self.finder = ImageFinder(self.image_names, _alias)
+        self.pairs: Pairs = pair_files(self.mask_names, self.finder, _image_names_for)
+
+    def splits(self) -> Splits:
+        """Return the splits. Images count if their folder has masks, or if a list names them."""
+        mask_of, lists = self.pairs.label_of, split_lists(self.tree, "segmentation")
+        folders = set(map(folder_of, mask_of))
+        split_by_image = {
+            image: split_of(folder_of(image)) or split_of(folder_of(mask_of.get(image, "")))
+            for image in self.image_names
+            if folder_of(image) in folders
+        }
+        return assign_splits(self.tree, split_by_image, self.finder, lists)
+
+
+def _outside(tree: Tree, other: Path) -> list[str]:
+    if not other.is_relative_to(tree.root):
+        return tree.images
+    prefix = f"{other.relative_to(tree.root).as_posix()}/"
+    return [name for name in tree.images if not name.startswith(prefix)]
+
+
+def _alias(stem: str) -> str:
+    """Under this name, image_1 and 1_sat are found by mask_1 and 1_mask."""
+    return f"/{' '.join(without_role(stem))}"
+
+
+def _image_names_for(mask: str) -> Iterator[str]:
+    stem = shorter = stem_of(mask)
+    for _ in range(3):  # As for a_gtFine_labelIds.
+        shorter = _LAST_WORD.sub("", shorter)
+        yield shorter
+    yield _alias(stem)
+    yield _alias(_LAST_WORD.sub("", stem))
+
+
+def _images_and_masks(tree: Tree) -> tuple[list[str], list[str]]:
+    """Tell masks from images by their folders, or else by their names, or else by their format."""
+    files = [name for name in tree.images if not _OTHER_RENDERINGS.search(folder_of(name).lower())]
+    in_mask_folder = {folder: _holds_masks(folder) for folder in set(map(folder_of, files))}
+    masks = {name for name in files if in_mask_folder[folder_of(name)]}
+    if not 0 < len(masks) < len(files):
+        masks = _masks_by_name(files)
+    if not 0 < len(masks) < len(files):  # a.png is the mask of a.jpg.
+        suffixes = defaultdict(set)
+        for stem, suffix in map(stem_and_suffix, files):
+            suffixes[stem].add(suffix)
+        named = ((name, *stem_and_suffix(name)) for name in files)
+        masks = {n for n, stem, suffix in named if suffix == ".png" and len(suffixes[stem]) > 1}
+    return [name for name in files if name not in masks], sorted(masks)
+
+
+def _holds_masks(folder: str) -> bool:
+    for part in reversed(folder.split("/")):
+        for word in reversed(words_of(part)):
+            if word in IMAGE_WORDS or word in MASK_WORDS:
+                return word in MASK_WORDS
+    return False
+
+
+def _masks_by_name(files: list[str]) -> set[str]:
+    """Return the files whose name is another's with a word added, or has a word such as mask."""
+    stems = {stem_and_suffix(name)[0] for name in files}
+    shortened = {name: _LAST_WORD.sub("", stem_and_suffix(name)[0]) for name in files}
+    longer = {n for n, stem in shortened.items() if stem in stems and stem != stem_and_suffix(n)[0]}
+    if len(longer) >= len(files) / 4:
+        return longer
+    words = {name: words_of(stem_of(name)) for name in files}
+    return {name for name in files if MASK_WORDS & {*words[name][:1], *words[name][-1:]}}
 
 
 def find_pairs(
     images: Path,
     masks: Path,
+    split: str | None,
     ignore_exif: bool,
     decode: bool,
     issues: IssueLog,
     white: int | None = None,
 ) -> list[Pair]:
-    """Return the usable pairs, in the order of the images' paths."""
+    """Return the usable pairs of a split, or of the whole folders, sorted by the images' paths."""
     for folder in (images, masks):
         if not folder.is_dir():
             issues.add(NO_FOLDER, str(folder))
             return []
-    if images.samefile(masks):
-        issues.add(ONE_FOLDER)
-        return []
-    image_files, mask_files = _by_stem(images, masks), _by_stem(masks, images)
-    if not image_files:
+    folders = MaskFolders(images, masks)
+    names = folders.image_names
+    if split:
+        with raising_data_errors(images):
+            splits = folders.splits()
+        splits.log(split, issues)
+        names = sorted(splits.images.get(split, []))
+    if not names:
         suffixes = " ".join(sorted(IMAGE_SUFFIXES))
-        issues.add(NO_IMAGES, f"{images} has no {suffixes}")
+        issues.add(NO_IMAGES, f"{images} has no {f'{split} split' if split else suffixes}")
         return []
+    ambiguous = set()
+    for file, error in folders.pairs.unmatched.items():
+        if error.issue is NO_IMAGE:
+            issues.add(STRAY_MASK, file)
+        else:
+            issues.add_error(error, file)
+            ambiguous.add(stem_of(file))
     pairs = []
     image_issues = issues.for_source(images)
-    for stem, (image, *other_images) in with_progress(image_files.items(), "Checking images"):
-        name = image.relative_to(images).as_posix()
-        suffixed = [stem + ending for ending in (image.suffix, *_MASK_ENDINGS)]
-        candidates = [stem, *(mask_stem for mask_stem in suffixed if mask_stem not in image_files)]
-        match = next((mask_stem for mask_stem in candidates if mask_stem in mask_files), None)
-        if match is None:
-            issues.add(NO_MASK, name)
+    for name in with_progress(names, "Checking images"):
+        mask_name = folders.pairs.label_of.get(name)
+        if mask_name is None:
+            if stem_of(name) not in ambiguous:
+                issues.add(NO_MASK, name)
             continue
-        mask, *other_masks = mask_files.pop(match)
-        if other_images or other_masks:
-            clashing = [image, *other_images] if other_images else [mask, *other_masks]
-            issues.add(NAME_CLASH, " and ".join(path.name for path in clashing))
-            continue
-        if match != stem:
-            issues.add(MASK_RENAMED, mask.name)
+        if stem_of(mask_name) != stem_of(name):
+            issues.add(MASK_RENAMED, mask_name)
+        image, mask = images / name, masks / mask_name
         try:
             header = checked_header(image, name, decode, white, image_issues)
         except BadSample as error:
             image_issues.add_error(error, name)
             continue
         try:
-            record = mask.relative_to(masks).as_posix()
+            record = mask_name
             mask_header = read_header(mask)
-            check_format(mask_header.format, mask)
-            record = f"{name} with {record}"
+            record = f"{name} with {mask_name}"
             check_size(header, mask_header.stored_size, ignore_exif, SIZE_MISMATCH)
         except BadSample as error:
             issues.add_error(error, record)
@@ -114,33 +199,31 @@ def find_pairs(
         if is_rotation_ambiguous(header, ignore_exif):
             image_issues.add(EXIF_UNCHECKABLE, name)
         pairs.append(Pair(name, image, mask, mask_header.stored_size, header.levels))
-    for mask, *_ in mask_files.values():
-        issues.add(NO_IMAGE, mask.relative_to(masks).as_posix())
-    return sorted(pairs, key=lambda pair: str(pair.image))
+    return pairs
 
 
-def split_folders(root: Path) -> dict[str, tuple[Path, Path]]:
-    """Return each split's image and mask folders, laid out as train/images or as images/train."""
-    found: dict[str, tuple[set[str], set[str]]] = {}  # Each split's image folders and mask folders.
-    for folder in set(map(folder_of, Tree(root).images)):
-        parts = folder.split("/")
-        split = split_of(folder) or "train"
-        for kind, names in enumerate((_IMAGE_FOLDER_NAMES, _MASK_FOLDER_NAMES)):
-            if any(part.lower() in names for part in parts):
-                last = max(
-                    i for i, part in enumerate(parts) if part.lower() in names or split_of(part)
-                )
-                found.setdefault(split, (set(), set()))[kind].add("/".join(parts[: last + 1]))
-    # A test split often comes without masks.
-    labelled = {split: kinds for split, kinds in found.items() if kinds[1] or split != "test"}
-    is_unique = all(len(images) == len(masks) == 1 for images, masks in labelled.values())
-    if "train" not in labelled or not is_unique:
-        seen = sorted(name for images, masks in found.values() for name in (*images, *masks))
-        raise DataError(
-            f"{root} does not have one folder of images and one of masks for each split (found: "
-            f"{format_list(seen, 6)}). Name them with --train-images and --train-masks."
+def find_mask_splits(root: Path) -> dict[str, dict[str, Any]]:
+    """Return, for each split of a folder with masks, the dataset's arguments that locate it."""
+    folders = MaskFolders(root, root)
+    with raising_data_errors(root):
+        splits = folders.splits()
+    locations: dict[str, dict[str, Any]] = {}
+    for split, images in splits.images.items():
+        masks = [folders.pairs.label_of[i] for i in images if i in folders.pairs.label_of]
+        image_folder, mask_folder = common_folder(images), common_folder(masks)
+        others = (
+            image for name, found in splits.images.items() if name != split for image in found
         )
-    return {
-        split: (root / min(images), root / min(masks))
-        for split, (images, masks) in labelled.items()
-    }
+        # Where two folders hold just this split, the config names them.
+        if (
+            image_folder.parts
+            and mask_folder.parts
+            and not splits.from_lists
+            and not any(image.startswith(f"{image_folder.as_posix()}/") for image in others)
+        ):
+            prefix = dict(img_path=str(root / image_folder), seg_map_path=str(root / mask_folder))
+            locations[split] = dict(data_prefix=prefix)
+        else:
+            prefix = dict(img_path=str(root), seg_map_path=str(root))
+            locations[split] = dict(data_prefix=prefix, split=split)
+    return locations if folders.pairs.label_of else {}

@@ -53,6 +53,13 @@ class MaskSource:
     skip_bad: bool = False
     holdout: Holdout | None = None
     white: int | None = None
+    split: str | None = None  # One of the splits in the folders. By default all their images.
+    exclude: Sequence[str] = ()
+
+    @property
+    def cache_key(self) -> tuple[str, str, str | None]:
+        """The paths that identify this dataset in the validation cache."""
+        return self.images, self.masks, self.split and f"{self.masks}/{self.split}"
 
 
 class Histogram(NamedTuple):
@@ -70,6 +77,10 @@ class Scan:
     palette_clash: str = ""
 
     @property
+    def mask_files(self) -> list[Path]:
+        return [pair.mask for pair in self.pairs if isinstance(pair.mask, Path)]
+
+    @property
     def stored_values(self) -> list[int]:
         histograms = self.histograms.values()
         return sorted({value for histogram in histograms for value in histogram.values.tolist()})
@@ -84,48 +95,48 @@ class MaskSet(NamedTuple):
     issues: IssueLog
 
 
-def scan_folders(
-    source: MaskSource,
-    colour_encoding: Encoding | None = None,
-    max_masks: int | None = None,
-    decode: bool = False,
-) -> Scan:
-    """Pair the files, and count the values in every mask, or in ``max_masks`` evenly spaced ones.
-
-    If ``colour_encoding`` is given, colours are converted to labels before they are counted.
-    """
+def pair_folders(source: MaskSource, decode: bool = False) -> Scan:
+    """Pair the files, and check their headers. With ``decode``, every image is fully decoded."""
     issues = IssueLog(source.masks, source.skip_bad)
     decode = decode or source.skip_bad  # Only decoding finds corrupt pixel data.
-    pairs = find_pairs(
-        Path(source.images), Path(source.masks), source.ignore_exif, decode, issues, source.white
-    )
-    scan = Scan(pairs, {}, issues)
-    stride = math.ceil(len(pairs) / max_masks) if max_masks and pairs and not source.skip_bad else 1
+    folders = Path(source.images), Path(source.masks)
+    pairs = find_pairs(*folders, source.split, source.ignore_exif, decode, issues, source.white)
+    return Scan(pairs, {}, issues)
+
+
+def count_values(scan: Scan, encoding: Encoding | None, max_masks: int | None = None) -> None:
+    """Count the values in every mask, or in ``max_masks`` evenly spaced ones, and drop bad masks.
+
+    Masks that ``encoding`` reads by colour or threshold are converted to labels first.
+    """
+    converter = None if encoding is None or encoding.is_by_value else encoding
+    masks = list(zip(scan.pairs, scan.mask_files, strict=True))
+    is_sampled = masks and not scan.issues.skip_bad
+    stride = math.ceil(len(masks) / max_masks) if max_masks and is_sampled else 1
     first_colours: dict[int, tuple[list[int], str]] = {}
     bad_names = set()
-    for pair in with_progress(pairs[::stride], "Reading masks"):
-        count = partial(_count_values, pair.mask, colour_encoding)
+    for pair, mask in with_progress(masks[::stride], "Reading masks"):
+        count = partial(_count_values, mask, converter)
         try:
-            values, pixels, palette = cached(pair.mask, f"values {colour_encoding}", count)
+            values, pixels, palette = cached(mask, f"values {converter}", count)
         except BadSample as error:
-            issues.add_error(error, pair.mask.name)
+            scan.issues.add_error(error, mask.name)
             bad_names.add(pair.name)
             continue
         scan.histograms[pair.name] = Histogram(np.array(values), np.array(pixels))
         for value, colour in zip(values, palette, strict=False):
-            first, where = first_colours.setdefault(value, (colour, pair.mask.name))
+            first, where = first_colours.setdefault(value, (colour, mask.name))
             if first != colour:
-                scan.palette_clash = f"{value} is {first} in {where}, {colour} in {pair.mask.name}"
-    scan.pairs = [pair for pair in pairs if pair.name not in bad_names]
-    return scan
+                scan.palette_clash = f"{value} is {first} in {where}, {colour} in {mask.name}"
+    scan.pairs = [pair for pair in scan.pairs if pair.name not in bad_names]
 
 
-def _count_values(mask: Path, colour_encoding: Encoding | None) -> list[list[Any]]:
+def _count_values(mask: Path, converter: Encoding | None) -> list[list[Any]]:
     """Return a mask's distinct values, their pixel counts, and their palette colours, if any."""
-    if colour_encoding is None:
+    if converter is None:
         stored, palette = label_maps.read_stored(mask)
     else:
-        stored, palette = label_maps.read_labels(mask, colour_encoding), None
+        stored, palette = label_maps.read_labels(mask, converter), None
     counts = np.bincount(stored.ravel())
     values = np.flatnonzero(counts).tolist()
     colours = [palette[3 * value : 3 * value + 3] for value in values] if palette else []
@@ -136,7 +147,7 @@ def resolve_encoding(encoding: Encoding, *scans: Scan) -> Encoding:
     """Read 0/255 masks of two classes as 0/1, and add an error if the values are ambiguous."""
     if (
         encoding.values
-        or encoding.colours
+        or not encoding.is_by_value
         or encoding.reduce_zero_label
         or IGNORE in encoding.ignored
     ):
@@ -179,19 +190,21 @@ def apply_encoding(scan: Scan, encoding: Encoding, source: MaskSource) -> MaskSe
     issues = scan.issues
     pairs, pixels = [], {}
     table = label_maps.label_table(Encoding(encoding.num_classes) if encoding.colours else encoding)
-    for pair in scan.pairs:
+    for pair, mask in zip(scan.pairs, scan.mask_files, strict=True):
         histogram = scan.histograms.get(pair.name)
         if histogram is not None:
             labels = table[histogram.values]
             if labels.min() < 0:
                 unknown = label_maps.describe_unknown(histogram.values[labels < 0], encoding)
-                issues.add(label_maps.BEYOND_CLASSES, f"{pair.mask.name} ({unknown})")
+                issues.add(label_maps.BEYOND_CLASSES, f"{mask.name} ({unknown})")
                 continue
             counts = np.bincount(labels, histogram.pixels, 256)
             pixels[pair.name] = counts[: encoding.num_classes].astype(int)
         pairs.append(pair)
     names, paths = [pair.name for pair in pairs], [str(pair.image) for pair in pairs]
     pairs = list(compress(pairs, in_split(names, source.holdout, paths)))
+    excluded = set(source.exclude)
+    pairs = [pair for pair in pairs if pair.name not in excluded]
     if not issues.errors and not pairs:
         issues.add(NO_PAIRS, source.images)
     return MaskSet(pairs, encoding, pixels, issues)
@@ -201,7 +214,8 @@ def read_masks(
     source: MaskSource, encoding: Encoding, max_masks: int | None = None, decode: bool = False
 ) -> MaskSet:
     """Pair and check the files in two folders. With ``decode``, every image is fully decoded."""
-    scan = scan_folders(source, encoding if encoding.colours else None, max_masks, decode)
+    scan = pair_folders(source, decode)
+    count_values(scan, encoding, max_masks)
     return apply_encoding(scan, resolve_encoding(encoding, scan), source)
 
 

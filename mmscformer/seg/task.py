@@ -1,6 +1,7 @@
 """The segmentation task: how its models predict, are drawn and are exported."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..data.predictions import Prediction, draw_labels, segmentation_prediction
 from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
 from .evaluator import SegmentationEvaluator
+from .polygons import find_semantic_splits
 
 _ADE20K_LAYOUT = """\
 To download ADE20K's scene parsing set (1 GB, from http://sceneparsing.csail.mit.edu), run:
@@ -34,6 +36,9 @@ It is laid out as:
 class SegmentationTask(PredictionTask):
     name = "segmentor"
     published_layouts = dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT)
+
+    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
+        return find_semantic_splits(data, label_format)
 
     def predict(
         self,

@@ -14,10 +14,10 @@ from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
 
 import mmscformer
-from mmscformer.apis.init.detector import files_of_export
 from mmscformer.cli import main
-from mmscformer.det.formats.reader import read_coco
-from mmscformer.det.formats.records import CocoSource
+from mmscformer.data.formats.reader import read_coco
+from mmscformer.data.formats.records import CocoSource
+from mmscformer.data.formats.registry import find_splits
 from mmscformer.errors import DataError
 
 from ..user_data import scenes
@@ -28,8 +28,8 @@ EXPECTED = [(image, scenes.CLASSES[label], box) for image, label, box in scenes.
 
 
 def read(data="set", masks=False, split="train", **options):
-    files = getattr(files_of_export(data, None), split)
-    return read_coco(CocoSource(**files._asdict(), masks=masks, **options))
+    location = find_splits(Path(data).absolute())[split]
+    return read_coco(CocoSource.at(location, masks=masks, **options))
 
 
 def objects_of(coco):

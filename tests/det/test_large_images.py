@@ -13,10 +13,10 @@ from pycocotools import mask as mask_utils
 
 import mmscformer
 from mmscformer.data import rle
+from mmscformer.data.formats.reader import read_coco
+from mmscformer.data.formats.records import CocoSource
 from mmscformer.data.predictions import DrawnObject, draw_objects
 from mmscformer.det import models, transforms
-from mmscformer.det.formats.reader import read_coco
-from mmscformer.det.formats.records import CocoSource
 
 from ..helpers import assert_same_tensors, config, saved, tiny_config
 from ..user_data import scenes

@@ -13,9 +13,9 @@ from mmengine.registry import DefaultScope
 from PIL import Image
 from pycocotools.coco import COCO
 
+from mmscformer.data.formats.reader import read_coco
+from mmscformer.data.formats.records import CocoSource
 from mmscformer.det.dataset import CheckedCocoDataset
-from mmscformer.det.formats.reader import read_coco
-from mmscformer.det.formats.records import CocoSource
 from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.errors import DataError
 

@@ -16,8 +16,8 @@ import mmscformer
 from mmscformer.apis.init.data_rules import choose_flip
 from mmscformer.cli import main
 from mmscformer.data.classes import parse_class_names
-from mmscformer.det.formats.reader import read_coco
-from mmscformer.det.formats.records import CocoSource
+from mmscformer.data.formats.reader import read_coco
+from mmscformer.data.formats.records import CocoSource
 from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.engine.datasets import build_dataset
 from mmscformer.errors import ConfigError, DataError

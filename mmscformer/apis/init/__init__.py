@@ -6,17 +6,19 @@ Each kind of data makes a ``Plan``. This file adds the schedule, which is the sa
 import math
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...checkpoint.reading import Checkpoint
 from ...checkpoint.starter import STARTER, starter_names
 from ...device import trains_on_gpu
 from ...engine.config import Variable, load_config, write_config
 from ...errors import ConfigError
-from ...fileio import PathLike, expands_home, output_file
+from ...fileio import PathLike, atomic_write, expands_home, output_file
+from ...inference.backend import file_sha256
 from ...text import format_list
 from . import dry_run
 from .plan import LabelledData, Plan, Setup, with_initial_weights
@@ -102,6 +104,7 @@ def init_config(
         if minutes is not None:
             steps = _steps_within(minutes, step_seconds, validation_seconds)
         expected_minutes = (steps * step_seconds + validation_seconds) / 60
+    setup = _with_source_kept(setup, Path("work_dirs", path.stem))
     write_config(path, _sections(plan, setup, steps))
 
     choices = _describe(plan, setup, steps, loaded)
@@ -109,6 +112,18 @@ def init_config(
         rounded = f"{max(1, expected_minutes):,.0f}"
         choices.append(f"training should take about {rounded} min on this machine")
     return NewConfig(path, choices, plan.notes, not setup.is_fine_tuning, expected_minutes)
+
+
+def _with_source_kept(setup: Setup, work_dir: Path) -> Setup:
+    """Copy a source checkpoint that lies where the new run will save, and so could be replaced."""
+    if setup.source is None or Path(setup.source.name).parent != work_dir.resolve():
+        return setup
+    file = Path(setup.source.name)
+    kept = file.parent / "sources" / f"{file.stem}_{file_sha256(file)[:8]}{file.suffix}"
+    kept.parent.mkdir(exist_ok=True)
+    with atomic_write(kept) as copy:
+        copy.write(file.read_bytes())
+    return replace(setup, source=Checkpoint(str(kept), setup.source.contents))
 
 
 def _check_numbers(
@@ -224,6 +239,10 @@ def _sections(plan: Plan, setup: Setup, steps: int) -> Sections:
         )
         key = "heads_from" if setup.heads_only else "load_from"
         sections[comment] = {key: setup.source.name, "class_layers": plan.class_layers}
+    holdout = plan.datasets[0].get("holdout")
+    if holdout:
+        comment = "Each image's name decides if it is held out, so new images change no others."
+        sections[comment] = dict(holdout={k: v for k, v in holdout.items() if k != "part"})
     sections[plan.data_comment] = _dataloaders(plan, setup)
     if setup.is_fine_tuning:
         comment = "The backbone is pre-trained, so it has a lower learning rate than the rest."
@@ -248,7 +267,12 @@ def _backbone(plan: Plan, setup: Setup) -> dict[str, Any]:
 
 
 def _dataloaders(plan: Plan, setup: Setup) -> dict[str, Any]:
-    train, val = plan.datasets
+    train, val = (
+        {**dataset, "holdout": Variable(f"dict(holdout, part={part!r})")}
+        if dataset.get("holdout")
+        else dataset
+        for dataset, part in zip(plan.datasets, ("train", "val"), strict=True)
+    )
     workers = 0 if setup.on_cpu else 4
     return dict(
         train_dataloader=dict(

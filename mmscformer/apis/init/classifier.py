@@ -3,31 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...console import with_progress
+from ...data.class_labels import class_names_in, find_class_splits, read_classes
 from ...data.classes import parse_class_names
 from ...data.images import checked_header, find_images
-from ...data.layout import folder_names, labelled_images, split_folders, validation_split
-from ...data.splits import in_split
 from ...data.validation import BadSample, IssueLog, raise_errors
 from ...engine.config import Variable
 from ...errors import DataError
 from ...fileio import PathLike
 from ...text import normalize_name
 from .data_rules import (
-    Sample,
+    Location,
     choose_flip,
-    plan_holdouts,
+    note_on_test_split,
     plan_white,
     relative_to_common_root,
-    split_notes,
+    training_splits,
 )
 from .plan import Plan, Setup, absolute
+from .validation_split import Sample, plan_split
 
 # The minimum and maximum side of a square input, the maximum batch size, and the learning rate.
 _SETTINGS_BY_DEVICE = {"cpu": (96, 160, 32, 3e-3), "cuda": (128, 224, 64, 2e-3)}
@@ -39,9 +38,9 @@ class ClassificationData:
     """Class folders, for ``init_config``. docs/data.md explains the reading options.
 
     Attributes:
-        data: Holds a folder for each class, or train/ and val/ that do. Without val/ or test/, a
-            fraction of the images is held out.
-        classes: The folders' names in label order, by default sorted.
+        data: Holds a folder for each class, or train/ and val/ that do. A CSV file may give the
+            classes instead. Without a validation split, a fraction of the images is held out.
+        classes: The names in label order, by default sorted.
     """
 
     data: PathLike
@@ -50,36 +49,32 @@ class ClassificationData:
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        found = split_folders(Path(absolute(self.data)))
-        val_split, notes = validation_split(found)
-        folders = [found["train"], found[val_split or "train"]]
-        classes = self._classes(folders[0])
-        issues = [IssueLog(folder, self.skip_bad) for folder in folders]
-        train, sizes = self._read(folders[0], classes, issues[0])
-        val = self._read(folders[1], classes, issues[1])[0] if val_split else []
+        found = find_class_splits(Path(absolute(self.data)))
+        locations = training_splits(found, self.data)
+        classes = self._classes(locations[0], setup)
+        issues = [IssueLog(location["data_prefix"], self.skip_bad) for location in locations]
+        samples, sizes = self._read(locations[0], classes, issues[0])
+        given = self._read(locations[1], classes, issues[1])[0] if locations[1:] else None
         raise_errors(*issues)
-        holdouts: list[dict[str, Any]] = [{}, {}]
-        if not val_split:
-            parts = plan_holdouts(train, setup.seed)
-            names, paths, _, _, kinds = zip(*train, strict=True)
-            train, val = (list(compress(train, in_split(names, p, paths, kinds))) for p in parts)
-            holdouts = [dict(holdout=part) for part in parts]
+        split = plan_split(samples, given, classes, setup)
+        train, val = split.train, split.val
         white, white_notes = plan_white(train, val)
         options = {name: True for name in ("ignore_exif", "skip_bad") if getattr(self, name)}
 
         min_side, max_side, max_batch_size, lr = _SETTINGS_BY_DEVICE[setup.device]
         width, height = _scale(sizes, min_side, max_side, setup.size)
         flip, flip_choice = choose_flip(classes, setup.flip)
-        root, prefixes = relative_to_common_root(*map(str, folders))
+        used = locations[:1] if split.is_from_training_set else locations
+        root, locations = relative_to_common_root(used)
         training, validation = (
             dict(
                 type="CheckedClassFolders",
                 data_root=Variable("data_root"),
-                data_prefix=prefixes[i],
+                **locations[i],
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
-                **holdouts[i],
+                **split.settings[i],
                 pipeline=pipeline,
             )
             for i, pipeline in enumerate(_pipelines(width / height, flip))
@@ -105,7 +100,7 @@ class ClassificationData:
             class_layers={"head.fc": 1},
             datasets=(training, validation),
             num_images=(len(train), len(val)),
-            data_comment="An image's label is the name of its folder.",
+            data_comment="An image's label is the name of its folder, unless a CSV file gives it.",
             evaluator=dict(type="Accuracy", topk=(1,)),
             metric="accuracy/top1",
             batch_size=int(np.clip(len(train) // 4, 2, max_batch_size)),
@@ -113,19 +108,21 @@ class ClassificationData:
             choices=[f"images resized to {width}x{height}", flip_choice],
             notes=[
                 *dict.fromkeys(note for log in issues for note in log.notes),
-                *notes,
-                *split_notes(classes, train, val, not val_split),
+                *note_on_test_split(found),
+                *split.notes,
                 *white_notes,
             ],
         )
 
-    def _classes(self, folder: Path) -> list[str]:
+    def _classes(self, location: Location, setup: Setup) -> list[str]:
         if self.classes:
             return parse_class_names(self.classes)
-        names = folder_names(folder)
+        folder, split = Path(location["data_prefix"]), location.get("split")
+        names = class_names_in(folder, split)
         if {"images", "labels"} <= set(names) or "JPEGImages" in names:
             raise DataError(f"{folder} holds detection labels. Use `init boxes --data`.")
-        classes = list(dict.fromkeys(normalize_name(n) for n in names if find_images(folder / n)))
+        with_images = (name for name in names if split or find_images(folder / name))
+        classes = setup.class_order(list(dict.fromkeys(map(normalize_name, with_images))))
         if len(classes) == 1:
             raise DataError(
                 f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds one "
@@ -134,10 +131,11 @@ class ClassificationData:
         return classes
 
     def _read(
-        self, folder: Path, classes: list[str], issues: IssueLog
+        self, location: Location, classes: list[str], issues: IssueLog
     ) -> tuple[list[Sample], list[tuple[int, int]]]:
         samples, sizes = [], []
-        labelled = labelled_images(folder, classes, issues)
+        folder = Path(location["data_prefix"])
+        labelled = read_classes(folder, location.get("split"), classes, issues)
         for path, label in with_progress(labelled, f"Checking {folder}"):
             name = Path(path).relative_to(folder).as_posix()
             try:

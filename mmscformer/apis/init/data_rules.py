@@ -2,19 +2,17 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
 
 from ...data import bit_depth
-from ...data.bit_depth import Levels
-from ...data.splits import Holdout, describe_overlap, in_split
-from ...errors import ConfigError
+from ...errors import DataError
 from ...text import format_list
+from .validation_split import Sample
 
 _SIDE_WORD = re.compile(
     "left|right|lefty|righty|(left|right)(hand|arm|leg|foot|eye|ear|lung|kidney|turn|lane|side).*"
@@ -27,76 +25,27 @@ _SIDE_ABBREVIATIONS = (("l", "r"), ("lt", "rt"), ("lh", "rh"), ("lv", "rv"), ("f
 _MAX_LOST_FRACTION = 0.4  # A class counts as lost if more of it is too small or thin to learn.
 _MIN_THICKNESS = 1.5  # In pixels of the model's input.
 _MAX_LONG_SIDE = 4096  # Training takes crops, but validation and prediction take whole images.
-_HOLDOUT_FRACTION = 0.2
-_MAX_HOLDOUT_IMAGES = 1000
 
 # Maps a scale factor to the fraction of each class that is too small or thin at that scale.
 LostFractions = Callable[[float], np.ndarray]
+Location = dict[str, Any]  # The arguments that tell a dataset where its files are.
 
 
-class Sample(NamedTuple):
-    """A labelled image of any task."""
-
-    name: str
-    path: str
-    labels: Collection[int]  # The classes that the model can learn from it.
-    levels: Levels | None
-    kind: int = 0  # What its dataset stratifies by in ``in_split``.
-
-
-def plan_holdouts(samples: Sequence[Sample], seed: int) -> list[Holdout | None]:
-    """Return the ``holdout`` settings of the training and the validation dataset.
-
-    Duplicates stay in one split, and every class keeps a training image. If that leaves nothing to
-    hold out, both settings are None.
-    """
-    names, paths, _, _, kinds = zip(*samples, strict=True)
-    num_labelled = sum(bool(sample.labels) for sample in samples)
-    if num_labelled < 2:
-        raise ConfigError("One labelled image cannot be split for validation. Label more.")
-    fraction = float(f"{min(_HOLDOUT_FRACTION, _MAX_HOLDOUT_IMAGES / num_labelled):.2g}")
-    holdout = Holdout(part="train", share=fraction, seed=seed, copies_together=True)
-    while True:
-        pairs = list(zip(samples, in_split(names, holdout, paths, kinds), strict=True))
-        held_out = [sample for sample, is_train in pairs if not is_train and sample.labels]
-        if not held_out:
-            return [None, None]
-        trained_labels = {
-            label for sample, is_train in pairs if is_train for label in sample.labels
-        }
-        needed = []
-        for sample in held_out:
-            if not trained_labels.issuperset(sample.labels):
-                needed.append(sample.name)
-                trained_labels.update(sample.labels)
-        if not needed:
-            return [holdout, {**holdout, "part": "val"}]
-        holdout["always_train"] = [*holdout.get("always_train", ()), *needed]
-
-
-def split_notes(
-    classes: Sequence[str], train: Sequence[Sample], val: Sequence[Sample], is_held_out: bool
-) -> list[str]:
-    notes = []
-    for samples, problem in (
-        (train, "no training image, which cannot be learnt"),
-        (val, "no validation image, which the score says nothing about"),
-    ):
-        counts = Counter(label for sample in samples for label in sample.labels)
-        absent = [name for label, name in enumerate(classes) if not counts[label]]
-        if absent:
-            notes.append(f"Classes with {problem}: {format_list(map(repr, absent), 10)}.")
-    if not is_held_out:
-        overlap = describe_overlap([s.path for s in train], [s.path for s in val])
-        if overlap:
-            notes.append(overlap)
-    elif train == val:
-        notes.append(
-            "No image can be held out: they are copies of one photo, or each is the only one of "
-            "a class. So validation uses the training images, and its score says nothing about "
-            "new ones. Label more."
+def training_splits(found: Mapping[str, Location], data: object) -> list[Location]:
+    """Return the training split and any validation split. A test split never validates."""
+    if "train" not in found:
+        others = f", only {' and '.join(found)}" if found else ""
+        raise DataError(
+            f"{data} has no labelled training images{others}. Give the folder that holds the "
+            "whole dataset."
         )
-    return notes
+    return [found[split] for split in ("train", "val") if split in found]
+
+
+def note_on_test_split(found: Collection[str]) -> list[str]:
+    if "test" not in found:
+        return []
+    return ["The test split is not used in training. `mmscformer test --split test` scores it."]
 
 
 def plan_white(train: Sequence[Sample], val: Sequence[Sample]) -> tuple[dict[str, int], list[str]]:
@@ -201,7 +150,28 @@ def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:
     return long, short
 
 
-def relative_to_common_root(*paths: str) -> tuple[str, list[str]]:
-    """Return the folder that holds all the paths, and each path relative to it."""
-    root = os.path.commonpath([Path(path).parent for path in paths])
-    return root, [Path(path).relative_to(root).as_posix() for path in paths]
+def relative_to_common_root(locations: Sequence[Location]) -> tuple[str, list[Location]]:
+    """Return the folder that holds both splits, and their locations relative to it.
+
+    If there is one location, it serves as both.
+    """
+
+    def map_paths(location: Location, function: Callable[[str], Any]) -> Location:
+        mapped = dict(location)
+        for key in location.keys() & {"ann_file", "data_prefix", "image_list"}:
+            value = location[key]
+            is_dict = isinstance(value, dict)
+            mapped[key] = {k: function(v) for k, v in value.items()} if is_dict else function(value)
+        return mapped
+
+    paths: list[str] = []
+    for location in locations:
+        map_paths(location, paths.append)
+    is_whole = "split" in locations[0] and Path(paths[0]).is_dir()  # It holds all the splits.
+    root = paths[0] if is_whole else os.path.commonpath([Path(path).parent for path in paths])
+    if not all(Path(path).is_relative_to(root) for path in paths):
+        root = os.path.commonpath(paths)
+    both = locations[0], locations[-1]
+    return root, [
+        map_paths(at, lambda path: Path(path).relative_to(root).as_posix()) for at in both
+    ]

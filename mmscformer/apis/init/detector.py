@@ -3,29 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...data.classes import parse_class_names
-from ...data.layout import validation_split
-from ...data.validation import IssueLog, raise_errors, raising_data_errors
+from ...data.formats.reader import LabelSet, read_coco, require_objects
+from ...data.formats.records import CocoSource
+from ...data.formats.registry import FORMAT_NAMES, find_splits
+from ...data.validation import raise_errors
 from ...data.validation_cache import validation_cache
-from ...det.formats.coco import coco_splits
-from ...det.formats.reader import LabelSet, holdout_split, read_coco, require_objects
-from ...det.formats.records import CocoSource
-from ...det.formats.registry import FORMAT_NAMES, detect_format, list_export, open_export
 from ...engine.config import Variable
 from ...errors import ConfigError, DataError
 from ...fileio import PathLike
 from .data_rules import (
-    Sample,
+    Location,
     choose_flip,
-    plan_holdouts,
+    note_on_test_split,
     plan_white,
     relative_to_common_root,
-    split_notes,
+    training_splits,
 )
 from .detector_model import model_settings, plan_detector
 from .plan import Plan, Setup, absolute
+from .validation_split import Sample, SplitPlan, plan_split
 
 _MAX_DROPPED_FRACTION = 0.25
 _READING_OPTIONS = (
@@ -37,46 +36,13 @@ _READING_OPTIONS = (
 )
 
 
-class Files(NamedTuple):
-    """The location of one split, as fields of a CocoSource."""
-
-    ann_file: str
-    images: str | None
-    label_format: str = "coco"
-    split: str = "train"
-
-
-class Splits(NamedTuple):
-    train: Files
-    val: Files | None  # None means that a fraction of the training set is held out.
-    notes: tuple[str, ...] = ()
-
-    @property
-    def description(self) -> str:
-        return f"{FORMAT_NAMES[self.train.label_format]} labels, which are read in place"
-
-    def settings(self) -> tuple[str, list[dict[str, Any]]]:
-        """Return the data root, and each dataset's path settings relative to it."""
-        both = [self.train, self.val or self.train]
-        if self.train.label_format == "coco":
-            paths = [path for files in both for path in (files.ann_file, files.images)]
-            root, relative = relative_to_common_root(*(str(path) for path in paths))
-            return root, [
-                dict(ann_file=relative[i], data_prefix=dict(img=relative[i + 1])) for i in (0, 2)
-            ]
-        export = Path(self.train.ann_file)
-        folder, name = (export, ".") if export.is_dir() else (export.parent, export.name)
-        shared = dict(ann_file=name, label_format=self.train.label_format)
-        return str(folder), [dict(shared, split=files.split) for files in both]
-
-
 @dataclass(frozen=True, kw_only=True)
 class DetectionData:
     """Labelled objects, for ``init_config``. docs/data.md explains the reading options.
 
     Attributes:
         data: An export as it was downloaded: its folder, or a YOLO data.yaml.
-        label_format: 'coco', 'yolo', 'voc' or 'labelme', where the export holds several.
+        label_format: Such as 'coco' or 'yolo', where the export holds several formats.
         train_ann: The training set's COCO file, instead of ``data``.
         train_images: Its images' folder.
         val_ann: The validation set's file. By default, a fraction of the training set is held out.
@@ -100,15 +66,15 @@ class DetectionData:
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        files = self._files()
+        locations, notes = self._locate()
         options: dict[str, Any] = {name: True for name in _READING_OPTIONS if getattr(self, name)}
-        train, val, holdouts = self._read(files, options, setup.seed)
+        train, val, split = self._read(locations, options, setup)
         model = plan_detector(train.images, val.images, train.classes, setup)
-        trained = train._replace(images=[image for image in train.images if image.can_train])
-        samples = _samples(trained), _samples(val)
-        white, white_notes = plan_white(*samples)
+        white, white_notes = plan_white(split.train, split.val)
         flip, flip_choice = choose_flip(train.classes, setup.flip)
-        root, locations = files.settings()
+        label_format = FORMAT_NAMES[locations[0].get("label_format", "coco")]
+        used = locations[:1] if split.is_from_training_set else locations
+        root, locations = relative_to_common_root(used)
         training, validation = (
             dict(
                 type="CheckedCocoDataset",
@@ -117,7 +83,7 @@ class DetectionData:
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
-                **holdouts[i],
+                **split.settings[i],
                 **(dict(filter_cfg=dict(filter_empty_gt=False)) if i == 0 else {}),
                 pipeline=pipeline,
             )
@@ -141,14 +107,14 @@ class DetectionData:
             model=model_settings(model, setup, Variable("len(classes)"), self.masks),
             class_layers=layers,
             datasets=(training, validation),
-            num_images=(len(trained.images), len(val.images)),
+            num_images=(sum(image.can_train for image in train.images), len(val.images)),
             data_comment="Images without objects train too, unless filter_empty_gt is set.",
             evaluator=dict(type="CheckedCocoMetric", metric=metrics, classwise=True),
             metric=f"coco/{metrics[-1]}_mAP",
             batch_size=model.batch_size,
             lr=model.lr,
             choices=[
-                files.description,
+                f"{label_format} labels, which are read in place",
                 _describe_objects(train),
                 flip_choice,
                 f"images fitted into {model.scale[0]}x{model.scale[1]}{cropped}",
@@ -157,52 +123,55 @@ class DetectionData:
             ],
             notes=[
                 *dict.fromkeys(train.issues.notes + val.issues.notes),
-                *files.notes,
-                *split_notes(train.classes, *samples, files.val is None),
+                *notes,
+                *split.notes,
                 *white_notes,
                 *model.notes,
             ],
         )
 
-    def _files(self) -> Splits:
+    def _locate(self) -> tuple[list[Location], list[str]]:
+        """Return the training split and any validation split, and notes on the others."""
         named = self.train_ann, self.train_images, self.val_ann, self.val_images
         if self.data is not None and not any(named):
-            return files_of_export(self.data, self.label_format)
+            found = find_splits(Path(absolute(self.data)), self.label_format)
+            return training_splits(found, self.data), note_on_test_split(found)
         if self.data is None and self.train_ann and self.train_images and not self.label_format:
-            return _named_files(self.train_ann, self.train_images, self.val_ann, self.val_images)
+            return _named_files(self.train_ann, self.train_images, *named[2:]), []
         raise ConfigError(
             "Give either an export with --data, or COCO files with --train-ann and --train-images."
         )
 
     def _read_split(
-        self, files: Files, classes: list[str] | None, options: dict[str, Any]
+        self, location: Location, classes: list[str] | None, options: dict[str, Any]
     ) -> LabelSet:
-        source = CocoSource(**files._asdict(), classes=classes, masks=self.masks, **options)
+        source = CocoSource.at(location, classes=classes, masks=self.masks, **options)
         with validation_cache(*source.cache_key):
             coco = read_coco(source, decode=True)
         require_objects(coco)
         return coco
 
     def _read(
-        self, files: Splits, options: dict[str, Any], seed: int
-    ) -> tuple[LabelSet, LabelSet, list[dict[str, object]]]:
-        """Return both splits, and the ``holdout`` setting of each one's dataset, if any."""
+        self, locations: list[Location], options: dict[str, Any], setup: Setup
+    ) -> tuple[LabelSet, LabelSet, SplitPlan]:
         classes = parse_class_names(self.classes) if self.classes else None
-        train = self._read_split(files.train, classes, options)
-        if files.val is None:
-            raise_errors(train.issues)
-            _refuse_many_dropped(train)
-            parts = plan_holdouts(_samples(train), seed)
-            train, val = (
-                train._replace(images=holdout_split(train.images, part)) for part in parts
-            )
-            return train, val, [dict(holdout=part) for part in parts]
-        val = self._read_split(files.val, train.classes or None, options)
-        raise_errors(train.issues, val.issues)
+        train = self._read_split(locations[0], classes, options)
+        if not classes and setup.class_order(train.classes) != train.classes:
+            train = self._read_split(locations[0], setup.class_order(train.classes), options)
+        given = [self._read_split(at, train.classes or None, options) for at in locations[1:]]
+        raise_errors(train.issues, *(val.issues for val in given))
         _refuse_many_dropped(train)
-        if self.val_ann and not self.val_images and files.train.ann_file != files.val.ann_file:
-            _refuse_shared_images(train, val)
-        return train, val, [{}, {}]
+        if self.val_ann and not self.val_images and locations[0] != locations[1]:
+            _refuse_shared_images(train, given[0])
+        val_samples = _samples(given[0]) if given else None
+        split = plan_split(_samples(train), val_samples, train.classes, setup)
+        val = train if split.is_from_training_set else given[0]
+        return _only(train, split.train), _only(val, split.val), split
+
+
+def _only(coco: LabelSet, samples: list[Sample]) -> LabelSet:
+    names = {sample.name for sample in samples}
+    return coco._replace(images=[image for image in coco.images if image.name in names])
 
 
 def _samples(coco: LabelSet) -> list[Sample]:
@@ -273,37 +242,19 @@ def _named_files(
     train_images: PathLike,
     val_ann: PathLike | None,
     val_images: PathLike | None,
-) -> Splits:
+) -> list[Location]:
     if val_images is not None and val_ann is None:
         raise ConfigError("--val-images needs --val-ann.")
     for flag, given in (("--train-ann", train_ann), ("--val-ann", val_ann)):
         path = Path(absolute(given or "-"))
         if path.is_dir() or path.suffix.lower() in (".yaml", ".yml", ".xml"):
             raise ConfigError(
-                f"{flag} takes a COCO file, and {given} is not one. Give a YOLO, VOC or LabelMe "
-                "export as --data instead."
+                f"{flag} takes a COCO file, and {given} is not one. Give an export in any other "
+                "format as --data instead."
             )
-    train = Files(absolute(train_ann), absolute(train_images))
-    if val_ann is None:
-        return Splits(train, None)
-    return Splits(train, Files(*map(absolute, (val_ann, val_images or train_images))))
-
-
-def files_of_export(data: PathLike, label_format: str | None) -> Splits:
-    export = Path(absolute(data))
-    label_format = label_format or detect_format(export)
-    if label_format == "coco":
-        found = coco_splits(list_export(export), export)
-        files = {split: Files(str(file), str(folder)) for split, (file, folder) in found.items()}
-    else:
-        with raising_data_errors(export):
-            splits = open_export(export, label_format, IssueLog(export)).splits
-        files = {split: Files(str(export), None, label_format, split) for split in splits}
-    if "train" not in files:
-        others = f", only {' and '.join(files)}" if files else ""
-        raise DataError(
-            f"{export} has no training images with {FORMAT_NAMES[label_format]} labels{others}. "
-            "Give the folder that holds the whole export."
-        )
-    val_split, notes = validation_split(files)
-    return Splits(files["train"], files[val_split] if val_split else None, tuple(notes))
+    files = (train_ann, train_images), (val_ann, val_images or train_images)
+    return [
+        dict(ann_file=absolute(file), data_prefix=dict(img=absolute(folder)))
+        for file, folder in files
+        if file
+    ]

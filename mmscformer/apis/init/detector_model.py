@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...det.formats.images import LabelledImage
+from ...data.formats.images import LabelledImage
 from .data_rules import factor_that_keeps_detail, lost_classes, typical_size
 from .plan import Setup
 

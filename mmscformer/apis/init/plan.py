@@ -1,7 +1,8 @@
 """The two records of ``init``: the setup that the user chose, and the plan made for their data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +15,9 @@ from ...checkpoint.starter import STARTER, starter_names
 from ...checkpoint.state import strip_prefix
 from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
+from ...inference.load_model import limited_to
+from ...inference.stored_config import stored_model
+from ...text import normalize_name
 
 _DEFAULT_ARCH = "s"
 
@@ -71,7 +75,19 @@ class Setup:
 
     def source_setting(self, dotted_key: str) -> Any:
         """Return a setting of the source's model config, or None if it does not record one."""
-        return value_at(self.source.run, f"recipe.model.{dotted_key}") if self.source else None
+        return value_at(self._source_model, dotted_key)
+
+    @cached_property
+    def _source_model(self) -> object:
+        if self.source is None:
+            return None
+        return value_at(self.source.run, "recipe.model") or stored_model(self.source)
+
+    def class_order(self, names: Sequence[str]) -> list[str]:
+        """Return the names with the source's classes first, in its order, and new ones last."""
+        known = self.source.classes if self.source else None
+        position = {normalize_name(name): label for label, name in enumerate(known or ())}
+        return sorted(names, key=lambda name: position.get(normalize_name(name), len(position)))
 
 
 @dataclass(frozen=True)
@@ -175,6 +191,9 @@ def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -
             f"{checkpoint.name} holds {SCFormer.describe_variant(state)}, not --arch "
             f"{wanted_arch}. Leave --arch out, or take only its neck and heads with --heads-from."
         )
+    if not isinstance(arch, str):
+        with limited_to(checkpoint):
+            SCFormer(arch)
     if in_whole_model:
         return replace(setup, arch=arch, source=checkpoint)
     return replace(setup, arch=arch, backbone_weights=checkpoint.name)

@@ -1,48 +1,50 @@
-"""Plans a segmentor for a user's images and masks: ``init semantic``."""
+"""Plans a segmentor for a user's masks or polygons: ``init semantic``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...data.classes import parse_class_names
-from ...data.layout import validation_split
+from ...data.formats.records import CocoSource
 from ...data.validation import raise_errors
 from ...data.validation_cache import validation_cache
 from ...engine.config import Variable
-from ...errors import ConfigError, DataError
+from ...errors import ConfigError
 from ...fileio import PathLike
 from ...seg import reader
+from ...seg.class_files import find_class_file
 from ...seg.label_maps import IGNORE, Encoding, read_labels
-from ...seg.pairing import split_folders
+from ...seg.polygons import find_semantic_splits, read_polygons, with_background
+from . import mask_encoding
 from .data_rules import (
-    Sample,
+    Location,
     choose_flip,
     factor_that_keeps_detail,
     lost_classes,
-    plan_holdouts,
+    note_on_test_split,
     plan_white,
     relative_to_common_root,
-    split_notes,
     thin_region_fractions,
+    training_splits,
     typical_size,
 )
 from .plan import Plan, Setup, absolute
+from .validation_split import Sample, plan_split
 
-# If no classes are named, more values than this probably come from smoothed edges or object ids.
-_MAX_UNNAMED_CLASSES = 20
 # How many masks are searched for thin regions, per class and in total.
 _MASKS_PER_CLASS, _MAX_MASKS = 3, 24
 
 
-class _Splits(NamedTuple):
-    train: reader.MaskSet
-    val: reader.MaskSet
+class _Labels(NamedTuple):
+    splits: list[reader.MaskSet]  # The training split, and any validation split.
     classes: list[str]
-    options: list[dict[str, Any]]  # The training and the validation dataset's settings.
+    options: dict[str, Any]  # How the datasets should read them.
+    choices: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,17 +52,20 @@ class SegmentationData:
     """Folders of images and masks, for ``init_config``.
 
     Attributes:
-        data: A folder with images and masks folders, alone or for each split.
+        data: A folder of images with their masks, or an export with polygons.
+        label_format: Read the polygons of this format, such as 'coco', even if there are masks.
         train_images: The training images' folder, instead of ``data``.
         train_masks: Their masks' folder.
         val_images: The validation images. By default, a fraction of the training set is held out.
         val_masks: Their masks.
-        classes: The names in label order, the background included. By default they are numbered.
+        classes: The names in label order, the background included. By default they come from the
+            dataset's own list, or are numbered.
 
     docs/data.md explains the remaining options, which say how to read the files.
     """
 
     data: PathLike | None = None
+    label_format: str | None = None
     train_images: PathLike | None = None
     train_masks: PathLike | None = None
     val_images: PathLike | None = None
@@ -70,15 +75,22 @@ class SegmentationData:
     colours: Sequence[Sequence[int]] | None = None
     reduce_zero_label: bool = False
     ignored: Sequence[Any] | None = None
+    threshold: int | None = None
     ignore_exif: bool = False
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        paths, notes = self._folders()
-        is_held_out = len(paths) == 2
-        train, val, classes, options = self._read(paths, setup.seed)
-        samples = _samples(train), _samples(val)
-        white, white_notes = plan_white(*samples)
+        locations, notes = self._locate()
+        read = self._read_polygons if "ann_file" in locations[0] else self._read_masks
+        splits, classes, options, choices = read(locations, setup)
+        reader.require_two_classes(splits[0])
+        raise_errors(*(masks.issues for masks in splits))
+        given = _samples(splits[1]) if splits[1:] else None
+        split = plan_split(_samples(splits[0]), given, classes, setup)
+        names = {sample.name for sample in split.train}
+        train = splits[0]._replace(pairs=[pair for pair in splits[0].pairs if pair.name in names])
+        white, white_notes = plan_white(split.train, split.val)
+        options |= {name: True for name in ("ignore_exif", "skip_bad") if getattr(self, name)}
 
         neck_width, head_width, batch_size, lr = _capacity(setup)
         scale, is_tiled, detail_notes = _scale(train, classes, setup)
@@ -86,14 +98,16 @@ class SegmentationData:
         # Sliding-window inference matches the training crops, and bounds the memory.
         tiles = dict(mode="slide", crop_size=Variable("crop"), stride=(crop * 7 // 8,) * 2)
         flip, flip_choice = choose_flip(classes, setup.flip)
-        root, relative = relative_to_common_root(*(paths + paths if is_held_out else paths))
+        used = locations[:1] if split.is_from_training_set else locations
+        root, locations = relative_to_common_root(used)
         training, validation = (
             dict(
-                type="CheckedSegDataset",
+                type=locations[i].pop("type"),
                 data_root=Variable("data_root"),
-                data_prefix=dict(img_path=relative[2 * i], seg_map_path=relative[2 * i + 1]),
+                **locations[i],
                 metainfo=dict(classes=Variable("classes")),
-                **options[i],
+                **options,
+                **split.settings[i],
                 **white,
                 pipeline=pipeline,
             )
@@ -120,7 +134,7 @@ class SegmentationData:
             ),
             class_layers={"decode_head.conv_seg": 1},
             datasets=(training, validation),
-            num_images=(len(train.pairs), len(val.pairs)),
+            num_images=(len(split.train), len(split.val)),
             data_comment="In the masks, 255 means 'ignore' unless `values` lists it.",
             evaluator=dict(type="IoUMetric", iou_metrics=["mIoU"]),
             metric="mIoU",
@@ -131,83 +145,155 @@ class SegmentationData:
             # On a CPU, orthogonalising every matrix would take nearly half of each step.
             muon_period=4 if setup.on_cpu else 1,
             choices=[
+                *choices,
                 f"images fitted into {scale[0]}x{scale[1]}, and cropped to {crop}x{crop} in "
                 "training",
                 flip_choice,
             ],
             notes=[
-                *dict.fromkeys(train.issues.notes + val.issues.notes),
+                *dict.fromkeys(note for masks in splits for note in masks.issues.notes),
                 *notes,
-                *split_notes(classes, *samples, is_held_out),
+                *split.notes,
                 *white_notes,
                 *detail_notes,
             ],
         )
 
-    def _folders(self) -> tuple[list[str], list[str]]:
-        """Return the image and mask folders for training, then any for validation, and notes."""
+    def _locate(self) -> tuple[list[Location], list[str]]:
+        """Return the training split and any validation split, and notes on the others."""
         named = [self.train_images, self.train_masks, self.val_images, self.val_masks]
         if self.data is not None and not any(named):
-            found = split_folders(Path(absolute(self.data)))
-            val_split, notes = validation_split(found)
-            return list(map(str, found["train"] + (found[val_split] if val_split else ()))), notes
-        if self.data is not None or not all(named[:2]):
+            found = find_semantic_splits(Path(absolute(self.data)), self.label_format)
+            return training_splits(found, self.data), note_on_test_split(found)
+        if self.data is not None or self.label_format or not all(named[:2]):
             raise ConfigError("Give either --data, or --train-images and --train-masks.")
         if (self.val_images is None) != (self.val_masks is None):
             raise ConfigError("Give both --val-images and --val-masks, or neither.")
-        return [absolute(path) for path in named if path is not None], []
-
-    def _read(self, paths: list[str], seed: int) -> _Splits:
-        ignored = list(self.ignored or ())
-        sources = [
-            reader.MaskSource(images, masks, self.ignore_exif, self.skip_bad)
+        paths = [absolute(path) for path in named if path is not None]
+        return [
+            dict(type="CheckedSegDataset", data_prefix=dict(img_path=images, seg_map_path=masks))
             for images, masks in zip(paths[::2], paths[1::2], strict=True)
-        ]
-        names = parse_class_names(self.classes) if self.classes is not None else None
-        num_classes = len(names or self.values or self.colours or ())
-        given = None
-        if num_classes:
-            given = Encoding(
-                num_classes, self.values, self.colours, self.reduce_zero_label, ignored
+        ], []
+
+    @property
+    def _states_encoding(self) -> bool:
+        return bool(self.values or self.colours or self.reduce_zero_label or self.threshold)
+
+    def _read_polygons(self, locations: list[Location], setup: Setup) -> _Labels:
+        if self._states_encoding or self.ignored:
+            raise ConfigError(f"{self.data} has polygons. Leave out the options for mask files.")
+
+        def read(location: Location, names: list[str] | None) -> tuple[reader.MaskSet, list[str]]:
+            options = dict(ignore_exif=self.ignore_exif, skip_bad=self.skip_bad)
+            source = CocoSource.at(location, classes=names, **options)
+            with validation_cache(*source.cache_key):
+                return read_polygons(source, decode=True)
+
+        given = with_background(parse_class_names(self.classes)) if self.classes else None
+        train, classes = read(locations[0], given)
+        order = given or [classes[0], *setup.class_order(classes[1:])]
+        if order != classes:
+            train, classes = read(locations[0], order)
+        splits = [train, *(read(location, classes)[0] for location in locations[1:])]
+        return _Labels(splits, classes, {}, ["the label maps are drawn from the polygons"])
+
+    def _read_masks(self, locations: list[Location], setup: Setup) -> _Labels:
+        sources = [
+            reader.MaskSource(
+                at["data_prefix"]["img_path"],
+                at["data_prefix"]["seg_map_path"],
+                ignore_exif=self.ignore_exif,
+                skip_bad=self.skip_bad,
+                split=at.get("split"),
             )
+            for at in locations
+        ]
         scans = []
         for source in sources:
-            with validation_cache(source.images, source.masks):
-                scans.append(
-                    reader.scan_folders(source, given if self.colours else None, decode=True)
-                )
-        encoding = given or _guess_encoding(scans, self.reduce_zero_label, ignored)
+            with validation_cache(*source.cache_key):
+                scans.append(reader.pair_folders(source, decode=True))
+        names, encoding, choices = self._declared_classes(scans)
+        if names and encoding and encoding.colours and not self.classes:
+            order = setup.class_order(names)
+            names, encoding = order, mask_encoding.reordered(encoding, names, order)
+        for scan in scans:
+            reader.count_values(scan, encoding)
+        encoding = encoding or mask_encoding.encoding_of_values(
+            scans, self.reduce_zero_label, list(self.ignored or ())
+        )
         encoding = reader.resolve_encoding(encoding, *scans)
         reader.check_ignored(encoding, *scans)
-        holdouts: list[dict[str, Any]] = [{}, {}]
-        if len(sources) == 1:
-            whole = reader.apply_encoding(scans[0], encoding, sources[0])
-            reader.require_two_classes(whole)
-            raise_errors(whole.issues)
-            holdouts = [dict(holdout=part) for part in plan_holdouts(_samples(whole), seed)]
-            scans = [replace(scans[0], pairs=whole.pairs)] * 2
-            sources = sources * 2
-        train, val = (
-            reader.apply_encoding(scan, encoding, replace(source, **holdout))
-            for scan, source, holdout in zip(scans, sources, holdouts, strict=True)
-        )
-        reader.require_two_classes(train)
-        raise_errors(train.issues, val.issues)
+        names = names or mask_encoding.numbered_classes(encoding)
+        if encoding.is_by_value and not self.classes:
+            order = setup.class_order(names)
+            names, encoding = order, mask_encoding.reordered(encoding, names, order)
+        splits = list(map(reader.apply_encoding, scans, repeat(encoding), sources))
 
         # If 255 occurs, write out even the default values, so that both splits read it alike.
         has_255 = any(IGNORE in scan.stored_values for scan in scans)
-        is_explicit = has_255 and not (encoding.colours or encoding.reduce_zero_label)
-        options = dict(
-            values=encoding.class_values if encoding.values or is_explicit else [],
-            colours=[list(colour) for colour in encoding.colours or []],
-            reduce_zero_label=self.reduce_zero_label,
-            ignore_exif=self.ignore_exif,
-            skip_bad=self.skip_bad,
-            ignored=ignored,
+        if has_255 and encoding.is_by_value and not encoding.reduce_zero_label:
+            encoding = replace(encoding, values=encoding.class_values)
+        options = {k: v for k, v in asdict(encoding).items() if v and k != "num_classes"}
+        return _Labels(splits, names, options, choices)
+
+    def _declared_classes(
+        self, scans: list[reader.Scan]
+    ) -> tuple[list[str] | None, Encoding | None, list[str]]:
+        """Return the names and the encoding, as far as they are known before counting any values.
+
+        The options come first, then the dataset's list of classes, then the masks' appearance.
+        """
+        masks = [file for scan in scans for file in scan.mask_files]
+        names = parse_class_names(self.classes) if self.classes is not None else None
+        ignored = list(self.ignored or ())
+        appearance = mask_encoding.Appearance(threshold=self.threshold)
+        if not self._states_encoding:
+            appearance = mask_encoding.appearance_of(masks)
+        encoding, choices = None, []
+        class_file = None
+        if not (names or self._states_encoding):
+            class_file = find_class_file(self._folders_above(masks))
+        if class_file:
+            file, listed = class_file
+            listed = [entry.voided_by(ignored) for entry in listed]
+            encoding = mask_encoding.encoding_of_list(listed, appearance, masks, ignored)
+            names = [entry.name for entry in listed if not entry.is_void]
+            choices.append(f"the classes are those of {file}")
+        is_binary = not ignored and (names is None or len(names) == 2)
+        if appearance.threshold and (self.threshold or (is_binary)):
+            encoding = Encoding(
+                len(names) if names else 2,
+                self.values,
+                self.colours,
+                self.reduce_zero_label,
+                ignored,
+                appearance.threshold,
+                appearance.alpha,
+            )
+            channel = "alpha" if appearance.alpha else "value"
+            choices.append(
+                f"the second class is where a mask's {channel} is {encoding.threshold} or more"
+            )
+        elif appearance.has_colours and not (names or ignored):
+            encoding = mask_encoding.encoding_of_colours(masks)
+            names = mask_encoding.numbered_classes(encoding)
+        num_classes = len(names or self.values or self.colours or ())
+        if num_classes and not encoding:
+            colours = self.colours and [list(colour) for colour in self.colours]
+            values = self.values and list(self.values)
+            encoding = Encoding(num_classes, values, colours, self.reduce_zero_label, ignored)
+        return names, encoding, choices
+
+    def _folders_above(self, masks: list[Path]) -> list[Path]:
+        """Return the masks' folders and their parents, up to the dataset's own."""
+        top = (
+            Path(absolute(self.data))
+            if self.data
+            else Path(absolute(self.train_masks or "")).parent
         )
-        shared = {name: value for name, value in options.items() if value}
-        classes = names or _numbered_classes(encoding)
-        return _Splits(train, val, classes, [shared | holdout for holdout in holdouts])
+        folders = {mask.parent for mask in masks}
+        folders |= {parent for folder in folders for parent in folder.parents}
+        return sorted(folder for folder in folders if folder.is_relative_to(top))
 
 
 def _samples(masks: reader.MaskSet) -> list[Sample]:
@@ -271,36 +357,6 @@ def _capacity(setup: Setup) -> tuple[int, int, int, float]:
     if source_neck and source_head:  # The source's weights would not fit other widths.
         neck, head = source_neck, source_head
     return neck, head, batch_size, wide_lr if neck >= wide_neck else lr
-
-
-def _guess_encoding(
-    scans: list[reader.Scan], reduce_zero_label: bool, ignored: list[Any]
-) -> Encoding:
-    """Return an encoding with one class for each value in the masks."""
-    stored = sorted(
-        {value for scan in scans for value in scan.stored_values if value not in ignored}
-    )
-    labels = [value for value in stored if value != IGNORE]
-    if len(labels) > _MAX_UNNAMED_CLASSES:
-        raise DataError(
-            f"The masks hold {len(stored)} different values, up to {stored[-1]}. If each is a "
-            "class, name them with --classes. Otherwise export masks with one value per class, "
-            "without smoothed edges."
-        )
-    if reduce_zero_label or max(labels, default=0) < _MAX_UNNAMED_CLASSES:
-        values = range(int(reduce_zero_label), max(labels, default=0) + 1)
-        count = sum(value not in ignored for value in values)
-        return Encoding(max(2, count), reduce_zero_label=reduce_zero_label, ignored=ignored)
-    if IGNORE in stored:  # The values are shades of grey, so 255 may well be a class.
-        scans[0].issues.add(reader.UNCLEAR_255, f"values {stored}")
-    labels = labels if len(labels) > 1 else [0, *labels]
-    return Encoding(len(labels), values=labels, ignored=ignored)
-
-
-def _numbered_classes(encoding: Encoding) -> list[str]:
-    if encoding.num_classes == 2 and not encoding.reduce_zero_label and 0 not in encoding.ignored:
-        return ["background", "foreground"]
-    return [f"class_{value}" for value in encoding.class_values]
 
 
 def _pipelines(jitter_colour: bool, flip: bool, is_tiled: bool) -> list[list[dict[str, Any]]]:

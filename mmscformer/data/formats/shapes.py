@@ -9,8 +9,8 @@ from typing import Any, cast
 import numpy as np
 from pycocotools import mask as mask_utils
 
-from ...data.rle import Rle, from_pycocotools, run_lengths
-from ...data.validation import BadSample, Issue
+from ..rle import Rle, encode_window, from_pycocotools, run_lengths
+from ..validation import BadSample, Issue
 from . import coco_issues
 
 Note = Callable[[Issue], None]  # Logs a repair that was made to the annotation.
@@ -18,6 +18,8 @@ Mask = list[list[float]] | dict[str, Any]  # Polygon rings, or RLE.
 Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
 # pycocotools allocates by a polygon's extent, so a huge coordinate could exhaust the memory.
 _MAX_IMAGE_SIDES_AWAY = 10
+_MAX_POINTS = 100_000  # In one object's polygons.
+_MAX_OUTLINE = 5_000_000  # Their length, in pixels.
 _MAX_RINGS = 200
 
 
@@ -109,6 +111,12 @@ def _read_polygons(raw: list[Any], width: int, height: int, note: Note) -> tuple
     corners = xs[0], ys[0], xs[-1], ys[-1]
     if max(-corners[0], -corners[1], *corners[2:]) > _MAX_IMAGE_SIDES_AWAY * max(width, height):
         raise ValueError("a point far outside the image")
+    if len(xs) > _MAX_POINTS:
+        raise ValueError(f"{len(xs):,} points, where the limit is {_MAX_POINTS:,}")
+    # pycocotools allocates about 100 bytes for each pixel of the outline.
+    could_be_long = len(xs) * (xs[-1] - xs[0] + ys[-1] - ys[0]) > _MAX_OUTLINE
+    if could_be_long and np.abs(np.diff(np.reshape(flat, (-1, 2)), axis=0)).sum() > _MAX_OUTLINE:
+        raise ValueError(f"an outline of over {_MAX_OUTLINE:,} pixels")
     return rings, corners
 
 
@@ -214,3 +222,33 @@ def cut_holes(rings: list[list[float]], width: int, height: int) -> Rle | None:
         if mask_utils.iou([masks[inner]], [masks[outer]], [True])[0, 0] > 0.95:
             return from_pycocotools(reduce(_xor, masks))
     return None
+
+
+def ellipse_outline(
+    x: float, y: float, x_radius: float, y_radius: float, degrees: float = 0
+) -> list[float]:
+    """Return a ring of 64 points around the centre (x, y)."""
+    circle = np.exp(2j * np.pi * np.arange(64) / 64)
+    ellipse = x_radius * circle.real + 1j * y_radius * circle.imag
+    outline = complex(x, y) + ellipse * np.exp(1j * math.radians(degrees))
+    return [float(value) for point in outline for value in (point.real, point.imag)]
+
+
+def check_mask_shape(mask_size: tuple[int, int], image_size: tuple[int, int]) -> None:
+    """Refuse a mask that is far larger than its image, before it is decoded."""
+    if any(mask > 2 * image for mask, image in zip(mask_size, image_size, strict=True)):
+        raise ValueError("a mask of {}x{}, over twice the image's side".format(*mask_size))
+
+
+def paste_window(pixels: np.ndarray, left: int, top: int, size: tuple[int, int]) -> Mask:
+    """Return the RLE of an image of (width, height) that has ``pixels`` at (left, top)."""
+    width, height = size
+    inside = pixels[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)]
+    return dict(encode_window(inside, max(0, top), max(0, left), (height, width)))
+
+
+def merge_parts(parts: list[Mask], size: tuple[int, int]) -> object:
+    """Return the ``segmentation`` of an object that consists of these polygons and RLEs."""
+    if all(isinstance(part, list) for part in parts):
+        return [ring for part in parts for ring in part]
+    return [to_rle(read_mask(part, *size, lambda issue: None)[0], *size) for part in parts]

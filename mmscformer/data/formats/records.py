@@ -1,14 +1,16 @@
-"""The interface of a label format: where its labels are, and the COCO records that it returns."""
+"""Where a dataset's labels are, and the COCO records that every format is converted into."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from ...data.layout import Tree
-from ...data.splits import Holdout
-from ...data.validation import BadSample, IssueLog
 from ...text import normalize_name
+from ..images import read_header
+from ..splits import Holdout
+from ..validation import BadSample, IssueLog
+from . import coco_issues, export_issues
+from .shapes import rotated_bounds
 
 _IGNORED_REGION = "__ignore__"
 IGNORED_REGION_ID = -1
@@ -31,6 +33,14 @@ class CocoSource:
     label_format: str = "coco"
     split: str = "train"  # Unused for COCO, which has one file per split.
     white: int | None = None
+    image_list: str | None = None  # For COCO, a text file that names the images to use.
+    exclude: Sequence[str] = ()
+
+    @classmethod
+    def at(cls, location: Mapping[str, Any], **options: Any) -> "CocoSource":
+        """Return the source for a dataset's arguments, as ``find_splits`` gives them."""
+        fields = {k: v for k, v in location.items() if k not in ("data_prefix", "type")}
+        return cls(images=location.get("data_prefix", {}).get("img"), **fields, **options)
 
     @property
     def cache_key(self) -> tuple[str, str | None]:
@@ -58,6 +68,30 @@ class Records:
         image_id = len(self.images) + 1
         self.images.append(dict(id=image_id, file_name=name, width=size[0], height=size[1]))
 
+    def add_image_file(
+        self, root: Path, name: str, ignore_exif: bool, stated: tuple[object, object] = (None, None)
+    ) -> tuple[int, int] | None:
+        """Add an image, and return its size, or None if it is unreadable. That is logged later."""
+        try:
+            size = read_header(root / name).size(ignore_exif)
+        except BadSample:
+            self.add_image(name)
+            return None
+        self.add_image(name, stated if all(stated) else size)
+        return size
+
+    def add_box(
+        self, location: str, class_name: str, box: list[float], degrees: float = 0, **fields: Any
+    ) -> None:
+        """Add [x, y, width, height], or the box around it once it is rotated about its centre."""
+        if not (box[2] and box[3]):
+            self.issues.add(export_issues.EMPTY_BOX, location)
+            return
+        if degrees % 180:
+            self.issues.add(coco_issues.BOX_ROTATED, location)
+            box = rotated_bounds(box, degrees)
+        self.add_object(location, class_name, bbox=box, **fields)
+
     def add_object(self, location: str, class_name: str, **fields: Any) -> None:
         """Add an object to the last image. ``fields`` are COCO's: bbox, segmentation, iscrowd."""
         class_name = normalize_name(class_name)
@@ -82,16 +116,3 @@ class Records:
             annotation["category_id"] = ids[annotation["category_id"]]
         categories = [dict(id=number, name=name) for number, name in enumerate(names)]
         return dict(images=self.images, annotations=self.annotations, categories=categories)
-
-
-class Format(Protocol):
-    """Reads an export in place. ``export`` is the user's path, and ``tree`` lists its files."""
-
-    def __init__(self, tree: Tree, export: Path, issues: IssueLog) -> None: ...
-
-    @property
-    def splits(self) -> dict[str, list[str]]:
-        """The files of each split that the export has: 'train', 'val' or 'test'."""
-
-    def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
-        """Return a split's labels in pixels. Use ``classes`` only if the export names none."""

@@ -1,6 +1,7 @@
 """Issues in COCO records, and their remedies. Other formats are checked as COCO records too."""
 
-from ...data.validation import Issue, Severity, describe_option
+from ..classes import MAX_CLASSES
+from ..validation import Issue, Severity, describe_option
 
 NOTE, RECORD, FATAL = Severity.NOTE, Severity.RECORD, Severity.FATAL
 
@@ -121,4 +122,13 @@ HOLE_FILLED = Issue(
     NOTE,
     "polygons with a ring inside another, which COCO's format fills",
     "If it is a hole, export run-length masks.",
+)
+TOO_MANY_CLASSES = Issue(FATAL, f"over {MAX_CLASSES:,} classes", "Merge or leave out some.")
+UPRIGHT_LABELS = Issue(
+    NOTE,
+    "images with an EXIF rotation that state their stored size, but whose labels are upright",
+    "They are read upright.",
+)
+UPRIGHT_BUT_IGNORED = Issue(
+    FATAL, "the labels are for the upright images", "Leave --ignore-exif (ignore_exif) out."
 )

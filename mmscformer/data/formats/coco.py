@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data.layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
-from ...data.validation import IssueLog
 from ...errors import DataError
 from ...text import format_list, normalize_name
+from ..layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
+from ..validation import IssueLog
 from . import coco_issues
 
 Id = int | str

@@ -8,7 +8,7 @@ from typing import Any
 from pycocotools import mask as mask_utils
 
 from ...console import with_progress
-from ...data.validation import BadSample, Issue, IssueLog, Severity
+from ..validation import BadSample, Issue, IssueLog, Severity
 from . import coco_issues
 from .coco import Categories, Id, normalize_id
 from .images import LabelledImage, Object
@@ -78,6 +78,8 @@ class AnnotationReader:
                 obj = self._read_object(image) if image.width else None
                 if obj is not None:
                     objects = image.ignored if self._is_ignored_region() else image.objects
+                    if obj.is_crowd and (self.record.get("difficult") or self.record.get("ignore")):
+                        image.difficult += (len(objects),)
                     objects.append(obj)
             except BadSample as error:
                 self.issues.add_error(

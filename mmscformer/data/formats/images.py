@@ -1,6 +1,7 @@
 """Defines a labelled image, and finds and checks the image files that COCO records name."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,16 +9,17 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ...console import with_progress
-from ...data.bit_depth import Levels
-from ...data.images import (
+from ..bit_depth import Levels
+from ..images import (
+    EXIF_IGNORED_BY_LABELS,
     EXIF_UNCHECKABLE,
     check_size,
     checked_header,
     find_images,
     is_rotation_ambiguous,
 )
-from ...data.layout import fold_name
-from ...data.validation import BadSample, IssueLog
+from ..layout import fold_name
+from ..validation import BadSample, IssueLog
 from . import coco_issues
 from .coco import Id, normalize_id
 from .shapes import Mask
@@ -52,6 +54,8 @@ class LabelledImage:
     ignored: list[Object] = field(default_factory=list)  # Regions that are ignored for all classes.
     dropped: int = 0  # The number of objects left out because their labels are unusable.
     levels: Levels | None = None
+    # The indices of the crowds that are single objects: VOC's `difficult` ones.
+    difficult: tuple[int, ...] = ()
 
     @property
     def trained_objects(self) -> list[Object]:
@@ -117,9 +121,14 @@ def read_images(
     ignore_exif: bool,
     decode: bool,
     issues: IssueLog,
-    white: int | None = None,
+    white: int | None,
+    are_upright: Callable[[dict[Id, tuple[int, int]]], bool],
 ) -> dict[Id, LabelledImage]:
-    """Return the file's images by id. Without a ``folder``, the stated sizes are trusted."""
+    """Return the file's images by id. Without a ``folder``, the stated sizes are trusted.
+
+    ``are_upright`` decides on rotated images that state their stored size, given those sizes by id.
+    """
+    sideways: list[LabelledImage] = []
     finder = _FileFinder(folder) if folder is not None else None
     by_id: dict[Id, LabelledImage] = {}
     by_path: dict[str, LabelledImage] = {}
@@ -138,7 +147,8 @@ def read_images(
             image = by_id[image_id] = LabelledImage(image_id, name, name, *(size or (0, 0)))
             try:
                 if finder is not None:
-                    _check_file(image, finder, ignore_exif, decode, white, issues)
+                    if _check_file(image, finder, ignore_exif, decode, white, issues):
+                        sideways.append(image)
                 elif size is None:
                     raise BadSample(coco_issues.MISSING_IMAGE, "needed for its size")
                 first = by_path.setdefault(image.path, image)
@@ -148,6 +158,15 @@ def read_images(
             except BadSample as error:
                 issues.add_error(error, name)
                 image.is_faulty = True
+    if sideways and are_upright({image.id: (image.width, image.height) for image in sideways}):
+        for image in sideways:
+            image.width, image.height = image.height, image.width
+            issue = coco_issues.UPRIGHT_BUT_IGNORED if ignore_exif else coco_issues.UPRIGHT_LABELS
+            issues.add(issue, image.name)
+    elif not ignore_exif:
+        for image in sideways:
+            issues.add(EXIF_IGNORED_BY_LABELS, image.name)
+            image.is_faulty = True
     return by_id
 
 
@@ -158,7 +177,8 @@ def _check_file(
     decode: bool,
     white: int | None,
     issues: IssueLog,
-) -> None:
+) -> bool:
+    """Check an image's file, and return whether it is rotated but states its stored size."""
     try:
         image.path, was_repaired = finder.find(image.name)
     except OSError as error:  # For example, the name is too long for this file system.
@@ -170,6 +190,8 @@ def _check_file(
     is_uncheckable = is_rotation_ambiguous(header, ignore_exif)
     if image.width:
         stated_size = (image.width, image.height)
+        if stated_size == header.stored_size != header.size():
+            return True
         check_size(header, stated_size, ignore_exif, coco_issues.SIZE_MISMATCH)
     else:
         issues.add(coco_issues.NO_SIZE, image.name)
@@ -177,3 +199,4 @@ def _check_file(
         is_uncheckable = header.orientation != 1 and not ignore_exif
     if is_uncheckable:
         issues.add(EXIF_UNCHECKABLE, image.name)
+    return False

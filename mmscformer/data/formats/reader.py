@@ -4,18 +4,20 @@ import gc
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data.splits import Holdout, in_split
-from ...data.validation import BadSample, IssueLog, Severity
+from ..classes import MAX_CLASSES
+from ..pairing import LISTED_BUT_MISSING, ImageFinder, read_list
+from ..splits import Holdout, in_split
+from ..validation import BadSample, IssueLog, Severity, raising_data_errors
 from . import coco_issues
 from .annotations import AnnotationReader, check_dataset
 from .coco import Id, normalize_id, read_categories
-from .export_issues import NO_SPLIT
 from .images import LabelledImage, read_images
 from .records import CocoSource
 from .registry import open_export
@@ -45,7 +47,7 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
     Errors in the labels are collected in the result's ``issues``. With ``decode``, every image is
     decoded in full, rather than checked by its header and ending.
     """
-    issues = IssueLog(source.ann_file, source.skip_bad)
+    issues = IssueLog(Path(source.ann_file), source.skip_bad)
     decode = decode or source.skip_bad  # Only decoding finds the corrupt images to skip.
     is_coco = source.label_format == "coco"
     with gc_disabled():
@@ -59,6 +61,9 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
         except BadSample as error:
             issues.add(replace(error.issue, severity=Severity.FATAL), error.detail)
             return LabelSet(list(source.classes or []), [], [], issues)
+        if len(contents["categories"]) > MAX_CLASSES:
+            issues.add(coco_issues.TOO_MANY_CLASSES, f"{len(contents['categories']):,}")
+            return LabelSet(list(source.classes or []), [], [], issues)
         records = contents["annotations"]
         counts = Counter(
             normalize_id(record.get("category_id")) for record in records if type(record) is dict
@@ -66,8 +71,15 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
         categories = read_categories(
             contents["categories"], counts, source.classes, source.skip_other_classes, issues
         )
+        are_upright = partial(_labels_are_upright, contents)
         by_id = read_images(
-            contents["images"], folder, source.ignore_exif, decode, issues, source.white
+            contents["images"],
+            folder,
+            source.ignore_exif,
+            decode,
+            issues,
+            source.white,
+            are_upright,
         )
         for image_id in faulty_ids:
             by_id[image_id].is_faulty = True
@@ -83,7 +95,38 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
             image.id = str(image.id)
     id_by_label = {label: key for key, label in reversed(categories.label_by_id.items())}
     ids = [id_by_label.get(label) for label in range(len(categories.classes))]
-    return LabelSet(categories.classes, ids, holdout_split(images, source.holdout), issues)
+    if source.image_list:
+        images = _listed(images, Path(source.image_list), issues)
+    excluded = set(source.exclude)
+    images = [i for i in holdout_split(images, source.holdout) if i.name not in excluded]
+    return LabelSet(categories.classes, ids, images, issues)
+
+
+def _listed(images: list[LabelledImage], file: Path, issues: IssueLog) -> list[LabelledImage]:
+    finder = ImageFinder([image.name for image in images])
+    with raising_data_errors(file):
+        names, missing = read_list(file.parent, file.name, lambda line: finder.find(line, ""))
+    for line in missing:
+        issues.add(LISTED_BUT_MISSING, line)
+    listed = set(names)
+    return [image for image in images if image.name in listed]
+
+
+def _labels_are_upright(contents: dict[str, Any], sizes: dict[Id, tuple[int, int]]) -> bool:
+    """Return whether labels are for upright images, although they state the stored ``sizes``.
+
+    Label Studio's COCO export is like that. Boxes that fit only one way show it for other tools.
+    """
+    fit_only = set()
+    for record in contents["annotations"]:
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            width, height = sizes[normalize_id(record["image_id"])]  # type: ignore[index]
+            x, y, box_width, box_height = map(float, record["bbox"])
+            right, bottom = 0.98 * (x + box_width), 0.98 * (y + box_height)
+            fits_upright = right <= height and bottom <= width
+            if fits_upright != (right <= width and bottom <= height):
+                fit_only.add(fits_upright)
+    return fit_only == {True} if fit_only else "Label Studio" in str(contents.get("info"))
 
 
 @contextmanager
@@ -103,9 +146,8 @@ def _load_export(
 ) -> tuple[dict[str, list[Any]], set[int], str]:
     """Return an export's COCO records, the ids of images with faulty labels, and its folder."""
     path = Path(source.ann_file).absolute()
-    export = open_export(path, source.label_format, issues)
-    if source.split not in export.splits:
-        raise BadSample(NO_SPLIT, f"{source.split!r}; it has {list(export.splits)}")
+    basic_splits = bool(source.holdout and not source.holdout.get("stable"))
+    export = open_export(path, source.label_format, issues, basic_splits)
     records = export.read(source.split, source.classes, source.ignore_exif)
     return records.to_coco(), records.faulty_ids, str(path if path.is_dir() else path.parent)
 

@@ -1,0 +1,161 @@
+"""Detects an export's label format, and finds its splits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ...errors import ConfigError, DataError
+from ...text import format_list
+from ..layout import Tree, base_of, stem_and_suffix
+from ..pairing import split_lists
+from ..validation import BadSample, IssueLog, raising_data_errors
+from .coco import coco_files, coco_splits
+from .csv_boxes import CsvBoxes
+from .cvat import Cvat
+from .export import Export, FilePerSplit
+from .label_studio import LabelStudio
+from .labelme import LabelMe
+from .voc import Voc
+from .yolo import Yolo
+from .yolo_layout import YAML_SUFFIXES
+
+READERS: dict[str, type[Export]] = {
+    "yolo": Yolo,
+    "voc": Voc,
+    "labelme": LabelMe,
+    "cvat": Cvat,
+    "label-studio": LabelStudio,
+    "csv": CsvBoxes,
+}
+FORMAT_NAMES = {"coco": "COCO", **{name: reader.title for name, reader in READERS.items()}}
+_READABLE = f"Export them as {', '.join(FORMAT_NAMES.values())}."
+
+# Formats that we do not read, by a pattern in the first bytes of one of their files.
+_OTHER_FORMATS = {
+    "VIA (VGG Image Annotator)": rb"shape_attributes|_via_",
+    "DOTA": rb"(?m)^imagesource:|^(-?[\d.]+ +){8}[^\d\s.-]",
+    "KITTI": rb"(?m)^[A-Za-z_]+( +-?[\d.]+){14}",
+    "CreateML": rb'"coordinates"\s*:\s*\{',
+    "Supervisely": rb'"classTitle"',
+    "CVAT's XML for video": rb"<track ",
+    "Label Studio's JSON-MIN": rb'"original_width"',
+}
+_LABEL_SUFFIXES = (
+    *(".json", ".jsonl", ".ndjson", ".geojson", ".manifest", ".xml", ".txt", ".csv", ".tsv"),
+    *(".xls", ".xlsx", ".parquet", ".tfrecord", ".record", ".mat", ".npy", ".npz", ".h5", ".pkl"),
+)
+_NOT_LABELS = re.compile(r"(readme|licen[cs]e|classes|requirements)\b", re.I)
+
+
+def list_export(export: Path) -> Tree:
+    """List an export's files. ``export`` is its folder, or one label file in that folder."""
+    if export.is_dir():
+        return Tree(export)
+    if not export.exists():
+        raise DataError(f"{export} does not exist. Check the path.")
+    if export.suffix.lower() not in (*YAML_SUFFIXES, ".json", ".xml", *CsvBoxes.suffixes):
+        raise DataError(
+            f"{export} is a single file. Give the export's folder, unpacked if it is an archive, "
+            "or its data.yaml."
+        )
+    return Tree(export.parent)
+
+
+def open_export(
+    export: Path, label_format: str, issues: IssueLog, basic_splits: bool = False
+) -> Export:
+    if label_format not in READERS:
+        raise ConfigError(f"The format must be {' or '.join(FORMAT_NAMES)}, not {label_format!r}.")
+    return READERS[label_format](list_export(export), export, issues, basic_splits)
+
+
+def formats_in(tree: Tree) -> list[str]:
+    found = [name for name, reader in READERS.items() if reader.is_in(tree)]
+    return ["coco", *found] if coco_files(tree) else found
+
+
+def label_files(tree: Tree) -> list[str]:
+    """Return the files that may hold labels, in any format."""
+    return [f for f in tree.ending_in(*_LABEL_SUFFIXES) if not _NOT_LABELS.match(base_of(f))]
+
+
+def detect_format(export: Path) -> str:
+    tree = list_export(export)
+    if export.is_file():
+        return _format_of_file(export)
+    formats = formats_in(tree)
+    if len(formats) > 1:
+        names = " and ".join(FORMAT_NAMES[name] for name in formats)
+        raise DataError(f"{export} holds {names} labels. Choose with --format {'|'.join(formats)}.")
+    if formats:
+        return formats[0]
+    files = label_files(tree)
+    for file in files[:: len(files) // 20 + 1]:
+        _refuse_other_format(tree.root / file)
+    if coco_files(tree, include_malformed=True):
+        return "coco"  # Its reader says what is wrong with the file.
+    for file in files[:20]:  # The same goes for these.
+        for reader in (Cvat, CsvBoxes):
+            if stem_and_suffix(file)[1] in reader.suffixes:
+                with raising_data_errors(tree.root / file):
+                    reader.parse(tree.root, file)
+    if files:
+        raise DataError(
+            f"{export} holds {len(tree.images):,} images, and {format_list(files)}, which are not "
+            f"labelled objects in a format that we read. {_READABLE}"
+        )
+    raise DataError(
+        f"{export} holds {len(tree.images):,} images, and no labels. Give the folder that holds "
+        "both. For class folders use `init classes`, and for masks `init semantic`."
+    )
+
+
+def _format_of_file(file: Path) -> str:
+    suffix = file.suffix.lower()
+    if suffix in YAML_SUFFIXES:
+        return "yolo"
+    for name, reader in READERS.items():
+        if issubclass(reader, FilePerSplit) and suffix in reader.suffixes:
+            try:
+                if reader.parse(file.parent, file.name):
+                    return name
+            except BadSample as error:
+                if suffix != ".json":
+                    raise DataError(f"{file}: {error}") from error
+    _refuse_other_format(file)
+    if suffix != ".json":
+        raise DataError(f"{file} does not label a whole dataset. Give the export's folder.")
+    return "coco"
+
+
+def _refuse_other_format(file: Path) -> None:
+    with file.open("rb") as stream:
+        start = stream.read(2**14)
+    for name, pattern in _OTHER_FORMATS.items():
+        if re.search(pattern, start) and b'"images"' not in start:
+            raise DataError(
+                f"{file} has labels in {name} format, which we do not read. {_READABLE}"
+            )
+
+
+def find_splits(export: Path, label_format: str | None = None) -> dict[str, dict[str, Any]]:
+    """Return, for each split of an export, the dataset's arguments that locate it."""
+    label_format = label_format or detect_format(export)
+    if label_format != "coco":
+        with raising_data_errors(export):
+            reader = open_export(export, label_format, IssueLog(export))
+            # If labels lack their images, reading their split says so.
+            names = [
+                *reader.splits.images,
+                *(split or "train" for _, split, _ in reader.unmatched()),
+            ]
+        return {s: dict(ann_file=str(export), label_format=label_format, split=s) for s in names}
+    tree = list_export(export)
+    splits = {
+        split: dict(ann_file=str(file), data_prefix=dict(img=str(folder)))
+        for split, (file, folder) in coco_splits(tree, export).items()
+    }
+    lists = {split: file for file, split in split_lists(tree).items() if split != "trainval"}
+    if list(splits) == ["train"] and "train" in lists:
+        return {s: dict(splits["train"], image_list=str(tree.root / f)) for s, f in lists.items()}
+    return splits
