@@ -14,6 +14,7 @@ from .helpers import REPO, randomise, saved
 
 # The tests assume a CPU. CUDA reads this at its first use, and child processes inherit it.
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import it themselves.
 
 
 def pytest_runtest_logstart():

@@ -22,7 +22,7 @@ from .validation_cache import cached
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+\.\w+")
 _THUMBNAIL_SIDE = 16
 # In a near copy, no thumbnail pixel differs by more than this many standard deviations.
-_MAX_COPY_DIFFERENCE = 0.2
+_MAX_COPY_DIFFERENCE = 0.3
 _MIN_FRAME_CORRELATION = 0.85
 # Candidates for near copies share one of several hashes, each the signs of random projections.
 _NUM_HASHES, _HASH_BITS, _NEIGHBOURS = 12, 16, 4

@@ -48,7 +48,8 @@ _SAME_FOLDER, _MATCHING_FOLDER = 0, 1
 
 def words_of(name: str) -> list[str]:
     """Split a path into words and numbers. SegNet's ``trainannot`` counts as two words."""
-    return re.findall(r"[^\W\d_]+|\d+", fold_name(name).replace("annot", " annot"))
+    spaced = fold_name(name).replace("annot", " annot").replace("leftimg8bit", "leftimg")
+    return re.findall(r"[^\W\d_]+|\d+", spaced)
 
 
 def without_role(name: str) -> tuple[str, ...]:

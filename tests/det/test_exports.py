@@ -97,7 +97,7 @@ SAME = {
     "names_by_number": lambda: with_yaml(
         "train: train/images\nnc: 80\nnames:\n  2: 円盤\n  0: wedge\n  1: block"
     ),
-    "yaml_in_utf16": lambda: with_yaml(("train: train/images\r\n" + NAMES).encode("utf-16")),
+    "yaml_with_a_bom": lambda: with_yaml(("train: train/images\r\n" + NAMES).encode("utf-8-sig")),
     "classes_among_labels": lambda: (
         yolo("set/images", "set/labels"),
         put("set/labels/classes.txt", "\ufeffwedge\nblock\n円盤"),
@@ -175,8 +175,8 @@ REFUSED = {
     "no_corner": (xml(lambda t: t.replace("xmax", "x_max")), "object 1 .bndbox's xmax"),
     "resized": (xml(lambda t: t.replace("width>80", "width>160")), "size differs"),
     "no_image": (lambda: (voc(), Path("set/JPEGImages/scene_2.jpg").unlink()), r"scene_2\.xml"),
-    "two_images": (lambda: (voc(), scenes.draw_images("set/old")), "several images"),
-    "cvat": (lambda: put("set/annotations.xml", "<annotations/>"), "CVAT's own"),
+    "two_images": (lambda: (voc("set/new"), scenes.draw_images("set/old")), "several images"),
+    "yaml_in_utf16": (lambda: with_yaml(NAMES.encode("utf-16")), r"data\.yaml.*as UTF-8"),
     "bad_shape": (lambda: labelme(lambda c: c["shapes"][1].pop("points")), r"shape 2 \(no 'points"),
     "two_formats": (lambda: (voc(), labelme()), r"--format voc\|labelme"),
     "no_labels": (lambda: scenes.draw_images("set/cats"), "3 images, and no labels"),
@@ -235,10 +235,14 @@ def test_splits_that_name_their_images_alike_keep_their_own(write):
         assert all(split in str(path) for path in paths)
 
 
-def test_a_copied_export_reads_its_own_images_and_not_the_originals():
+def test_a_path_that_exists_wins_and_a_stale_one_is_found_beside_the_yaml():
     with_yaml(f"path: {Path.cwd()}/set\ntrain: train/images\nval: val/images\n" + NAMES)
     yolo("set/valid/images", "set/valid/labels")
     shutil.copytree("set", "copy")
+    original = read("copy/data.yaml")
+    assert "set/train" in original.images[0].path
+    assert "copy/train" in notes_of(original)
+    shutil.rmtree("set")
     assert "copy/train" in read("copy/data.yaml").images[0].path
     assert "copy/valid" in read("copy", split="val").images[0].path
 

@@ -170,7 +170,8 @@ def test_per_class_ap_is_reported_under_the_right_name():
     scenes.write_instances(quirks.SAME_AS_CLEAN["categories_out_of_id_order"])
     no_wedges = [shape for shape in scenes.SHAPES if shape[1] != 0]
     scores = score(dataset(test_mode=True), no_wedges, outfile_prefix="out/found")
-    for key in ("precision", "bbox_AP", "segm_AP"):
+    assert not [key for key in scores if "precision" in key]
+    for key in ("bbox_AP", "segm_AP"):
         assert [scores[f"coco/{name}_{key}"] for name in scenes.CLASSES] == [0, 1, 1]
     written = json.loads(Path("out/found.segm.json").read_text())
     assert [(r["image_id"], r["category_id"]) for r in written[:2]] == [(1, 7), (1, 12)]

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import mmengine.device
 import pytest
 import torch
 from PIL import Image
@@ -127,11 +128,11 @@ def test_resuming_warns_of_changed_labels_but_not_of_moved_ones(data, task, log)
 
 @pytest.mark.parametrize(("found", "chosen"), [("mps", None), ("cuda", "cpu")])
 def test_a_job_runs_on_the_chosen_device_and_never_on_mps_unasked(monkeypatch, found, chosen):
-    monkeypatch.setattr(device.mmengine_choice, "DEVICE", found)
+    monkeypatch.setattr(mmengine.device.utils, "DEVICE", found)
     runner = mmscformer.train(toy_config(), device=chosen)
     assert next(runner.model.parameters()).device == torch.device("cpu")
     assert mmscformer.test(toy_config(), "run/iter_12.pth", device=chosen)
-    assert device.get_device() == found
+    assert mmengine.device.get_device() == found
     assert "run_device" not in runner.config_copy.read_text()
     with device.use_device(chosen):
         assert not trains_on_gpu()

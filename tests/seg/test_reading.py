@@ -130,7 +130,7 @@ REFUSED = {
     "jpeg_named_png": (lambda: jpeg_masks(".png"), r"lossy format such as JPEG"),
     "two_images_one_name": (
         lambda: scenes.scene(0).save("images/scene_1.png"),
-        r"differ only by extension",
+        r"scene_1\.jpg or scene_1\.png",
     ),
     "exif_ignored": (
         lambda: scenes.save_with_orientation(scenes.scene(0), "images/scene_1.jpg"),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from pycocotools import mask as mask_utils
 
 CLASSES = ["wedge", "block", "円盤"]
@@ -63,6 +63,13 @@ def draw_images(folder):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for image in range(3):
         scene(image).save(Path(folder, f"scene_{image + 1}.jpg"))
+
+
+def draw_negatives(folder):
+    """Draw other images that have the same labels."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for image in range(3):
+        ImageOps.invert(scene(image)).save(Path(folder, f"scene_{image + 1}.jpg"))
 
 
 def clean_coco():

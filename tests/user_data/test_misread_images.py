@@ -91,7 +91,7 @@ def test_white_fits_the_validation_images_and_brighter_ones_are_refused_later():
         Path(folder).mkdir(exist_ok=True)
         for i in range(3):
             grey = np.asarray(scenes.scene(i).convert("L"), np.uint16)
-            cv2.imwrite(f"{folder}/scene_{i + 1}.png", grey * factor)
+            cv2.imwrite(f"{folder}/scene_{i + 1}.png", grey[:: 1 if factor == 16 else -1] * factor)
 
     scenes.write_semantic()
     write("dim", 16)

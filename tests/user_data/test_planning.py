@@ -237,19 +237,20 @@ def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
     before = saved(source.last_ckpt)["state_dict"]
 
     cfg, choices = init(named("bird", "fox", "cat"), size=64, from_checkpoint=source.last_ckpt)
-    assert "keep their outputs: 'bird', 'cat'. New: 'fox'" in choices
+    assert cfg.classes == ["cat", "bird", "fox"]
+    assert "keep their outputs: 'cat', 'bird'. New: 'fox'" in choices
     assert "start new: none" in choices
     assert cfg.model.backbone.arch.channels == list(TINY_ARCH["channels"])
     model = mmscformer.train(cfg, cfg_options=STANDING_STILL | FEW_OBJECTS).model
     after = dict(model.named_parameters())
     for key, new_rows, old_rows, added_row in [
-        ("bbox_head.fc_cls.weight", [0, 2, 3], [2, 0, 3], 1),
-        ("bbox_head.fc_reg.bias", [0, 3, 8, 11], [8, 11, 0, 3], 4),
-        ("mask_head.conv_logits.weight", [0, 2], [2, 0], 1),
+        ("bbox_head.fc_cls.weight", [0, 1, 3], [0, 2, 3], 2),
+        ("bbox_head.fc_reg.bias", [0, 3, 4, 7], [0, 3, 8, 11], 9),
+        ("mask_head.conv_logits.weight", [0, 1], [0, 2], 2),
     ]:
         now, then = after[f"roi_head.{key}"], before[f"roi_head.{key}"]
         assert torch.equal(now[new_rows], then[old_rows])
-        assert not torch.equal(now[added_row], then[added_row])
+        assert not any(torch.equal(now[added_row], row) for row in then)
     others = [key for key in after if not key.startswith(tuple(cfg.class_layers))]
     assert_same_tensors({k: after[k] for k in others}, {k: before[k] for k in others})
 

@@ -97,7 +97,9 @@ def test_duplicates_stay_in_one_split(seed):
         shutil.copy(f"images/{photo}_jpg.rf.{1:032x}.png", f"images/{photo} (copy).png")
     cfg, _ = init(data, seed=seed)
     train, val = ({name[0] for name in names_in(cfg, split)} for split in ("train", "val"))
-    assert (len(train), len(val), len(train | val)) == (6, 2, 8)
+    assert val
+    assert not train & val
+    assert len(train | val) == 8
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -106,7 +108,7 @@ def test_a_class_of_one_image_trains(seed):
     assert "no validation image" in notes_on(data, seed=seed)
     cfg = mmscformer.load_config("mine.py")
     assert names_in(cfg, "val") < {"0.png", "1.png", "2.png"}
-    assert len(names_in(cfg, "train")) == 8
+    assert {f"{i}.png" for i in range(3, 10)} < names_in(cfg, "train")
 
 
 def test_with_nothing_to_hold_out_all_images_train_and_a_note_says_so():
@@ -116,14 +118,14 @@ def test_with_nothing_to_hold_out_all_images_train_and_a_note_says_so():
     assert len(names_in(mmscformer.load_config("mine.py"), "train")) == 2
 
 
-def test_identical_files_in_both_splits_are_named():
+def test_identical_files_in_both_splits_are_left_out_of_the_score():
     scenes.write_semantic()
     shutil.copytree("images", "others")
     Image.new("RGB", scenes.SIZES[1]).save("others/scene_2.jpg")
     folders = dict(train_images="images", val_images="others", train_masks="masks")
     notes = notes_on(mmscformer.SegmentationData(**folders, val_masks="masks"))
-    assert "shares images with train" in notes
-    assert "2 of its 3" in notes
+    assert "2 of the 3 validation images" in notes
+    assert names_in(mmscformer.load_config("mine.py"), "val") == {"scene_2.jpg"}
 
 
 def first_object(**values):
@@ -262,7 +264,7 @@ def test_mosaic_with_masks_is_refused_and_its_remedy_trains():
         dataset={**plain, "pipeline": loading},
         pipeline=[dict(type="Mosaic", **mosaic), *rest],
     )
-    with pytest.raises(ConfigError, match=r"Mosaic does not carry masks.*CachedMosaic"):
+    with pytest.raises(ConfigError, match=r"Mosaic does not support masks.*CachedMosaic"):
         mmscformer.train(cfg)
     steps = [*loading, dict(type="CachedMosaic", **mosaic), *rest]
     cfg.train_dataloader.dataset = {**plain, "pipeline": steps}

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -245,11 +246,11 @@ def test_init_reports_both_files_and_writes_the_options_that_fix_them():
     with pytest.raises(DataError, match="--val-images"):
         init(**files, boxes_from_masks=True, crowd_as_objects=True)
     assert not Path("mine.py").exists()
-    files["val_images"] = "images"
+    scenes.draw_negatives("others")
+    files["val_images"] = "others"
     init(**files, boxes_from_masks=True, crowd_as_objects=True)
     report = mmscformer.check_data("mine.py")
     assert not report.errors
-    assert any("shares images with train" in note for note in report.notes)
     assert report.surveys["val"].counts == {
         "images": [3, 3, 2],
         "objects": [3, 4, 2],
@@ -309,11 +310,13 @@ def test_init_finds_the_classes_in_masks(convert, flags, classes, values):
 def test_check_data_lists_everything_and_train_refuses_before_its_first_step(capsys):
     scenes.write_instances()
     scenes.write_instances(name="val.json")
-    val_files = ["--val-ann", "val.json", "--val-images", "images"]
+    scenes.draw_negatives("others")
+    val_files = ["--val-ann", "val.json", "--val-images", "others"]
     assert main(["init", "instance", *COCO_FILES, *val_files, "-o", "mine.py"]) == 0
     assert main(["check-data", "mine.py"]) == 0
     faults = [quirks.REFUSED[name][0] for name in ("missing_image", "size_mismatch")]
     scenes.write_instances(*faults, name="val.json")
+    shutil.copy("images/double.jpg", "others")
     wrong_head = ["--cfg-options", "model.roi_head.mask_head.num_classes=80"]
     capsys.readouterr()
     assert main(["check-data", "mine.py", *wrong_head]) == 1

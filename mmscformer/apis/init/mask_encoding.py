@@ -220,12 +220,12 @@ def _refuse_interpolated(scan: reader.Scan, stored: list[int]) -> None:
         )
 
 
-def numbered_classes(encoding: Encoding) -> list[str]:
+def numbered_classes(encoding: Encoding, by_colour: bool = False) -> list[str]:
     """Return names for classes that nobody has named."""
     starts_at_zero = not (encoding.reduce_zero_label or 0 in encoding.ignored)
     if encoding.num_classes == 2 and starts_at_zero:
         return ["background", "foreground"]
-    if encoding.colours:
+    if encoding.colours and by_colour:
         return ["class_{}_{}_{}".format(*colour) for colour in encoding.colours]
     return [f"class_{value}" for value in encoding.class_values]
 

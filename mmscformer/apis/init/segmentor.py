@@ -276,7 +276,7 @@ class SegmentationData:
             )
         elif appearance.has_colours and not (names or ignored):
             encoding = mask_encoding.encoding_of_colours(masks)
-            names = mask_encoding.numbered_classes(encoding)
+            names = mask_encoding.numbered_classes(encoding, by_colour=True)
         num_classes = len(names or self.values or self.colours or ())
         if num_classes and not encoding:
             colours = self.colours and [list(colour) for colour in self.colours]

@@ -159,9 +159,13 @@ def _related_groups(samples: Sequence[Sample], share: float) -> tuple[list[_Grou
     for index, group in enumerate(duplicates.groups_of(len(paths), *links)):
         members_by_id[group].append(index)
     copy_ids = duplicates.groups_of(len(paths), exact)
-    groups, notes = [], []
+    kind_sizes = Counter(sample.kind for sample in samples)
+    groups, cuts = [], []
     for members in members_by_id.values():
-        if len(members) <= max(_MAX_COPIES, _MAX_GROUP_FRACTION * len(samples)):
+        kinds = {samples[index].kind for index in members}
+        if len(members) <= max(
+            _MAX_COPIES, _MAX_GROUP_FRACTION * sum(kind_sizes[k] for k in kinds)
+        ):
             groups.append(_Group(members))
             continue
         members.sort(key=lambda index: duplicates.natural_order(paths[index]))
@@ -170,11 +174,12 @@ def _related_groups(samples: Sequence[Sample], share: float) -> tuple[list[_Grou
         groups.append(_Group([index for index in members if copy_ids[index] in start], 1))
         if end:
             groups.append(_Group(end, 0))
-            notes.append(
-                f"{len(members):,} images look like the frames of one video, so its end is held "
-                f"out, from {samples[end[0]].name}. Other scenes will score lower."
-            )
-    return groups, notes
+            cuts.append(samples[end[0]].name)
+    note = (
+        "Many images look like the frames of one video, so its end is held out, from "
+        f"{format_list(cuts)}. Other scenes will score lower."
+    )
+    return groups, [note] if cuts else []
 
 
 def _choose(

@@ -90,8 +90,11 @@ def _shape_to_mask(shape: dict[str, Any], size: Size) -> Mask:
     points = [(float(x), float(y)) for x, y in shape["points"]]
     shape_type = shape.get("shape_type") or "polygon"
     if shape_type == "mask":
-        with open_image(io.BytesIO(base64.b64decode(shape["mask"]))) as image:
-            check_mask_shape(image.size, size)
+        encoded = base64.b64decode(shape["mask"])
+        with open_image(io.BytesIO(encoded)) as image:
+            mask_size = image.size
+        check_mask_shape(mask_size, size)
+        with open_image(io.BytesIO(encoded)) as image:
             pixels = np.asarray(image.convert("L")) > 0
         return paste_window(pixels, int(points[0][0]), int(points[0][1]), size)
     if shape_type == "circle":

@@ -1,0 +1,129 @@
+"""No score counts an image that the model has seen."""
+
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mmscformer
+from mmscformer.cli import main
+from mmscformer.data.splits import in_split
+from mmscformer.errors import DataError
+
+from ..helpers import TINY_ARCH
+from ..inference.models import photo
+from .test_planning import init
+from .test_silent_faults import names_in
+
+TINY = {
+    "model.backbone.arch._delete_": True,
+    "model.backbone.arch": TINY_ARCH,
+    "model.backbone.init_cfg": None,
+    "model.head.in_channels": 16,
+    "train_cfg.max_iters": 1,
+    "report": False,
+}
+
+
+def draw(seeds, folder="set"):
+    """Draw unrelated images, of two classes."""
+    for seed in seeds:
+        path = Path(folder, "ab"[seed % 2], f"{seed}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(photo(48, 48, seed)).save(path)
+
+
+def splits(**options):
+    cfg, _ = init(mmscformer.ClassificationData(data="set"), size=64, **options)
+    return cfg, names_in(cfg, "train"), names_in(cfg, "val")
+
+
+def trained(cfg):
+    return mmscformer.train(cfg, cfg_options=TINY).checkpoint_hook.last_ckpt
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_adding_images_moves_none_between_the_splits(seed):
+    names = [f"{number}.jpg" for number in random.Random(seed).sample(range(10**6), 400)]
+    holdout = dict(part="val", share=0.2, seed=seed, stable=True)
+    is_held_out = in_split(names, holdout)
+    assert 50 < sum(is_held_out) < 110
+    assert in_split(names[:37], holdout) == is_held_out[:37]
+
+
+def test_a_stored_config_keeps_its_split():
+    """The expected names are from release 41d89d1."""
+    names = [f"{number}.jpg" for number in range(20)]
+    is_held_out = in_split(names, dict(part="val", share=0.2, seed=0, copies_together=True))
+    assert np.flatnonzero(is_held_out).tolist() == [1, 2, 6, 16]
+
+
+def test_a_config_and_a_new_init_agree_once_images_are_added():
+    draw(range(30))
+    cfg, train, val = splits()
+    draw(range(30, 60))
+    _, new_train, new_val = splits()
+    assert train < new_train == names_in(cfg, "train")
+    assert val < new_val
+
+
+def test_a_continued_model_never_validates_on_what_it_trained_on():
+    draw(range(20))
+    cfg, train, _ = splits()
+    checkpoint = trained(cfg)
+    mmscformer.export(checkpoint, "slim.pth")
+    draw(range(20, 40))
+    for path in list(Path("set").rglob("*.png")):
+        path.rename(path.with_name(f"new{path.name}"))
+    for source in (checkpoint, "slim.pth"):
+        _, _, val = splits(from_checkpoint=source, seed=1)
+        assert val
+        assert not {name.removeprefix("new") for name in val} & train
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_near_copies_and_frames_are_held_out_together(seed):
+    draw(range(2))
+    for number in range(20):
+        image = Image.fromarray(photo(192, 192, 100 + number))
+        letter = chr(ord("a") + number)
+        image.save(f"set/a/{letter}_photo.png")
+        image.resize((160, 160)).save(f"set/a/{letter}-small.jpg", quality=90)
+        scene = photo(110, 96, 200 + number)
+        for frame in range(3):
+            Image.fromarray(scene[:, 2 * frame :][:, :96]).save(
+                f"set/b/{letter.upper()}{frame}.png"
+            )
+    _, train, val = splits(seed=seed)
+    assert len(val) > 5
+    assert not {name[0] for name in train} & {name[0] for name in val}
+
+
+def test_a_test_split_is_only_scored_when_asked_for(capsys):
+    draw(range(20), "set/train")
+    draw(range(20, 27), "set/test")
+    shutil.copy("set/train/a/0.png", "set/test/a/copy.png")
+    cfg, train, val = splits()
+    assert train | val == {f"{seed}.png" for seed in range(20)}
+    assert "0.png" in train
+    mmscformer.load_config(cfg, TINY).dump("tiny.py")
+    command = ["test", "tiny.py", trained("tiny.py")]
+    draw(range(30, 41), "other")
+    shutil.copytree("other", "new/train")
+    shutil.copytree("set", "moved")
+    for flags, count in [
+        ([], len(val)),
+        (["--split", "test"], 7),
+        (["--split", "train"], len(train)),
+        (["--data", "other"], 11),
+        (["--data-root", "new"], 11),
+        (["--data-root", "moved"], len(val)),
+    ]:
+        capsys.readouterr()
+        assert main([*command, *flags]) == 0
+        assert f"Scored {count} images." in capsys.readouterr().out, flags
+    with pytest.raises(DataError, match="no labelled val split"):
+        mmscformer.test(*command[1:], data="other", split="val")
