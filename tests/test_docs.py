@@ -60,7 +60,7 @@ def test_commands_have_real_flags_and_configs(page):
         line = re.sub(r"^python tools/(\w+)\.py", r"mmscformer \1", line).partition(" > ")[0]
         if line.startswith("mmscformer "):
             args = build_parser().parse_args(shlex.split(line, comments=True)[1:])
-            config = getattr(args, "config", "")
+            config = getattr(args, "config", None) or ""
             if config.startswith("configs/"):
                 assert find_config(REPO / config).is_file()
 

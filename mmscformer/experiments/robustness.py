@@ -206,7 +206,7 @@ def score_robustness(
     device: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
 ) -> RobustnessReport:
-    """Score a classifier on whichever sets are given. docs/imagenet.md has the protocols.
+    """Score a classifier on whichever sets are given. docs/analysis.md has the protocols.
 
     Args:
         model: A config, or without a checkpoint a timm model's name.
