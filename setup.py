@@ -25,7 +25,7 @@ MMCV = [] if is_installed("mmcv", "onedl-mmcv") else ["mmcv-lite>=2.1,<2.2"]
 # mmengine finds `mmdet::` config bases through pkg_resources, which newer setuptools lacks.
 TOOLBOX = ["mmscformer[pictures]", "torchvision>=0.16", "setuptools<81"]
 EXTRAS = {
-    "pictures": ["simplejpeg>=1.7", "tifffile>=2023.7"],
+    "pictures": ["simplejpeg>=1.7", "tifffile>=2023.7", "av>=14.1"],
     "det": [*TOOLBOX, "mmdet>=3.3", "pycocotools>=2.0.11"],
     "seg": [*TOOLBOX, "mmsegmentation>=1.2.2", "ftfy", "regex", "pycocotools>=2.0.11"],
     "cls": [*TOOLBOX, "mmpretrain>=1.2"],

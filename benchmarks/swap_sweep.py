@@ -1,5 +1,7 @@
 """Runs ``swap`` on one stock config of each mmdet and mmseg family, and prints a table.
 
+It also exports each swapped model, with untrained weights, to ONNX.
+
     python benchmarks/swap_sweep.py OUT_DIR [FAMILY...]
 
 Each family gets a process of its own, with its memory capped. Results are kept in OUT_DIR, so a
@@ -13,13 +15,17 @@ import json
 import multiprocessing
 import re
 import resource
+import tempfile
 import warnings
 from collections import defaultdict
 from pathlib import Path
 
+import torch
+
 import mmscformer
+from mmscformer.apis.init.dry_run import dry_run_model
 from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
-from mmscformer.errors import UserError
+from mmscformer.errors import ExportError, UserError
 
 RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
 # Config fragments, and configs that are not for training.
@@ -51,11 +57,28 @@ def families() -> dict[str, str]:
     return chosen
 
 
+def try_export(config: Path) -> str:
+    """Return 'any size', 'fixed size', or why the model does not export."""
+    cfg = mmscformer.load_config(config)
+    with tempfile.TemporaryDirectory() as folder, dry_run_model(cfg) as model:
+        weights, graph = Path(folder, "model.pth"), Path(folder, "model.onnx")
+        torch.save(model.state_dict(), weights)
+        try:
+            try:
+                mmscformer.export(cfg, weights, graph)
+                return "any size"
+            except ExportError:
+                mmscformer.export(cfg, weights, graph, fixed_size=(256, 320))
+                return "fixed size"
+        except UserError as error:
+            return " ".join(str(error).split())
+
+
 def try_one(config: str, result: Path, arch: str, gigabytes: float) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (int(gigabytes * 2**30),) * 2)
     try:
         swapped = mmscformer.swap(config, result.with_suffix(".py"), arch=arch, force=True)
-        outcome = {"changes": swapped.changes}
+        outcome = {"changes": swapped.changes, "export": try_export(swapped.path)}
     except UserError as error:
         outcome = {"refused": str(error).partition(".py: ")[2] or str(error)}
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -77,7 +100,7 @@ def main() -> None:
     importlib.import_module("torch._dynamo")  # Otherwise each child's first optimiser imports it.
     gc.freeze()
 
-    outcomes = defaultdict(list)
+    outcomes, exports = defaultdict(list), defaultdict(list)
     for family, config in families().items():
         if args.only and family not in args.only:
             continue
@@ -92,7 +115,14 @@ def main() -> None:
         outcome = json.loads(result.read_bytes()) if result.exists() else {"refused": "CRASHED"}
         is_resnet = RESNET.search(config.rpartition("/")[2]) or family in OVERRIDES
         outcomes["ResNet" if is_resnet else "other"].append((family, outcome.get("refused")))
-        print(family, outcome.get("refused", "swapped"), flush=True)
+        if "export" in outcome:
+            exports[family.partition("/")[0]].append(outcome["export"])
+        print(family, outcome.get("refused") or f"swapped; ONNX: {outcome['export']}", flush=True)
+    for toolbox, results in exports.items():
+        print(
+            f"\n{toolbox}: of {len(results)} swapped, {results.count('any size')} export for any "
+            f"size, and {results.count('fixed size')} more for a fixed one."
+        )
     for kind, results in outcomes.items():
         refused = [(family, reason) for family, reason in results if reason]
         print(f"\n{kind} backbones: {len(results) - len(refused)} of {len(results)} swapped.\n")

@@ -1,7 +1,7 @@
 """Warnings and progress bars, also for code that runs without mmengine."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -28,8 +28,8 @@ def is_main_process() -> bool:
     return distributed is None or distributed.is_main_process()
 
 
-def with_progress(items: Collection[T], description: str) -> Iterator[T]:
+def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     """Yield the items, and show a progress bar on stderr if that takes over a second."""
     interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every update.
     options = dict(leave=False, delay=1, mininterval=interval, maxinterval=interval)
-    yield from tqdm(items, description, disable=not is_main_process(), **options)
+    yield from tqdm(items, description, total, disable=not is_main_process(), **options)

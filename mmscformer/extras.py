@@ -29,10 +29,12 @@ _REQUIREMENT_BY_MODULE = {
     "pkg_resources": "setuptools<81",
     "pycocotools": "pycocotools",
     "torchvision": "torchvision",
+    "av": "av",
     "openvino": "openvino",
     "simplejpeg": "simplejpeg",
     "tensorboard": "tensorboard",
     "tifffile": "tifffile",
+    "yaml": "pyyaml",
 }
 
 

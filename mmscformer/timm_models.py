@@ -156,6 +156,17 @@ class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
         self.model.set_grad_checkpointing(enable)
 
 
+class _FeatureDict(_Features):
+    """Returns the feature maps by name, as timm's ``FeatureDictNet`` does."""
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        names = map(str, self.out_map or self.out_indices)
+        return OrderedDict(zip(names, super().forward(x), strict=True))
+
+
+_FEATURE_CLASSES = {"list": _Features, "getter": _Features, "dict": _FeatureDict}
+
+
 def _read_pretrained(model: TimmClassifier, cfg: Mapping[str, Any]) -> Checkpoint:
     """Read the checkpoint that ``pretrained_cfg_overlay`` names, or else the starter weights."""
     if cfg.get("state_dict"):
@@ -183,19 +194,20 @@ def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
 
 def _entry_point(name: str) -> Callable[..., nn.Module]:
     def create(pretrained: bool = False, out_indices: Indices = (0, 1, 2, 3), **kwargs: Any) -> Any:
+        device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
+        kind = kwargs.pop("feature_cls", None) or "list"
+        feature_cls = _FEATURE_CLASSES.get(kind.lower(), kind) if isinstance(kind, str) else kind
+        feature_cfg = dict(out_indices=out_indices, feature_cls=feature_cls)
+        if "out_map" in kwargs:
+            feature_cfg["out_map"] = kwargs.pop("out_map")
         model = _timm.build_model_with_cfg(
-            TimmClassifier,
-            name,
-            False,
-            feature_cfg=dict(out_indices=out_indices, feature_cls=_Features),
-            name=name,
-            **kwargs,
+            TimmClassifier, name, False, feature_cfg=feature_cfg, name=name, **kwargs
         )
         if pretrained:
             # timm's own loader would drop any head that does not have 1,000 classes.
             classifier = getattr(model, "model", model)
             _load_pretrained(classifier, _read_pretrained(classifier, model.pretrained_cfg))
-        return model
+        return model.to(device=device, dtype=dtype)
 
     create.__name__ = create.__qualname__ = name
     return create

@@ -24,6 +24,7 @@ from ..inference.load_timm import Normalised
 from ..inference.onnx_export import onnxruntime_session, to_onnx
 from ..inference.resizing import Step, apply_resizing, describe_step
 from ..inference.runtimes import GRAPH_FORMAT, import_runtime
+from ..inference.stored_config import trained_tile
 from ..inference.torch_backend import Preprocessor
 from ..tasks import PredictionTask, task_of
 
@@ -112,7 +113,7 @@ def export_graph(
     traced, *checked = _input_shapes(backbone, smallest, fixed_size, is_batched)
     try:
         graph = to_onnx(fuse(original), _dummy_images(traced), outputs, dynamic=not fixed_size)
-    except RuntimeError as error:
+    except Exception as error:  # A toolbox's code can fail in any way while it is traced.
         raise ExportError(f"PyTorch cannot export it: {str(error)[:300]}\n{_REMEDY}") from error
     metadata = {key: value for key, value in metadata.items() if value is not None}
     graph = with_metadata(graph, metadata)
@@ -160,13 +161,17 @@ def _prediction_metadata(
         if not (steps and size.items() <= steps[-1].items()):
             steps = [{"step": "stretch", **size, "interpolation": "bilinear", "library": "opencv"}]
         metadata |= {"windows": None, "padding": False}
-    return {**metadata, "white": preprocessor.white, "resizing": steps}
+    tile = trained_tile(trained.cfg) or None
+    return {**metadata, "white": preprocessor.white, "resizing": steps, "tile": tile}
 
 
 def _describe_resizing(preprocessor: Preprocessor) -> list[Step]:
     """Return the pipeline's resizing steps, after checking that they reproduce it exactly."""
     named = [(step_name(step), step) for step in preprocessor.steps]
     steps = [describe_step(name, step) for name, step in named if not name.startswith("Pack")]
+    padded = [step["step"] == "pad" for step in steps]
+    if any(padded[:-1]) or (any(padded) and preprocessor.task.name != "detector"):
+        raise ConfigError("its test pipeline pads in a way that metadata cannot describe")
     # Consecutive widths expose differences in rounding.
     for size in ((301, 422), (517, 280), *((97, width) for width in range(140, 148))):
         image = _dummy_images((1, 3, *size))[0].permute(1, 2, 0).byte().contiguous().numpy()

@@ -17,7 +17,7 @@ from ..errors import ConfigError, DataError
 from ..fileio import PathLike, expands_home, lock_folder, path_list
 from ..inference.backend import config_and_model
 from ..inference.output import OutputFolder, read_ids
-from ..inference.predictor import Predictor
+from ..inference.predictor import DEFAULT_THRESHOLD, Predictor
 from ..inference.streams import MAX_STREAMS, batched, ordered_map
 from ..inference.video import predict_video
 from ..signals import StopRequest
@@ -49,6 +49,7 @@ def predict(
     out_dir: PathLike | None = None,
     *,
     ids_from: PathLike | None = None,
+    save_labels: str | None = None,
     **options: Any,
 ) -> PredictionRun:
     """Write ``overlays/``, ``labels/``, ``videos/`` and ``predictions.json``.
@@ -56,6 +57,8 @@ def predict(
     Call it as ``predict(model, inputs, out_dir)``, or with a config and its checkpoint in place of
     the model. Inputs are files, folders and globs. An unreadable input is skipped, and reported on
     stderr and in the result. A previous run's results are moved into a subfolder.
+
+    ``save_labels`` ('coco', 'yolo', 'voc' or 'labelme') makes ``out_dir`` a dataset in that format.
 
     ``ids_from`` is a COCO file whose image and category ids the results should use. They are then
     also written to ``coco_results.json``, for pycocotools, by default with every detection that
@@ -69,12 +72,14 @@ def predict(
     if inputs is None or out_dir is None:
         raise ConfigError("predict needs a model, inputs and an out_dir.")
     config_and_model(config, checkpoint)  # Report a wrong model argument before any bad input.
-    out = OutputFolder(Path(out_dir))
+    out = OutputFolder(Path(out_dir), save_labels)
     suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
     names, empty = find_inputs(path_list(inputs), suffixes)
     if not names:
         raise DataError(f"There are no images at {', '.join(empty)}. Check the path.")
     videos = {path for path in names if path.suffix.lower() in VIDEO_SUFFIXES}
+    if videos and save_labels:
+        raise ConfigError(f"--save-labels takes images. Save the frames of {min(videos)} as such.")
     out.refuse_overwriting(names, bool(videos))
     if options.get("streams") is None:
         useful = MAX_STREAMS if videos or options.get("tile") else len(names) // 2
@@ -87,6 +92,8 @@ def predict(
     predictor = Predictor(config, checkpoint, **options)
     if keeps_all:
         predictor.score_threshold = 0
+    if save_labels and predictor.task == "classifier":
+        raise ConfigError("--save-labels is for detectors and segmentors. Leave it out.")
     images = [path for path in names if path not in videos]
     ids = read_ids(Path(ids_from), images, predictor.classes) if ids_from else None
     run = PredictionRun(out.coco, [])
@@ -94,7 +101,11 @@ def predict(
         _record_failure(run, f"There are no images at {pattern}.")
     stems: dict[Path, str] = {}
     for paths in (images, sorted(videos)):
-        stems.update(zip(paths, output_stems(names[path] for path in paths), strict=True))
+        # Labelling tools expect one folder of images.
+        separator = "__" if save_labels else "/"
+        outputs = (Path(separator.join(names[path].parts)) for path in paths)
+        stems.update(zip(paths, output_stems(outputs), strict=True))
+    min_shown = DEFAULT_THRESHOLD if keeps_all and predictor.task == "detector" else 0
     remaining = len(stems)
     outcomes = _predict_images(predictor, images)
     with lock_folder(out.path, "--out-dir"), StopRequest() as stop, closing(outcomes):
@@ -113,7 +124,7 @@ def predict(
                         outcome = next(outcomes)
                         if isinstance(outcome, DataError):
                             raise outcome
-                        out.add(outcome, name, stem, ids and ids.images[path])
+                        out.add(outcome, name, stem, ids and ids.images[path], min_shown)
                 except DataError as error:
                     _record_failure(run, str(error))
                 if not (path in videos and stop.signal_number):  # A stopped video is unfinished.

@@ -18,6 +18,7 @@ from mmengine.registry import DefaultScope
 
 from ..checkpoint.reading import Checkpoint
 from ..console import with_progress
+from ..data.drawing import mark_boxes
 from ..data.duplicates import describe_overlap
 from ..data.evaluation import EvalResult, Evaluator
 from ..data.images import read_as_dataset
@@ -90,7 +91,7 @@ def report(
     task.resolve_classes(cfg, Checkpoint.read_metadata(weights))
     cfg.test_dataloader = cfg.val_dataloader
     # The Predictor lowers the config's score_thr to its threshold. 1 keeps it as in validation.
-    predictor = Predictor(cfg, weights, device=device, score_threshold=1)
+    predictor = Predictor(cfg, weights, device=device, score_threshold=1, tile=0)
     predictor.warn_on_downscale = False
     classes = predictor.classes
     predictor.score_threshold = 0
@@ -122,6 +123,10 @@ def report(
         examples=_worst_examples(eval_result, evaluator, images, predictor),
     )
     figures = _figures(eval_result, classes, weights, notes)
+    figures["images"] = [
+        {"file_name": images.name(index), **errors.figures}
+        for index, errors in eval_result.worst_first
+    ]
     with atomic_write(html_path) as file:
         file.write(text)
     write_json(json_path, figures)
@@ -173,13 +178,13 @@ def _rare_class_notes(eval_result: EvalResult, classes: Sequence[str]) -> list[s
 def _worst_examples(
     eval_result: EvalResult, evaluator: Evaluator, images: _ImageReader, predictor: Predictor
 ) -> list[Example]:
-    ranked = sorted(enumerate(eval_result.image_errors), key=lambda item: -item[1].severity)
     examples = []
-    for index, mistake in ranked[:_MAX_EXAMPLES]:
+    for index, mistake in eval_result.worst_first[:_MAX_EXAMPLES]:
         if mistake.severity:
             pixels = images.read(index)
-            truth = image_url(evaluator.draw_truth(index, pixels))
-            prediction = image_url(predictor(pixels[..., ::-1]).draw())
+            drawings = evaluator.draw_truth(index, pixels), predictor(pixels[..., ::-1]).draw()
+            truth = image_url(mark_boxes(drawings[0], pixels.shape[1], mistake.missed, "missed"))
+            prediction = image_url(mark_boxes(drawings[1], pixels.shape[1], mistake.false, "false"))
             examples.append(Example(images.name(index), mistake.description, truth, prediction))
     return examples
 

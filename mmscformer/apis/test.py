@@ -99,11 +99,11 @@ def test(
         )
         check_overwrite(out, json_matching(lambda old: _is_test_output(old, Path(cfg.work_dir))))
     if is_onnx(checkpoint):
-        if tta or show_dir or cfg.launcher != "none" or device not in (None, "cpu"):
+        if tta or show_dir or cfg.launcher != "none":
             raise ConfigError(
-                "An .onnx file is scored in one CPU process, without --tta or --show-dir."
+                "An .onnx file is scored in one process, without --tta or --show-dir."
             )
-        scores = score_onnx(cfg, checkpoint, runtime, amp)
+        scores = score_onnx(cfg, checkpoint, runtime, amp, device)
     elif runtime:
         raise ConfigError(f"--runtime needs an .onnx file. Export {checkpoint} to one first.")
     else:
@@ -178,10 +178,10 @@ def _drawing_hooks(cfg: Config, show_dir: PathLike | None) -> list[Hook]:
 
 
 def score_onnx(
-    cfg: Config, path: PathLike, runtime: str | None, amp: bool = False
+    cfg: Config, path: PathLike, runtime: str | None, amp: bool = False, device: str | None = None
 ) -> dict[str, Any]:
     """Score an ONNX file on the config's test data, and return the metrics."""
-    graph = OnnxBackend(path, runtime, 1, None, amp=amp)
+    graph = OnnxBackend(path, runtime, 1, None, amp=amp, device=device)
     task = task_of(cfg)
     if not isinstance(task, PredictionTask) or graph.task != task.name:
         raise ConfigError(f"{path} is a {graph.task}, but the config is for another task.")

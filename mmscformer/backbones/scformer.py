@@ -97,7 +97,7 @@ class SpatialCoordinationAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         value = self.value(x)
         attended = self.attend(self.attention(x), value)
-        # The first factor sets the product's memory format, and the gate has the input's.
+        # Keep the gate first: a product takes its first factor's memory format, here that of x.
         return self.proj((1 + F.gelu(self.gate(value))) * attended)
 
     def attention(self, x: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Reads a checkpoint from a path, URL or hub name. Nothing in the file is run."""
 
-import hashlib
-import http.client
 import json
 import os
 import tarfile
@@ -10,15 +8,15 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeAlias, cast
-from urllib.parse import urlsplit
 
 import torch
 
 from ..errors import CheckpointError
 from ..extras import require
 from ..fileio import PathLike
+from ..remote import fetch, is_url
 from . import safe_pickle
 from .records import Meta, RunRecord
 from .state import State, model_state
@@ -30,64 +28,6 @@ MapLocation = str | torch.device | Callable[..., Any] | dict[str, str] | None
 _ZIP_START = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # torch.save before 1.6
 _COPY_AGAIN = "Copy or download it again, or use an earlier checkpoint."
-
-
-def is_url(source: PathLike) -> bool:
-    return os.fspath(source).startswith(("http://", "https://"))
-
-
-def is_remote(source: PathLike) -> bool:
-    return "://" in os.fspath(source)
-
-
-def fetch(source: PathLike) -> Path:
-    """Return the local file for a path, an http(s) URL or ``hf://owner/repo/file``."""
-    name = os.fspath(source)
-    if is_url(name):
-        return _download(name)
-    if name.startswith("hf://"):
-        return _download_from_hub(name)
-    if is_remote(name):
-        raise CheckpointError(
-            f"Cannot fetch {name}. Give a path, an http(s) URL or hf://owner/repo/file."
-        )
-    path = Path(name).expanduser()
-    if path.is_dir():
-        raise CheckpointError(f"{name!r} is a folder. Name a .pth or .safetensors file.")
-    if not path.exists():
-        raise CheckpointError(f"There is no checkpoint at {path.absolute()}. Check the path.")
-    return path
-
-
-def _download(url: str) -> Path:
-    # The cache key is the whole URL, because many different files are called model.pth.
-    digest = hashlib.sha256(url.encode()).hexdigest()[:16]
-    name = PurePosixPath(urlsplit(url).path).name[-100:]
-    path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{name}")
-    if path.exists():
-        return path
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path))
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise CheckpointError(
-            f"Could not download {url}: {error}. Check the address, or give a local copy's path."
-        ) from error
-    return path
-
-
-def _download_from_hub(name: str) -> Path:
-    parts = name.removeprefix("hf://").split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise CheckpointError(f"{name} names no file. Write hf://owner/repo/file.")
-    hub = require("huggingface_hub")
-    try:
-        return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2]))
-    except Exception as error:  # Its HTTP client, and so its errors' base class, varies by release.
-        raise CheckpointError(
-            f"Could not download {name}: {error}\n"
-            "Check the name, and log in with `hf auth login` if the repository is private."
-        ) from error
 
 
 class DamagedCheckpointError(CheckpointError):

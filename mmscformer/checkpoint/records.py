@@ -51,7 +51,7 @@ class Meta(TypedDict, total=False):
     validation_pending: bool
     best: Best
     run: RunRecord | None
-    trained_on: list[int]  # The fingerprints of the training images.
+    trained_on: list[int]  # A hash of each training image's file, earlier runs' included.
     warm_start: dict[str, object]
     cfg: str
     for_predicting: bool

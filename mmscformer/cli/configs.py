@@ -46,7 +46,7 @@ class _StoreOnce(argparse.Action):
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True)
     for name, model in (("instance", "Mask R-CNN"), ("boxes", "Faster R-CNN")):
-        help_text = f"{model}, from COCO, YOLO, VOC, LabelMe, CVAT, Label Studio or CSV labels"
+        help_text = f"{model}, from labels such as COCO, YOLO or Pascal VOC"
         kind = kinds.add_parser(name, help=help_text, description=help_text)
         add_path = partial(kind.add_argument, action=_StoreOnce)
         add_path("--data", metavar="PATH", help="an exported dataset's folder, or its data.yaml")

@@ -42,9 +42,16 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tile",
-        type=arguments.positive_integer,
+        type=int,
         metavar="PX",
-        help="predict large images in overlapping tiles of about the training images' size",
+        help="predict in overlapping tiles of about the training images' size, or 0 for never; "
+        "default: tile large images if the model was trained on tiles",
+    )
+    parser.add_argument(
+        "--save-labels",
+        type=str.lower,
+        choices=["coco", "yolo", "voc", "labelme"],
+        help="make --out-dir a dataset in this format, to correct and train on",
     )
     parser.add_argument(
         "--ids-from",

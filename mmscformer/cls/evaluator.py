@@ -48,7 +48,9 @@ class ClassificationEvaluator:
         mistakes = []
         for label, top, scores in zip(self._labels, self._predicted, self._scores, strict=True):
             text = f"{self.classes[label]}, taken for {self.classes[top]} ({scores[top]:.0%})"
-            mistakes.append(ImageErrors(float(scores[top]) if top != label else 0.0, text))
+            score = round(float(scores[top]), 6)
+            figures = dict(label=self.classes[label], predicted=self.classes[top], score=score)
+            mistakes.append(ImageErrors(score if top != label else 0.0, text, figures))
         return EvalResult(
             unit="images",
             method="Each image counts as the class that scores highest. AP ranks all the "

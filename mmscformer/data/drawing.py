@@ -20,6 +20,7 @@ from ..fileio import check_overwrite
 SIGNATURE = {"Software": "mmscformer"}  # Marks our drawings, which may be overwritten.
 _MIN_SIDE = 512  # Smaller images are enlarged, so that text fits beside their objects.
 _MAX_NAMED_BOXES = 30  # With more boxes, names would hide the objects. Only the legend has them.
+_MAX_JPEG_SIDE = 65_500
 _STRIP_ROWS = 256
 _WHITE, _BLACK = (255, 255, 255), (0, 0, 0)
 Colour = tuple[int, int, int]
@@ -71,7 +72,8 @@ def draw_overlay(
     scale = max(1, math.ceil(_MIN_SIDE / max(image.shape[:2])))
     size = (image.shape[1] * scale, image.shape[0] * scale)
     canvas = cv2.cvtColor(cv2.resize(image, size), cv2.COLOR_BGR2RGB)
-    line_width = max(2, round(max(size) / 900))
+    extent = min(max(size), 4 * min(size))  # A thin strip gets thin lines and small text.
+    line_width = max(2, round(extent / 900))
     shown = {*extra_labels, *(box.label for box in boxes)}
     if regions is not None:
         regions = regions.repeat(scale, 0).repeat(scale, 1) if scale > 1 else regions
@@ -79,7 +81,7 @@ def draw_overlay(
         shown |= {region_labels[number - 1] for number in visible}
     drawing = Image.fromarray(canvas)
     draw = ImageDraw.Draw(drawing)
-    text_size = max(13, max(size) // 70)
+    text_size = max(13, extent // 70)
     # Clip the boxes, because Pillow visits every pixel of an outline, even outside the image.
     limits = -2 * line_width, max(size) + 2 * line_width
     for box in boxes:
@@ -148,6 +150,26 @@ def _with_legend(
     return result
 
 
+def mark_boxes(
+    drawing: Image.Image, image_width: int, boxes: Iterable[Sequence[float]], word: str
+) -> Image.Image:
+    """Ring each [x, y, width, height] of a drawn image in black and white, and write ``word``."""
+    scale = drawing.width / image_width
+    draw = ImageDraw.Draw(drawing)
+    line_width = max(2, round(max(drawing.size) / 500))
+    font = _load_font(6 * line_width)
+    boxes = list(boxes)
+    for box in boxes:
+        x, y, width, height = (scale * value for value in box)
+        for margin, colour in ((3 * line_width, _BLACK), (2 * line_width, _WHITE)):
+            corners = x - margin, y - margin, x + width + margin, y + height + margin
+            draw.rounded_rectangle(corners, 2 * margin, outline=colour, width=line_width)
+        if len(boxes) <= _MAX_NAMED_BOXES:
+            position = max(0, x), min(y + height + 3 * line_width, drawing.height - 16 * line_width)
+            draw.text(position, word, _WHITE, font, stroke_width=2, stroke_fill=_BLACK)
+    return drawing
+
+
 def draw_sheet(tiles: Iterable[tuple[str, Image.Image]], columns: int, side: int) -> Image.Image:
     """Lay captioned images out in rows, each shrunk to fit a square of ``side`` pixels."""
     caption_height, gap = 22, 8
@@ -186,6 +208,8 @@ def check_overwrite_images(paths: Iterable[Path]) -> None:
 
 def save_drawing(image: Image.Image, path: Path) -> None:
     """Save a PNG or JPEG, depending on the suffix, with our signature in its metadata."""
+    if max(image.size) > _MAX_JPEG_SIDE:
+        image = image.reduce(math.ceil(max(image.size) / _MAX_JPEG_SIDE))
     text = PngInfo()
     text.add_text("Software", SIGNATURE["Software"])
     path.parent.mkdir(parents=True, exist_ok=True)

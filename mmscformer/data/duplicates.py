@@ -27,7 +27,7 @@ _MIN_FRAME_CORRELATION = 0.85
 # Candidates for near copies share one of several hashes, each the signs of random projections.
 _NUM_HASHES, _HASH_BITS, _NEIGHBOURS = 12, 16, 4
 
-Link = tuple[int, int]
+Link = tuple[int, int]  # The indices of two images that show the same thing.
 
 
 def groups_of(count: int, *links: Iterable[Link]) -> list[int]:
@@ -94,9 +94,9 @@ def _small_rgb(path: str) -> np.ndarray:
 
 
 def near_copies(rows: np.ndarray) -> list[Link]:
-    """Link the images that differ only by resizing, compression or brightness.
+    """Return the pairs of ``thumbnails`` rows that differ only by size, compression or brightness.
 
-    Where all images look alike, as on a production line, copies must be closer still.
+    Where all images look alike, as on a production line, the threshold is lower.
     """
     random = np.random.default_rng(0)
     planes = random.standard_normal((rows.shape[1], _NUM_HASHES * _HASH_BITS), np.float32)

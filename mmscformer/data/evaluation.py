@@ -1,5 +1,6 @@
 """The interface of the report's evaluators, and their per-class and per-image results."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,9 @@ from .predictions import Prediction
 class ImageErrors(NamedTuple):
     severity: float  # Ranks the images in the report. It is 0 for an image without errors.
     description: str  # Describes the errors.
+    figures: Mapping[str, object]  # The same, for report.json.
+    missed: Sequence[Sequence[float]] = ()  # The [x, y, width, height] of objects not found.
+    false: Sequence[Sequence[float]] = ()  # Those of detections that match no object.
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class EvalResult:
     def weakest_first(self) -> list[int]:
         """The labels in ascending order of their main score, then recall, then precision."""
         return np.lexsort([self.precision, self.recall, next(iter(self.scores.values()))]).tolist()
+
+    @property
+    def worst_first(self) -> list[tuple[int, ImageErrors]]:
+        """Each image's index and errors."""
+        return sorted(enumerate(self.image_errors), key=lambda item: -item[1].severity)
 
     def _without_background(self, values: np.ndarray) -> np.ndarray:
         return values if self.threshold is None else values[:-1]

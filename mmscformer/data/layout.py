@@ -11,14 +11,13 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from .images import IMAGE_SUFFIXES, find_images
-from .own_outputs import without_outputs
+from .own_outputs import is_predicted_dataset, without_outputs
 from .validation import BadSample, Issue, Severity
 
 NOT_TEXT = Issue(Severity.RECORD, "label files that are not UTF-8 text", "Save them as UTF-8.")
 UNREADABLE_LABELS = Issue(Severity.RECORD, "label files that cannot be read", "Restore them.")
-VIDEO_SUFFIXES = frozenset(
-    [".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"]
-)
+_VIDEO_SUFFIXES = ".mp4 .m4v .mov .3gp .avi .mkv .webm .mpg .mpeg .ts .mts .m2ts .wmv .flv .ogv"
+VIDEO_SUFFIXES = frozenset(_VIDEO_SUFFIXES.split())
 _SPLIT_BY_WORD = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
@@ -71,6 +70,7 @@ class Tree:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.predicted_datasets: list[Path] = []  # They are skipped, like all our outputs.
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         for name in sorted(self._walk()):
             self._by_suffix[stem_and_suffix(name)[1]].append(name)
@@ -84,7 +84,9 @@ class Tree:
                 folders.clear()
                 continue
             ancestors[parent] = {*above, real}
-            visible = (f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS)
+            visible = [f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS]
+            latest = (Path(parent, f) for f in visible if not f.startswith("before_"))
+            self.predicted_datasets += filter(is_predicted_dataset, latest)
             folders[:] = without_outputs(Path(parent), visible)
             prefix = f"{Path(parent).relative_to(self.root).as_posix()}/".removeprefix("./")
             yield from (prefix + name for name in names if not name.startswith("."))

@@ -1,8 +1,11 @@
 """A model's prediction for one image, as records and as a drawing. It needs no torch."""
 
+import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import cv2
@@ -10,10 +13,13 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
+from ..fileio import PathLike, check_overwrite, expand_home, json_matching, output_file, write_json
+from ..text import format_list
 from . import rle
-from .drawing import Box, draw_overlay
+from .drawing import Box, check_overwrite_images, draw_overlay, save_drawing
 from .rle import Rle, area, decode_window, encode_window
 
+_NOTEBOOK_SIDE = 1280
 _MAX_MASKS = 2**16 - 1
 _MAX_BOXES_OVER_MASKS = 30
 
@@ -29,29 +35,113 @@ class ObjectRecord(TypedDict, total=False):
     segmentation: Rle
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """A prediction at the original size of the upright image.
 
     Attributes:
-        width: The image's width.
-        height: The image's height.
+        image: (H, W, 3) 8-bit BGR.
+        classes: The model's class names.
+        task: 'detector', 'segmentor' or 'classifier'.
         objects: COCO-style records, the most confident first: ``category_id`` (the label, from 0),
             ``category_name``, ``bbox`` as [x, y, width, height], ``area``, for detectors ``score``,
             and with masks ``segmentation`` as run lengths. A segmentor gives one for each class
             that it finds. A classifier gives its best classes, with ``score`` and no ``bbox``.
         labels: (H, W). For a segmentor, each pixel's class. For a detector, its object's index in
             ``objects``, from 1, and 0 elsewhere; None if it predicts no masks.
-        draw: Returns the image with all this drawn on it.
         scale_factor: The scale factor from the image to the model's input.
+        path: The image's file, if it came from one.
     """
 
-    width: int
-    height: int
+    image: np.ndarray
+    classes: Sequence[str]
+    task: str
     objects: list[ObjectRecord]
-    labels: np.ndarray | None
-    draw: Callable[[], Image.Image]
+    labels: np.ndarray | None = None
     scale_factor: float = 1.0
+    path: Path | None = None
+
+    @property
+    def width(self) -> int:
+        return self.image.shape[1]
+
+    @property
+    def height(self) -> int:
+        return self.image.shape[0]
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """(N, 4) x1, y1, x2, y2. A classifier has none."""
+        boxes = np.array([o["bbox"] for o in self.objects if "bbox" in o], float).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        return boxes
+
+    @property
+    def scores(self) -> np.ndarray:
+        """(N,) from 0 to 1. A segmentor's regions all score 1."""
+        return np.array([obj.get("score", 1) for obj in self.objects], float)
+
+    @property
+    def class_ids(self) -> np.ndarray:
+        """(N,) indices into ``classes``."""
+        return np.array([obj["category_id"] for obj in self.objects], int)
+
+    def masks(self) -> np.ndarray | None:
+        """Return (N, H, W) booleans, which take a byte each, or None for a model without masks."""
+        if self.labels is None:
+            return None
+        masks = np.zeros((len(self.objects), self.height, self.width), bool)
+        for mask, obj in zip(masks, self.objects, strict=True):
+            window, pixels = decode_window(obj["segmentation"])
+            mask[window] = pixels
+        return masks
+
+    def above(self, score: float) -> "Prediction":
+        """Return the prediction without the objects that score less."""
+        kept = [obj for obj in self.objects if obj.get("score", 1) >= score]
+        labels = self.labels
+        if labels is not None and len(kept) < len(self.objects):
+            labels = object_map([obj["segmentation"] for obj in kept], self.height, self.width)
+        return replace(self, objects=kept, labels=labels)
+
+    def draw(self) -> Image.Image:
+        """Return the image with the prediction drawn on it."""
+        if self.task == "classifier":
+            scores = {obj["category_id"]: obj["score"] for obj in self.objects}
+            return draw_class_scores(self.image, self.classes, scores)
+        if self.task == "segmentor" and self.labels is not None:
+            return draw_labels(self.image, self.classes, self.labels)
+        objects = [
+            DrawnObject(obj["category_id"], box, obj.get("segmentation"), f"{obj['score']:.2f}")
+            for obj, box in zip(self.objects, self.boxes.tolist(), strict=True)
+        ]
+        return draw_objects(self.image, self.classes, objects, numbers=self.labels)
+
+    def save(self, path: PathLike) -> Path:
+        """Save the drawing as .jpg or .png, or ``objects`` as .json. Return the path."""
+        file = output_file(expand_home(path), ".jpg", ".jpeg", ".png", ".json")
+        if file.suffix.lower() == ".json":
+            is_ours = json_matching(
+                lambda old: all("category_name" in obj for obj in old["objects"])
+            )
+            check_overwrite(file, is_ours)
+            write_json(file, dict(width=self.width, height=self.height, objects=self.objects))
+        else:
+            check_overwrite_images([file])
+            save_drawing(self.draw(), file)
+        return file
+
+    def __repr__(self) -> str:
+        counts = Counter(obj["category_name"] for obj in self.objects)
+        found = format_list((f"{count} {name}" for name, count in counts.items()), 5)
+        return f"<Prediction for {self.path or 'an image'} of {self.width}x{self.height}: {found}>"
+
+    def _repr_jpeg_(self) -> bytes:
+        """Show the drawing in a notebook."""
+        drawing, contents = self.draw(), io.BytesIO()
+        drawing.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
+        drawing.save(contents, "JPEG", quality=90)
+        return contents.getvalue()
 
 
 class DrawnObject(NamedTuple):
@@ -117,16 +207,8 @@ def detection_prediction(
         if obj.rle is not None:
             record.update({"area": area(obj.rle), "segmentation": obj.rle})
         records.append(record)
-    height, width = image.shape[:2]
-    drawn = [DrawnObject(obj.label, obj.corners, obj.rle, f"{obj.score:.2f}") for obj in found]
-    numbers = object_map([obj.rle for obj in found], height, width) if has_masks else None
-    return Prediction(
-        width,
-        height,
-        records,
-        numbers,
-        lambda: draw_objects(image, classes, drawn, numbers=numbers),
-    )
+    numbers = object_map([obj.rle for obj in found], *image.shape[:2]) if has_masks else None
+    return Prediction(image, classes, "detector", records, numbers)
 
 
 def _bilinear_weights(start: float, end: float, length: int, cells: int) -> tuple[int, np.ndarray]:
@@ -171,8 +253,7 @@ def segmentation_prediction(
                 "segmentation": rle.encode(mask),
             }
         )
-    height, width = labels.shape
-    return Prediction(width, height, records, labels, lambda: draw_labels(image, classes, labels))
+    return Prediction(image, classes, "segmentor", records, labels)
 
 
 def draw_class_scores(
@@ -195,5 +276,4 @@ def classification_prediction(
         {"category_id": label, "category_name": names[label], "score": round(score, 6)}
         for label, score in best.items()
     ]
-    height, width = image.shape[:2]
-    return Prediction(width, height, records, None, lambda: draw_class_scores(image, names, best))
+    return Prediction(image, names, "classifier", records)

@@ -51,12 +51,21 @@ def decode_window(mask: Rle) -> tuple[tuple[slice, slice], np.ndarray]:
     runs = runs[: len(runs) // 2 * 2]  # Drop a final run of background.
     if not runs[1::2].any():
         return (slice(0, 0), slice(0, 0)), np.zeros((0, 0), bool)
-    left, runs[0] = divmod(int(runs[0]), height)
-    runs = np.append(runs, -runs.sum() % height)
-    columns = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(-1, height)
-    top, bottom = np.flatnonzero(columns.any(axis=0))[[0, -1]].tolist()
-    window = slice(top, bottom + 1), slice(left, left + len(columns))
-    return window, columns[:, window[0]].T
+    # Work on the runs, cut at the ends of the columns, so that the image's size costs nothing.
+    starts, ends = runs.cumsum().reshape(-1, 2)[runs[1::2] > 0].T
+    num_columns = (ends - 1) // height - starts // height + 1
+    offsets = np.arange(num_columns.sum()) - np.repeat(
+        num_columns.cumsum() - num_columns, num_columns
+    )
+    columns = np.repeat(starts // height, num_columns) + offsets
+    tops = (np.repeat(starts, num_columns) - columns * height).clip(min=0)
+    bottoms = (np.repeat(ends, num_columns) - columns * height).clip(max=height)
+    top, bottom, left, right = map(int, (tops.min(), bottoms.max(), columns[0], columns[-1] + 1))
+    origins = (columns - left) * (bottom - top) - top
+    edges = np.stack([origins + tops, origins + bottoms], 1).ravel()
+    lengths = np.diff(edges, prepend=0, append=(right - left) * (bottom - top))
+    pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(right - left, -1)
+    return (slice(top, bottom), slice(left, right)), pixels.T
 
 
 def area(mask: Rle) -> int:
@@ -77,4 +86,16 @@ def encode_window(pixels: np.ndarray, top: int, left: int, size: tuple[int, int]
 
 
 def union(masks: list[Rle]) -> Rle:
-    return from_pycocotools(require("pycocotools.mask").merge(masks))
+    """Like pycocotools' ``merge``, which allocates four bytes for each pixel of the image."""
+    windows = [window for window in map(decode_window, masks) if window[1].size]
+    if not windows:
+        return masks[0]
+    top, left = (min(slices[axis].start for slices, _ in windows) for axis in (0, 1))
+    bottom, right = (max(slices[axis].stop for slices, _ in windows) for axis in (0, 1))
+    merged = np.zeros((bottom - top, right - left), bool)
+    for (rows, columns), pixels in windows:
+        merged[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left] |= (
+            pixels
+        )
+    height, width = masks[0]["size"]
+    return encode_window(merged, top, left, (height, width))

@@ -57,7 +57,7 @@ class DetectionEvaluator:
             kept = [det for det in detections[index] if det["score"] >= threshold]
             pairs = np.array(_label_pairs(ground_truth[index], kept, iou_type), int).reshape(-1, 2)
             np.add.at(confusion, tuple(pairs.T), 1)
-            mistakes.append(_image_errors(pairs))
+            mistakes.append(_image_errors(pairs, ground_truth[index], kept))
         precision = coco_eval.eval["precision"]
         overall = summarize_ap(precision, np.nan)
         per_class = [summarize_ap(precision[:, :, i : i + 1], np.nan) for i in range(num_classes)]
@@ -170,10 +170,20 @@ def _label_pairs(
     return pairs + [(label, -1) for label in labels[is_unpaired].tolist()]
 
 
-def _image_errors(pairs: np.ndarray) -> ImageErrors:
+def _image_errors(
+    pairs: np.ndarray, ground_truth: list[Record], detections: list[Record]
+) -> ImageErrors:
     actual, predicted = pairs.T
     found, wrong = (actual == predicted).sum(), (actual != predicted).sum()
     missed, false = (predicted < 0).sum(), (actual < 0).sum()
     text = f"{found} found, {missed} missed, {wrong - missed - false} of the wrong class"
-    # The error count times the error rate. By count alone, crowded images would always rank worst.
-    return ImageErrors(float(wrong**2 / max(1, len(pairs))), f"{text}, {false} false")
+    counts = dict(found=found, missed=missed, wrong_class=wrong - missed - false, false=false)
+    matched_ids = {det["match"] for det in detections}
+    return ImageErrors(
+        # The error count times the error rate. By count alone, crowded images would rank worst.
+        float(wrong**2 / max(1, len(pairs))),
+        f"{text}, {false} false",
+        {name: int(count) for name, count in counts.items()},
+        missed=[obj["bbox"] for obj in ground_truth if obj["id"] not in matched_ids],
+        false=[det["bbox"] for det in detections if not det["match"]],
+    )

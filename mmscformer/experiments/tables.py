@@ -233,7 +233,7 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
     departures = recipes.departures(run, recipe)
     if recipe.starts_from_imagenet and value_at(run, "initial_weights.source") == STARTER:
         table = report.starter_table(table)
-        del departures["initial weights"]  # The table's title says so.
+        del departures["initial weights"]  # The starter table's title names these weights.
     for column, metric in metrics.items():
         value = run["metrics"].get(metric)
         if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.

@@ -25,6 +25,7 @@ class Backend(Protocol):
     task: str  # detector, segmentor or classifier.
     classes: list[str]
     white: int  # The 16-bit value that becomes 255.
+    tile: int  # The size of the tiles that the model was trained on, or 0.
     is_on_gpu: bool
     streams: int  # How many threads may run the model at once.
     score_threshold: float  # The requested threshold, with 'best' resolved to a number.

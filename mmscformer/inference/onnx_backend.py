@@ -26,8 +26,9 @@ from ..data.predictions import (
 )
 from ..errors import CheckpointError, DataError, UserError
 from ..fileio import PathLike
+from ..remote import fetch, is_remote
 from .backend import best_threshold, group_by_shape
-from .resizing import apply_resizing
+from .resizing import apply_resizing, unpadded_size
 from .runtimes import GRAPH_FORMAT, RUNTIMES, choose_runtime, installed_runtimes
 from .streams import choose_num_streams, requested_threads, usable_cores
 
@@ -37,8 +38,6 @@ LogitsFunction = Callable[[np.ndarray], np.ndarray]
 
 
 class OnnxBackend:
-    is_on_gpu = False
-
     def __init__(
         self,
         path: PathLike,
@@ -47,14 +46,21 @@ class OnnxBackend:
         white: int | None,
         streams: int = 1,
         amp: bool = False,
+        device: str | None = None,
     ) -> None:
-        self.streams = choose_num_streams(streams, usable_cores())
-        self.runtime = choose_runtime(runtime, amp)
-        load = partial(_load_graph, Path(path), streams=self.streams, amp=amp)
+        self.is_on_gpu = device not in (None, "cpu")
+        self.streams = 1 if self.is_on_gpu else choose_num_streams(streams, usable_cores())
+        self.runtime = choose_runtime(runtime or ("onnxruntime" if self.is_on_gpu else None), amp)
+        file = fetch(path) if is_remote(path) else Path(path)
+        load = partial(_load_graph, file, streams=self.streams, amp=amp, device=device or "cpu")
         self.model, self.metadata = load(self.runtime)
         int8_runtime = self.metadata.get("int8_for", self.runtime)
         if int8_runtime != self.runtime:
-            if runtime is None and not amp and int8_runtime in installed_runtimes():
+            if (
+                runtime is None
+                and not (amp or self.is_on_gpu)
+                and int8_runtime in installed_runtimes()
+            ):
                 self.runtime = int8_runtime
                 self.model, _ = load(int8_runtime)
             else:
@@ -66,6 +72,7 @@ class OnnxBackend:
         self.task = self.metadata["task"]
         self.classes = list(self.metadata["classes"])
         self.white = white or self.metadata["white"]
+        self.tile = self.metadata.get("tile", 0)
         self._free_streams = threading.Semaphore(self.streams)
         if score_threshold is None:
             score_threshold = best_threshold(path, self.metadata.get("best_threshold"))
@@ -74,7 +81,7 @@ class OnnxBackend:
         if score_threshold < min_score:
             warn(
                 f"{path} drops detections that score below {min_score}. To keep them, export it "
-                "with --cfg-options model.test_cfg.rcnn.score_thr=0."
+                "with a lower score_thr in the model's test_cfg."
             )
 
     def predict(
@@ -116,7 +123,8 @@ class OnnxBackend:
     def _detect(self, pixels: np.ndarray, image: np.ndarray, threshold: float) -> Prediction:
         boxes, scores, labels, *masks = self._run(pixels)
         height, width = image.shape[:2]
-        scale_factors = [width / pixels.shape[3], height / pixels.shape[2]]
+        resized = unpadded_size(self.metadata["resizing"], width, height)
+        scale_factors = [width / resized[0], height / resized[1]]
         boxes = boxes * np.array(scale_factors * 2, np.float32)
         detections = []
         for i in np.flatnonzero(scores >= threshold):
@@ -151,7 +159,9 @@ class OnnxBackend:
         ]
 
 
-def _load_graph(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any, dict[str, Any]]:
+def _load_graph(
+    path: Path, runtime: str, streams: int, amp: bool, device: str
+) -> tuple[Any, dict[str, Any]]:
     """Return a function that runs the graph, and the graph's decoded metadata."""
     threads = usable_cores() if streams > 1 else requested_threads()
     try:
@@ -162,7 +172,7 @@ def _load_graph(path: Path, runtime: str, streams: int, amp: bool) -> tuple[Any,
                 "again with `mmscformer export`."
             )
         # Skip a segmentor's labels: they are at the input's size, and we need the image's size.
-        run, encoded = RUNTIMES[runtime](graph, threads, streams, amp, "logits")
+        run, encoded = RUNTIMES[runtime](graph, threads, streams, amp, "logits", device)
     except UserError:
         raise
     except OSError as error:

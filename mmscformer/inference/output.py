@@ -13,17 +13,21 @@ import numpy as np
 from PIL import Image
 
 from ..data.drawing import class_colour, save_drawing
+from ..data.formats.writing import Writer
 from ..data.layout import fold_name
 from ..data.own_outputs import (
+    DATASET_MARKER,
     JOURNAL,
     PREDICTIONS_INFO,
     SUMMARY,
+    dataset_outputs,
     holds_predictions,
     is_predictions_file,
     prediction_folders,
 )
 from ..data.predictions import Prediction
 from ..errors import ConfigError, DataError
+from ..extras import explain_missing_packages
 from ..fileio import atomic_write, check_overwrite
 from ..text import format_list, normalize_name
 
@@ -36,8 +40,10 @@ class OutputFolder:
     ``coco`` is what predictions.json will hold. Until ``end``, a journal gets one line per image.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, label_format: str | None = None) -> None:
         self.path = path
+        self._writer_class = _writer_for(label_format) if label_format else None
+        self._writer: Writer | None = None
         self.overlays = path / "overlays"
         self.labels = path / "labels"
         self.videos = path / "videos"
@@ -54,14 +60,15 @@ class OutputFolder:
         for name in (SUMMARY, JOURNAL):
             check_overwrite(self.path / name, is_predictions_file)
         check_overwrite(self.path / _RESULTS, lambda _: holds_predictions(self.path))
-        folders = [self.overlays, self.labels]
+        names = ["overlays", *(self._writer_class.outputs if self._writer_class else ["labels"])]
         if has_videos:
-            folders.append(self.videos)
-        for folder in folders:
-            is_foreign = any(folder.glob("*")) and folder not in prediction_folders(self.path)
-            if is_foreign or any(p.resolve().is_relative_to(folder.resolve()) for p in images):
+            names.append("videos")
+        ours = [*prediction_folders(self.path), *dataset_outputs(self.path)]
+        for path in dict.fromkeys([*(self.path / name for name in names), *ours]):
+            is_foreign = (path.is_file() or any(path.glob("*"))) and path not in ours
+            if is_foreign or any(p.resolve().is_relative_to(path.resolve()) for p in images):
                 raise ConfigError(
-                    f"{folder} holds files that predict could overwrite. Choose another --out-dir."
+                    f"{path} holds files that predict could overwrite. Choose another --out-dir."
                 )
 
     def begin(self, classes: Sequence[str], ids: Sequence[Any] | None = None) -> None:
@@ -71,20 +78,28 @@ class OutputFolder:
             backup = Path(tempfile.mkdtemp(prefix=prefix, dir=self.path))
             backup.chmod(self.path.stat().st_mode)
             files = (self.path / name for name in (SUMMARY, JOURNAL, _RESULTS))
-            for path in (*prediction_folders(self.path), *files):
+            for path in (*prediction_folders(self.path), *dataset_outputs(self.path), *files):
                 if path.exists():
                     path.rename(backup / path.name)
             print(f"Moved the earlier predictions to {backup}.", file=sys.stderr)
+        if self._writer_class:
+            self._writer = self._writer_class(self.path, classes)
+            self._writer.write(DATASET_MARKER, "\n".join(self._writer.outputs))
         self._has_external_ids = ids is not None
         self.coco["categories"] = [
             {"id": ids[label] if ids else label, "name": name} for label, name in enumerate(classes)
         ]
         self._append_to_journal({"info": PREDICTIONS_INFO, "categories": self.coco["categories"]})
 
-    def add(self, prediction: Prediction, name: str, stem: str, image_id: Any = None) -> None:
-        save_drawing(prediction.draw(), self.overlays / f"{stem}.jpg")
-        if prediction.labels is not None:
-            _save_labels(prediction.labels, self.labels / f"{stem}.png")
+    def add(
+        self, prediction: Prediction, name: str, stem: str, image_id: Any, min_shown_score: float
+    ) -> None:
+        shown = prediction.above(min_shown_score)
+        save_drawing(shown.draw(), self.overlays / f"{stem}.jpg")
+        if self._writer and prediction.path:
+            self._writer.add(prediction.path, stem, shown)
+        elif shown.labels is not None:
+            _save_labels(shown.labels, self.labels / f"{stem}.png")
         image_id = len(self.coco["images"]) + 1 if image_id is None else image_id
         first_id = len(self.coco["annotations"]) + 1
         categories = self.coco["categories"]
@@ -106,6 +121,8 @@ class OutputFolder:
                 "unfinished": True,
                 "pictures_left": images_left,
             }
+        if self._writer:
+            self._writer.finish()
         if self._has_external_ids:
             with atomic_write(self.path / _RESULTS) as file:
                 file.write(json.dumps(self.coco["annotations"]).encode())
@@ -116,6 +133,14 @@ class OutputFolder:
     def _append_to_journal(self, line: dict[str, Any]) -> None:
         with (self.path / JOURNAL).open("a") as journal:
             journal.write(f"{json.dumps(line)}\n")
+
+
+def _writer_for(label_format: str) -> type[Writer]:
+    with explain_missing_packages():  # The formats need packages that plain predicting does not.
+        from ..data.formats.registry import WRITERS
+    if label_format not in WRITERS:
+        raise ConfigError(f"--save-labels takes {' or '.join(WRITERS)}, not {label_format!r}.")
+    return WRITERS[label_format]
 
 
 def _save_labels(labels: np.ndarray, path: Path) -> None:

@@ -1,7 +1,11 @@
 """The Predictor, which runs a checkpoint or an ONNX file on new images."""
 
+import glob
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -10,6 +14,7 @@ from PIL import Image, ImageOps
 from ..console import warn, with_progress
 from ..data.bit_depth import NEARLY_BLACK
 from ..data.images import checked_header, from_pillow, read_image
+from ..data.layout import find_inputs
 from ..data.predictions import Prediction, detection_prediction, segmentation_prediction
 from ..data.validation import IssueLog, raising_data_errors
 from ..errors import ConfigError, DataError
@@ -23,6 +28,8 @@ from .tiling import make_tiles, merge_detections, merge_labels, predict_tiles
 if TYPE_CHECKING:
     from ..engine.config import ConfigSource
 
+DEFAULT_THRESHOLD = 0.3
+_TILE_BY_DEFAULT_ABOVE = 2  # An image's long side over the training tiles'.
 _MIN_TILE_SIZE = 32
 _WARN_BELOW_SCALE = 0.4
 
@@ -37,7 +44,7 @@ class Predictor:
     Args:
         config: The model file; or a config's path, a bundled config's name, or a Config.
         checkpoint: After a config: a path, a URL or hf://owner/repo/file.
-        device: By default a GPU if there is one, else the CPU. ONNX runs on the CPU.
+        device: By default a GPU if there is one. ONNX uses the CPU unless given 'cuda'.
         score_threshold: Detections that score less are left out. 'best' takes the threshold with
             the best F1, which ``report`` found for this checkpoint.
         top_k: How many classes a classifier gives.
@@ -45,7 +52,8 @@ class Predictor:
         cfg_options: Config overrides, by dotted key.
         runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed,
             or with ``amp`` the second.
-        tile: Predict in overlapping squares of this many pixels, and merge them.
+        tile: Predict in overlapping squares of this many pixels, and merge them. 0 means never. By
+            default, a model that was trained on tiles does so for images of over twice their size.
         batch_size: The maximum number of images or tiles per batch. By default 8 on a GPU, else 1.
         streams: Divide a CPU's cores between up to this many images or tiles. This raises both
             throughput and latency.
@@ -59,7 +67,7 @@ class Predictor:
         checkpoint: PathLike | None = None,
         *,
         device: str | None = None,
-        score_threshold: float | str = 0.3,
+        score_threshold: float | str = DEFAULT_THRESHOLD,
         top_k: int = 5,
         fuse: bool = True,
         cfg_options: Mapping[str, Any] | None = None,
@@ -76,7 +84,7 @@ class Predictor:
         threshold = None if isinstance(score_threshold, str) else score_threshold
         for name, value, minimum in (
             ("top_k", top_k, 1),
-            ("tile", tile, _MIN_TILE_SIZE),
+            ("tile", tile or None, _MIN_TILE_SIZE),
             ("batch_size", batch_size, 1),
             ("streams", streams, 1),
         ):
@@ -85,8 +93,8 @@ class Predictor:
         config, model = config_and_model(config, checkpoint)
         self._backend: Backend
         if is_onnx(model):
-            white = _onnx_white_level(device, cfg_options)
-            self._backend = OnnxBackend(model, runtime, threshold, white, streams, amp)
+            white = _onnx_white_level(cfg_options)
+            self._backend = OnnxBackend(model, runtime, threshold, white, streams, amp, device)
         elif runtime:
             raise ConfigError(f"A runtime needs an .onnx file. Export {model} to ONNX first.")
         else:
@@ -121,41 +129,55 @@ class Predictor:
         self._backend.model = model
 
     @overload
-    def __call__(self, image: PathLike | np.ndarray | Image.Image) -> Prediction: ...
+    def __call__(self, image: np.ndarray | Image.Image) -> Prediction: ...
     @overload
     def __call__(self, image: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
     @overload
     def __call__(self, image: Any) -> Any: ...
 
+    @expands_home
     def __call__(self, image: Any) -> Any:
         """Predict on an image, or on a list of them, which gives a list.
 
         An image is a file or a PIL image, turned upright by its EXIF; an (H, W, 3) 8-bit **RGB**
-        array; or a (3, H, W) RGB tensor, 8-bit or from 0 to 1. (N, 3, H, W) counts as a list.
+        array; or a (3, H, W) RGB tensor, 8-bit or from 0 to 1. (N, 3, H, W) counts as a list,
+        and so does a folder or a glob.
         """
-        sources = image if _is_batch(image) else [image]
+        is_list = _is_batch(image) or _names_many(image)
+        sources: list[Any] = []
+        for source in image if _is_batch(image) else [image]:
+            sources += _images_at(source) if _names_many(source) else [source]
         batches = list(batched(sources, self.batch_size))
         streams = self.image_streams if len(batches) > 1 else 1
         results = ordered_map(self._predict_batch, batches, streams)
         predictions = [prediction for batch in results for prediction in batch]
-        return predictions if _is_batch(image) else predictions[0]
+        return predictions if is_list else predictions[0]
 
     def _predict_batch(self, sources: Sequence[Any]) -> list[Prediction]:
         images = [_to_bgr(source, self._backend.white) for source in sources]
+        paths = [Path(s) if isinstance(s, str | os.PathLike) else None for s in sources]
         try:
-            if self.tile:
-                return [self._predict_tiled(image) for image in images]
-            return self._predict_whole(images)
+            tiles = list(map(self._tile_size, images))
+            if any(tiles):
+                predictions = list(map(self._predict_tiled, images, tiles))
+            else:
+                predictions = self._predict_whole(images)
         except DataError as error:
-            paths = [os.fspath(path) for path in sources if isinstance(path, str | os.PathLike)]
-            if not paths:
+            if not any(paths):
                 raise
-            raise DataError(f"{' or '.join(paths)}: {error}") from error
+            raise DataError(f"{' or '.join(map(str, filter(None, paths)))}: {error}") from error
+        return [replace(p, path=path) for p, path in zip(predictions, paths, strict=True)]
+
+    def _tile_size(self, image: np.ndarray) -> int:
+        if self.tile is not None:
+            return self.tile
+        trained = self._backend.tile
+        return trained if max(image.shape[:2]) > _TILE_BY_DEFAULT_ABOVE * trained else 0
 
     def _predict_whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
         predictions = self._backend.predict(images, self.score_threshold, self.top_k)
         shrunk = min(predictions, key=lambda prediction: prediction.scale_factor)
-        if self.warn_on_downscale and shrunk.scale_factor < _WARN_BELOW_SCALE and not self.tile:
+        if self.warn_on_downscale and shrunk.scale_factor < _WARN_BELOW_SCALE and self.tile is None:
             self.warn_on_downscale = False
             long_side = shrunk.scale_factor * max(shrunk.width, shrunk.height)
             warn(
@@ -166,13 +188,15 @@ class Predictor:
             )
         return predictions
 
-    def _predict_tiled(self, image: np.ndarray) -> Prediction:
-        assert self.tile
-        tiles = make_tiles(image, self.tile)
+    def _predict_tiled(self, image: np.ndarray, side: int) -> Prediction:
+        tiles = make_tiles(image, side or max(image.shape))
         if len(tiles) == 1:
             return self._predict_whole([image])[0]
+        predict = partial(
+            self._backend.predict, score_threshold=self.score_threshold, top_k=self.top_k
+        )
         results = predict_tiles(
-            self._predict_whole, image, with_progress(tiles, "Tiles"), self.batch_size, self.streams
+            predict, image, with_progress(tiles, "Tiles"), self.batch_size, self.streams
         )
         size = image.shape[0], image.shape[1]
         if self.task == "segmentor":
@@ -180,10 +204,8 @@ class Predictor:
         return detection_prediction(image, self.classes, *merge_detections(results, size))
 
 
-def _onnx_white_level(device: str | None, cfg_options: Mapping[str, Any] | None) -> int | None:
+def _onnx_white_level(cfg_options: Mapping[str, Any] | None) -> int | None:
     """Return the white level, which is the only option that an ONNX file takes. Refuse others."""
-    if device not in (None, "cpu"):
-        raise ConfigError(f"predict runs ONNX on the CPU. For {device}, give the checkpoint.")
     options = {f"+{key.lstrip('+')}": value for key, value in (cfg_options or {}).items()}
     white = options.pop(WHITE_OPTION, None)
     if options:
@@ -194,6 +216,20 @@ def _onnx_white_level(device: str | None, cfg_options: Mapping[str, Any] | None)
 
 def _is_batch(source: object) -> bool:
     return isinstance(source, list | tuple) or (_is_tensor(source) and source.ndim == 4)  # type: ignore[attr-defined]
+
+
+def _names_many(source: object) -> bool:
+    """Return whether ``source`` is a folder or a glob."""
+    if not isinstance(source, str | os.PathLike) or Path(source).is_file():
+        return False
+    return Path(source).is_dir() or glob.escape(os.fspath(source)) != os.fspath(source)
+
+
+def _images_at(source: PathLike) -> list[Path]:
+    images, _ = find_inputs([source])
+    if not images:
+        raise DataError(f"There are no images at {source}. Check the path.")
+    return list(images)
 
 
 def _is_tensor(source: object) -> bool:

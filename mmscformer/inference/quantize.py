@@ -23,6 +23,8 @@ _KEPT_IN_FLOAT = (
     "/rpn_cls",
     "/rpn_reg",
     "/conv_logits",
+    *("/retina_", "/conv_cls", "/conv_reg", "/conv_centerness", "/atss_", "/gfl_", "/rtm_"),
+    "/multi_level_conv_",
 )
 _GELU_MIN_INPUT = -3.5  # GELU is within 0.001 of 0 below this, so the range can be clipped there.
 

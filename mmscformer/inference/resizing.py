@@ -49,6 +49,18 @@ def describe_step(name: str, transform: Mapping[str, Any]) -> Step:
     if name == "CenterCrop":
         width, height = _pair(transform["crop_size"])
         return {"step": "centre_crop", "width": width, "height": height}
+    if name == "Pad" and transform.get("padding_mode", "constant") == "constant":
+        value = transform.get("pad_val", 0)
+        value = value.get("img", 0) if isinstance(value, Mapping) else value
+        width, height = _pair(transform.get("size") or 1)
+        return {
+            "step": "pad",
+            "width": width,
+            "height": height,
+            "multiple": transform.get("size_divisor") or 1,
+            "square": bool(transform.get("pad_to_square")),
+            "rgb": np.broadcast_to(value, 3)[::-1].tolist(),
+        }
     raise ConfigError(f"its test pipeline has {name}, which a graph's metadata cannot describe")
 
 
@@ -62,6 +74,12 @@ def _new_size(step: Step, width: int, height: int) -> tuple[int, int]:
         case "short_side":
             length, short = step["length"], min(width, height)
             return int(length * width / short), int(length * height / short)
+        case "pad":
+            sides = [max(width, height)] * 2 if step["square"] else [width, height]
+            width, height = (math.ceil(s / step["multiple"]) * step["multiple"] for s in sides)
+            return max(width, step["width"]), max(height, step["height"])
+        case "centre_crop":
+            return min(width, step["width"]), min(height, step["height"])
         case "zoom":
             factor = step["factor"]
         case "fit":
@@ -74,6 +92,14 @@ def _new_size(step: Step, width: int, height: int) -> tuple[int, int]:
     return max(1, int(width * factor + 0.5)), max(1, int(height * factor + 0.5))
 
 
+def unpadded_size(steps: Sequence[Step], width: int, height: int) -> tuple[int, int]:
+    """Return the width and height that the image itself has in the model's input."""
+    for step in steps:
+        if step["step"] != "pad":
+            width, height = _new_size(step, width, height)
+    return width, height
+
+
 def apply_resizing(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
     for step in steps:
         height, width = image.shape[:2]
@@ -83,6 +109,12 @@ def apply_resizing(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
             image = image[top : top + step["height"], left : left + step["width"]]
             continue
         size = _new_size(step, width, height)
+        if step["step"] == "pad":
+            margins = 0, size[1] - height, 0, size[0] - width
+            image = cv2.copyMakeBorder(
+                image, *margins, cv2.BORDER_CONSTANT, value=step["rgb"][::-1]
+            )
+            continue
         opencv, pillow = _FILTERS[step["interpolation"]]
         if step["library"] == "pillow":
             image = np.asarray(Image.fromarray(image).resize(size, pillow))

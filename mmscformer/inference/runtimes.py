@@ -1,4 +1,4 @@
-"""Runs ONNX graphs on the CPU, without torch."""
+"""Runs ONNX graphs, without torch."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ from .streams import Pool
 
 INPUT_NAME = "pixels"
 GRAPH_FORMAT = 1  # The version of the metadata: see docs/shipping.md.
+_CUDA_PROVIDER = "CUDAExecutionProvider"
 _TELEMETRY = "openvino_telemetry"
 Session = Callable[[np.ndarray], Sequence[np.ndarray]]
 
@@ -41,7 +42,12 @@ def import_runtime(name: str) -> Any:
 
 
 def load_in_onnxruntime(
-    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, output_name: str = ""
+    graph: bytes,
+    threads: int = 0,
+    streams: int = 1,
+    amp: bool = False,
+    output_name: str = "",
+    device: str = "cpu",
 ) -> LoadedGraph:
     """Load a graph for ``streams`` concurrent callers, which share ``threads``.
 
@@ -59,16 +65,32 @@ def load_in_onnxruntime(
     options.log_severity_level = 3
     # Its threads would otherwise keep the cores busy after a call, and slow whatever runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    providers: list[Any] = ["CPUExecutionProvider"]
+    kind, _, index = device.partition(":")
+    if kind == "cuda" and _CUDA_PROVIDER in runtime.get_available_providers():
+        providers.insert(0, (_CUDA_PROVIDER, {"device_id": index or "0"}))
+    session = runtime.InferenceSession(graph, options, providers)
+    if device != "cpu" and _CUDA_PROVIDER not in session.get_providers():  # It falls back silently.
+        raise ConfigError(
+            f"ONNX Runtime cannot use {device} here. For CUDA, replace onnxruntime with the "
+            "onnxruntime-gpu that fits your CUDA version. Otherwise give the checkpoint."
+        )
     metadata = session.get_modelmeta().custom_metadata_map
     wanted = [output.name for output in session.get_outputs() if output.name == output_name] or None
     return LoadedGraph(lambda pixels: session.run(wanted, {INPUT_NAME: pixels}), metadata)
 
 
 def load_in_openvino(
-    graph: bytes, threads: int = 0, streams: int = 1, amp: bool = False, output_name: str = ""
+    graph: bytes,
+    threads: int = 0,
+    streams: int = 1,
+    amp: bool = False,
+    output_name: str = "",
+    device: str = "cpu",
 ) -> LoadedGraph:
     """Like ``load_in_onnxruntime``. It uses bfloat16 only with ``amp``, not by default."""
+    if device != "cpu":
+        raise ConfigError(f"We run OpenVINO on the CPU. For {device}, give --runtime onnxruntime.")
     core = _shared_core(import_runtime("openvino"))
     if amp and not _has_bfloat16(core):
         raise ConfigError(NO_MIXED_PRECISION)

@@ -25,6 +25,7 @@ from ..fileio import PathLike
 from ..tasks import task_of
 
 _SCOPES = ("mmdet", "mmseg", "mmpretrain")
+_MIN_TILE = 32
 _MAX_CONFIG_LENGTH = 2**22
 _PLAIN_WORD = re.compile(r"[\w+-]*", re.ASCII)
 _TRAINING_KEYS = ("init_cfg", "pretrained", "class_weight", "batch_augments")
@@ -114,9 +115,16 @@ def prediction_config(cfg: Mapping[str, Any]) -> dict[str, Any]:
         parts["model"] = student | {"type": "ImageClassifier"}
     return {
         "default_scope": scope,
+        **({"tile": trained_tile(cfg)} if trained_tile(cfg) else {}),
         **{name: _sanitize(part, name, scope) for name, part in parts.items()},
         "test_dataloader": {"dataset": {"type": None, "pipeline": steps, **white}},
     }
+
+
+def trained_tile(cfg: Mapping[str, Any]) -> int:
+    """Return the config's ``tile``: the size of the training images, if they are tiles. Else 0."""
+    tile = cfg.get("tile")
+    return tile if type(tile) is int and tile >= _MIN_TILE else 0
 
 
 def _loads_labels(step: object) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..data.predictions import Detection, ObjectRecord, Prediction
 from .streams import batched, ordered_map
 
 _MIN_OVERLAP = 0.2  # Between neighbouring tiles, as a fraction of their side.
-_MATCH_FRACTION = 0.5  # Two boxes match if they overlap by this fraction of the smaller one.
+_MATCH_FRACTION = 0.5  # Two pieces match if they overlap by this fraction of the smaller one.
 _EDGE_MARGIN = 0.01  # A box is cut off if it is this near a tile's edge, as a fraction of the side.
 
 
@@ -88,6 +89,19 @@ class _Candidate:
     is_cut: bool  # The tile's edge may have cut it off.
     group: list["_Candidate"]  # All candidates for the same object, including this one.
 
+    @cached_property
+    def window(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mask's bounds in the image, and its pixels there."""
+        (rows, columns), pixels = rle.decode_window(self.record["segmentation"])
+        bounds = np.array([columns.start, rows.start, columns.stop, rows.stop])
+        return bounds + self.tile.corners[:2] * 2, pixels
+
+    def pixels_in(self, region: np.ndarray) -> np.ndarray:
+        """Return the mask's pixels in a region that lies within its bounds."""
+        bounds, pixels = self.window
+        x1, y1, x2, y2 = np.maximum(region - bounds[[0, 1, 0, 1]], 0).astype(int)
+        return pixels[y1:y2, x1:x2]
+
 
 class _TileDetections(NamedTuple):
     corners: np.ndarray
@@ -133,13 +147,21 @@ def _matches(
         _intersection(np.reshape([candidate.box for candidate in candidates], (-1, 4)), shared)
         for candidates in (first.candidates, second.candidates)
     )
-    areas_a, areas_b = _areas(a)[:, None], _areas(b)
-    overlaps = _areas(_intersection(a[:, None], b))
-    is_match = (overlaps > 0) & (overlaps >= _MATCH_FRACTION * np.minimum(areas_a, areas_b))
-    for i, j in np.argwhere(is_match):
+    box_overlaps = _areas(_intersection(a[:, None], b))
+    for i, j in np.argwhere(box_overlaps):
         one, other = first.candidates[i], second.candidates[j]
-        if one.record["category_id"] == other.record["category_id"]:
-            yield overlaps[i, j] / (areas_a[i, 0] + areas_b[j] - overlaps[i, j]), one, other
+        if one.record["category_id"] != other.record["category_id"]:
+            continue
+        overlap, *areas = box_overlaps[i, j], _areas(a[i]), _areas(b[j])
+        if "segmentation" in one.record:  # The boxes of slanted objects overlap, but not they.
+            regions = [_intersection(piece.window[0], shared) for piece in (one, other)]
+            both = _intersection(*regions)
+            mask_areas = [one.pixels_in(regions[0]).sum(), other.pixels_in(regions[1]).sum()]
+            if any(mask_areas):
+                areas = mask_areas
+                overlap = _areas(both) and (one.pixels_in(both) & other.pixels_in(both)).sum()
+        if overlap and overlap >= _MATCH_FRACTION * min(areas):
+            yield overlap / (sum(areas) - overlap), one, other
 
 
 def merge_detections(
@@ -196,9 +218,6 @@ def _merge_group(group: Sequence[_Candidate], size: tuple[int, int]) -> Detectio
 
 
 def _merge_masks(group: Sequence[_Candidate], size: tuple[int, int]) -> rle.Rle:
-    masks = []
-    for member in group:
-        (rows, columns), pixels = rle.decode_window(member.record["segmentation"])
-        top, left = member.tile.rows.start + rows.start, member.tile.columns.start + columns.start
-        masks.append(rle.encode_window(pixels, top, left, size))
+    windows = [member.window for member in group]
+    masks = [rle.encode_window(pixels, top, left, size) for (left, top, *_), pixels in windows]
     return masks[0] if len(masks) == 1 else rle.union(masks)

@@ -29,7 +29,7 @@ from ..tasks import PredictionTask, task_of
 from .backend import best_threshold, group_by_shape
 from .fuse import fuse_in_place
 from .load_model import load_trained
-from .stored_config import config_and_weights
+from .stored_config import config_and_weights, trained_tile
 from .streams import Pool, choose_num_streams
 
 
@@ -87,6 +87,7 @@ class TorchBackend:
             score_threshold = best_threshold(checkpoint, weights.meta.get("best_threshold"))
         self.score_threshold = score_threshold
         self.white = self._preprocessor.white
+        self.tile = trained_tile(cfg)
         self.task = self._preprocessor.task.name
         self._scope = cfg.default_scope
 

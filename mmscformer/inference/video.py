@@ -4,9 +4,11 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -14,78 +16,128 @@ import numpy as np
 from ..console import warn, with_progress
 from ..data.predictions import Prediction
 from ..errors import DataError
+from ..extras import require
 from .predictor import Predictor
 from .streams import batched, ordered_map
 
-_DEFAULT_FPS = 25.0
-_MAX_FPS = 1000
+_DEFAULT_FPS, _MAX_FPS = 25, 240
+_TIME_BASE = Fraction(1, 90_000)
 _MIN_FRAME_FRACTION = 0.9  # Warn if less is readable. A file's frame count is often an estimate.
+# Playlists are left out, since they make FFmpeg open other files and addresses.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,asf,flv,ogg,h264,hevc,m4v"
+Frame = tuple[float, np.ndarray]  # The seconds since the first frame, and the RGB pixels.
 
 
 def predict_video(
     predictor: Predictor, path: Path, stem: Path, is_stopped: Callable[[], object]
 ) -> int:
     """Write ``<stem>.mp4`` and ``<stem>.jsonl``, and return the number of frames."""
+    av = require("av")
     with ExitStack() as stack:
-        capture = cv2.VideoCapture(str(path.absolute()))
-        stack.callback(capture.release)
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        fps = capture.get(cv2.CAP_PROP_FPS)
-        if not 0 < fps <= _MAX_FPS:
-            fps = _DEFAULT_FPS
-        claimed = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        frames = _read_frames(capture, max(claimed, 0), path.name)
-        first = next(frames, None)
-        if first is None:
-            raise DataError(
-                f"{path}: OpenCV cannot read any of its frames. It may be truncated, or use a "
-                "codec that OpenCV lacks; convert it to H.264."
+        try:
+            file = stack.enter_context(path.open("rb"))
+            source = stack.enter_context(
+                av.open(file, options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
             )
-        height, width = first[1].shape[:2]
-        size = width + width % 2, height + height % 2  # The codec needs even sides.
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        video = cv2.VideoWriter(f"{stem}.mp4", cv2.VideoWriter.fourcc(*"mp4v"), round(fps, 2), size)
-        stack.callback(video.release)
-        if not video.isOpened():
-            raise DataError(f"{path}: OpenCV cannot write {stem}.mp4 at {size[0]}x{size[1]}.")
-        lines = stack.enter_context(Path(f"{stem}.jsonl").open("w", buffering=1))
+            reader = _FrameReader(source, path.name)
+            frames = iter(reader)
+            first = next(frames)
+        except (av.FFmpegError, OSError, IndexError, StopIteration) as error:
+            raise DataError(
+                f"{path} has no video frame that can be read. It may be truncated: copy it again."
+            ) from error
         batches = batched(itertools.chain([first], frames), predictor.batch_size)
         results = ordered_map(partial(_predict_frames, predictor), batches, predictor.image_streams)
         stack.enter_context(closing(results))
-        count = 0
-        while not is_stopped() and (batch := next(results, None)):
-            for seconds, prediction in batch:
-                video.write(_draw_frame(prediction, size))
-                line = dict(frame=count, seconds=round(seconds, 3), annotations=prediction.objects)
-                lines.write(f"{json.dumps(line)}\n")
-                count += 1
-    if count < _MIN_FRAME_FRACTION * claimed and not is_stopped():
-        warn(f"{path} claims {claimed:,} frames, but only {count:,} can be read.")
+        running = itertools.takewhile(lambda _: not is_stopped(), results)
+        try:
+            count = _write(itertools.chain.from_iterable(running), stem, first[1].shape, reader.fps)
+        except (av.FFmpegError, OSError) as error:
+            raise DataError(
+                f"{path}: could not write {stem}.mp4 or .jsonl: {error.strerror}. Make room, or "
+                "choose another --out-dir."
+            ) from error
+    if reader.damaged:
+        warn(f"{path} is damaged: {reader.damaged:,} packets were skipped, and the rest was read.")
+    elif count < _MIN_FRAME_FRACTION * reader.stream.frames and not is_stopped():
+        warn(f"{path} claims {reader.stream.frames:,} frames, but only {count:,} can be read.")
     return count
 
 
-def _predict_frames(
-    predictor: Predictor, frames: list[tuple[float, np.ndarray]]
-) -> list[tuple[float, Prediction]]:
+class _FrameReader:
+    """Yields a video's frames upright. It skips the packets that it cannot decode."""
+
+    def __init__(self, container: Any, name: str) -> None:
+        self.container = container
+        self.name = name
+        self.stream = container.streams.video[0]
+        self.damaged = 0
+        rate = self.stream.average_rate or self.stream.guessed_rate or 0
+        # Only a hint: a browser's WebM claims 1,000. Every frame keeps its own time.
+        self.fps = Fraction(rate if 0 < rate <= _MAX_FPS else _DEFAULT_FPS).limit_denominator(1001)
+
+    def _decoded(self) -> Iterator[Any]:
+        error = require("av").FFmpegError
+        packets = self.container.demux(self.stream)
+        try:
+            for packet in with_progress(packets, self.name, self.stream.frames or None):
+                try:
+                    yield from packet.decode()
+                except error:
+                    self.damaged += 1
+        except error:  # The container itself cannot be read any further.
+            self.damaged += 1
+            with suppress(error):
+                yield from self.stream.decode(None)
+
+    def __iter__(self) -> Iterator[Frame]:
+        start = None
+        step = 1 / float(self.fps)
+        seconds = -step
+        for frame in self._decoded():
+            start = frame.time if start is None else start
+            stated = -math.inf if frame.time is None else frame.time - start
+            seconds = stated if stated > seconds + _TIME_BASE else seconds + step
+            pixels = frame.to_ndarray(format="rgb24")
+            yield seconds, np.rot90(pixels, round(frame.rotation / 90))
+
+
+def _predict_frames(predictor: Predictor, frames: list[Frame]) -> list[tuple[float, Prediction]]:
     times = [seconds for seconds, _ in frames]
-    predictions = predictor([frame[..., ::-1] for _, frame in frames])
-    return list(zip(times, predictions, strict=True))
+    return list(zip(times, predictor([pixels for _, pixels in frames]), strict=True))
 
 
-def _read_frames(
-    capture: cv2.VideoCapture, claimed: int, name: str
-) -> Iterator[tuple[float, np.ndarray]]:
-    """Yield (seconds, BGR frame) until the video ends, which may be after ``claimed`` frames."""
-    for _ in itertools.chain(with_progress(range(claimed), name), itertools.count()):
-        is_read, frame = capture.read()
-        if not is_read:
-            return
-        yield capture.get(cv2.CAP_PROP_POS_MSEC) / 1000, frame
+def _write(
+    results: Iterator[tuple[float, Prediction]], stem: Path, shape: tuple[int, ...], fps: Fraction
+) -> int:
+    """Write the drawn frames in H.264, which browsers play, and return their number."""
+    av = require("av")
+    size = shape[1] + shape[1] % 2, shape[0] + shape[0] % 2  # The codec needs even sides.
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    count = 0
+    with (
+        Path(f"{stem}.jsonl").open("w", buffering=1) as lines,
+        Path(f"{stem}.mp4").open("wb") as file,
+        av.open(file, "w", "mp4") as video,
+    ):
+        stream = video.add_stream("libx264", fps, options={"preset": "veryfast"})
+        stream.width, stream.height = size
+        stream.pix_fmt = "yuv420p"
+        stream.codec_context.time_base = _TIME_BASE
+        for seconds, prediction in results:
+            frame = av.VideoFrame.from_ndarray(_draw_frame(prediction, size), format="rgb24")
+            frame.pts, frame.time_base = round(seconds / _TIME_BASE), _TIME_BASE
+            video.mux(stream.encode(frame))
+            line = dict(frame=count, seconds=round(seconds, 3), annotations=prediction.objects)
+            lines.write(f"{json.dumps(line)}\n")
+            count += 1
+        video.mux(stream.encode(None))
+    return count
 
 
 def _draw_frame(prediction: Prediction, size: tuple[int, ...]) -> np.ndarray:
     """Draw a prediction with the legend over its bottom edge, so that all frames have one size."""
-    drawing = cv2.cvtColor(np.asarray(prediction.draw()), cv2.COLOR_RGB2BGR)
+    drawing = np.array(prediction.draw())
     height = prediction.height * math.ceil(drawing.shape[1] / prediction.width)
     frame, legend = drawing[:height], drawing[height:][: height // 3]
     if len(legend) and legend.min() < 255:

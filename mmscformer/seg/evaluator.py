@@ -38,7 +38,9 @@ class SegmentationEvaluator:
         confusion = np.bincount(cells, minlength=num_classes**2).reshape(num_classes, num_classes)
         self._confusion += confusion
         wrong = 1 - confusion.trace() / confusion.sum() if confusion.any() else 0.0
-        self._mistakes.append(ImageErrors(float(wrong), f"{wrong:.1%} of the pixels are wrong"))
+        figures = dict(pixels=int(confusion.sum()), wrong=int(confusion.sum() - confusion.trace()))
+        description = f"{wrong:.1%} of the pixels are wrong"
+        self._mistakes.append(ImageErrors(float(wrong), description, figures))
 
     def draw_truth(self, index: int, image: np.ndarray) -> Image.Image:
         return draw_labels(image, self.classes, self._ground_truth(index))

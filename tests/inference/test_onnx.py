@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 import mmscformer
-from mmscformer.det.export import _decode_boxes, _without_min_score
+from mmscformer.det.export import _without_min_score
+from mmscformer.det.export.two_stage import _decode_boxes
 from mmscformer.errors import CheckpointError, ConfigError, ExportError
 
 from ..cls.folders import draw_folders
@@ -84,7 +85,7 @@ def test_a_graph_traced_with_no_objects_finds_none_or_many(shapes):
 
 def test_a_wrong_graph_is_not_written_though_it_finds_nothing(shapes, monkeypatch):
     monkeypatch.setattr(
-        "mmscformer.det.export._decode_boxes", lambda *args: _decode_boxes(*args) + 0.5
+        "mmscformer.det.export.two_stage._decode_boxes", lambda *args: _decode_boxes(*args) + 0.5
     )
     save_model(small_config("det", shapes, {"model.test_cfg.rcnn.score_thr": 1.0}))
     with pytest.raises(ExportError, match="agree"):

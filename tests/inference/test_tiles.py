@@ -19,6 +19,7 @@ class Oracle:
 
     classes = list("abcd")
     white = 255
+    tile = 0
     score_threshold = 0.3
     is_on_gpu = False
     streams = 2

@@ -27,7 +27,7 @@ from ..user_data import scenes
 def evaluate(evaluator, objects=None, labels=None):
     for index in range(len(evaluator.paths)):
         found = objects[index] if objects else []
-        evaluator.add(Prediction(0, 0, found, labels[index] if labels else None, None))
+        evaluator.add(Prediction(None, [], "", found, labels[index] if labels else None))
     return evaluator.evaluate()
 
 

@@ -207,6 +207,7 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
         f"classes ({len(plan.classes)}): {format_list(map(repr, plan.classes), 10)}",
         f"{train:,} training and {val:,} validation images{held_out}",
         *plan.choices,
+        *([f"predict will cut larger images into tiles of {plan.tile}"] if plan.tile else []),
         f"{steps:,} steps of {plan.batch_size} images ({epochs:,.1f} epochs)",
     ]
 
@@ -232,6 +233,8 @@ def _sections(plan: Plan, setup: Setup, steps: int) -> Sections:
             model={**plan.model, "backbone": _backbone(plan, setup)}
         ),
     }
+    if plan.tile:
+        sections["predict cuts an image of over twice this size into tiles."] = dict(tile=plan.tile)
     if setup.source:
         comment = (
             "class_layers lists the layers with per-class outputs, and their rows per class.\n"

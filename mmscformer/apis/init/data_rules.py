@@ -23,6 +23,7 @@ _SIDE_WORD = re.compile(
 )
 _SIDE_ABBREVIATIONS = (("l", "r"), ("lt", "rt"), ("lh", "rh"), ("lv", "rv"), ("fl", "fr"))
 _MAX_LOST_FRACTION = 0.4  # A class counts as lost if more of it is too small or thin to learn.
+_MIN_EVENNESS = 0.65
 _MIN_THICKNESS = 1.5  # In pixels of the model's input.
 _MAX_LONG_SIDE = 4096  # Training takes crops, but validation and prediction take whole images.
 
@@ -142,6 +143,28 @@ def thin_region_fractions(
         return (thin / np.maximum(total, 1))[:num_classes]
 
     return lost
+
+
+def tile_size(
+    names: Sequence[str], sizes: Sequence[tuple[int, int]], density: np.ndarray, keeps_detail: bool
+) -> int | None:
+    """Return the images' size if a far larger image should be cut into tiles like them.
+
+    That is so if the plan ``keeps_detail`` of large images, or if they look cut from larger ones:
+    squares of one size, with their labels spread evenly. Photos have a middle, a top and a bottom.
+    ``density`` is (classes, 4, 4), the amount of each class in each part of the images.
+    """
+    if keeps_detail:
+        return round(typical_size(sizes)[0])
+    is_stretched = any(".rf." in name for name in names)  # Roboflow makes any photo square.
+    if is_stretched or len({side for size in sizes for side in size}) > 1 or not density.any():
+        return None
+    for grid in density[density.sum((1, 2)) > 0.02 * density.sum()]:
+        middle = grid[1:3, 1:3].sum()
+        for one, other in ((3 * middle, grid.sum() - middle), (grid[:2].sum(), grid[2:].sum())):
+            if min(one, other) < _MIN_EVENNESS * max(one, other):
+                return None
+    return sizes[0][0]
 
 
 def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...data.classes import parse_class_names
+from ...data.formats.images import LabelledImage
 from ...data.formats.reader import LabelSet, read_coco, require_objects
 from ...data.formats.records import CocoSource
 from ...data.formats.registry import FORMAT_NAMES, find_splits
@@ -20,12 +23,14 @@ from .data_rules import (
     note_on_test_split,
     plan_white,
     relative_to_common_root,
+    tile_size,
     training_splits,
 )
 from .detector_model import model_settings, plan_detector
 from .plan import Plan, Setup, absolute
 from .validation_split import Sample, SplitPlan, plan_split
 
+_MIN_TILE_OBJECTS = 100  # Fewer do not show how they are spread.
 _MAX_DROPPED_FRACTION = 0.25
 _READING_OPTIONS = (
     "boxes_from_masks",
@@ -113,6 +118,7 @@ class DetectionData:
             metric=f"coco/{metrics[-1]}_mAP",
             batch_size=model.batch_size,
             lr=model.lr,
+            tile=_tile_size(train.images, model.keeps_detail),
             choices=[
                 f"{label_format} labels, which are read in place",
                 _describe_objects(train),
@@ -167,6 +173,19 @@ class DetectionData:
         split = plan_split(_samples(train), val_samples, train.classes, setup)
         val = train if split.is_from_training_set else given[0]
         return _only(train, split.train), _only(val, split.val), split
+
+
+def _tile_size(images: list[LabelledImage], keeps_detail: bool) -> int | None:
+    centres = [
+        ((y + height / 2) / image.height, (x + width / 2) / image.width)
+        for image in images
+        for x, y, width, height in (obj.box for obj in image.trained_objects)
+    ]
+    density = np.zeros((4, 4))
+    if len(centres) >= max(_MIN_TILE_OBJECTS, 3 * len(images)):
+        density = np.histogramdd(np.array(centres), 4, [(0, 1), (0, 1)])[0]
+    sizes = [(image.width, image.height) for image in images]
+    return tile_size([image.name for image in images], sizes, density[None], keeps_detail)
 
 
 def _only(coco: LabelSet, samples: list[Sample]) -> LabelSet:

@@ -126,7 +126,7 @@ def encoding_of_list(
     masks: Sequence[Path],
     also_ignored: list[Any],
 ) -> Encoding | None:
-    """Return the encoding that a file of classes states, or None if it states only their names."""
+    """Return the classes' colours or values as a class file lists them, or None if it has none."""
     classes = [entry for entry in listed if not entry.is_void]
     void = [entry for entry in listed if entry.is_void]
     colours = [entry.colour for entry in classes if entry.colour]

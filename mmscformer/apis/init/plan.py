@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ...backbones.arguments import resolve_arch
 from ...backbones.scformer import SCFORMER_VARIANTS, SCFormer
 from ...checkpoint.loading import BACKBONE
-from ...checkpoint.reading import Checkpoint, is_remote
+from ...checkpoint.reading import Checkpoint
 from ...checkpoint.records import value_at
 from ...checkpoint.starter import STARTER, starter_names
 from ...checkpoint.state import strip_prefix
@@ -17,6 +17,7 @@ from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
 from ...inference.load_model import limited_to
 from ...inference.stored_config import stored_model
+from ...remote import is_remote
 from ...text import normalize_name
 
 _DEFAULT_ARCH = "s"
@@ -114,6 +115,7 @@ class Plan:
         size_comment: The config's comment above ``sizes``.
         backbone_lr_mult: In fine-tuning, the backbone's learning rate over the heads'.
         muon_period: In fine-tuning, Muon's ``period``.
+        tile: The training images' size, if ``predict`` should cut larger ones into such tiles.
     """
 
     title: str
@@ -135,6 +137,7 @@ class Plan:
     size_comment: str = "Images are resized to fit into `scale`: (long side, short side)."
     backbone_lr_mult: float = 0.1
     muon_period: int = 1
+    tile: int | None = None
 
 
 class LabelledData(Protocol):

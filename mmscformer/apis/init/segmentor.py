@@ -30,6 +30,7 @@ from .data_rules import (
     plan_white,
     relative_to_common_root,
     thin_region_fractions,
+    tile_size,
     training_splits,
     typical_size,
 )
@@ -38,6 +39,7 @@ from .validation_split import Sample, plan_split
 
 # How many masks are searched for thin regions, per class and in total.
 _MASKS_PER_CLASS, _MAX_MASKS = 3, 24
+_MASKS_FOR_DENSITY = 200
 
 
 class _Labels(NamedTuple):
@@ -140,6 +142,7 @@ class SegmentationData:
             metric="mIoU",
             batch_size=batch_size,
             lr=lr,
+            tile=_tile_size(train, is_tiled),
             # A higher value suits street scenes, but causes forgetting on 100 mixed photos.
             backbone_lr_mult=0.2,
             # On a CPU, orthogonalising every matrix would take nearly half of each step.
@@ -341,6 +344,20 @@ def _scale(
             "--size, or cut the images into tiles."
         )
     return (round(long * factor), max(1, round(short * factor))), factor > initial_factor, notes
+
+
+def _tile_size(train: reader.MaskSet, keeps_detail: bool) -> int | None:
+    density = np.zeros((train.encoding.num_classes, 4, 4))
+    sizes = [pair.size for pair in train.pairs]
+    if len(set(sizes)) == 1 and len(sizes) >= _MAX_MASKS:
+        for pair in train.pairs[:: len(sizes) // _MASKS_FOR_DENSITY + 1]:
+            labels = read_labels(pair.mask, train.encoding)
+            for row, band in enumerate(np.array_split(labels, 4)):
+                for column, cell in enumerate(np.array_split(band, 4, axis=1)):
+                    counts = np.bincount(cell.ravel(), minlength=IGNORE)
+                    density[:, row, column] += counts[: len(density)]
+    density[density.sum((1, 2)).argmax()] = 0  # The commonest class would hide a small one.
+    return tile_size([pair.name for pair in train.pairs], sizes, density, keeps_detail)
 
 
 def _capacity(setup: Setup) -> tuple[int, int, int, float]:

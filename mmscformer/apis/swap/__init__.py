@@ -13,13 +13,13 @@ from mmengine.registry import DefaultScope
 
 from ...backbones import ARCH_NAMES, BACKBONES
 from ...backbones.base import StagedBackbone
-from ...checkpoint.reading import is_remote
 from ...checkpoint.starter import STARTER, starter_names
 from ...engine.config import load_config, write_config
 from ...errors import ConfigError, UserError
 from ...extras import require
 from ...fileio import PathLike, expands_home, output_file
 from ...inference.load_model import quiet_log
+from ...remote import is_remote
 from . import recipe
 from .backbone import BackboneSlot, Probe, find_backbone, fit_widths, is_pyramid_neck, stages_for
 from .smoke_test import describe_error, smoke_test

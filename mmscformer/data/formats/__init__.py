@@ -10,5 +10,7 @@ Labels flow through ``reader.read_coco``, which takes a ``CocoSource`` (the file
 
 To add a format, subclass ``FilePerImage`` (as ``voc.py`` does) or ``FilePerSplit`` (as ``cvat.py``
 does), and add the class to ``READERS`` in ``registry.py``. The base classes find the images and the
-splits. Then give it cases in tests/det/test_exports.py, and a section in docs/data.md.
+splits. A format that ``predict --save-labels`` writes also has a ``writing.Writer`` in its file.
+Put its issues in ``export_issues.py``, and take it out of the registry's ``_OTHER_FORMATS``.
+Then give it cases in tests/det/test_exports.py, and a section in docs/data.md.
 """

@@ -1,4 +1,4 @@
-"""Finds an export's COCO files and their image folders, and reads COCO's ids and categories."""
+"""COCO: finds an export's files and image folders, reads ids and categories, and writes it."""
 
 import json
 import os
@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
+
 from ...errors import DataError
 from ...text import format_list, normalize_name
 from ..layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
+from ..predictions import Prediction
 from ..validation import IssueLog
 from . import coco_issues
+from .writing import Writer, shapes_of
 
 Id = int | str
 _OTHER_TASK_PREFIXES = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
-_PLACEHOLDERS = ("_background_", "__background__", "__ignore__")
+_PLACEHOLDERS = ("background", "_background_", "__background__", "__ignore__")
 
 
 def coco_files(tree: Tree, include_malformed: bool = False) -> dict[str, list[str]]:
@@ -153,3 +157,41 @@ def read_categories(
             issues.add(issue, f"{name!r} ({counts[category_id]} objects)")
     label_by_id = {category_id: label_by_name.get(name) for category_id, name in names.items()}
     return Categories(classes, label_by_id)
+
+
+class CocoWriter(Writer):
+    """Ids count from 1, since CVAT takes a category id of 0 for no class."""
+
+    image_folder = "images/train"
+    outputs = ("images", "annotations")
+
+    def __init__(self, root: Path, classes: Sequence[str]) -> None:
+        super().__init__(root, classes)
+        self._images: list[dict[str, Any]] = []
+        self._annotations: list[dict[str, Any]] = []
+
+    def add_labels(self, image: Path, prediction: Prediction) -> None:
+        image_id = len(self._images) + 1
+        size = dict(width=prediction.width, height=prediction.height)
+        self._images.append(dict(id=image_id, file_name=image.name, **size))
+        for label, (x1, y1, x2, y2), rings in shapes_of(prediction):
+            box = [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+            area = sum(cv2.contourArea(ring.astype("float32")) for ring in rings)
+            self._annotations.append(
+                dict(
+                    id=len(self._annotations) + 1,
+                    image_id=image_id,
+                    category_id=label + 1,
+                    bbox=box,
+                    area=round(area or box[2] * box[3], 2),
+                    iscrowd=0,
+                    segmentation=[ring.ravel().tolist() for ring in rings],
+                )
+            )
+
+    def finish(self) -> None:
+        categories = [dict(id=i, name=n, supercategory="") for i, n in enumerate(self.classes, 1)]
+        records = dict(categories=categories, images=self._images, annotations=self._annotations)
+        info = dict(description="Labelled by a model")
+        contents = json.dumps(dict(info=info, licenses=[], **records))
+        self.write("annotations/instances_train.json", contents)

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ...console import with_progress
-from ..layout import Tree, base_of, fold_name, folder_of, split_of
+from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
 from ..pairing import (
     ImageFinder,
     Pairs,
@@ -23,6 +24,7 @@ from . import export_issues
 from .records import Records
 
 _MAX_SAMPLED_FILES = 20
+_CLASS_FILES = ("labelmap.txt", "labels.txt", "classes.txt")
 
 
 class Export(ABC):
@@ -55,7 +57,10 @@ class Export(ABC):
 
     @abstractmethod
     def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
-        """Add the image and its objects, in pixels, to ``records``."""
+        """Add the image and its objects, in pixels, to ``records``.
+
+        Call ``add_image``, then ``add_box`` or ``add_object``, or ``reject_image`` for a bad label.
+        """
 
     def unmatched(self) -> list[tuple[str, str | None, BadSample]]:
         """Return the location, split and error of each label that has no single image."""
@@ -63,6 +68,12 @@ class Export(ABC):
 
     def class_names(self, classes: Sequence[str] | None, images: list[str]) -> Sequence[str]:
         """Return the classes in the export's own order. If it has none, they are sorted."""
+        for file in (self.tree.root / name for name in _CLASS_FILES):
+            with suppress(BadSample):
+                lines = [line for line in read_text(file).splitlines() if line.strip()]
+                if file.stem == "labelmap":  # CVAT's lines are name:colour:parts:actions.
+                    return [line.rsplit(":", 3)[0] for line in lines if not line.startswith("#")]
+                return lines
         return ()
 
     def is_basic_list(self, file: str) -> bool:
@@ -113,7 +124,11 @@ class FilePerImage(Export):
     @classmethod
     @abstractmethod
     def stated_image(cls, path: Path) -> str | None:
-        """Return the image's name as the file states it, or None for a file of another format."""
+        """Return the image's name that the file states, "" for none, or None for another format.
+
+        Pairing asks only if the file's own name finds no image, so ``add_labels`` may also be given
+        another format's file.
+        """
 
     @classmethod
     def is_in(cls, tree: Tree) -> bool:

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from ...fileio import write_json
 from ...text import normalize_name
 from ..images import open_image
+from ..predictions import Prediction
 from ..validation import BadSample
 from . import export_issues
 from .export import FilePerImage
 from .records import Records
 from .shapes import Mask, check_mask_shape, ellipse_outline, merge_parts, paste_window
+from .writing import Writer, shapes_of
 
 _SHAPES_WITHOUT_AREA = ("line", "linestrip", "point", "points")
 _MAX_PARSED_BLINDLY = 2**24  # Bytes.
@@ -112,3 +115,29 @@ def _shape_to_mask(shape: dict[str, Any], size: Size) -> Mask:
     ):
         raise ValueError(f"unknown shape type {shape_type!r}")
     return [[value for point in points for value in point]]
+
+
+class LabelMeWriter(Writer):
+    image_folder = "images"
+    outputs = ("images", "labels.txt")
+
+    def add_labels(self, image: Path, prediction: Prediction) -> None:
+        shapes = []
+        for number, shape in enumerate(shapes_of(prediction), 1):
+            outlines = [ring.tolist() for ring in shape.rings]
+            for points in outlines or [[shape.corners[:2], shape.corners[2:]]]:
+                shapes.append(
+                    dict(
+                        label=self.classes[shape.label],
+                        points=points,
+                        group_id=number if len(outlines) > 1 else None,
+                        shape_type="polygon" if outlines else "rectangle",
+                        flags={},
+                    )
+                )
+        contents = dict(version="5.0.0", flags={}, shapes=shapes, imagePath=image.name)
+        size = dict(imageHeight=prediction.height, imageWidth=prediction.width)
+        write_json(image.with_suffix(".json"), dict(contents, imageData=None, **size))
+
+    def finish(self) -> None:
+        self.write("labels.txt", "".join(f"{name}\n" for name in self.classes))

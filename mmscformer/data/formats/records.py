@@ -93,7 +93,10 @@ class Records:
         self.add_object(location, class_name, bbox=box, **fields)
 
     def add_object(self, location: str, class_name: str, **fields: Any) -> None:
-        """Add an object to the last image. ``fields`` are COCO's: bbox, segmentation, iscrowd."""
+        """Add an object to the last image. ``fields`` are COCO's: bbox, segmentation, iscrowd.
+
+        The class ``__ignore__`` marks a region that is neither learnt nor scored.
+        """
         class_name = normalize_name(class_name)
         self._seen_classes.add(class_name)
         self.annotations.append(
@@ -108,7 +111,9 @@ class Records:
     def to_coco(self) -> dict[str, list[Any]]:
         """Return the contents of a COCO file. Call this once: it numbers the classes in place."""
         names = [normalize_name(name) for name in self._declared_classes]
-        names = names or sorted(self._seen_classes - {_IGNORED_REGION})
+        names = [name for name in names if name != _IGNORED_REGION]
+        if not self._seen_classes <= {*names, _IGNORED_REGION}:  # The list is not for these labels.
+            names = sorted(self._seen_classes - {_IGNORED_REGION})
         ids = {_IGNORED_REGION: IGNORED_REGION_ID}
         for number, name in enumerate(names):
             ids.setdefault(name, number)

@@ -4,19 +4,21 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ...console import warn
 from ...errors import ConfigError, DataError
 from ...text import format_list
 from ..layout import Tree, base_of, stem_and_suffix
 from ..pairing import split_lists
 from ..validation import BadSample, IssueLog, raising_data_errors
-from .coco import coco_files, coco_splits
+from .coco import CocoWriter, coco_files, coco_splits
 from .csv_boxes import CsvBoxes
 from .cvat import Cvat
 from .export import Export, FilePerSplit
 from .label_studio import LabelStudio
-from .labelme import LabelMe
-from .voc import Voc
-from .yolo import Yolo
+from .labelme import LabelMe, LabelMeWriter
+from .voc import Voc, VocWriter
+from .writing import Writer
+from .yolo import Yolo, YoloWriter
 from .yolo_layout import YAML_SUFFIXES
 
 READERS: dict[str, type[Export]] = {
@@ -26,6 +28,12 @@ READERS: dict[str, type[Export]] = {
     "cvat": Cvat,
     "label-studio": LabelStudio,
     "csv": CsvBoxes,
+}
+WRITERS: dict[str, type[Writer]] = {
+    "coco": CocoWriter,
+    "yolo": YoloWriter,
+    "voc": VocWriter,
+    "labelme": LabelMeWriter,
 }
 FORMAT_NAMES = {"coco": "COCO", **{name: reader.title for name, reader in READERS.items()}}
 _READABLE = f"Export them as {', '.join(FORMAT_NAMES.values())}."
@@ -140,6 +148,11 @@ def _refuse_other_format(file: Path) -> None:
 
 def find_splits(export: Path, label_format: str | None = None) -> dict[str, dict[str, Any]]:
     """Return, for each split of an export, the dataset's arguments that locate it."""
+    for folder in list_export(export).predicted_datasets:
+        warn(
+            f"{folder} was labelled by predict, and is not read. Once its labels are corrected, "
+            "delete its predictions.json."
+        )
     label_format = label_format or detect_format(export)
     if label_format != "coco":
         with raising_data_errors(export):

@@ -2,14 +2,21 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+import numpy as np
+from PIL import Image
+
+from ..drawing import class_colour
+from ..predictions import Prediction
 from ..validation import BadSample
 from . import export_issues
 from .export import FilePerImage
 from .records import Records
+from .writing import Writer, shapes_of
 
 _BASIC_LIST = re.compile(r"(.*/|)imagesets/(main/)?(train|trainval|val|valid|test)\.txt")
 
@@ -99,3 +106,51 @@ def _number(element: Element, path: str) -> float:
         pass
     name = path.replace("/", "'s ")
     raise BadSample(export_issues.BAD_OBJECT, f"{name} is {text!r:.30}")
+
+
+class VocWriter(Writer):
+    """Writes a detector's boxes, or a segmentor's label maps, as CVAT imports them."""
+
+    image_folder = "JPEGImages"
+    outputs = ("JPEGImages", "Annotations", "SegmentationClass", "ImageSets", "labelmap.txt")
+
+    def __init__(self, root: Path, classes: Sequence[str]) -> None:
+        super().__init__(root, classes)
+        self._stems: list[str] = []
+        self._task = "Main"
+        self._colours = [(0, 0, 0), *map(class_colour, range(1, len(classes)))]
+
+    def add_labels(self, image: Path, prediction: Prediction) -> None:
+        self._stems.append(image.stem)
+        if prediction.task == "segmentor" and prediction.labels is not None:
+            self._task = "Segmentation"
+            pixels = np.array(self._colours, np.uint8)[prediction.labels]
+            Image.fromarray(pixels).save(self.file(f"SegmentationClass/{image.stem}.png"))
+            return
+        size = dict(width=prediction.width, height=prediction.height, depth=3)
+        root = _element(
+            "annotation", dict(folder=self.image_folder, filename=image.name, size=size)
+        )
+        for shape in shapes_of(prediction, with_masks=False):
+            box = dict(zip(("xmin", "ymin", "xmax", "ymax"), shape.corners, strict=True))
+            fields = dict(name=self.classes[shape.label], truncated=0, difficult=0, bndbox=box)
+            root.append(_element("object", fields))
+        ElementTree.indent(root)
+        self.write(f"Annotations/{image.stem}.xml", ElementTree.tostring(root, "unicode"))
+
+    def finish(self) -> None:
+        self.write(f"ImageSets/{self._task}/train.txt", "".join(f"{s}\n" for s in self._stems))
+        lines = (
+            "{}:{},{},{}::\n".format(name, *colour)
+            for name, colour in zip(self.classes, self._colours, strict=True)
+        )
+        self.write("labelmap.txt", "".join(["# label:color_rgb:parts:actions\n", *lines]))
+
+
+def _element(tag: str, contents: object) -> Element:
+    element = Element(tag)
+    if isinstance(contents, dict):
+        element.extend([_element(*item) for item in contents.items()])
+    else:
+        element.text = str(contents)
+    return element

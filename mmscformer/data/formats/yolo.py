@@ -7,6 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import yaml
+
 from ...text import format_list, normalize_name
 from ..classes import MAX_CLASSES
 from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
@@ -19,10 +22,13 @@ from ..pairing import (
     split_lists,
     stem_of,
 )
+from ..polygons import joined
+from ..predictions import Prediction
 from ..validation import BadSample
 from . import export_issues
 from .export import Export
 from .records import Records
+from .writing import Writer, shapes_of
 from .yolo_layout import DataFile, data_files
 
 _NAME_FILES = ("classes.txt", "labels.txt", "classes.names", "obj.names", "_darknet.labels")
@@ -142,7 +148,7 @@ class Yolo(Export):
         return list(self._names.values())
 
     def _declared_names(self) -> dict[int, str]:
-        """Return the names that the data file and the name files beside the labels agree on."""
+        """Return the names from data.yaml, or else from classes.txt. Raise if files conflict."""
         names = {self.data_file.file: self.data_file.names()} if self.data_file else {}
         names = {file: listed for file, listed in names.items() if listed}
         used = (image for images in self.splits.images.values() for image in images)
@@ -203,7 +209,7 @@ class Yolo(Export):
             self.issues.add(export_issues.NO_LABEL_FILE, image)
 
     def note_unlabelled(self, images: list[str]) -> None:
-        """In YOLO they are background, which ``_check_unpaired`` has reported."""
+        """Do nothing: images without labels are background, and ``_check_unpaired`` says so."""
 
     def _read_rows(self, image: str) -> list[Row] | None:
         """Return the rows of an image's label file, or None if that file is faulty."""
@@ -304,3 +310,29 @@ def _box_contains_keypoints(values: list[float]) -> bool:
         px == py == 0 or (abs(px - x) <= 0.55 * width and abs(py - y) <= 0.55 * height)
         for px, py in zip(values[4::2], values[5::2], strict=True)
     )
+
+
+class YoloWriter(Writer):
+    image_folder = "images/train"
+    outputs = ("images", "labels", "data.yaml", "classes.txt")
+    _task = "detect"
+
+    def add_labels(self, image: Path, prediction: Prediction) -> None:
+        if prediction.labels is not None:
+            self._task = "segment"
+        lines = []
+        for shape in shapes_of(prediction):
+            start, end = np.reshape(shape.corners, (2, 2))
+            points = (
+                joined(shape.rings) if shape.rings else np.array([(start + end) / 2, end - start])
+            )
+            fractions = (points / (prediction.width, prediction.height)).ravel()
+            lines.append(f"{shape.label} {' '.join(f'{value:.6f}' for value in fractions)}\n")
+        self.write(f"labels/train/{image.stem}.txt", "".join(lines))
+
+    def finish(self) -> None:
+        # Ultralytics requires `val`. Where it equals `train`, init holds images out.
+        folders = dict(train=self.image_folder, val=self.image_folder)
+        settings = dict(folders, task=self._task, names=dict(enumerate(self.classes)))
+        self.write("data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+        self.write("classes.txt", "".join(f"{name}\n" for name in self.classes))
