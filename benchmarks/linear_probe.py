@@ -30,8 +30,8 @@ from sklearn.preprocessing import StandardScaler
 
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS, SCFormer
 from mmscformer.checkpoint.loading import load_backbone
+from mmscformer.data.class_labels import folder_names
 from mmscformer.data.images import find_images, read_image
-from mmscformer.data.layout import folder_names
 from mmscformer.inference.load_timm import Normalised, load_timm_model
 
 SIZE, PER_CLASS = 96, 100

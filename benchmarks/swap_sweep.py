@@ -18,6 +18,7 @@ import resource
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ import mmscformer
 from mmscformer.apis.init.dry_run import dry_run_model
 from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
 from mmscformer.errors import ExportError, UserError
+from mmscformer.tasks import task_of
 
 RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
 # Config fragments, and configs that are not for training.
@@ -62,6 +64,13 @@ def try_export(config: Path) -> str:
     cfg = mmscformer.load_config(config)
     with tempfile.TemporaryDirectory() as folder, dry_run_model(cfg) as model:
         weights, graph = Path(folder, "model.pth"), Path(folder, "model.onnx")
+        # Give BatchNorm real statistics. Otherwise all scores are equal, and ties sort either way.
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1
+        with suppress(Exception), torch.no_grad():  # Some models need other kinds of labels.
+            batch, _ = task_of(cfg).dummy_batches(model, (3, 256, 256))
+            model.train()(**model.data_preprocessor(batch, True), mode="loss")
         torch.save(model.state_dict(), weights)
         try:
             try:

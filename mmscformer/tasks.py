@@ -73,6 +73,9 @@ class PredictionTask(Task, ABC):
     def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
         """Return, for each split of a user's dataset, the dataset's arguments that locate it."""
 
+    def match_classes(self, dataset: dict[str, Any], data: Path) -> None:
+        """Make a dataset that was pointed at ``data`` read its classes by their names there."""
+
     @abstractmethod
     def predict(
         self,

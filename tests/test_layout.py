@@ -4,6 +4,8 @@ import ast
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
+import pytest
+
 from .helpers import REPO
 
 PACKAGE = REPO / "mmscformer"
@@ -36,3 +38,10 @@ IMPORTS = {name: imports_of(name) for name in MODULES}
 def test_there_are_no_import_cycles():
     assert set().union(*IMPORTS.values()) <= set(MODULES)
     assert len(list(TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
+
+
+@pytest.mark.parametrize("script", sorted(REPO.glob("benchmarks/*.py")), ids=lambda path: path.name)
+def test_the_benchmarks_import_names_that_exist(script):
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mmscformer"):
+            exec(ast.unparse(node), {})

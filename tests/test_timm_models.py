@@ -101,3 +101,12 @@ def test_timms_layer_decay_follows_the_blocks():
     assert scale[model.head.fc.weight] == 1
     assert scale[model.backbone.stages[3].blocks[1].ffn.reduce.weight] == 0.5
     assert scale[model.backbone.stem[0].conv.weight] == 0.5**11  # XXS has ten blocks.
+
+
+def test_timms_factory_arguments():
+    options = dict(features_only=True, out_indices=(1, 3), device="cpu", dtype=torch.float64)
+    as_dict = timm.create_model("scformer_xxs", feature_cls="dict", **options).eval()
+    maps = as_dict(torch.zeros(1, 3, 64, 64, dtype=torch.float64))
+    assert {name: x.shape[-1] for name, x in maps.items()} == {"1": 8, "3": 2}
+    assert maps["3"].dtype == torch.float64
+    assert next(timm.create_model("iformer_small", device="meta").parameters()).is_meta

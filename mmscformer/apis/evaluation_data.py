@@ -10,7 +10,7 @@ from mmengine.registry import DefaultScope
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import value_at
 from ..console import warn
-from ..data.duplicates import copies_of
+from ..data.duplicates import copies_of, thumbnails
 from ..data.layout import split_of
 from ..data.validation import CheckedDataset
 from ..engine.datasets import (
@@ -86,6 +86,7 @@ def _relocate(
             f"{data} has no labelled {name} split. It has: {', '.join(found) or 'none'}."
         )
     _replace_location(dataset, found[name])
+    task.match_classes(dataset, Path(data).absolute())
     for metric in metric_configs(cfg.test_evaluator):
         metric.pop("ann_file", None)  # The metric then reads the dataset's.
     return name
@@ -139,7 +140,8 @@ def _leave_out_training_images(
 ) -> None:
     paths = _paths(cfg, dataset)
     known = _recorded(checkpoint).trained_on
-    is_copy = copies_of(_original_training_images(original) or [], paths)
+    training = _original_training_images(original) or []
+    is_copy = copies_of(training, paths, thumbnails([*training, *paths]))
     kept = [
         index
         for index, path in enumerate(paths)

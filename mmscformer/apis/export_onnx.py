@@ -111,6 +111,10 @@ def export_graph(
     mean, std, is_bgr = input_normalisation(model)
     original = Normalised(module, 255 * mean, 255 * std, is_bgr).eval()
     traced, *checked = _input_shapes(backbone, smallest, fixed_size, is_batched)
+    if not fixed_size and any(step["step"] == "pad" for step in metadata.get("resizing", ())):
+        # The necks of RTMDet and YOLOX take only such sizes, which is why their pipelines pad.
+        stride = metadata["side_multiple"] = STRIDES[-1]
+        checked = [(*shape[:2], *(n + -n % stride for n in shape[2:])) for shape in checked]
     try:
         graph = to_onnx(fuse(original), _dummy_images(traced), outputs, dynamic=not fixed_size)
     except Exception as error:  # A toolbox's code can fail in any way while it is traced.

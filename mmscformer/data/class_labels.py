@@ -1,16 +1,25 @@
 """Finds each image's class: from the folder that it lies in, or from a CSV file."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..console import warn
 from ..errors import DataError
 from ..text import format_list, normalize_name
 from .images import IMAGE_SUFFIXES, find_images
-from .layout import Tree, common_folder, folder_of, split_of
+from .layout import Tree, base_of, common_folder, fold_name, folder_of, split_of
 from .own_outputs import without_outputs
-from .pairing import ImageFinder, Splits, assign_splits, split_lists
-from .tables import CLASS_COLUMNS, IMAGE_COLUMNS, TABLE_SUFFIXES, Table, read_table
+from .pairing import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    ImageFinder,
+    Splits,
+    assign_splits,
+    split_lists,
+    words_of,
+)
+from .tables import CLASS_COLUMNS, NO_CLASS_COLUMN, TABLE_SUFFIXES, Table, read_table
 from .validation import BadSample, Issue, IssueLog, Severity, raising_data_errors
 
 NO_FOLDER = Issue(Severity.FATAL, "there is no such folder", "Check the path.")
@@ -30,7 +39,9 @@ UNKNOWN_CLASS = Issue(
 NOT_ONE_CLASS = Issue(
     Severity.RECORD, "images with no class or with several", "Give each image exactly one."
 )
-_SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test", "testing")
+_ROLES = IMAGE_WORDS | MASK_WORDS
+_FLAGS = {"0": False, "0.0": False, "1": True, "1.0": True}
+_SPLIT_BY_IS_VALID = {"true": "val", "false": "train"}  # fastai's column.
 
 
 def _is_visible(path: Path) -> bool:
@@ -43,6 +54,19 @@ def folder_names(root: Path) -> list[str]:
         return []
     folders = (path.name for path in root.iterdir() if path.is_dir() and _is_visible(path))
     return sorted(without_outputs(root, folders))
+
+
+def are_classes(folders: Collection[str]) -> bool:
+    """Return whether these may be class names, and not words for a dataset's parts.
+
+    One such word may be a class, as a train or a face mask is.
+    """
+    roles = [name for name in folders if split_of(name) or _ROLES & set(words_of(name))]
+    has_images = any(IMAGE_WORDS & set(words_of(name)) for name in roles)
+    num_splits = sum(bool(split_of(name)) for name in roles)
+    return (
+        len(folders) > 1 and num_splits < 2 and not (has_images and len(roles) > len(folders) / 2)
+    )
 
 
 def labelled_images(root: Path, classes: Sequence[str], issues: IssueLog) -> list[tuple[str, int]]:
@@ -77,70 +101,80 @@ class ListedClasses:
         self.class_of: dict[str, str] = {}
         self.errors: list[tuple[str, str | None, BadSample]] = []  # Location, split and error.
         self._split_of: dict[str, str | None] = {}
+        self._stated_splits: dict[str, str | None] = {}  # By tables that give no classes.
+        self._by_folder = self._folder_classes()
         with raising_data_errors(root):
             for file in self.tree.ending_in(*TABLE_SUFFIXES):
                 self._read(read_table(root, file))
-            self.has_table = bool(self.class_of)
-            if not self.has_table:
-                self._take_folders()
+            self.has_table = bool(self.class_of or self._stated_splits)
+            if not self.class_of:
+                self.class_of = self._by_folder
+                self._split_of = {image: self._stated_splits.get(image) for image in self.class_of}
             self.splits: Splits = assign_splits(
                 self.tree, self._split_of, self.finder, split_lists(self.tree)
             )
 
-    def _take_folders(self) -> None:
-        """The classes are the first level of folders at which the images' paths differ."""
-        parts = {image: folder_of(image).split("/") for image in self.tree.images}
+    def _folder_classes(self) -> dict[str, str]:
+        """Return each image's folder at the first level at which the images' paths differ."""
         depth = len(common_folder(self.tree.images).parts)
-        self.class_of = {
-            image: p[depth] for image, p in parts.items() if len(p) > depth and p[depth]
-        }
-        self._split_of = dict.fromkeys(self.class_of)
+        parts = {image: folder_of(image).split("/") for image in self.tree.images}
+        return {image: p[depth] for image, p in parts.items() if len(p) > depth and p[depth]}
+
+    def _is_image(self, name: str) -> bool:
+        name = base_of(name.replace("\\", "/"))
+        return fold_name(name) in self.tree.images_by_name
 
     def _read(self, table: Table) -> None:
-        name_column, class_column = table.column(*IMAGE_COLUMNS), table.column(*CLASS_COLUMNS)
-        split_column = table.column("split", "subset", "set", "dataset")
+        name_column = table.image_column(self._is_image)
+        has_boxes = table.column("xmin", "x1", "bbox", "xcenter") is not None
+        if name_column is None or has_boxes or "submission" in table.file.lower():
+            return
+        split_column = table.column("split", "subset", "set", "dataset", "isvalid")
         records = list(table.records())
         others = [i for i in range(len(table.rows[0])) if i not in (name_column, split_column)]
-        is_one_hot = len(others) > 1 and all(
-            row[i] in ("0", "1") for _, row in records for i in others
-        )
-        if class_column is None and len(others) == 1:
-            class_column = others[0]
-        is_labelled = is_one_hot or class_column is not None
-        has_boxes = table.column("xmin", "x1", "bbox", "xcenter") is not None
-        if (
-            name_column is None
-            or not is_labelled
-            or has_boxes
-            or "submission" in table.file.lower()
-        ):
-            return
+        is_one_hot = len(others) > 1 and all(row[i] in _FLAGS for _, row in records for i in others)
+        class_column = table.column(*CLASS_COLUMNS)
+        class_column = class_column if class_column in others else None
+        if class_column is None and not is_one_hot:
+            if are_classes(set(self._by_folder.values())):  # The table only adds to the folders.
+                others = []
+            elif len(others) > 1 and any(self._is_image(row[name_column]) for _, row in records):
+                titles = format_list((table.rows[0][i] for i in others), 8)
+                raise BadSample(NO_CLASS_COLUMN, f"{table.file} has {titles}")
+            class_column = others[0] if len(others) == 1 else None
+            if class_column is None and split_column is None:
+                return
         errors = []
         count = len(self.class_of)
         for location, row in records:
-            split = split_of(table.file if split_column is None else row[split_column])
-            if is_one_hot or class_column is None:
-                names = {table.rows[0][i] for i in others if row[i] == "1"}
+            stated = table.file if split_column is None else row[split_column]
+            split = _SPLIT_BY_IS_VALID.get(stated.lower()) or split_of(stated)
+            if is_one_hot:
+                names = {table.rows[0][i] for i in others if _FLAGS[row[i]]}
             else:
-                names = {row[class_column]} - {""}
+                names = set() if class_column is None else {row[class_column]} - {""}
             try:
                 image = self.finder.find(row[name_column], folder_of(table.file), split)
-                names = set(map(normalize_name, names))
-                if image in self.class_of:
-                    names.add(self.class_of[image])
-                if len(names) != 1:
-                    self.class_of.pop(image, None)
-                    self._split_of.pop(image, None)
-                    raise BadSample(NOT_ONE_CLASS, format_list(sorted(names)))
+                if class_column is None and not is_one_hot:
+                    self._stated_splits[image] = split
+                else:
+                    self._add(image, set(map(normalize_name, names)), split)
             except BadSample as error:
                 errors.append((location, split, error))
-                continue
-            self.class_of[image] = names.pop()
-            if self._split_of.get(image) != "train":
-                self._split_of[image] = split or split_of(folder_of(image))
         # A table that names none of the images is about something else.
         if len(self.class_of) > count or any(error.issue is NOT_ONE_CLASS for *_, error in errors):
             self.errors += errors
+
+    def _add(self, image: str, names: set[str], split: str | None) -> None:
+        if image in self.class_of:
+            names.add(self.class_of[image])
+        if len(names) != 1:
+            self.class_of.pop(image, None)
+            self._split_of.pop(image, None)
+            raise BadSample(NOT_ONE_CLASS, format_list(sorted(names)))
+        self.class_of[image] = names.pop()
+        if self._split_of.get(image) != "train":
+            self._split_of[image] = split or split_of(folder_of(image))
 
     def names(self) -> list[str]:
         return sorted({self.class_of[image] for image in self.splits.images.get("train", ())})
@@ -176,22 +210,47 @@ def read_classes(
 
 def find_class_splits(root: Path) -> dict[str, dict[str, Any]]:
     """Return, for each split of a classification dataset, the arguments that locate it."""
-    names = folder_names(root)
-    splits = {split_of(name): root / name for name in names if folder_names(root / name)}
-    has_split_folders = "train" in splits
     listed = ListedClasses(root)
-    if listed.has_table or (listed.splits.from_lists and not has_split_folders):
+    names = folder_names(root)
+    splits: dict[str | None, list[str]] = {}
+    for name in filter(lambda name: folder_names(root / name), names):
+        splits.setdefault(split_of(name), []).append(name)
+    if listed.has_table or (listed.splits.from_lists and "train" not in splits):
         return {split: dict(data_prefix=str(root), split=split) for split in listed.splits.images}
-    if has_split_folders:
-        return {split: dict(data_prefix=str(folder)) for split, folder in splits.items() if split}
-    # Archives often unpack into an extra folder.
-    if len(names) == 1 and splits and not split_of(names[0]):
-        return find_class_splits(root / names[0])
-    # A lone train/ may be a class of vehicles, but not beside val/ or test/.
-    split_names = [name for name in names if name.lower() in _SPLIT_NAMES]
-    if len(split_names) > 1 or (split_names and split_names == names):
+    if "train" not in splits:
+        if len(names) == 1 and splits and not split_of(names[0]):
+            return find_class_splits(root / names[0])  # Archives often unpack into an extra folder.
+        return {"train": dict(data_prefix=str(_class_folders(root)))}
+    for name in splits.pop(None, ()):
+        warn(f"{root / name} is not used, as its name is not train, val or test.")
+    for folders in splits.values():
+        if len(folders) > 1:
+            raise DataError(
+                f"{root} has {' and '.join(folders)} for one split. Merge or rename them."
+            )
+    return {
+        str(split): dict(data_prefix=str(_class_folders(root / name)))
+        for split, (name,) in splits.items()
+    }
+
+
+def _class_folders(folder: Path) -> Path:
+    """Return the folder, or its copy within itself. Refuse subfolders that are no classes."""
+    names = folder_names(folder)
+    inner = [set(folder_names(folder / name)) for name in names[:3]]
+    if len(names) == 1 and fold_name(names[0]) == fold_name(folder.name) and inner[0]:
+        return _class_folders(folder / names[0])
+    if {"images", "labels"} <= set(names) or "JPEGImages" in names:
+        raise DataError(f"{folder} holds detection labels. Use `init boxes --data`.")
+    if len(names) > 1 and not are_classes(names):
+        kind = "splits" if sum(map(bool, map(split_of, names))) > 1 else "folders"
         raise DataError(
-            f"{root} holds the splits {format_list(split_names)}, and no classes. Sort each "
-            "split's images into one folder per class, or list their classes in a CSV file."
+            f"{folder} holds the {kind} {format_list(names)}, and no classes. Sort the images "
+            "into one folder per class, or list their classes in a CSV file."
         )
-    return {"train": dict(data_prefix=str(root))}
+    if len(inner) > 1 and are_classes(inner[0]) and all(other == inner[0] for other in inner):
+        raise DataError(
+            f"The classes could be {format_list(names)}, or the folders in each of those, "
+            f"{format_list(sorted(inner[0]))}. Give one of the first as --data, or flatten them."
+        )
+    return folder

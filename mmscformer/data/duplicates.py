@@ -145,10 +145,15 @@ def consecutive_frames(paths: Sequence[str], rows: np.ndarray) -> Iterator[Link]
                 yield first, second
 
 
-def copies_of(training: Sequence[str], others: Sequence[str], near: bool = True) -> list[bool]:
-    """Return whether each of ``others`` is a training image, or a copy of one."""
+def copies_of(
+    training: Sequence[str], others: Sequence[str], rows: np.ndarray | None
+) -> list[bool]:
+    """Return whether each of ``others`` is a training image, or a copy of one.
+
+    Near copies count if ``rows`` has the thumbnails of all the images.
+    """
     paths = [*training, *others]
-    links = near_copies(thumbnails(paths)) if near else []
+    links = [] if rows is None else near_copies(rows)
     groups = groups_of(len(paths), exact_copies(paths), links)
     trained = set(groups[: len(training)])
     return [group in trained for group in groups[len(training) :]]
@@ -158,7 +163,7 @@ def describe_overlap(
     training: Sequence[str], others: Sequence[str], split: str = "val", near: bool = False
 ) -> str | None:
     """Return a note on the images of a split that are also training images, or None."""
-    is_copy = copies_of(training, others, near)
+    is_copy = copies_of(training, others, thumbnails([*training, *others]) if near else None)
     shared = [Path(path).name for path, copy in zip(others, is_copy, strict=True) if copy]
     if not shared:
         return None

@@ -34,7 +34,7 @@ def fold_name(name: str) -> str:
 @cache
 def split_of(name: str) -> str | None:
     """Return 'train', 'val' or 'test' for the last word of a relative path that names a split."""
-    words = re.findall(r"[a-z]+", name.lower())
+    words = re.findall(r"[a-z]+", re.sub(r"train[ _-]val", "train", name.lower()))
     return next((_SPLIT_BY_WORD[word] for word in reversed(words) if word in _SPLIT_BY_WORD), None)
 
 
@@ -85,6 +85,8 @@ class Tree:
                 continue
             ancestors[parent] = {*above, real}
             visible = [f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS]
+            if Path(parent).name == "runs":  # Ultralytics saves its predictions as labels there.
+                visible = [f for f in visible if f not in ("detect", "segment", "obb", "pose")]
             latest = (Path(parent, f) for f in visible if not f.startswith("before_"))
             self.predicted_datasets += filter(is_predicted_dataset, latest)
             folders[:] = without_outputs(Path(parent), visible)

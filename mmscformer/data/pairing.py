@@ -13,7 +13,16 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from .layout import Tree, base_of, fold_name, folder_of, read_text, split_of, stem_and_suffix
+from .layout import (
+    Tree,
+    base_of,
+    common_folder,
+    fold_name,
+    folder_of,
+    read_text,
+    split_of,
+    stem_and_suffix,
+)
 from .validation import BadSample, Issue, IssueLog, Severity
 
 NO_IMAGE = Issue(Severity.RECORD, "labels whose image is missing", "Add it, or remove the labels.")
@@ -37,7 +46,7 @@ MASK_WORDS = frozenset(
     "groundtruth seg segmentation segmentations segmentationclass trimaps manual".split()
 )
 _ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | {"dir", "ground", "xml", "xmls", "json", "jsons", "txt"}
-_RENDERED_FOLDER = re.compile(r"(segmentation|mask|label_viz|visualization)[^/]*$")
+_RENDERED_FOLDER = re.compile(r"(overlays|segmentation|mask|trimap|label_viz|visualization)[^/]*$")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio adds it.
 _LIST_NAME = re.compile(
     r"(?:autosplit_|split_)?(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
@@ -106,7 +115,7 @@ class ImageFinder:
         for image in images:
             name = fold_name(base_of(image))
             stem = stem_and_suffix(name)[0]
-            alias = aliases(stem) if aliases else f"/{_UPLOAD_PREFIX.sub('', stem)}"
+            alias = aliases(stem) if aliases else upload_aliases(stem)[0]
             for key in (name, stem, alias):  # An alias starts with a slash, which no name can.
                 self._by_name[key].append(image)
 
@@ -165,7 +174,8 @@ class ImageFinder:
 
 
 def upload_aliases(stem: str) -> list[str]:
-    return [f"/{_UPLOAD_PREFIX.sub('', stem)}"]
+    """Return the key that a file shares with its upload to Label Studio, which renames it."""
+    return ["/" + re.sub(r"[^-\w.]", "", _UPLOAD_PREFIX.sub("", stem).replace(" ", "_"))]
 
 
 class Pairs(NamedTuple):
@@ -302,8 +312,12 @@ def assign_splits(
     split_by_image: Mapping[str, str | None],
     finder: ImageFinder,
     lists: Mapping[str, str],
+    basic: bool = False,
 ) -> Splits:
-    """Sort labelled images into splits: by the ``lists`` if there are any, else as given."""
+    """Sort labelled images into splits: by the ``lists`` if there are any, else as given.
+
+    With ``basic``, an image is never added to a split that neither its list nor its folder names.
+    """
     splits: dict[str, list[str]] = defaultdict(list)
     missing: dict[str, list[str]] = defaultdict(list)
     for file, split in lists.items():
@@ -319,8 +333,16 @@ def assign_splits(
     listed = {split: list(dict.fromkeys(images)) for split, images in splits.items() if images}
     rest = _without(split_by_image, *listed.values())
     result, unassigned = dict(listed), []
-    has_train = "train" in splits or any(split_by_image[image] == "train" for image in rest)
+    named = {split_by_image[image] for image in rest} - {None}
+    # Without val/ or test/ beside it, train/ may well hold a class of vehicles.
+    has_train = "train" in splits or ("train" in named and (basic or len(named) > 1))
+    # Lists rule only their own part of the tree. The rest may be another export, merged in.
+    scope = common_folder([*lists, *(image for images in listed.values() for image in images)])
+    prefix = f"{scope.as_posix()}/" if listed and scope.parts and not basic else ""
     for image in rest:
+        if not image.startswith(prefix):
+            result.setdefault(split_by_image[image] or "train", []).append(image)
+            continue
         split_of_image = split_by_image[image] or (None if has_train else "train")
         if split_of_image is None or split_of_image in splits:
             unassigned.append(image)

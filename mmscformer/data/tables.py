@@ -3,13 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .layout import read_text
+from .images import IMAGE_SUFFIXES
+from .layout import read_text, stem_and_suffix
 from .validation import BadSample, Issue, Severity
 
+_SAMPLED_ROWS = 20
 TABLE_SUFFIXES = (".csv", ".tsv")
 IMAGE_COLUMNS = (
     *("filename", "file", "imagename", "imagepath", "imagefile", "imageid", "image"),
@@ -17,9 +20,14 @@ IMAGE_COLUMNS = (
 )
 CLASS_COLUMNS = (
     *("classname", "labelname", "categoryname", "class", "label", "category", "labels", "name"),
-    *("classid", "categoryid", "target"),
+    *("classid", "categoryid", "target", "choice"),
 )
 BAD_TABLE = Issue(Severity.FATAL, "a malformed CSV file", "Save it again, as CSV in UTF-8.")
+NO_CLASS_COLUMN = Issue(
+    Severity.FATAL,
+    "no column is called `class` or `label`",
+    "Rename the one that holds the classes, or add one.",
+)
 
 
 class Table(NamedTuple):
@@ -32,6 +40,16 @@ class Table(NamedTuple):
         header = [re.sub(r"[\W_]", "", title).casefold() for title in self.rows[0]]
         return next((header.index(name) for name in names if name in header), None)
 
+    def image_column(self, is_image: Callable[[str], bool] | None = None) -> int | None:
+        """Return the column that names the images: by its title, or else by its first values."""
+        is_image = is_image or _has_image_suffix
+        sample = [row for _, row in islice(self.records(), _SAMPLED_ROWS)]
+        counts = [sum(is_image(row[i]) for row in sample) for i in range(len(self.rows[0]))]
+        titled = self.column(*IMAGE_COLUMNS)
+        if max(counts, default=0) <= len(sample) / 2 or (titled is not None and counts[titled]):
+            return titled
+        return counts.index(max(counts))
+
     def records(self) -> Iterator[tuple[str, list[str]]]:
         """Yield each row that is not blank, with its location. Short rows are padded."""
         for number, row in enumerate(self.rows[1:], self.header_line + 1):
@@ -39,14 +57,28 @@ class Table(NamedTuple):
                 yield f"{self.file} line {number}", row + [""] * (len(self.rows[0]) - len(row))
 
 
+def _has_image_suffix(name: str) -> bool:
+    return stem_and_suffix(name)[1] in IMAGE_SUFFIXES
+
+
 def read_table(root: Path, file: str) -> Table:
     """Read a file whose separator is a comma, a semicolon, a tab or a bar."""
     try:
         text = read_text(root / file)
         text = re.sub(r"\A\s*(\"?sep=.*\n)?", "", text)  # Excel's line that declares the separator.
-        separator = max(",;\t|", key=text.partition("\n")[0].count)
-        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        return Table(file, [[cell.strip() for cell in row] for row in rows] or [[]])
+        lines = text.split("\n", _SAMPLED_ROWS)[:_SAMPLED_ROWS]
+        # The separator is in the most lines. On a tie, a comma may be a decimal point or a name's.
+        separator = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in reader] or [[]]
+        # Title rows above the header fill fewer cells than the rows of the table.
+        filled = [sum(map(bool, row)) for row in rows[:_SAMPLED_ROWS]]
+        header = next(
+            index
+            for index, count in enumerate(filled)
+            if count >= 0.6 * max(filled) or any(map(_has_image_suffix, rows[index]))
+        )
+        return Table(file, rows[header:], header + 1)
     except BadSample as error:
         raise BadSample(error.issue, f"{file}, {error.detail}") from error
     except csv.Error as error:

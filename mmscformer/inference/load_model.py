@@ -1,5 +1,6 @@
 """Builds a config's model and loads a checkpoint into it, without a Runner or a dataset."""
 
+import copy
 import logging
 import re
 import threading
@@ -71,7 +72,7 @@ def load_trained(
 
 def build_model(cfg: Config) -> BaseModel:
     """Build the model for a single process (no SyncBN), without calling ``init_weights``."""
-    settings = cfg.model
+    settings = copy.deepcopy(cfg.model)  # Some models write into their settings.
     if cfg.get("data_preprocessor"):  # The Runner passes it to the model in the same way.
         settings = {"data_preprocessor": cfg.data_preprocessor, **settings}
     with DefaultScope.overwrite_default_scope(cfg.get("default_scope")), explain_build_errors():

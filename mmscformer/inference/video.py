@@ -59,8 +59,8 @@ def predict_video(
             ) from error
     if reader.damaged:
         warn(f"{path} is damaged: {reader.damaged:,} packets were skipped, and the rest was read.")
-    elif count < _MIN_FRAME_FRACTION * reader.stream.frames and not is_stopped():
-        warn(f"{path} claims {reader.stream.frames:,} frames, but only {count:,} can be read.")
+    elif count < _MIN_FRAME_FRACTION * reader.claimed and not is_stopped():
+        warn(f"{path} claims {reader.claimed:,} frames, but only {count:,} can be read.")
     return count
 
 
@@ -71,6 +71,7 @@ class _FrameReader:
         self.container = container
         self.name = name
         self.stream = container.streams.video[0]
+        self.claimed = self.stream.frames  # 0 if the file does not say.
         self.damaged = 0
         rate = self.stream.average_rate or self.stream.guessed_rate or 0
         # Only a hint: a browser's WebM claims 1,000. Every frame keeps its own time.
@@ -80,7 +81,7 @@ class _FrameReader:
         error = require("av").FFmpegError
         packets = self.container.demux(self.stream)
         try:
-            for packet in with_progress(packets, self.name, self.stream.frames or None):
+            for packet in with_progress(packets, self.name, self.claimed or None):
                 try:
                     yield from packet.decode()
                 except error:

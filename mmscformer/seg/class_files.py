@@ -1,7 +1,7 @@
 """Reads the file in which a set of masks lists its classes, with their values or colours."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from ..data.layout import read_text
 from ..data.tables import CLASS_COLUMNS, read_table
 from ..data.validation import raising_data_errors
 from ..errors import DataError
-from ..text import normalize_name
+from ..text import format_list, normalize_name
 
 _FILE_NAME = re.compile(
     r"_?(class(es)?|label(s|map)?|codes)"
@@ -59,21 +59,49 @@ def find_class_file(folders: list[Path]) -> tuple[Path, list[ListedClass]] | Non
     return found[0] if found else None
 
 
+def encoding_by_name(
+    file: Path, listed: list[ListedClass], classes: Sequence[str], current: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the dataset's settings under which the listed classes become ``classes``."""
+    by_name = {entry.name: entry for entry in listed if not entry.is_void}
+    if set(by_name) != set(map(normalize_name, classes)):
+        raise DataError(
+            f"{file} lists the classes {format_list(by_name, 10)}, but the model has "
+            f"{format_list(classes, 10)}. Give a dataset with the same classes."
+        )
+    if current.get("threshold"):
+        return {}
+    entries = [by_name[normalize_name(name)] for name in classes]
+    void = [entry for entry in listed if entry.is_void]
+    if current.get("colours") and all(entry.colour for entry in listed):
+        colours = [entry.colour for entry in entries]
+        ignored = [*(entry.colour for entry in void), *current.get("ignored", ())]
+        unique = {str(colour): colour for colour in ignored if colour not in colours}
+        return dict(colours=colours, ignored=list(unique.values()))
+    values, void_values = ([entry.value for entry in some] for some in (entries, void))
+    return dict(values=values, ignored=void_values, colours=None, reduce_zero_label=False)
+
+
 def _read(path: Path) -> list[ListedClass]:
     with raising_data_errors(path):
         rows = _table_rows(path) if path.suffix.lower() == ".csv" else _text_rows(path)
     rows = [row for row in rows if row["name"] != "__ignore__"]  # LabelMe gives it no number.
     try:
-        return [
+        classes = [
             ListedClass(
                 normalize_name(row["name"]),
-                int(row.get("value") or position),
-                list(map(int, re.split(r"[,\s]+", row["colour"]))) if row.get("colour") else None,
+                int(float(row.get("value") or position)),
+                [int(float(part)) for part in (row.get("colour") or "").replace(",", " ").split()]
+                or None,
             )
             for position, row in enumerate(rows)
         ]
     except ValueError as error:
         raise DataError(f"{path} has a value or colour that is no number: {error}") from error
+    greys = [entry.colour[0] for entry in classes if entry.colour and len(set(entry.colour)) == 1]
+    if len(greys) == len(classes) and not any(row.get("value") for row in rows):
+        return [entry._replace(value=grey) for entry, grey in zip(classes, greys, strict=True)]
+    return classes
 
 
 def _text_rows(path: Path) -> list[dict[str, Any]]:

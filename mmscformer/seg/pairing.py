@@ -1,7 +1,7 @@
 """Pairs images with their masks, and checks their headers."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from ..data.pairing import (
     IMAGE_WORDS,
     MASK_WORDS,
     NO_IMAGE,
+    SEVERAL_LABELS,
     ImageFinder,
     Pairs,
     Splits,
@@ -32,6 +33,8 @@ from ..data.pairing import (
     words_of,
 )
 from ..data.validation import BadSample, Issue, IssueLog, Severity, raising_data_errors
+from ..errors import DataError
+from ..text import format_list
 from .label_maps import Polygons
 
 NO_FOLDER = Issue(Severity.FATAL, "a folder does not exist", "Check the path.")
@@ -48,7 +51,7 @@ SIZE_MISMATCH = Issue(
 )
 # Masks of objects, and masks drawn over their images, are neither images nor label maps.
 _OTHER_RENDERINGS = re.compile(r"segmentationobject|visualization|label_viz|(^|/)instances?(/|$)")
-_LAST_WORD = re.compile(r"[-_. ][^\W\d_][^\W_]*$")
+_LAST_WORD = re.compile(r"[-_. ]\d?[^\W\d_][^\W_]*$")
 
 
 class Pair(NamedTuple):
@@ -71,6 +74,32 @@ class MaskFolders:
             self.mask_names = _outside(Tree(masks), images)
         self.finder = ImageFinder(self.image_names, _alias)
         self.pairs: Pairs = pair_files(self.mask_names, self.finder, _image_names_for)
+        image_of = {stem_and_suffix(mask)[0]: image for image, mask in self.pairs.label_of.items()}
+        for name in (*self.image_names, *self.pairs.unmatched):  # a_mask_1 is a part of a_mask.
+            part = re.fullmatch(r"(.*mask)_\d+", stem_and_suffix(name)[0])
+            if part and part[1] in image_of:
+                self.pairs.label_of.pop(image_of[part[1]], "")
+                self.pairs.unmatched[name] = BadSample(SEVERAL_LABELS, image_of[part[1]])
+
+    def refuse_ambiguous_folders(self) -> None:
+        """Refuse a layout in which it is unclear which files are the labels."""
+        mask_of, unmatched = self.pairs
+        remedy = "Keep one mask per image, or give --train-images and --train-masks."
+        errors = [(file, error) for file, error in unmatched.items() if error.issue is not NO_IMAGE]
+        if errors and not mask_of:
+            raise DataError(f"{self.tree.root / errors[0][0]}: {errors[0][1].detail}. {remedy}")
+        used: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+        for image, mask in mask_of.items():
+            used[folder_of(image), split_of(folder_of(mask))].add(folder_of(mask))
+        counts = Counter(map(folder_of, self.mask_names))
+        unused = sorted(f for f in set(counts).difference(*used.values()) if counts[f] > 1)
+        for folders in used.values():
+            if len(folders) > 1 or unused:
+                names = format_list([*unused, *sorted(folders)])
+                raise DataError(
+                    f"{self.tree.root} has masks in {names}, which are not one for each image. "
+                    f"{remedy}"
+                )
 
     def splits(self) -> Splits:
         """Return the splits. Images count if their folder has masks, or if a list names them."""
@@ -92,8 +121,9 @@ def _outside(tree: Tree, other: Path) -> list[str]:
 
 
 def _alias(stem: str) -> str:
-    """Under this name, image_1 and 1_sat are found by mask_1 and 1_mask."""
-    return f"/{' '.join(without_role(stem))}"
+    """Under this name, image_1 and 01_training are found by mask_1 and 1_mask."""
+    words = (word.lstrip("0") or "0" for word in without_role(stem) if not split_of(word))
+    return f"/{' '.join(words)}"
 
 
 def _image_names_for(mask: str) -> Iterator[str]:
@@ -202,9 +232,15 @@ def find_pairs(
     return pairs
 
 
-def find_mask_splits(root: Path) -> dict[str, dict[str, Any]]:
-    """Return, for each split of a folder with masks, the dataset's arguments that locate it."""
+def find_mask_splits(root: Path, only_named: bool) -> dict[str, dict[str, Any]]:
+    """Return, for each split of a folder with masks, the dataset's arguments that locate it.
+
+    With ``only_named``, files count as masks only if a word in their paths says so.
+    """
     folders = MaskFolders(root, root)
+    if only_named and not any(MASK_WORDS & set(words_of(name)) for name in folders.mask_names):
+        return {}
+    folders.refuse_ambiguous_folders()
     with raising_data_errors(root):
         splits = folders.splits()
     locations: dict[str, dict[str, Any]] = {}

@@ -11,9 +11,10 @@ from ..console import with_progress
 from ..data.formats.images import LabelledImage
 from ..data.formats.reader import read_coco, require_objects
 from ..data.formats.records import CocoSource
-from ..data.formats.registry import find_splits, label_files, list_export
+from ..data.formats.registry import find_splits, formats_in, label_files, list_export
 from ..data.formats.shapes import to_rle
 from ..errors import DataError
+from ..text import format_list
 from .label_maps import IGNORE, Encoding, Polygons, read_labels
 from .pairing import Pair, find_mask_splits
 from .reader import MaskSet
@@ -25,13 +26,17 @@ _AS_REGIONS: dict[str, Any] = dict(masks=True, boxes_from_masks=True, crowd_as_o
 def find_semantic_splits(data: Path, label_format: str | None = None) -> dict[str, dict[str, Any]]:
     """Return the dataset's arguments for each split: of the masks, or else of the polygons."""
     if data.is_dir() and not label_format:
-        masks = find_mask_splits(data)
+        tree = list_export(data)
+        has_objects = bool(formats_in(tree))
+        masks = find_mask_splits(data, only_named=has_objects)
         if masks:
             return {split: dict(found, type="CheckedSegDataset") for split, found in masks.items()}
-        if not label_files(list_export(data)):
+        if not has_objects:
+            files = label_files(tree)
             raise DataError(
-                f"{data} has no masks that match its images, and no polygons. Name each mask after "
-                "its image, in a folder such as masks/, or give --train-images and --train-masks."
+                f"{data} has no masks that match its images, and no polygons that we read"
+                f"{f' (not in {format_list(files)})' if files else ''}. Name each mask after its "
+                "image, in a folder such as masks/, or give --train-images and --train-masks."
             )
     splits = find_splits(data, label_format)
     return {split: dict(found, type="CheckedPolygonDataset") for split, found in splits.items()}

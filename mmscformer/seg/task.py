@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..data.predictions import Prediction, draw_labels, segmentation_prediction
 from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
+from .class_files import encoding_by_name, find_class_file
 from .evaluator import SegmentationEvaluator
 from .polygons import find_semantic_splits
 
@@ -39,6 +40,14 @@ class SegmentationTask(PredictionTask):
 
     def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
         return find_semantic_splits(data, label_format)
+
+    def match_classes(self, dataset: dict[str, Any], data: Path) -> None:
+        masks = dataset.get("data_prefix", {}).get("seg_map_path")
+        classes = (dataset.get("metainfo") or {}).get("classes")
+        folders = [Path(masks), *Path(masks).parents] if masks and classes else []
+        class_file = find_class_file([folder for folder in folders if folder.is_relative_to(data)])
+        if class_file:
+            dataset.update(encoding_by_name(*class_file, classes or [], dataset))
 
     def predict(
         self,

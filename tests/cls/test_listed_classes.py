@@ -65,3 +65,40 @@ def test_an_image_with_two_classes_is_refused():
     put("set/_classes.csv", "filename,cup,plate\na.png,1,0\nb.png,0,1\nc.png,1,1\n")
     with pytest.raises(DataError, match=r"several.*line 4"):
         read_back()
+
+
+def test_columns_are_found_by_their_values_below_a_title():
+    draw("train_images/a.png", "train_images/b.png", "train_images/c.png", "test_images/d.png")
+    rows = [
+        "Grades,,",
+        "",
+        "id_code,diagnosis,is_valid",
+        "a,cup,False",
+        "b,plate,False",
+        "c,plate,True",
+    ]
+    put("set/labels.csv", "\n".join(rows))
+    assert read_back() == EXPECTED
+
+
+def test_a_table_of_other_things_leaves_the_folders_as_classes():
+    draw("cup/a.png", "plate/b.png", "plate/c.png")
+    put("set/sources.csv", "file,source,split\na.png,web,train\nb.png,web,train\nc.png,phone,val")
+    assert read_back() == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("names", "table", "message"),
+    [
+        ("images_1/a images_2/b", "image,dx,sex\na,mel,m\nb,nv,f", "dx, sex"),
+        ("train/cat.1 test1/1", "", "holds the splits"),
+        ("colour/x/a colour/y/b grey/x/a grey/y/b", "", "could be colour, grey"),
+        ("x/a x/a_mask y/b", "", "is the mask of"),
+        ("train/x/a train/y/b train_extra/x/c", "", "train and train_extra"),
+    ],
+)
+def test_folders_that_are_no_classes_are_refused(names, table, message):
+    draw(*(f"{name}.png" for name in names.split()))
+    put("set/table.csv", table)
+    with pytest.raises(DataError, match=message):
+        read_back()

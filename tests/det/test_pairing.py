@@ -236,3 +236,32 @@ def test_input_past_a_limit_is_refused():
 
     labelme(lambda c: c["shapes"][1].update(shape_type="polygon", points=[[1, 2], [3, 1]] * 50_001))
     assert "limit is 100,000" in errors_of(masks=True)
+
+
+@pytest.mark.parametrize("by_list", [False, True])
+def test_one_coco_file_with_splits_in_its_folders_or_one_list(by_list):
+    def move(coco):
+        for image, split in zip(coco["images"], ["train", "val", "train"], strict=True):
+            name = image["file_name"]
+            image["file_name"] = name if by_list else f"{split}/{name}"
+            put(f"set/{image['file_name']}", Path("images", name).read_bytes())
+
+    put("set/val.txt" if by_list else "set/README.txt", "scene_2.jpg")
+    scenes.write_instances(move, name="set/coco.json")
+    assert [[i.id for i in read(split=s).images] for s in ("train", "val")] == [[1, 3], [2]]
+
+
+def test_a_table_whose_splits_reuse_names_and_whose_class_column_has_another_title():
+    rows = ["Frame,cell_type,x,y,w,h,split"]
+    for split, kind in (("train", "red"), ("val", "white")):
+        scenes.draw_images(f"set/{split}")
+        rows.append(f"scene_1.jpg,{kind},1,2,3,4,{split}")
+    put("set/boxes.csv", "\n".join(rows))
+    assert objects_of(read()) == [(0, "red", [1, 2, 3, 4])]
+    assert objects_of(read(split="val")) == [(0, "white", [1, 2, 3, 4])]
+
+
+def test_a_lone_train_folder_may_hold_trains():
+    for name in ("bus", "train"):
+        voc(f"set/{name}", f"set/{name}")
+    assert len(read().images) == 6

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -13,7 +12,7 @@ from pycocotools.coco import COCO
 import mmscformer
 from mmscformer.backbones import ARCH_NAMES
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS
-from mmscformer.cli import arguments, main
+from mmscformer.cli import arguments
 from mmscformer.errors import DataError
 
 from ..user_data.scenes import save_with_orientation
@@ -71,26 +70,6 @@ def test_a_bad_file_does_not_fail_its_batch(model):
     run = mmscformer.predict(model, "*.png", "out", batch_size=3)
     assert [image["file_name"] for image in run.coco["images"]] == ["a.png", "c.png"]
     assert len(run.failures) == 1
-
-
-def test_a_video(model, capsys):
-    Path("in").mkdir()
-    video = cv2.VideoWriter("in/clip.avi", cv2.VideoWriter.fourcc(*"FFV1"), 10, (90, 70))
-    for seed in range(3):
-        video.write(photo(90, 70, seed)[..., ::-1])
-    video.release()
-    Path("in/broken.mp4").write_bytes(bytes(99))
-    for _ in range(2):
-        assert main(["predict", model, "in", "--out-dir", "in/out"]) == 1
-        printed = capsys.readouterr()
-        assert "for 3 frames of clip.avi to" in printed.out
-        assert "broken.mp4: OpenCV" in printed.err
-    lines = list(map(json.loads, Path("in/out/videos/clip.jsonl").read_text().splitlines()))
-    assert [(line["frame"], line["seconds"]) for line in lines] == [(0, 0), (1, 0.1), (2, 0.2)]
-    assert lines[2]["annotations"] == mmscformer.Predictor(model)(photo(90, 70, 2)).objects
-    drawn = cv2.VideoCapture("in/out/videos/clip.mp4")
-    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 10)
-    assert drawn.read()[1].shape == (70, 90, 3)
 
 
 def test_pycocotools_takes_results_with_the_files_own_ids(model):

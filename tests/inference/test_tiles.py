@@ -1,5 +1,7 @@
 """With a model that is never wrong, tiles must give what the whole image does."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from mmscformer.data.predictions import Detection, detection_prediction, segment
 from mmscformer.errors import ConfigError
 from mmscformer.inference.tiling import make_tiles
 
+from ..user_data.test_planning import init
 from .models import photo, save_model, small_config
 
 
@@ -28,7 +31,7 @@ class Oracle:
         self.task = task
         self.has_masks = has_masks
 
-    def predict(self, images, *_):
+    def predict(self, images, score_threshold, top_k):
         return list(map(self._predict_one, images))
 
     def _predict_one(self, image):
@@ -102,3 +105,86 @@ def test_the_shrinking_warning_comes_once_and_names_the_flag(shapes, log):
     assert "600x400 is shrunk to 128 pixels" in log()
     with pytest.raises(ConfigError, match="Leave --tile out"):
         mmscformer.Predictor(save_model(small_config("cls", shapes)), tile=64)
+
+
+class LineOracle(Oracle):
+    """For images in which each bit of a pixel marks one line, so that lines can cross."""
+
+    def _predict_one(self, image):
+        masks = [mask for bit in range(8) if (mask := image[..., 0] >> bit & 1 > 0).sum() >= 12]
+        boxes = [cv2.boundingRect(mask.view(np.uint8)) for mask in masks]
+        detections = [
+            Detection(0, [x, y, x + w, y + h], rle.encode(mask), 0.9)
+            for mask, (x, y, w, h) in zip(masks, boxes, strict=True)
+        ]
+        return detection_prediction(image, self.classes, detections, True)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [((5 + 9 * i, 5), (140 + 9 * i, 170)) for i in range(4)],
+        [((10, 15), (160, 105)), ((10, 50), (160, 40))],
+    ],
+)
+def test_pieces_of_slanted_lines_are_paired_by_their_masks(tiled_and_whole, lines):
+    masks = [cv2.line(np.zeros((175, 175), np.uint8), *ends, 1, 2) for ends in lines]
+    tiled, _ = tiled_and_whole(LineOracle("detector"), sum(m << i for i, m in enumerate(masks)))
+    assert len(tiled.objects) == len(lines)
+    found = [obj["segmentation"] for obj in tiled.objects]
+    ious = mask_utils.iou([rle.encode(mask > 0) for mask in masks], found, [0] * len(found))
+    assert ious.max(1).min() > 0.98
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_windows_and_unions_agree_with_pycocotools(seed):
+    random = np.random.default_rng(seed)
+    masks = random.random((3, 7, 9)) < random.choice([0.02, 0.5, 0.98], (3, 1, 1))
+    encoded = list(map(rle.encode, masks))
+    for mask, runs in zip(masks, encoded, strict=True):
+        window, pixels = rle.decode_window(runs)
+        assert pixels.sum() == mask.sum()
+        np.testing.assert_array_equal(pixels, mask[window])
+    assert rle.union(encoded) == rle.encode(masks.any(0))
+
+
+def test_a_strip_too_long_for_a_jpeg_keeps_its_results(monkeypatch):
+    monkeypatch.setattr("mmscformer.inference.predictor.OnnxBackend", lambda *_: Oracle("detector"))
+    pixels = np.zeros((20, 70_000, 3), np.uint8)
+    pixels[5:15, 69_000:69_010] = 1
+    cv2.imwrite("strip.png", pixels)
+    run = mmscformer.predict("m.onnx", "strip.png", "out", tile=4000)
+    assert [obj["bbox"] for obj in run.coco["annotations"]] == [[69_000, 5, 10, 10]]
+    assert cv2.imread("out/overlays/strip.jpg").shape[1] == 35_000
+
+
+@pytest.mark.parametrize("file", ["m.pth", "slim.pth", "m.onnx"])
+def test_a_model_that_trained_on_tiles_tiles_large_images_by_default(shapes, file):
+    save_model(small_config("seg", shapes, {"+tile": 64}))
+    if file != "m.pth":
+        mmscformer.export("m.pth", file)
+    default, tiled, whole = (mmscformer.Predictor(file, tile=tile) for tile in (None, 64, 0))
+    large, small = photo(200, 90), photo(120, 90)
+    assert default(large).objects == tiled(large).objects != whole(large).objects
+    assert default(small).objects == whole(small).objects
+
+
+@pytest.mark.parametrize(
+    ("size", "spread", "name", "tile"),
+    [
+        ((64, 64), 64, "{}.png", 64),
+        ((64, 64), 30, "{}.png", None),  # The objects are in the middle, as in photos.
+        ((64, 80), 64, "{}.png", None),
+        ((64, 64), 64, "{}_png.rf.0a.png", None),
+    ],
+)
+def test_init_tells_tiles_from_photos(size, spread, name, tile):
+    random = np.random.default_rng(0)
+    rows = ["filename,class,x,y,w,h"]
+    for number in range(30):
+        cv2.imwrite(name.format(number), photo(*size, number))
+        corners = random.uniform(-spread / 2, spread / 2, (20, 2)) * 0.9 + np.divide(size, 2) - 3
+        rows += [f"{name.format(number)},cell,{x},{y},6,6" for x, y in corners]
+    Path("boxes.csv").write_text("\n".join(rows))
+    cfg, _ = init(mmscformer.DetectionData(data=".", masks=False))
+    assert cfg.get("tile") == tile

@@ -75,6 +75,10 @@ def test_tensorboard_gets_the_losses_and_scores_by_step(detector):
 def test_predict_takes_the_threshold_of_that_checkpoint_alone(detector):
     folder, runner = detector
     figures = json.loads((folder / "report.json").read_text())
+    images = figures["images"]
+    assert sum(i["found"] + i["missed"] + i["wrong_class"] for i in images) == sum(
+        entry["count"] for entry in figures["classes"]
+    )
     best = folder / figures["checkpoint"]
     predictor = mmscformer.Predictor(runner.config_copy, best, score_threshold="best")
     assert predictor.score_threshold == figures["score_threshold"] > 0

@@ -202,3 +202,42 @@ def test_a_continued_model_keeps_its_ids_and_a_new_class_comes_last(convert):
     put("set/labelmap.txt", LABELMAP)
     cfg = assert_reads_the_scenes(from_checkpoint="first.pth")
     assert cfg.classes == ["background", "円盤", "wedge", "block"]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_black_and_white_are_named_by_their_colours_and_not_their_order(suffix):
+    write("{}_sat.jpg", f"{{}}_mask.{suffix}", lambda labels: Image.fromarray(binary(labels)))
+    put("set/class_dict.csv", "name,r,g,b\nroad,255,255,255\nbackground,0,0,0\n")
+    cfg, maps = read_back()
+    assert cfg.classes[maps[0][10, 10]] == "road"
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [
+        (["gt/{}_color.png", "gt/{}_labelIds.png"], "also has"),
+        (["masks/{}.png", "manual/other{}.png"], "manual, masks"),
+        (["{}_mask.png", "{}_mask_1.png"], "several label files"),
+    ],
+)
+def test_several_masks_for_an_image_are_named(masks, message):
+    for mask in masks:
+        write("{}.jpg" if "/" not in mask else "images/{}.jpg", mask)
+    with pytest.raises(DataError, match=message):
+        read_back()
+
+
+def test_another_dataset_is_scored_by_its_own_list_of_classes():
+    write("images/{}.jpg", "masks/{}.png")
+    put("set/classes.txt", "\n".join(CLASSES))
+    cfg, _ = init(mmscformer.SegmentationData(data="set"), arch="xxs")
+    save_model(cfg, "m.pth")
+    Path("set").rename("first")
+    scores = []
+    for order in ([0, 1, 2, 3], [3, 0, 1, 2]):
+        values = np.argsort(order).astype(np.uint8)
+        write("images/{}.jpg", "masks/{}.png", lambda m, values=values: Image.fromarray(values[m]))
+        put("set/classes.txt", "\n".join(CLASSES[label] for label in order))
+        options = {"train_dataloader": None}
+        scores.append(mmscformer.test(mmscformer.load_config(cfg, options), "m.pth", data="set"))
+    assert scores[0] == scores[1]

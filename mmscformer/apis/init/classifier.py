@@ -1,6 +1,7 @@
 """Plans a classifier for a user's class folders: ``init classes``."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,7 @@ class ClassificationData:
         samples, sizes = self._read(locations[0], classes, issues[0])
         given = self._read(locations[1], classes, issues[1])[0] if locations[1:] else None
         raise_errors(*issues)
+        _refuse_masks(samples)
         split = plan_split(samples, given, classes, setup)
         train, val = split.train, split.val
         white, white_notes = plan_white(train, val)
@@ -66,6 +68,7 @@ class ClassificationData:
         flip, flip_choice = choose_flip(classes, setup.flip)
         used = locations[:1] if split.is_from_training_set else locations
         root, locations = relative_to_common_root(used)
+        locations = split.added_to(locations)
         training, validation = (
             dict(
                 type="CheckedClassFolders",
@@ -74,7 +77,6 @@ class ClassificationData:
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
-                **split.settings[i],
                 pipeline=pipeline,
             )
             for i, pipeline in enumerate(_pipelines(width / height, flip))
@@ -119,8 +121,6 @@ class ClassificationData:
             return parse_class_names(self.classes)
         folder, split = Path(location["data_prefix"]), location.get("split")
         names = class_names_in(folder, split)
-        if {"images", "labels"} <= set(names) or "JPEGImages" in names:
-            raise DataError(f"{folder} holds detection labels. Use `init boxes --data`.")
         with_images = (name for name in names if split or find_images(folder / name))
         classes = setup.class_order(list(dict.fromkeys(map(normalize_name, with_images))))
         if len(classes) == 1:
@@ -146,6 +146,17 @@ class ClassificationData:
             samples.append(Sample(name, path, [label], header.levels, label))
             sizes.append(header.size(self.ignore_exif))
         return samples, sizes
+
+
+def _refuse_masks(samples: list[Sample]) -> None:
+    stems = {str(Path(sample.name).with_suffix("")) for sample in samples}
+    for stem in stems:
+        image = re.sub(r"[_-]mask$", "", re.sub(r"(?<=.[/\\])masks(?=[/\\])", "images", stem))
+        if image != stem and image in stems:
+            raise DataError(
+                f"{stem} is the mask of {image}, and would be learnt as an image of its class. "
+                "Move the masks out of the class folders, or use `init semantic`."
+            )
 
 
 def _scale(

@@ -38,7 +38,7 @@ def training_splits(found: Mapping[str, Location], data: object) -> list[Locatio
         others = f", only {' and '.join(found)}" if found else ""
         raise DataError(
             f"{data} has no labelled training images{others}. Give the folder that holds the "
-            "whole dataset."
+            "whole dataset or, if that is all, the folder that holds those images."
         )
     return [found[split] for split in ("train", "val") if split in found]
 

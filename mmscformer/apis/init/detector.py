@@ -80,6 +80,7 @@ class DetectionData:
         label_format = FORMAT_NAMES[locations[0].get("label_format", "coco")]
         used = locations[:1] if split.is_from_training_set else locations
         root, locations = relative_to_common_root(used)
+        locations = split.added_to(locations)
         training, validation = (
             dict(
                 type="CheckedCocoDataset",
@@ -88,7 +89,6 @@ class DetectionData:
                 metainfo=dict(classes=Variable("classes")),
                 **options,
                 **white,
-                **split.settings[i],
                 **(dict(filter_cfg=dict(filter_empty_gt=False)) if i == 0 else {}),
                 pipeline=pipeline,
             )

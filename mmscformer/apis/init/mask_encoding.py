@@ -178,6 +178,12 @@ def encoding_of_values(
         _refuse_object_numbers(scans[0])
         _refuse_interpolated(scans[0], stored)
     largest = max(labels, default=0)
+    if (
+        len(labels) > 1
+        and labels == list(range(1, largest + 1))
+        and not (reduce_zero_label or ignored)
+    ):
+        return Encoding(largest, values=labels)
     if reduce_zero_label or largest <= max(_MAX_COUNTED_VALUE, len(labels)):
         count = sum(value not in ignored for value in range(int(reduce_zero_label), largest + 1))
         return Encoding(max(2, count), reduce_zero_label=reduce_zero_label, ignored=ignored)

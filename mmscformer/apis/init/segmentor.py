@@ -20,6 +20,7 @@ from ...seg import reader
 from ...seg.class_files import find_class_file
 from ...seg.label_maps import IGNORE, Encoding, read_labels
 from ...seg.polygons import find_semantic_splits, read_polygons, with_background
+from ...text import format_list
 from . import mask_encoding
 from .data_rules import (
     Location,
@@ -102,6 +103,7 @@ class SegmentationData:
         flip, flip_choice = choose_flip(classes, setup.flip)
         used = locations[:1] if split.is_from_training_set else locations
         root, locations = relative_to_common_root(used)
+        locations = split.added_to(locations)
         training, validation = (
             dict(
                 type=locations[i].pop("type"),
@@ -109,7 +111,6 @@ class SegmentationData:
                 **locations[i],
                 metainfo=dict(classes=Variable("classes")),
                 **options,
-                **split.settings[i],
                 **white,
                 pipeline=pipeline,
             )
@@ -232,6 +233,11 @@ class SegmentationData:
             names, encoding = order, mask_encoding.reordered(encoding, names, order)
         splits = list(map(reader.apply_encoding, scans, repeat(encoding), sources))
 
+        if encoding.is_by_value:
+            meanings = (
+                f"{v} is {name!r}" for v, name in zip(encoding.class_values, names, strict=True)
+            )
+            choices.append(f"in the masks, {format_list(meanings, 5)}")
         # If 255 occurs, write out even the default values, so that both splits read it alike.
         has_255 = any(IGNORE in scan.stored_values for scan in scans)
         if has_255 and encoding.is_by_value and not encoding.reduce_zero_label:
@@ -259,6 +265,8 @@ class SegmentationData:
         if class_file:
             file, listed = class_file
             listed = [entry.voided_by(ignored) for entry in listed]
+            if appearance.threshold:  # The darker class comes first.
+                listed.sort(key=lambda entry: entry.value)
             encoding = mask_encoding.encoding_of_list(listed, appearance, masks, ignored)
             names = [entry.name for entry in listed if not entry.is_void]
             choices.append(f"the classes are those of {file}")

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import compress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...checkpoint.records import value_at
@@ -37,6 +38,13 @@ class SplitPlan(NamedTuple):
     notes: list[str]
     is_from_training_set: bool = False  # Whether validation reads the training set's files.
 
+    def added_to(self, locations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Return the training and the validation dataset's locations with these settings."""
+        merged = [at | settings for at, settings in zip(locations, self.settings, strict=True)]
+        if "exclude" in self.settings[1]:
+            merged[1]["exclude"] = [*locations[1].get("exclude", ()), *merged[1]["exclude"]]
+        return merged
+
 
 def plan_split(
     train: Sequence[Sample], val: Sequence[Sample] | None, classes: Sequence[str], setup: Setup
@@ -64,20 +72,31 @@ def plan_split(
 def _without_training_images(
     train: Sequence[Sample], val: Sequence[Sample], setup: Setup
 ) -> SplitPlan | None:
-    is_copy = duplicates.copies_of([s.path for s in train], [s.path for s in val])
+    paths = [sample.path for sample in (*train, *val)]
+    thumbnails = duplicates.thumbnails(paths)
+    is_copy = duplicates.copies_of(paths[: len(train)], paths[len(train) :], thumbnails)
     is_known = _trained_on_by_source(val, setup) or [False] * len(val)
     is_left_out = [copy or known for copy, known in zip(is_copy, is_known, strict=True)]
     left_out = [sample.name for sample in compress(val, is_left_out)]
     kept = [sample for sample, out in zip(val, is_left_out, strict=True) if not out]
-    if not left_out:
-        return SplitPlan(list(train), kept, ({}, {}), [])
-    if not any(sample.labels for sample in kept):
+    if left_out and not any(sample.labels for sample in kept):
         return None
-    note = (
-        f"{len(left_out):,} of the {len(val):,} validation images are also trained on, or are "
-        f"copies of such images, and are left out of the score: {format_list(left_out)}."
-    )
-    return SplitPlan(list(train), kept, ({}, dict(exclude=left_out)), [note])
+    notes = []
+    names = [Path(path).name for path in paths]  # Without their folders, which tell the splits.
+    pairs = map(sorted, duplicates.consecutive_frames(names, thumbnails))
+    following = {second for first, second in pairs if first < len(train) <= second}
+    frames = [names[index] for index in sorted(following) if not is_left_out[index - len(train)]]
+    if frames:
+        notes.append(
+            f"{len(frames):,} validation images look like the next frame of a training image, "
+            f"which flatters the score: {format_list(frames)}. Split videos by clip."
+        )
+    if left_out:
+        notes.append(
+            f"{len(left_out):,} of the {len(val):,} validation images are also trained on, or are "
+            f"copies of such images, and are left out of the score: {format_list(left_out)}."
+        )
+    return SplitPlan(list(train), kept, ({}, dict(exclude=left_out) if left_out else {}), notes)
 
 
 def _trained_on_by_source(samples: Sequence[Sample], setup: Setup) -> list[bool] | None:

@@ -51,6 +51,14 @@ def _sample_image_names(path: Path) -> list[str] | None:
     return [str(image.get("file_name")) for image in sample if isinstance(image, dict)]
 
 
+def image_names(path: Path) -> list[str]:
+    """Return the file names in a COCO file. A malformed one has none, and is reported when read."""
+    try:
+        return [str(image["file_name"]) for image in json.loads(path.read_bytes())["images"]]
+    except (OSError, ValueError, RecursionError, LookupError, TypeError):
+        return []
+
+
 def coco_splits(tree: Tree, export: Path) -> dict[str, tuple[Path, Path]]:
     """Return each split's annotation file and image folder."""
     files = coco_files(tree, include_malformed=True)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from ..images import IMAGE_SUFFIXES
 from ..layout import split_of, stem_and_suffix
-from ..tables import CLASS_COLUMNS, IMAGE_COLUMNS, TABLE_SUFFIXES, Table, read_table
+from ..tables import CLASS_COLUMNS, NO_CLASS_COLUMN, TABLE_SUFFIXES, Table, read_table
+from ..validation import BadSample
 from .export import Entry, FilePerSplit
 from .records import Records
 
 _WIDTH, _HEIGHT = (
-    ("bboxwidth", "bboxw", "boxwidth", "w", "width"),
-    ("bboxheight", "bboxh", "boxheight", "h", "height"),
+    ("bboxwidth", "bboxw", "boxwidth", "boxw", "w", "width"),
+    ("bboxheight", "bboxh", "boxheight", "boxh", "h", "height"),
 )
 _LEFT, _TOP = ("xmin", "x1", "left", "bboxx", "x"), ("ymin", "y1", "top", "bboxy", "y")
 # The names that each kind of box may give its four columns. The first kind that fits is taken.
@@ -34,7 +35,7 @@ class CsvBoxes(FilePerSplit):
         table = read_table(root, file)
         if _is_retinanet_row(table.rows[0]):
             table = Table(file, [["path", "x1", "y1", "x2", "y2", "class"], *table.rows], 0)
-        image, label = table.column(*IMAGE_COLUMNS), table.column(*CLASS_COLUMNS)
+        image, label = table.image_column(), table.column(*CLASS_COLUMNS)
         boxes = {kind: [table.column(*names) for names in c] for kind, c in _BOX_COLUMNS.items()}
         kind = next((kind for kind, columns in boxes.items() if None not in columns), None)
         if image is None or kind is None:
@@ -42,6 +43,8 @@ class CsvBoxes(FilePerSplit):
         sizes = [table.column(f"image{side}", f"img{side}", side) for side in ("width", "height")]
         sizes = [None if column in boxes[kind] else column for column in sizes]
         split = table.column("split", "subset", "set")
+        if label in (None, image):
+            label = _class_column(table, {image, split, *boxes[kind]})
         entries = []
         for location, row in table.records():
             cells: dict[int | None, str] = {None: ""}
@@ -51,6 +54,20 @@ class CsvBoxes(FilePerSplit):
             size = cells[sizes[0]] or None, cells[sizes[1]] or None
             entries.append(Entry(location, row[image], add_box, size, split_of(cells[split])))
         return entries
+
+
+def _class_column(table: Table, taken: set[int | None]) -> int | None:
+    """Return the only other column of text, or None if there is none, and so one class."""
+    rows = [row for _, row in table.records()]
+    columns = [
+        i
+        for i in range(len(table.rows[0]))
+        if i not in taken and any(row[i] and not _NUMBER.fullmatch(row[i]) for row in rows)
+    ]
+    if len(columns) > 1:
+        titles = " or ".join(table.rows[0][i] for i in columns)
+        raise BadSample(NO_CLASS_COLUMN, f"{table.file} may have the classes in {titles}")
+    return columns[0] if columns else None
 
 
 def _is_retinanet_row(row: list[str]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from ...console import with_progress
 from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
 from ..pairing import (
+    SEVERAL_LABELS,
     ImageFinder,
     Pairs,
     Splits,
@@ -88,7 +89,7 @@ class Export(ABC):
             lists = lists if {"train", "trainval"} & set(lists.values()) else {}
         else:
             split_by_image = {i: s or split_of(folder_of(i)) for i, s in split_by_image.items()}
-        return assign_splits(self.tree, split_by_image, self.finder, lists)
+        return assign_splits(self.tree, split_by_image, self.finder, lists, self.basic_splits)
 
     def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
         """Return a split's labels. ``classes`` is used only where the export numbers them."""
@@ -213,19 +214,23 @@ class FilePerSplit(Export):
         unmatched = []
         file_of: dict[str, str] = {}
         for file in [self.path.name] if self.path.is_file() else self.candidates(self.tree):
-            found: dict[str, str] = {}
+            found: dict[tuple[str, str | None], str] = {}  # By the stated name and split.
+            stated_as: dict[str, str] = {}
             for entry in self.parse(self.tree.root, file) or ():
                 entry = entry._replace(split=entry.split or split_of(file))
-                folder = folder_of(file)
+                key = entry.image, entry.split
                 try:
-                    if entry.image not in found:
-                        found[entry.image] = self.finder.find(entry.image, folder, entry.split)
+                    if key not in found:
+                        image = self.finder.find(entry.image, folder_of(file), entry.split)
+                        if stated_as.setdefault(image, entry.image) != entry.image:
+                            raise BadSample(SEVERAL_LABELS, f"{image} is also {stated_as[image]}")
+                        found[key] = image
                 except BadSample as error:
                     unmatched.append(
                         (f"{entry.image:.100} in {entry.location}", entry.split, error)
                     )
                     continue
-                image = found[entry.image]
+                image = found[key]
                 if file_of.setdefault(image, file) == file:
                     entries.setdefault(image, []).append(entry)
                 elif entries[image][0].split == entry.split:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..classes import MAX_CLASSES
+from ..layout import folder_of
 from ..pairing import LISTED_BUT_MISSING, ImageFinder, read_list
 from ..splits import Holdout, in_split
 from ..validation import BadSample, IssueLog, Severity, raising_data_errors
@@ -98,7 +99,8 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
     if source.image_list:
         images = _listed(images, Path(source.image_list), issues)
     excluded = set(source.exclude)
-    images = [i for i in holdout_split(images, source.holdout) if i.name not in excluded]
+    images = [i for i in images if excluded.isdisjoint([i.name, f"{folder_of(i.name)}/"])]
+    images = holdout_split(images, source.holdout)
     return LabelSet(categories.classes, ids, images, issues)
 
 

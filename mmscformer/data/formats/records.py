@@ -34,7 +34,7 @@ class CocoSource:
     split: str = "train"  # Unused for COCO, which has one file per split.
     white: int | None = None
     image_list: str | None = None  # For COCO, a text file that names the images to use.
-    exclude: Sequence[str] = ()
+    exclude: Sequence[str] = ()  # Images, or folders with a final slash.
 
     @classmethod
     def at(cls, location: Mapping[str, Any], **options: Any) -> "CocoSource":

@@ -1,16 +1,17 @@
 """Detects an export's label format, and finds its splits."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...console import warn
 from ...errors import ConfigError, DataError
 from ...text import format_list
-from ..layout import Tree, base_of, stem_and_suffix
-from ..pairing import split_lists
+from ..layout import Tree, base_of, folder_of, split_of, stem_and_suffix
+from ..pairing import ImageFinder, read_list, split_lists
 from ..validation import BadSample, IssueLog, raising_data_errors
-from .coco import CocoWriter, coco_files, coco_splits
+from .coco import CocoWriter, coco_files, coco_splits, image_names
 from .csv_boxes import CsvBoxes
 from .cvat import Cvat
 from .export import Export, FilePerSplit
@@ -164,11 +165,34 @@ def find_splits(export: Path, label_format: str | None = None) -> dict[str, dict
             ]
         return {s: dict(ann_file=str(export), label_format=label_format, split=s) for s in names}
     tree = list_export(export)
-    splits = {
+    splits: dict[str, dict[str, Any]] = {
         split: dict(ann_file=str(file), data_prefix=dict(img=str(folder)))
         for split, (file, folder) in coco_splits(tree, export).items()
     }
+    return _split_one_file(tree, splits["train"]) if list(splits) == ["train"] else splits
+
+
+def _split_one_file(tree: Tree, whole: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the splits of a single COCO file: by the export's lists, or by its images' folders."""
     lists = {split: file for file, split in split_lists(tree).items() if split != "trainval"}
-    if list(splits) == ["train"] and "train" in lists:
-        return {s: dict(splits["train"], image_list=str(tree.root / f)) for s, f in lists.items()}
-    return splits
+    splits = {split: dict(whole, image_list=str(tree.root / f)) for split, f in lists.items()}
+    if "train" in lists:
+        return splits
+    names = image_names(Path(whole["ann_file"]))
+    if lists:
+        find = partial(ImageFinder(names).find, folder="")
+        with raising_data_errors(tree.root):
+            listed = [
+                name for file in lists.values() for name in read_list(tree.root, file, find)[0]
+            ]
+        return {"train": dict(whole, exclude=listed), **splits} if listed else {"train": whole}
+    split_by_folder = {f"{folder}/": split_of(folder) for folder in sorted(map(folder_of, names))}
+    found = set(split_by_folder.values())
+    if None in found or len(found) < 2:
+        return {"train": whole}
+    return {
+        str(split): dict(
+            whole, exclude=[f for f, other in split_by_folder.items() if other != split]
+        )
+        for split in found
+    }

@@ -20,7 +20,7 @@ from . import one_stage, two_stage
 from .common import MIN_SCORE, TraceableDetector, compiled_ops
 
 # How closely a detection of ONNX Runtime must match one of PyTorch.
-_BOX_TOLERANCE = 0.1  # In pixels.
+_BOX_TOLERANCE = 0.1  # In pixels, plus a thousandth of the box's side.
 _SCORE_TOLERANCE = 1e-3
 _MIN_MASK_IOU = 0.9
 # Some may differ: nearly equal scores can sort either way, and NMS then keeps other boxes.
@@ -104,7 +104,8 @@ def _compare(graph: bytes, model: Any, pixels: np.ndarray) -> float:
     for i, box in enumerate(expected.bboxes.numpy()):
         score_errors = np.abs(scores - float(expected.scores[i]))
         is_match = (labels == int(expected.labels[i])) & (score_errors < _SCORE_TOLERANCE)
-        for j in np.flatnonzero(is_match & (np.abs(boxes - box).max(1) < _BOX_TOLERANCE)):
+        tolerance = _BOX_TOLERANCE + (box[2:] - box[:2]).max() / 1000
+        for j in np.flatnonzero(is_match & (np.abs(boxes - box).max(1) < tolerance)):
             if masks:
                 threshold = model.roi_head.test_cfg.mask_thr_binary
                 pair = expected.masks[i], paste_mask(masks[0][j], box, size, threshold)

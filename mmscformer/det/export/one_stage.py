@@ -40,6 +40,8 @@ class DenseDetector(TraceableDetector):
         maps, size = self.features_and_size(x)
         cfg = copy.deepcopy(head.test_cfg)
         cfg.score_thr = -1
+        if type(head)._bbox_post_process is not BaseDenseHead._bbox_post_process:  # As in YOLOX.
+            cfg.update(max_per_img=_NO_LIMIT, min_bbox_size=-1)
         self._is_thresholded = False
         with self._traceable_steps(head, size):
             metainfo = dict(img_shape=(size[1], size[0]))
