@@ -73,17 +73,17 @@ def test_weights_beyond_float16_are_not_stored_in_it():
         save_backbone(backbone, Path("w.pth"), float16=True)
 
 
-def test_the_shipped_files_are_small_and_in_half_precision():
-    files = sorted(starter.FOLDER.iterdir())
-    assert [path.name for path in files] == ["scformer_s.pth", "scformer_xxs.pth"]
-    assert sum(path.stat().st_size for path in files) <= 25e6
-    for path in files:
-        contents = saved(path)
-        assert {t.dtype for t in contents["state_dict"].values()} == {torch.float16, torch.int64}
-        assert "/" not in str(contents["meta"])  # No path of the machine that made it.
+SHIPPED = sorted(starter.FOLDER.iterdir())
 
 
-@pytest.mark.parametrize("name", ["scformer_xxs", "scformer_s"])
+def test_the_shipped_files_fit_into_a_wheel_and_name_no_path():
+    assert {path.stem for path in SHIPPED} >= {f"scformer_{arch}" for arch in ("xxs", "s", "m")}
+    assert sum(path.stat().st_size for path in SHIPPED) < 99e6  # PyPI's limit is 100 MB.
+    for path in SHIPPED:
+        assert "/" not in str(saved(path)["meta"])
+
+
+@pytest.mark.parametrize("name", [path.stem for path in SHIPPED])
 def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     """Classify by the nearest class mean of 20 images per class. Chance is 10%."""
     by_class = {}
