@@ -34,11 +34,14 @@ def bundled_base(base: str) -> Path:
 def _lookup(base: str, filename: str) -> tuple[str, str | None]:
     if base.startswith(PREFIX):
         return str(bundled_base(base)), None  # No scope: our classes are in the root registries.
-    toolbox = base.partition("::")[0]
+    toolbox, _, name = base.partition("::")
     if toolbox in ("mmdet", "mmseg", "mmpretrain"):
+        # Reading a config must not import an installed toolbox. For a missing one, this raises.
+        origin = getattr(find_spec(toolbox), "origin", None) or require(toolbox).__file__
+        file = Path(str(origin)).parent / ".mim/configs" / name
+        if file.is_file():  # mmengine would first parse the toolbox's whole model index.
+            return str(file), toolbox
         require("pkg_resources")  # mmengine finds the toolbox through it.
-        if find_spec(toolbox) is None:  # Reading a config must not import an installed toolbox.
-            require(toolbox)  # Raises the error that says how to install it.
     return _stock_lookup(base, filename)
 
 

@@ -1,5 +1,6 @@
 """Imports an optional package, or says how to install it."""
 
+import gc
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,8 +41,20 @@ _REQUIREMENT_BY_MODULE = {
 
 def require(module: str) -> ModuleType:
     """Import ``module``. If it or something that it needs is missing, say what installs it."""
-    with explain_missing_packages():
+    with explain_missing_packages(), gc_disabled():
         return importlib.import_module(module)
+
+
+@contextmanager
+def gc_disabled() -> Iterator[None]:
+    """Pause garbage collection, which large imports and label files trigger often and in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

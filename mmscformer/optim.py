@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -169,22 +170,55 @@ class MuonWithAdamW(torch.optim.AdamW):
         self._step_adamw()
         matrices = [(p, g) for g in self.param_groups for p in g["params"] if _is_matrix(p)]
         by_shape: dict[object, list[tuple[Tensor, ParamGroup]]] = defaultdict(list)
+        by_beta = defaultdict(list)
         for index, (param, group) in enumerate(matrices):
             if param.grad is None:
                 continue
-            num_gradients = self._update_momentum(param, group)
-            if (num_gradients + index) % group["period"] == 0:
+            state = self.state[param]
+            if not state:
+                state["momentum"] = torch.zeros_like(param)
+            state["gradients"] = state.get("gradients", 0) + 1
+            by_beta[group["betas"][0]].append(param)
+            if (state["gradients"] + index) % group["period"] == 0:
                 by_shape[param.shape, param.device].append((param, group))
+        for beta, params in by_beta.items():
+            torch._foreach_lerp_(self._momenta(params), [p.grad for p in params], 1 - beta)
         for batch in by_shape.values():
-            directions = [self._direction(param, group) for param, group in batch]
-            in_bfloat16 = directions[0].is_cpu and cpu_has_bfloat16()
-            updates = orthogonalised(torch.stack(directions), in_bfloat16)
-            for (param, group), update in zip(batch, updates, strict=True):
-                lr = group["lr"] * group["period"]
-                step_size = lr * _ADAMW_UPDATE_RMS * max(update.shape) ** 0.5
-                param.mul_(1 - lr * group["weight_decay"])
-                param.sub_(update.reshape(param.shape).to(param.dtype), alpha=step_size)
+            self._step_matrices(batch)
         return loss
+
+    def _momenta(self, params: list[Tensor]) -> list[Tensor]:
+        return [self.state[param]["momentum"] for param in params]
+
+    def _step_matrices(self, batch: list[tuple[Tensor, ParamGroup]]) -> None:
+        """Update parameters of one shape together. A GPU waits for the host at every call."""
+        by_settings = defaultdict(list)
+        for param, group in batch:
+            key = group["lr"], group["weight_decay"], group["betas"][0], group["period"]
+            by_settings[key].append(param)
+        directions: list[Tensor] = []
+        for (_, _, beta, period), params in by_settings.items():
+            momenta = self._momenta(params)
+            for momentum in momenta if params[0].is_cpu else ():
+                # A dead unit's momentum decays to subnormal floats, which are very slow on a CPU.
+                torch.hardshrink(momentum, _MIN_MOMENTUM, out=momentum)
+            # With a period, Nesterov's form would favour every Nth batch.
+            gradients: list[Any] = [param.grad for param in params]
+            directions += torch._foreach_lerp(gradients, momenta, beta) if period == 1 else momenta
+        first = batch[0][0]
+        stacked = torch.stack(directions).flatten(2).float()
+        updates = orthogonalised(stacked, first.is_cpu and cpu_has_bfloat16())
+        size = _ADAMW_UPDATE_RMS * max(updates.shape[1:]) ** 0.5
+        # The fused kernels need each update to have the strides of its parameter.
+        is_plain = first.ndim == 2 or first.is_contiguous()
+        layout = torch.contiguous_format if is_plain else torch.channels_last
+        updates = updates.reshape(-1, *first.shape[1:]).to(first.dtype)
+        remaining = iter(updates.contiguous(memory_format=layout).split(len(first)))
+        for (lr, weight_decay, _, period), params in by_settings.items():
+            torch._foreach_mul_(params, 1 - lr * period * weight_decay)
+            torch._foreach_sub_(
+                params, list(islice(remaining, len(params))), alpha=lr * period * size
+            )
 
     def _step_adamw(self) -> None:
         """Step the other parameters. Groups with equal settings are merged, to save calls."""
@@ -199,25 +233,6 @@ class MuonWithAdamW(torch.optim.AdamW):
             super().step()
         finally:
             self.param_groups = groups
-
-    def _update_momentum(self, parameter: Tensor, group: ParamGroup) -> int:
-        """Add the gradient to the momentum, and return the number of gradients added so far."""
-        state = self.state[parameter]
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        state["momentum"].lerp_(parameter.grad, 1 - group["betas"][0])
-        state["gradients"] = state.get("gradients", 0) + 1
-        return state["gradients"]
-
-    def _direction(self, parameter: Tensor, group: ParamGroup) -> Tensor:
-        direction = self.state[parameter]["momentum"]
-        assert parameter.grad is not None
-        if direction.is_cpu:
-            # A dead unit's momentum decays to subnormal floats, which are very slow on a CPU.
-            torch.hardshrink(direction, _MIN_MOMENTUM, out=direction)
-        if group["period"] == 1:  # Otherwise Nesterov's form would favour every Nth batch.
-            direction = parameter.grad.lerp(direction, group["betas"][0])
-        return direction.flatten(1).float()
 
 
 @PARAM_SCHEDULERS.register_module()

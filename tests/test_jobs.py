@@ -28,7 +28,7 @@ def test_test_loads_what_train_saved_and_needs_no_training_data(trained, shapes)
     assert metrics
     assert metrics == {name: validated[name] for name in metrics}
     assert json.loads(Path("a/m.json").read_text()) == metrics
-    images = sorted(Path("drawn").iterdir())
+    images = sorted(Path("drawn").glob("*.png"))
     assert [path.name for path in images] == [f"000{i}.png" for i in (1, 2, 3)]
     assert Image.open(images[0]).width > 2 * 512
 

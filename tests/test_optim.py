@@ -5,6 +5,7 @@ import pytest
 import torch
 from mmengine.optim import LinearLR
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmscformer.errors import ConfigError
 from mmscformer.optim import (
@@ -163,3 +164,25 @@ def test_bfloat16_is_used_only_where_the_cpu_has_it(monkeypatch, has_bfloat16, d
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="this PyTorch does not tell")
 def test_bfloat16_is_found_as_the_kernel_reports_it():
     assert cpu_has_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def test_muons_calls_follow_the_shapes_and_not_the_parameters():
+    def calls_in_a_step(copies):
+        shapes = [(16, 8), (16, 16, 3, 3), (32, 16, 1, 1)] * copies
+        params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+        optimizer = MuonWithAdamW([dict(params=[param]) for param in params])
+        for param in params:
+            param.grad = torch.empty_like(param)
+        optimizer.step()
+        calls = []
+
+        class Counter(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                calls.append(function)
+                return function(*args, **(kwargs or {}))
+
+        with Counter():
+            optimizer.step()
+        return len(calls)
+
+    assert calls_in_a_step(2) == calls_in_a_step(20) > 0

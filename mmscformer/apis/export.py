@@ -117,6 +117,7 @@ def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> No
     meta = dict(
         arch=arch_of(trained.model),
         classes=trained.classes,
+        dataset_meta={"classes": trained.classes},  # Where the toolboxes look.
         cfg=as_text(settings),
         trained_on=trained.meta.get("trained_on", []),
     )

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ..console import is_main_process
 from ..errors import ConfigError
+from ..extras import gc_disabled
 from ..text import shell_command
 from . import arguments
 
@@ -133,9 +134,10 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_train_command(args: argparse.Namespace) -> None:
     """Train a config."""
-    from ..apis.train import train
-    from ..inference.stored_config import prediction_config
-    from ..tasks import PredictionTask, task_of
+    with gc_disabled():
+        from ..apis.train import train
+        from ..inference.stored_config import prediction_config
+        from ..tasks import PredictionTask, task_of
 
     runner = train(
         args.config,
@@ -187,7 +189,8 @@ def add_test_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_test_command(args: argparse.Namespace) -> None:
     """Score a checkpoint or an .onnx file on a config's test data."""
-    from ..apis.test import test
+    with gc_disabled():
+        from ..apis.test import test
 
     test(
         args.config,

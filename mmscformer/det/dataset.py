@@ -14,7 +14,7 @@ from PIL import Image
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.formats.images import LabelledImage, Object
-from ..data.formats.reader import LabelSet, gc_disabled, read_coco, require_objects
+from ..data.formats.reader import LabelSet, read_coco, require_objects
 from ..data.formats.records import CocoSource
 from ..data.formats.shapes import to_rle
 from ..data.images import read_image
@@ -24,6 +24,7 @@ from ..data.transforms import replace_image_loader, replace_steps
 from ..data.validation import DatasetStats, raise_errors
 from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
+from ..extras import gc_disabled
 from .transforms import LoadLazyAnnotations
 
 SOURCE_KEY = "coco_source"

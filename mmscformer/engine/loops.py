@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from mmengine.dist import all_gather_object
 from mmengine.hooks import EMAHook, Hook
 from mmengine.registry import LOOPS
@@ -141,7 +142,7 @@ class SafeLoop:
         runner = self.runner
         reseed(runner.seed, Purpose.STEP, runner.rank, self.iter)
         runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=micro_batches[0])
-        outputs = self._update(micro_batches)
+        outputs = _on_cpu(self._update(micro_batches))
         bad_losses = divergence.non_finite_losses(outputs)
         any_bad, self._stop_signal = max_over_ranks(
             len(bad_losses), self._stop_request.signal_number
@@ -307,3 +308,16 @@ class _EmptyLoader(list[Batch]):
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
+
+
+def _on_cpu(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Fetch a step's logged scalars together, or the hooks would wait for the GPU once for each."""
+    device = getattr((outputs or {}).get("loss"), "device", None)
+    scalars = {
+        name: value.detach().float()
+        for name, value in (outputs or {}).items()
+        if isinstance(value, Tensor) and value.device == device and value.ndim == 0
+    }
+    if not scalars:
+        return outputs
+    return outputs | dict(zip(scalars, torch.stack(list(scalars.values())).cpu(), strict=True))

@@ -18,7 +18,7 @@ from ..data.layout import find_inputs
 from ..data.predictions import Prediction, detection_prediction, segmentation_prediction
 from ..data.validation import IssueLog, raising_data_errors
 from ..errors import ConfigError, DataError
-from ..extras import explain_missing_packages
+from ..extras import explain_missing_packages, gc_disabled
 from ..fileio import PathLike, expands_home
 from .backend import WHITE_OPTION, Backend, config_and_model, is_onnx
 from .onnx_backend import OnnxBackend
@@ -98,7 +98,7 @@ class Predictor:
         elif runtime:
             raise ConfigError(f"A runtime needs an .onnx file. Export {model} to ONNX first.")
         else:
-            with explain_missing_packages():
+            with explain_missing_packages(), gc_disabled():
                 from .torch_backend import TorchBackend
             self._backend = TorchBackend(
                 config, model, device, threshold, fuse, cfg_options, streams, amp

@@ -79,7 +79,8 @@ class MaskFolders:
             part = re.fullmatch(r"(.*mask)_\d+", stem_and_suffix(name)[0])
             if part and part[1] in image_of:
                 self.pairs.label_of.pop(image_of[part[1]], "")
-                self.pairs.unmatched[name] = BadSample(SEVERAL_LABELS, image_of[part[1]])
+                detail = f"{image_of[part[1]]} also has {part[1]}"
+                self.pairs.unmatched[name] = BadSample(SEVERAL_LABELS, detail)
 
     def refuse_ambiguous_folders(self) -> None:
         """Refuse a layout in which it is unclear which files are the labels."""

@@ -169,7 +169,7 @@ def test_resuming_an_older_file_does_not_overwrite_later_ones():
     with pytest.raises(CheckpointError, match=r"later than.*iter_12\.pth"):
         mmscformer.train(toy_config(), resume="run/iter_6.pth")
     mmscformer.train(toy_config(), resume="run/iter_6.pth", restart=True)
-    assert sorted(path.name for path in Path("run").glob("before_*/*")) == [
+    assert sorted(path.name for path in Path("run").glob("before_*/*.pth")) == [
         "iter_12.pth",
         "iter_9.pth",
     ]

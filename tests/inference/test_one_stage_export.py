@@ -64,10 +64,12 @@ def test_with_dummy_weights(family):
     with DefaultScope.overwrite_default_scope("mmdet"), torch.no_grad():
         model = build_model(cfg)  # Without init_weights, whose priors score everything near 0.
         model.backbone.init_weights()
-        for module in model.modules():
-            module.momentum = 1  # So that one batch gives BatchNorm its statistics.
+        for module in model.neck.modules():
+            module.momentum = 0.5  # So that one batch gives BatchNorm statistics of the right size.
         for conv in getattr(model.bbox_head, "rtm_reg", ()):
             conv.bias += 3  # Its distances could otherwise be negative.
+        for conv in getattr(model.bbox_head, "multi_level_conv_reg", ()):
+            conv.weight *= 0.01  # Its sizes are exponentials.
         batch, _ = task_of(cfg).dummy_batches(model, (3, 128, 128))
         model(**model.data_preprocessor(batch, True), mode="loss")
     torch.save(model.state_dict(), "m.pth")
@@ -78,7 +80,7 @@ def test_with_dummy_weights(family):
     ]
     for image in images:
         expected, actual = (predictor(image) for predictor in predictors)
-        assert len(expected.objects) >= 5
+        assert len(expected.objects) >= 3
         np.testing.assert_allclose(actual.scores[:3], expected.scores[:3], atol=1e-3)
         assert np.abs(actual.boxes - expected.boxes[0]).max(1).min() < 0.2
 

@@ -29,9 +29,10 @@ def expected(shapes):
     cfg = small_config("det", shapes)
     cfg.dump("mine.py")
     Image.fromarray(photo(128, 96)).save("image.png")
-    contents = saved(save_model(cfg, "model.pth"))
+    contents = saved(save_model(cfg, "whole.pth"))
     contents["state_dict"]["roi_head.mask_head.conv_logits.bias"] += 50  # SAHI needs real areas.
-    torch.save(contents, "model.pth")
+    torch.save(contents, "whole.pth")
+    mmscformer.export("whole.pth", "model.pth")
     prediction = mmscformer.Predictor("model.pth")("image.png")
     assert len(prediction.objects) > 2
     return prediction

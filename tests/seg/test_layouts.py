@@ -217,7 +217,7 @@ def test_black_and_white_are_named_by_their_colours_and_not_their_order(suffix):
     [
         (["gt/{}_color.png", "gt/{}_labelIds.png"], "also has"),
         (["masks/{}.png", "manual/other{}.png"], "manual, masks"),
-        (["{}_mask.png", "{}_mask_1.png"], "several label files"),
+        (["{}_mask.png", "{}_mask_1.png"], "also has 1_mask"),
     ],
 )
 def test_several_masks_for_an_image_are_named(masks, message):
@@ -232,12 +232,11 @@ def test_another_dataset_is_scored_by_its_own_list_of_classes():
     put("set/classes.txt", "\n".join(CLASSES))
     cfg, _ = init(mmscformer.SegmentationData(data="set"), arch="xxs")
     save_model(cfg, "m.pth")
-    Path("set").rename("first")
+    Path("set").rename("gone")
     scores = []
     for order in ([0, 1, 2, 3], [3, 0, 1, 2]):
         values = np.argsort(order).astype(np.uint8)
-        write("images/{}.jpg", "masks/{}.png", lambda m, values=values: Image.fromarray(values[m]))
+        write("photos/{}.jpg", "masks/{}.png", lambda m, values=values: Image.fromarray(values[m]))
         put("set/classes.txt", "\n".join(CLASSES[label] for label in order))
-        options = {"train_dataloader": None}
-        scores.append(mmscformer.test(mmscformer.load_config(cfg, options), "m.pth", data="set"))
+        scores.append(mmscformer.test(cfg, "m.pth", data="set"))
     assert scores[0] == scores[1]

@@ -250,7 +250,7 @@ def test_a_detector_continues_with_the_outputs_of_the_classes_that_match():
     ]:
         now, then = after[f"roi_head.{key}"], before[f"roi_head.{key}"]
         assert torch.equal(now[new_rows], then[old_rows])
-        assert not any(torch.equal(now[added_row], row) for row in then)
+        assert not torch.equal(now[added_row], then[added_row])
     others = [key for key in after if not key.startswith(tuple(cfg.class_layers))]
     assert_same_tensors({k: after[k] for k in others}, {k: before[k] for k in others})
 

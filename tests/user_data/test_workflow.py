@@ -187,16 +187,15 @@ def test_threads_share_a_predictor(trained):
     assert limit == Image.MAX_IMAGE_PIXELS
 
 
-def test_pillows_limit_comes_back_when_readers_leave_out_of_order():
+def test_pillows_limit_comes_back_when_readers_leave_out_of_order(monkeypatch):
     scenes.scene(0).save("a.png")
-    limit = Image.MAX_IMAGE_PIXELS
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10**7)
     readers = [open_image("a.png") for _ in range(2)]
     for reader in readers:
         reader.__enter__()
     for reader in readers:
         reader.__exit__(None, None, None)
-    assert limit
-    assert limit == Image.MAX_IMAGE_PIXELS
+    assert Image.MAX_IMAGE_PIXELS == 10**7
 
 
 def test_the_threshold_can_go_below_the_configs_own(trained):

@@ -1,16 +1,15 @@
 """Reads a detector's labels in any format, for training, scoring, ``init`` and ``check-data``."""
 
-import gc
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...extras import gc_disabled
 from ..classes import MAX_CLASSES
 from ..layout import folder_of
 from ..pairing import LISTED_BUT_MISSING, ImageFinder, read_list
@@ -129,18 +128,6 @@ def _labels_are_upright(contents: dict[str, Any], sizes: dict[Id, tuple[int, int
             if fits_upright != (right <= width and bottom <= height):
                 fit_only.add(fits_upright)
     return fit_only == {True} if fit_only else "Label Studio" in str(contents.get("info"))
-
-
-@contextmanager
-def gc_disabled() -> Iterator[None]:
-    """Pause garbage collection, which millions of new lists would trigger over and over in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _load_export(
