@@ -34,10 +34,6 @@ def switches(model: torch.nn.Module) -> dict[str, AbstractContextManager]:
             "mmscformer.ops.roi_align.can_be_sparse", lambda *args: False
         )
         found["chunked overlaps"] = patch("mmscformer.det.models._MAX_PAIRS", float("inf"))
-    else:
-        found["channels-last FPN"] = patch.object(
-            model.backbone, "output_format", torch.contiguous_format
-        )
     return found
 
 

@@ -6,15 +6,12 @@ import pytest
 import torch
 import torchvision
 from mmdet.models.task_modules import BboxOverlaps2D
-from mmengine.registry import DefaultScope
 
 from mmscformer.det import ChunkedBboxOverlaps
 from mmscformer.engine import cpu
-from mmscformer.inference.load_model import build_model
 from mmscformer.ops import roi_align
-from mmscformer.tasks import task_of
 
-from .helpers import randomise, relative_error, tiny_backbone, tiny_config
+from .helpers import tiny_backbone
 
 
 def boxes(count, extent, max_side):
@@ -60,28 +57,6 @@ def test_chunked_overlaps_equal_mmdets(mode, counts):
     objects, anchors = (boxes(count, 100, 80) for count in counts)
     expected = BboxOverlaps2D()(objects, anchors, mode)
     assert torch.equal(ChunkedBboxOverlaps()(objects, anchors, mode), expected)
-
-
-def test_semantic_fpn_keeps_its_losses_and_gradients_in_channels_last(shapes):
-    # Dropout draws its mask in memory order, so it would differ between the layouts.
-    cfg = tiny_config("seg", shapes, {"+model.decode_head.dropout_ratio": 0})
-    with DefaultScope.overwrite_default_scope(cfg.default_scope):
-        stock = randomise(build_model(cfg))
-        optimized = copy.deepcopy(stock)
-        cpu.optimize_for_cpu_training(optimized)
-        batch, _ = task_of(cfg).dummy_batches(stock, (3, 64, 64))
-        losses, gradients = [], []
-        for model in (stock, optimized):
-            torch.manual_seed(0)
-            inputs = model.data_preprocessor(copy.deepcopy(batch), True)
-            loss, _ = model.parse_losses(model(**inputs, mode="loss"))
-            loss.backward()
-            losses.append(loss.item())
-            gradients.append(torch.cat([param.grad.flatten() for param in model.parameters()]))
-    feature_map = optimized.backbone(inputs["inputs"])[0]
-    assert feature_map.is_contiguous(memory_format=torch.channels_last)
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
-    assert relative_error(gradients[1:], gradients[:1]) < 1e-3
 
 
 def saved_bytes_and_results(model, x):

@@ -65,8 +65,6 @@ class StagedBackbone(BaseModule):
     min_export_size: ClassVar[int]  # A graph traced at this side or more works for every size.
     # The layout of internal feature maps (docs/speed.md). Channels-last trains slowly on torch 2.1.
     memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
-    # Compiled mmcv's RoIAlign misreads channels-last input, and necks keep their input's layout.
-    output_format = torch.contiguous_format
     is_init: bool
     is_fused = False
     initial_weights: InitialWeights | None = None  # What ``init_cfg`` has loaded.
@@ -169,7 +167,8 @@ class StagedBackbone(BaseModule):
                 f"An input of shape {tuple(x.shape)} gives BatchNorm only one value per channel. "
                 "Use a batch of 2 or more, a larger image, or norm_cfg=dict(type='GN')."
             ) from error
-        outputs = [maps[i].clone(memory_format=self.output_format) for i in self.out_indices]
+        # Compiled mmcv's RoIAlign misreads channels-last input, and necks keep their layout.
+        outputs = [maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices]
         if self.training and len(maps) > 1 and torch.is_grad_enabled():
             zero = self._zero_from_every_parameter(maps[self.num_stages - 1])
             outputs = [output.add_(zero) for output in outputs]

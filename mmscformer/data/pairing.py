@@ -46,7 +46,7 @@ MASK_WORDS = frozenset(
     "groundtruth seg segmentation segmentations segmentationclass trimaps manual".split()
 )
 _ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | {"dir", "ground", "xml", "xmls", "json", "jsons", "txt"}
-_RENDERED_FOLDER = re.compile(r"(overlays|segmentation|mask|trimap|label_viz|visualization)[^/]*$")
+_RENDERED_FOLDER = re.compile(r"(segmentation|mask|trimap|label_viz|visualization)[^/]*$")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio adds it.
 _LIST_NAME = re.compile(
     r"(?:autosplit_|split_)?(trainval|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"

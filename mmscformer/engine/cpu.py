@@ -1,7 +1,4 @@
-"""Changes to a model that make training on a CPU faster or smaller, with the same results.
-
-Each change saves at least a tenth of a real job's time or memory: see docs/speed.md.
-"""
+"""Makes training on a CPU take less memory, with the same results. See docs/speed.md."""
 
 from functools import partial
 
@@ -21,18 +18,10 @@ def optimize_for_cpu_training(model: nn.Module) -> None:
     if not all(param.is_cpu for param in model.parameters()):
         return
     for backbone in backbones_in(model):
-        if _is_semantic_fpn(model):
-            backbone.output_format = backbone.memory_format
         for module in backbone.modules():
             is_ffn = isinstance(module, SwitchableFeedForward)
             if is_ffn and module.expand.in_channels <= _MAX_RECOMPUTED_WIDTH:
                 module.forward = partial(_recompute_if_large, module)
-
-
-def _is_semantic_fpn(model: nn.Module) -> bool:
-    """Detect Semantic FPN, whose neck and head (convs and resizes) are faster channels-last."""
-    parts = (getattr(model, name, None) for name in ("neck", "decode_head", "auxiliary_head"))
-    return [type(part).__name__ for part in parts] == ["FPN", "FPNHead", "NoneType"]
 
 
 def _recompute_if_large(ffn: SwitchableFeedForward, x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def _make_traceable(parent: nn.Module) -> None:
             setattr(parent, name, _AdaptivePool(child.output_size))  # type: ignore[arg-type]
         _make_traceable(child)
     if hasattr(parent, "memory_format"):  # ONNX has one layout, so any other would add transposes.
-        parent.memory_format = parent.output_format = torch.contiguous_format  # type: ignore[assignment]
+        parent.memory_format = torch.contiguous_format  # type: ignore[assignment]
 
 
 def to_onnx(

@@ -23,6 +23,7 @@ from ..data.own_outputs import (
     dataset_outputs,
     holds_predictions,
     is_predictions_file,
+    mark_as_drawings,
     prediction_folders,
 )
 from ..data.predictions import Prediction
@@ -85,6 +86,7 @@ class OutputFolder:
         if self._writer_class:
             self._writer = self._writer_class(self.path, classes)
             self._writer.write(DATASET_MARKER, "\n".join(self._writer.outputs))
+            mark_as_drawings(self.overlays)  # For when the user has deleted predictions.json.
         self._has_external_ids = ids is not None
         self.coco["categories"] = [
             {"id": ids[label] if ids else label, "name": name} for label, name in enumerate(classes)

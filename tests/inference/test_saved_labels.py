@@ -14,6 +14,7 @@ from pycocotools.coco import COCO
 import mmscformer
 from mmscformer.data import rle
 from mmscformer.data.formats.shapes import to_rle
+from mmscformer.data.layout import Tree
 from mmscformer.errors import ConfigError
 
 from ..det.exports import put, voc
@@ -130,6 +131,7 @@ def test_uncorrected_labels_inside_a_dataset_are_not_read(monkeypatch, log):
     Path("set/round2/predictions.json").unlink()
     assert read().issues.errors == []
     assert len(read().images) == 4
+    assert not [name for name in Tree(Path("set")).images if "overlays" in name]
 
 
 def test_a_prediction_gives_arrays_saves_itself_and_shows_itself(monkeypatch):
