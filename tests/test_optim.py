@@ -166,6 +166,7 @@ def test_bfloat16_is_found_as_the_kernel_reports_it():
     assert cpu_has_bfloat16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="meta tensors lack the foreach kernels")
 def test_muons_calls_follow_the_shapes_and_not_the_parameters():
     def calls_in_a_step(copies):
         shapes = [(16, 8), (16, 16, 3, 3), (32, 16, 1, 1)] * copies

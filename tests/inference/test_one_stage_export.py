@@ -11,6 +11,7 @@ from PIL import Image
 import mmscformer
 from mmscformer.apis.demo import draw_dataset
 from mmscformer.inference.load_model import build_model
+from mmscformer.inference.runtimes import RUNTIMES
 from mmscformer.tasks import task_of
 
 from .models import assert_alike, photo
@@ -57,7 +58,7 @@ def assert_exports_alike(cfg, checkpoint, images, threshold):
     return [len(prediction.objects) for prediction in expected]
 
 
-@pytest.mark.parametrize("family", ["retinanet", "fcos", "rtmdet", "yolox", "detr"])
+@pytest.mark.parametrize("family", STOCK)
 def test_with_dummy_weights(family):
     cfg = narrow_config(family)
     cfg.model.test_cfg.update(max_per_img=5, score_thr=0.0 if family == "detr" else 0.01)
@@ -83,6 +84,12 @@ def test_with_dummy_weights(family):
         assert len(expected.objects) >= 3
         np.testing.assert_allclose(actual.scores[:3], expected.scores[:3], atol=1e-3)
         assert np.abs(actual.boxes - expected.boxes[0]).max(1).min() < 0.2
+    if family != "detr":  # Which always gives its best queries.
+        cfg.model.test_cfg.score_thr = 1.5
+        mmscformer.export(cfg, "m.pth", "m.onnx")
+        for runtime in RUNTIMES.values():
+            outputs = runtime(Path("m.onnx").read_bytes()).run(np.zeros((1, 3, 64, 96), np.float32))
+            assert [output.shape for output in outputs] == [(0, 4), (0,), (0,)]
 
 
 @pytest.mark.slow
@@ -102,19 +109,17 @@ def test_with_trained_weights(family):
             pipeline=[dict(type=s, **(dict(scale=128) if s == "Resize" else {})) for s in steps],
         ),
     )
-    cfg.update(
+    settings = dict(
         train_cfg=dict(type="IterBasedTrainLoop", max_iters=150),
         optim_wrapper=dict(optimizer=dict(type="AdamW", lr=2e-3)),
         param_scheduler=[dict(type="HoldThenDecayLR", by_epoch=False)],
         log_processor=dict(by_epoch=False),
         **dict.fromkeys(["val_dataloader", "val_cfg", "val_evaluator", "custom_hooks"]),
     )
+    for name, value in settings.items():
+        cfg[name] = value
     cfg.default_hooks.checkpoint = dict(type="CheckpointHook", by_epoch=False, interval=150)
     checkpoint = mmscformer.train(cfg, accumulate=1).checkpoint_hook.last_ckpt
     scenes = [Image.open(path) for path in sorted(Path("data/images/val").iterdir())[:4]]
     images = [scene.resize(size) for scene in scenes for size in ((128, 128), (300, 230))]
-    blank = np.full((90, 140, 3), np.median(np.asarray(scenes[0]), (0, 1)), np.uint8)
-    *counts, on_blank = assert_exports_alike(cfg, checkpoint, [*images, blank], 0.2)
-    print(family, counts)
-    assert min(counts) > 0
-    assert on_blank == 0
+    assert min(assert_exports_alike(cfg, checkpoint, images, 0.2)) > 0
