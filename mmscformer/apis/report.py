@@ -44,6 +44,7 @@ from .report_page import SIGNATURE, Curves, Example, image_url, render
 
 _MAX_EXAMPLES = 12
 _MAX_CLASSES_DRAWN = 3
+_MAX_MATRIX_CLASSES = 1000  # For report.json, where the matrix grows with their square.
 _MIN_CLASS_COUNT = 10
 _SCORE_NAME = re.compile(r"coco/(bbox|segm)_mAP(_50)?|pascal_voc/mAP|mIoU|aAcc|accuracy/top\d+")
 
@@ -211,7 +212,9 @@ def _figures(
             {"name": name, "count": count, **{key: rounded(columns[key][i]) for key in columns}}
             for i, (name, count) in enumerate(zip(classes, counts, strict=True))
         ],
-        "confusion": eval_result.confusion.tolist(),
+        "confusion": eval_result.confusion.tolist()
+        if len(classes) <= _MAX_MATRIX_CLASSES
+        else None,
     }
 
 

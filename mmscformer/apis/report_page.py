@@ -64,7 +64,7 @@ def render(
         predicted_names=[*classes, "(missed)"],
         shown=shown,
         has_numbers=len(shown) <= _MAX_ANNOTATED_CLASSES,
-        cells=eval_result.confusion.tolist(),
+        cells=eval_result.confusion,
         row_totals=eval_result.confusion.sum(axis=1).tolist(),
         top_confusions=_top_confusions(eval_result.confusion[: len(classes), : len(classes)]),
         charts=_charts(eval_result, *history),
@@ -75,10 +75,8 @@ def render(
 
 def _top_confusions(confusion: np.ndarray) -> list[tuple[int, int]]:
     """Return the (true, predicted) class pairs that are confused most often."""
-    wrong = confusion * ~np.eye(len(confusion), dtype=bool)
-    count = min(_MAX_CONFUSIONS, np.count_nonzero(wrong))
-    indices = np.argsort(-wrong, axis=None, kind="stable")[:count]
-    return [divmod(index, len(wrong)) for index in indices.tolist()]
+    pairs = [(row, column) for row, column in np.argwhere(confusion).tolist() if row != column]
+    return sorted(pairs, key=lambda pair: -confusion[pair])[:_MAX_CONFUSIONS]
 
 
 def _charts(eval_result: EvalResult, losses: Curves, scores: Curves) -> dict[str, str]:
