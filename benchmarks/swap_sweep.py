@@ -62,6 +62,7 @@ def families() -> dict[str, str]:
 def try_export(config: Path) -> str:
     """Return 'any size', 'fixed size', or why the model does not export."""
     cfg = mmscformer.load_config(config)
+    cfg.model.pop("teacher_ckpt", None)  # A distilled model would download its teacher.
     with tempfile.TemporaryDirectory() as folder, dry_run_model(cfg) as model:
         weights, graph = Path(folder, "model.pth"), Path(folder, "model.onnx")
         # Give BatchNorm real statistics. Otherwise all scores are equal, and ties sort either way.

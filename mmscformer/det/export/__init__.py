@@ -31,7 +31,7 @@ def _traceable_class(model: Any) -> tuple[type[TraceableDetector], Iterable[str]
     """Return the class that would trace the model, and the parts that it cannot trace."""
     if isinstance(model, DetectionTransformer):
         return one_stage.Detr, ()
-    if isinstance(model, SingleStageDetector):
+    if isinstance(model, SingleStageDetector) and model.with_bbox:
         return one_stage.DenseDetector, one_stage.unsupported_parts(model)
     return two_stage.TwoStageDetector, two_stage.unsupported_parts(model)
 
