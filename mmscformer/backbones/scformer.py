@@ -107,14 +107,9 @@ class SpatialCoordinationAttention(nn.Module):
         is_autocast = qk.dtype != self.temperature.dtype
         with torch.autocast(x.device.type, enabled=False) if is_autocast else nullcontext():
             qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
-            heads = (2, self.num_heads, self.head_dim)
-            # Each is (B, heads, tokens, d).
-            query, key = qk.reshape(qk.shape[0], -1, *heads).permute(2, 0, 3, 1, 4).unbind()
-            # Dividing the d x d product by the norms is cheaper than normalising every token.
-            inverse_norms = (qk * qk).sum(1).clamp_min(1e-24).rsqrt().reshape(-1, *heads)
-            query_scale = inverse_norms[:, 0, :, :, None] * self.temperature  # (B, heads, d, 1)
-            key_scale = inverse_norms[:, 1, :, None]  # (B, heads, 1, d)
-            return (query.transpose(2, 3) @ key * query_scale * key_scale).softmax(dim=-1)
+            qk = F.normalize(qk, dim=1).reshape(qk.shape[0], -1, 2 * self.num_heads, self.head_dim)
+            query, key = qk.transpose(1, 2).split(self.num_heads, dim=1)  # (B, heads, tokens, d)
+            return (query.transpose(2, 3) @ key * self.temperature).softmax(dim=-1)
 
     def attend(self, attention: Tensor, value: Tensor) -> Tensor:
         """Multiply each head's channels of the (B, C, H, W) value by its attention matrix."""

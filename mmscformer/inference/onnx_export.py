@@ -1,4 +1,4 @@
-"""Traces a module to ONNX, replacing the layers that ONNX cannot express at a dynamic size."""
+"""Traces a module to ONNX, replacing the layers that ONNX cannot express, or runs slowly."""
 
 import io
 import warnings
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones.scformer import PooledDescriptors
+from ..backbones.scformer import PooledDescriptors, SpatialCoordinationAttention
 from ..extras import require
 from .runtimes import INPUT_NAME, Session, load_in_onnxruntime, load_in_openvino
 
@@ -56,7 +56,17 @@ def _pool_any_size(x: Tensor, size: Sequence[int]) -> Tensor:
     return _CeilModeAvgPool.apply(x, list(size))[:, :, :rows, :columns]
 
 
+def _attend_channels_last(attention: Tensor, value: Tensor) -> Tensor:
+    """SCA's ``attend`` in the layout of OpenVINO's convs, which saves it two slow reorderings."""
+    pixels = value.permute(0, 2, 3, 1)
+    heads = pixels.reshape(pixels.shape[0], -1, *attention.shape[1:3]).transpose(1, 2)
+    attended = (heads @ attention.transpose(2, 3)).transpose(1, 2)
+    return attended.reshape(pixels.shape).permute(0, 3, 1, 2)
+
+
 def _make_traceable(parent: nn.Module) -> None:
+    if isinstance(parent, SpatialCoordinationAttention):
+        parent.attend = _attend_channels_last  # type: ignore[method-assign]
     for name, child in parent.named_children():
         if isinstance(child, nn.AdaptiveAvgPool2d) and child.output_size not in (1, (1, 1)):
             setattr(parent, name, _AdaptivePool(child.output_size))  # type: ignore[arg-type]
