@@ -35,7 +35,8 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="MODEL",
         help="variants such as scformer_m, timm models or configs; default: every SCFormer and "
-        "the models that the paper compares it with",
+        "the models that the paper compares it with, on CUDA also at a batch of 32, in float16 and "
+        "with cuda-graphs",
     )
     parser.add_argument(
         "--peers", action="store_true", help="add the models that the paper compares each one with"

@@ -18,11 +18,14 @@ from ..errors import ConfigError, MissingDependencyError
 from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
 from ..inference.measure import (
     Call,
+    OperatorCounter,
+    count_graph_nodes,
     describe_device,
     matrix_product,
     peak_memory_mb,
     time_interleaved,
 )
+from ..inference.runtimes import RUNTIMES
 from .benchmark_models import PAPER_PEERS, Setting, TimedBackbone, build_timed_model
 from .benchmark_report import BenchmarkReport, Row
 from .loaded_model import is_config
@@ -40,9 +43,9 @@ def benchmark(
     *,
     peers: bool = False,
     sizes: Sequence[int | tuple[int, int]] = (),
-    batches: Sequence[int] = (1,),
-    dtypes: Sequence[str] = ("float32",),
-    runtimes: Sequence[str] = ("eager",),
+    batches: Sequence[int] = (),
+    dtypes: Sequence[str] = (),
+    runtimes: Sequence[str] = (),
     device: str | None = None,
     train: bool = False,
     with_cp: bool = False,
@@ -53,16 +56,19 @@ def benchmark(
 ) -> BenchmarkReport:
     """Time models, interleaved, at every combination of settings. docs/speed.md has the method.
 
+    On CUDA, without ``models`` or ``train``, the defaults add a batch of 32, float16 and
+    cuda-graphs, which gives the paper's latency column.
+
     Args:
         models: Backbones such as scformer_m, timm models and configs. By default every SCFormer,
             with its peers.
         peers: Add the models that the paper compares each variant with.
         sizes: Side lengths, or (height, width). By default the paper's size for each variant,
             and 512 for other models.
-        batches: The batch sizes.
-        dtypes: float32, float16, bfloat16.
-        runtimes: plain, eager, compile; on a CPU onnxruntime and openvino; on CUDA cuda-graphs
-            and compile-graphs.
+        batches: The batch sizes, by default 1.
+        dtypes: float32 (the default), float16, bfloat16.
+        runtimes: eager (the default), plain, compile; on a CPU onnxruntime and openvino; on CUDA
+            cuda-graphs and compile-graphs.
         device: By default a GPU if there is one, else the CPU.
         train: Also time a training step.
         with_cp: Use gradient checkpointing in the training step.
@@ -74,6 +80,10 @@ def benchmark(
     """
     names = [models] if isinstance(models, str) else list(models or PAPER_PEERS)
     target = checked_device(device)
+    is_paper_column = target.type == "cuda" and not models and not train
+    batches = batches or ((1, 32) if is_paper_column else (1,))
+    dtypes = dtypes or (("float32", "float16") if is_paper_column else ("float32",))
+    runtimes = runtimes or (("eager", "cuda-graphs") if is_paper_column else ("eager",))
     _check_arguments(target, dtypes, runtimes, rounds, train, with_cp)
     if (checkpoint or cfg_options) and sum(map(is_config, names)) != 1:
         raise ConfigError(
@@ -88,21 +98,22 @@ def benchmark(
     if target.type == "cuda":
         torch.cuda.set_device(target.index or 0)
     shapes = [(size, size) if isinstance(size, int) else size for size in sizes]
-    names_by_size: dict[tuple[int, int], list[str]] = {}
+    groups: dict[tuple[tuple[int, int], str], list[str]] = {}  # The models to interleave.
     for name in names:
         side, peer_names = PAPER_PEERS.get(name, (_DEFAULT_SIDE, ()))
         group = [name, *peer_names] if peers or not models else [name]
         for size in shapes or [(side, side)]:
-            names_by_size.setdefault(size, []).extend(group)
-    all_names = dict.fromkeys(itertools.chain(*names_by_size.values()))
+            # All the variants and their peers would not fit into a GPU's memory at once.
+            groups.setdefault((size, "" if models else name), []).extend(group)
+    all_names = dict.fromkeys(itertools.chain(*groups.values()))
     built = {name: build_timed_model(name, checkpoint, cfg_options) for name in all_names}
 
     report = BenchmarkReport(describe_device(target), str(torch.__version__), with_cp, target.type)
     # Matmuls do not use TF32, so convs must not either: float32 then means the same for all models.
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-        for size, batch, dtype in itertools.product(names_by_size, batches, dtypes):
+        for batch, dtype, ((size, _), group) in itertools.product(batches, dtypes, groups.items()):
             setting = Setting(size, batch, getattr(torch, dtype), target)
-            timed = [built[name] for name in dict.fromkeys(names_by_size[size])]
+            timed = [built[name] for name in dict.fromkeys(group)]
             report.add(_time_models(timed, setting, runtimes, rounds, with_cp if train else None))
             if path:
                 write_json(path, asdict(report))
@@ -168,6 +179,8 @@ def _time_models(
                 call = _warm_up(make, row, job, setting.device)
                 if call:
                     calls[len(rows), job] = call
+            if "latency_error" not in row:
+                row |= _count_nodes(model, runtime, setting, calls[len(rows), "latency"])
             rows.append(row)
 
     # A large matrix product measures the device's peak speed, from which floor_ms follows.
@@ -184,6 +197,17 @@ def _time_models(
             row["over_floor"] = row["latency_ms"] / row["floor_ms"]
             row["pictures_per_s"] = 1000 * setting.batch / row["latency_ms"]
     return rows
+
+
+def _count_nodes(model: TimedBackbone, runtime: str, setting: Setting, call: Call) -> Row:
+    """Count the operators that a call runs. Those of a compiled or captured graph are hidden."""
+    if runtime in RUNTIMES:
+        return dict(nodes=count_graph_nodes(model.onnx_graph(setting), runtime))
+    if runtime not in ("plain", "eager"):
+        return {}
+    with OperatorCounter() as counter:
+        call()
+    return dict(nodes=counter.count)
 
 
 def _warm_up(make: Callable[[], Call], row: Row, job: str, device: torch.device) -> Call | None:

@@ -82,12 +82,15 @@ class TimedBackbone:
             backbone.memory_format = torch.contiguous_format
         return model
 
+    def onnx_graph(self, setting: Setting) -> bytes:
+        if setting not in self._onnx_graphs:
+            self._onnx_graphs = {setting: to_onnx(self.optimised(), setting.images())}
+        return self._onnx_graphs[setting]
+
     def inference(self, runtime: str, setting: Setting) -> Call:
         images = setting.images().to(setting.dtype)
         if runtime in _SESSIONS:
-            if setting not in self._onnx_graphs:
-                self._onnx_graphs = {setting: to_onnx(self.optimised(), images)}
-            session, pixels = _SESSIONS[runtime](self._onnx_graphs[setting]), images.numpy()
+            session, pixels = _SESSIONS[runtime](self.onnx_graph(setting)), images.numpy()
             return lambda: session(pixels)
         if runtime == "plain":
             model = self.plain().to(setting.device, setting.dtype)

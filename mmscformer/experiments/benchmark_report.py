@@ -18,6 +18,7 @@ Row = dict[str, Any]
 _COLUMNS = {
     "M params": ("parameters", 1e6, ".1f"),
     "GMACs": ("macs", 1e9, ".2f"),
+    "nodes": ("nodes", 1, ".0f"),
     "ms": ("latency_ms", 1, ".1f"),
     "quartiles": ("latency_quartiles_ms", 1, ".1f"),
     "floor ms": ("floor_ms", 1, ".1f"),
@@ -30,7 +31,7 @@ _COLUMNS = {
     "train MB": ("training_memory_mb", 1, ".0f"),
 }
 _FASTEST_PATH_KEYS = (
-    *("model", "runtime", "size", "batch", "dtype", "parameters", "macs"),
+    *("model", "runtime", "size", "batch", "dtype", "parameters", "macs", "nodes"),
     *("latency_ms", "latency_quartiles_ms", "floor_ms", "over_floor"),
 )
 _OUR_COLOUR, _PEER_COLOUR = "#d1495b", "#7f8c99"

@@ -1,4 +1,4 @@
-"""Measures a model: parameters, MACs, time and memory."""
+"""Measures a model: parameters, MACs, operators, time and memory."""
 
 import json
 import math
@@ -10,19 +10,23 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..console import with_progress
+from ..extras import require
+from .runtimes import import_runtime, shared_core
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
 _SAMPLE_MS = 100  # A fast call is repeated until one timing sample takes about this long.
 _MAX_WARM_UP_MS = 1000  # A slower call needs no warm-up, as cold caches hardly affect it.
+_WITHOUT_KERNEL = ("_unsafe_view", "_local_scalar_dense", "empty", "empty_like", "new_empty")
 _MIN_MATMUL_MS = 20  # Long enough to make the overhead of a call negligible.
 
 
@@ -44,6 +48,42 @@ def count_macs(run: Callable[[], object]) -> int:
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=extra) as counter:
         run()
     return counter.get_total_flops() // 2
+
+
+class OperatorCounter(TorchDispatchMode):
+    """Counts calls of PyTorch's operators, except views. On a GPU, each launches a kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = operator.overloadpacket.__name__
+        is_free = operator.is_view or name in _WITHOUT_KERNEL or operator.namespace == "profiler"
+        self.count += not is_free
+        return operator(*args, **(kwargs or {}))
+
+
+def count_graph_nodes(graph: bytes, runtime_name: str) -> int:
+    """Return the number of nodes in an ONNX graph, once the runtime has optimised it."""
+    runtime = import_runtime(runtime_name)
+    if runtime_name == "openvino":
+        core = shared_core(runtime)
+        model = core.compile_model(
+            core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+        )
+        computed: set[str] = set()  # Nodes that only rearrange weights run once, on loading.
+        for node in model.get_runtime_model().get_ordered_ops():
+            sources = {value.get_node().name for value in node.input_values()}
+            if sources & computed or node.get_type_name() == "Parameter":
+                computed.add(node.name)
+        return len(computed) - len(model.inputs) - len(model.outputs)
+    with tempfile.TemporaryDirectory() as folder:
+        options = runtime.SessionOptions()
+        options.optimized_model_filepath = path = str(Path(folder, "graph.onnx"))
+        options.log_severity_level = 3
+        runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        return len(require("onnx").load(path).graph.node)
 
 
 def time_ms(call: Call, device: torch.device, count: int = 1) -> float:

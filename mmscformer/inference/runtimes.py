@@ -91,7 +91,7 @@ def load_in_openvino(
     """Like ``load_in_onnxruntime``. It uses bfloat16 only with ``amp``, not by default."""
     if device != "cpu":
         raise ConfigError(f"We run OpenVINO on the CPU. For {device}, give --runtime onnxruntime.")
-    core = _shared_core(import_runtime("openvino"))
+    core = shared_core(import_runtime("openvino"))
     if amp and not _has_bfloat16(core):
         raise ConfigError(NO_MIXED_PRECISION)
     settings = {
@@ -121,7 +121,7 @@ def load_in_openvino(
 
 
 @cache
-def _shared_core(openvino: Any) -> Any:
+def shared_core(openvino: Any) -> Any:
     """Keep one Core alive. After one is destroyed, a signal such as Ctrl-C can crash Python."""
     return openvino.Core()
 

@@ -1,6 +1,7 @@
 """Tests what the benchmark counts and compares. Nothing here depends on the machine's speed."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,14 @@ from mmscformer.cli import main
 from mmscformer.errors import ConfigError
 from mmscformer.experiments.benchmark_models import build_peer, reparameterised, with_norms_folded
 from mmscformer.experiments.benchmark_report import BenchmarkReport
-from mmscformer.inference.measure import count_macs, peak_memory_mb, time_interleaved
+from mmscformer.inference.measure import (
+    OperatorCounter,
+    count_graph_nodes,
+    count_macs,
+    peak_memory_mb,
+    time_interleaved,
+)
+from mmscformer.inference.onnx_export import to_onnx
 
 from ..helpers import randomise, relative_error, tiny_config
 
@@ -24,6 +32,46 @@ def test_macs_by_hand_with_the_attention_products():
     x = torch.zeros(2, 3, 10, 8)  # Two images, three heads, ten tokens of eight channels.
     assert count_macs(lambda: F.scaled_dot_product_attention(x, x, x)) == 2 * (2 * 3 * 10 * 10 * 8)
     assert count_macs(lambda: nn.Conv2d(3, 5, 3, padding=1)(x)) == 2 * 80 * 5 * 27
+
+
+def test_operators_by_hand_without_views():
+    x = torch.ones(2, 3)
+    with OperatorCounter() as counter:
+        (x.t().reshape(3, 2)[1:] @ x + 1).flatten()
+    assert counter.count == 2
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_nodes_are_counted_after_the_runtime_has_fused_them(runtime):
+    def nodes(*layers):
+        return count_graph_nodes(to_onnx(nn.Sequential(*layers), torch.ones(1, 32, 8, 8)), runtime)
+
+    first, second = nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 1)
+    assert nodes(first, nn.ReLU()) == nodes(first) == nodes(first, nn.ReLU(), second) - 1
+
+
+def test_on_cuda_the_defaults_are_the_papers_setting(monkeypatch):
+    module = sys.modules[mmscformer.benchmark.__module__]
+    timed = []
+
+    def record(models, setting, runtimes, *_):
+        timed.append((models[0], setting.size, setting.batch, setting.dtype, tuple(runtimes)))
+        return []
+
+    monkeypatch.setattr(module, "checked_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(module, "describe_device", str)
+    monkeypatch.setattr(module, "build_timed_model", lambda name, *_: name)
+    monkeypatch.setattr(module, "_time_models", record)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    mmscformer.benchmark()
+    assert {job[1:] for job in timed if job[0] == "scformer_l"} == {
+        ((512, 512), batch, dtype, ("eager", "cuda-graphs"))
+        for batch in (1, 32)
+        for dtype in (torch.float32, torch.float16)
+    }
+    timed.clear()
+    mmscformer.benchmark("scformer_l")
+    assert timed == [("scformer_l", (512, 512), 1, torch.float32, ("eager",))]
 
 
 def test_peak_memory_by_hand():
@@ -104,6 +152,7 @@ def test_the_command_writes_a_table_json_and_a_plot(capsys):
     assert eager["pictures_per_s"] == pytest.approx(2000 / eager["latency_ms"])
     assert eager["training_memory_mb"] > 3 * eager["latency_memory_mb"] > 0
     assert "training_ms" not in onnx
+    assert plain["nodes"] > eager["nodes"] > 77 < onnx["nodes"]  # It has 77 convs, once fused.
     assert Path("out/benchmark.png").stat().st_size
     assert "64x96, batch 2, float32, onnxruntime" in capsys.readouterr().out
 
