@@ -80,9 +80,43 @@ def test_the_optimiser_suits_the_task_and_the_device(
 ):
     cfg, _ = init(data(), arch="xxs", size=64, device=device)
     model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("backbone", "head")})
+    wrapper = cfg.optim_wrapper.pop("type")
+    assert wrapper == {"cpu": "BFloat16OptimWrapper", "cuda": "SafeAmpOptimWrapper"}[device]
     backbone, *_, head = build_optim_wrapper(model, cfg.optim_wrapper).param_groups[:4]
     assert backbone["lr"] == pytest.approx(backbone_lr_mult * head["lr"])
     assert backbone["period"] == head["period"] == period
+
+
+@pytest.mark.parametrize(
+    ("free_mb", "images_that_fit", "expected"),
+    [(1000, 8, 8), (500, 8, 4), (1000, 5, 4), (100, 8, 2), (1000, 1, None)],
+)
+def test_the_batch_is_halved_until_it_fits_the_gpu(monkeypatch, free_mb, images_that_fit, expected):
+    """A step of this model takes 64 MB for each image."""
+
+    class Model(torch.nn.Linear):
+        def train_step(self, batch, optimiser):
+            if len(batch["inputs"]) > images_that_fit:
+                raise torch.cuda.OutOfMemoryError
+            return dict(loss=torch.empty(len(batch["inputs"]), 16_000_000)[0, 0])
+
+    cfg, _ = init(instances(), arch="xxs", size=64)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_mb * 1e6, 2e9))
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        if expected:
+            assert dry_run.largest_batch(Model(8, 8), cfg, 8) == expected
+        else:
+            with pytest.raises(ConfigError, match="smaller --size"):
+                dry_run.largest_batch(Model(8, 8), cfg, 8)
+
+
+def test_a_gpu_plan_has_the_batch_that_was_measured_and_the_epochs_asked_for(monkeypatch):
+    monkeypatch.setattr("mmscformer.apis.init.trains_on_gpu", lambda: True)
+    monkeypatch.setattr(dry_run, "largest_batch", lambda model, cfg, size: size // 2)
+    monkeypatch.setattr(dry_run, "time_training", lambda *_: (1, 1))
+    written = mmscformer.init_config("gpu.py", instances(), arch="xxs", size=1333, epochs=100)
+    cfg = mmscformer.load_config(written.path)
+    assert (cfg.train_dataloader.batch_size, cfg.train_cfg.max_iters) == (4, 100 * 2 / 4)
 
 
 def test_a_segmentor_that_starts_at_random_has_dice_and_one_learning_rate():

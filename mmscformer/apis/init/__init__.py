@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmengine.config import Config
 
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.starter import STARTER, starter_names
@@ -72,7 +73,7 @@ def init_config(
         from_checkpoint: An earlier model to continue from, or a backbone's weights.
         heads_from: A model with any backbone, to take the neck and heads from.
         device: Plan for 'cpu' or 'cuda', by default whichever this machine has.
-        timing: Run a few steps, to say how long training will take.
+        timing: Run a few steps, to fit the batch to a GPU and say how long training will take.
         seed: For the held-out share and for training.
         force: Replace ``output`` if it exists.
 
@@ -92,6 +93,8 @@ def init_config(
     setup = with_initial_weights(setup, arch, pretrained, from_checkpoint, heads_from)
 
     plan = data.plan(setup)
+    if is_timed and not setup.on_cpu:
+        plan = _with_batch_that_fits(plan, setup)
     if epochs is None:
         steps = _default_steps(plan, setup)
     else:
@@ -166,6 +169,20 @@ def _steps_within(minutes: float, step_seconds: float, scoring_seconds: float) -
     return steps
 
 
+def _draft(sections: Sections) -> Config:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "draft.py")
+        write_config(path, sections)
+        return load_config(path)
+
+
+def _with_batch_that_fits(plan: Plan, setup: Setup) -> Plan:
+    cfg = _draft(_sections(plan, setup, _FEWEST_TIMED_STEPS))
+    with dry_run.dry_run_model(cfg) as model:
+        size = dry_run.largest_batch(model, cfg, max(plan.batch_size, plan.max_batch_size))
+    return replace(plan, batch_size=size)
+
+
 def _try_out(
     sections: Sections, setup: Setup, is_timed: bool
 ) -> tuple[list[str], tuple[float, float] | None]:
@@ -176,10 +193,7 @@ def _try_out(
     """
     if not (is_timed or setup.source or setup.backbone_weights not in (None, STARTER)):
         return [], None
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "draft.py")
-        write_config(path, sections)
-        cfg = load_config(path)
+    cfg = _draft(sections)
     with dry_run.dry_run_model(cfg) as model:
         loaded = dry_run.load_source(setup.source, model, cfg) if setup.source else []
         return loaded, dry_run.time_training(model, cfg) if is_timed else None
@@ -297,7 +311,8 @@ def _dataloaders(plan: Plan, setup: Setup) -> dict[str, Any]:
 
 
 def _schedule(plan: Plan, setup: Setup, steps: int) -> dict[str, Any]:
-    wrapper, decay = "OptimWrapper", "CosineAnnealingLR"
+    wrapper = "OptimWrapper" if setup.on_cpu else "SafeAmpOptimWrapper"
+    decay = "CosineAnnealingLR"
     optimizer: dict[str, object] = dict(type="AdamW", lr=plan.lr, weight_decay=0.05)
     paramwise: dict[str, object] = dict(norm_decay_mult=0.0, bias_decay_mult=0.0)
     if setup.is_fine_tuning:

@@ -26,7 +26,7 @@ from .data_rules import (
     tile_size,
     training_splits,
 )
-from .detector_model import model_settings, plan_detector
+from .detector_model import MAX_BATCH_SIZE, model_settings, plan_detector
 from .plan import Plan, Setup, absolute
 from .validation_split import Sample, SplitPlan, plan_split
 
@@ -117,6 +117,7 @@ class DetectionData:
             evaluator=dict(type="CheckedCocoMetric", metric=metrics, classwise=True),
             metric=f"coco/{metrics[-1]}_mAP",
             batch_size=model.batch_size,
+            max_batch_size=MAX_BATCH_SIZE,
             lr=model.lr,
             tile=_tile_size(train.images, model.keeps_detail),
             choices=[

@@ -12,6 +12,7 @@ from ...data.formats.images import LabelledImage
 from .data_rules import factor_that_keeps_detail, lost_classes, typical_size
 from .plan import Setup
 
+MAX_BATCH_SIZE = 8
 _STRIDES = (4, 8, 16, 32, 64)  # Of the neck's feature maps. Only the RPN uses the last one.
 _MMDET_ANCHORS = dict(scales=[8.0], ratios=[0.5, 1.0, 2.0])
 _WIDE_NECK, _WIDE_NECK_LR = 256, 3e-4
@@ -90,7 +91,7 @@ def plan_detector(
     side = max(min(crop_side, setup.max_side), objects.crop_side_needed * factor)
     side = 32 * math.ceil(min(side, scale[0]) / 32)
     crop = (side, side) if setup.is_fine_tuning or factor > initial_factor else None
-    batch_size = int(np.clip(batch_pixels // math.prod(crop or scale), 2, 8))
+    batch_size = int(np.clip(batch_pixels // math.prod(crop or scale), 2, MAX_BATCH_SIZE))
     max_objects = max(len(image.objects) for image in training + others)
     settings = DetectorSettings(
         scale,
@@ -182,7 +183,8 @@ def model_settings(
         extractor["featmap_strides"], anchors["strides"] = strides[:-1], strides
         levels = dict(start_level=settings.first_level, num_outs=len(strides))
     norm = settings.norm_groups and dict(type="GN", num_groups=settings.norm_groups)
-    nms = dict(split_thr=500)  # NMS is quadratic, so running it per level is faster.
+    # NMS is quadratic, so a CPU runs it per level. A GPU would have to wait for each level.
+    nms = dict(split_thr=500) if setup.on_cpu else dict(type="nms")
     roi_head: dict[str, Any] = dict(
         bbox_roi_extractor=extractor,
         bbox_head=dict(

@@ -1,4 +1,4 @@
-"""Tries a new config on this machine: what it loads from a source model, and how fast it runs."""
+"""Tries a new config on this machine: what it loads from a source, its memory and its speed."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -19,10 +19,14 @@ from ...checkpoint.reading import Checkpoint
 from ...device import device_type
 from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
+from ...errors import ConfigError
 from ...inference.load_model import build_model, quiet_log
+from ...inference.measure import peak_memory_mb
 
 _TIMED_STEPS = 9
 _TIMED_IMAGES = 3
+_MEASURED_STEPS = 3
+_MEMORY_FRACTION = 0.7  # The rest is for fragmentation, and for images with more objects.
 _MAX_SECONDS = 8  # Each of the two timings ends early after this long.
 
 
@@ -50,7 +54,7 @@ def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
 
 
 def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
-    """Return a function that loads a random batch and trains on it."""
+    """Return a function that loads a random batch, of the size now in ``cfg``, and trains on it."""
     model.to(device_type()).train()
     optimize_for_cpu_training(model)
     optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
@@ -63,6 +67,27 @@ def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
         logs["loss"].item()  # Waits for a GPU.
 
     return step
+
+
+def largest_batch(model: BaseModel, cfg: Config, size: int) -> int:
+    """Halve ``size`` until a training step leaves some of the GPU's memory spare, or down to 2."""
+    step = training_step(model, cfg)
+    budget_mb = _MEMORY_FRACTION * torch.cuda.mem_get_info()[0] / 1e6
+    device = next(model.parameters()).device
+    while True:
+        cfg.train_dataloader.batch_size = size
+        try:
+            peak_mb = max(peak_memory_mb(step, device) for _ in range(_MEASURED_STEPS))
+        except torch.cuda.OutOfMemoryError as error:
+            if size <= 2:
+                raise ConfigError(
+                    "The GPU's free memory does not hold a batch of 2. Give a smaller --size or "
+                    "--arch, or end the other programs that use it."
+                ) from error
+        else:
+            if peak_mb <= budget_mb or size <= 2:
+                return size
+        size = max(2, size // 2)
 
 
 def time_training(model: BaseModel, cfg: Config) -> tuple[float, float]:

@@ -109,6 +109,7 @@ class Plan:
         evaluator: The metric's config.
         metric: The score that picks the best checkpoint.
         batch_size: Images in a step.
+        max_batch_size: The number to take instead, if it is larger and the GPU has the memory.
         lr: The learning rate.
         choices: What was chosen, in words.
         notes: What was noticed in the data.
@@ -137,6 +138,7 @@ class Plan:
     size_comment: str = "Images are resized to fit into `scale`: (long side, short side)."
     backbone_lr_mult: float = 0.1
     muon_period: int = 1
+    max_batch_size: int = 0
     tile: int | None = None
 
 
