@@ -79,8 +79,9 @@ def main() -> None:
         seconds = [elapsed for elapsed, _ in record[1 + WARM_UP :]]
         low, median, high = statistics.quantiles(seconds, method="inclusive")
         print(
-            f"{run}: {median:.2f} s per step (quartiles {low:.2f} and {high:.2f}); the first took "
-            f"{record[1][0]:.0f} s; peak memory {record[-1][1] / 1e9:.1f} GB"
+            f"{run}: {median:.2f} s per step (quartiles {low:.2f} and {high:.2f}); the first began "
+            f"after {record[0][0]:.1f} s and took {record[1][0]:.0f} s; peak memory "
+            f"{record[-1][1] / 1e9:.1f} GB"
         )
 
 

@@ -1,3 +1,5 @@
+import re
+
 import torch
 
 from mmscformer.apis import self_test
@@ -37,3 +39,11 @@ def test_a_wrong_kernel_is_named_and_the_other_checks_still_run(capsys, monkeypa
     assert "ok       fuse" in report
     assert ".py" in report
     assert str(REPO) not in report
+
+
+def test_the_main_job_is_timed_and_its_memory_follows_the_image_size(tmp_path):
+    gigabytes = []
+    for size in ((96, 64), (384, 256)):
+        line = self_test.time_main_job(tmp_path / str(size[0]), "cpu", size, steps=1)
+        gigabytes.append(float(re.search(r"([\d.]+) GB", line)[1]))
+    assert gigabytes[1] > gigabytes[0] > 0.19  # The gradients of 48 million weights.

@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.optim import build_optim_wrapper
 from torch import Tensor
 
 from ..backbones.scformer import SCFormer
@@ -22,16 +25,20 @@ from ..checkpoint.reading import Checkpoint
 from ..console import with_progress
 from ..device import checked_device, use_device
 from ..engine.config import load_config
+from ..engine.datasets import build_dataset
 from ..errors import MissingDependencyError
 from ..extras import explain_missing_packages
 from ..inference.fuse import fuse
+from ..inference.measure import peak_memory_mb, time_ms
 from ..ops import has_compiled_ops
 from ..ops.reference import COMPILED_CASES, CUDA_ONLY_CASES, check_against_record
 from ..optim import cpu_has_bfloat16
 from .demo import draw_dataset
 from .env import describe_environment
+from .init.dry_run import dry_run_model
 from .train import train
 
+MAIN_JOB = "maskrcnn_scformer_l_1x_coco"
 _TOLERANCE = 0.02  # GPU convs use TF32, with a 10-bit mantissa. A wrong kernel is off by far more.
 _CONFIGS = {"det": "maskrcnn_shapes.py", "seg": "fpn_shapes.py"}
 
@@ -110,7 +117,7 @@ def _check_training(folder: Path, task: str, device: str) -> str:
         "log_level": "ERROR",
     }
     if task == "det":
-        options["model.train_cfg.rpn_proposal.nms.split_thr"] = 500  # As init writes it.
+        options["model.train_cfg.rpn_proposal.nms.split_thr"] = 500  # As for a CPU's plan.
     cfg = load_config(BUNDLED_DIR / "examples" / _CONFIGS[task], options, folder)
     amp = device.startswith("cuda") or (device == "cpu" and cpu_has_bfloat16())
     # With its default initial scale, the loss scaler might skip all four steps.
@@ -133,6 +140,30 @@ def _check_training(folder: Path, task: str, device: str) -> str:
     precision = "with --amp" if amp else "in float32, as --amp does not support this device"
     accuracy = f"to within {gap:.0e}" if gap else "exactly"
     return f"trains {precision}, validates, saves, and resumes {accuracy}"
+
+
+def time_main_job(
+    folder: Path, device: str, size: tuple[int, int] = (1333, 800), steps: int = 9
+) -> str:
+    """Time the main job's model and optimiser on one batch of drawn shapes, without loading it."""
+    draw_dataset(folder, train=2, val=1)
+    shapes = load_config(BUNDLED_DIR / "examples" / _CONFIGS["det"], data_root=folder)
+    shapes.train_dataloader.dataset.pipeline.insert(2, dict(type="Resize", scale=size))
+    cfg = load_config(MAIN_JOB)
+    target = torch.device(device)
+    with dry_run_model(cfg) as model:
+        dataset = build_dataset(shapes.train_dataloader.dataset)
+        batch = pseudo_collate([dataset[0], dataset[1]])
+        optimiser = build_optim_wrapper(model.to(target).train(), cfg.optim_wrapper)
+        step = partial(model.train_step, batch, optimiser)
+        step()  # Warms up, and allocates the optimiser's state.
+        held_mb = torch.cuda.memory_allocated() / 1e6 if target.type == "cuda" else 0
+        peak_mb = held_mb + peak_memory_mb(step, target)
+        seconds = median(time_ms(step, target) for _ in range(steps)) / 1000
+    return (
+        f"{MAIN_JOB} takes {seconds:.2f} s and {peak_mb / 1000:.2f} GB for a step of 2 images of "
+        f"{size[0]}x{size[1]}, in float32"
+    )
 
 
 @dataclass
@@ -171,6 +202,8 @@ def check_environment(device: str | None = None) -> SelfTest:
             "Mask R-CNN": partial(_check_training, Path(folder, "det"), "det"),
             "Semantic FPN": partial(_check_training, Path(folder, "seg"), "seg"),
         }
+        if target.startswith("cuda"):  # On a CPU it would take minutes.
+            checks["main job"] = partial(time_main_job, Path(folder, "main"))
         for name, check in with_progress(checks.items(), "Checking"):
             started = time.monotonic()
             status, details = _run_check(check, target)

@@ -5,6 +5,8 @@ its dependencies lazily, so that ``--help`` and the other commands work without 
 """
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import re
@@ -110,6 +112,7 @@ def command_process() -> Iterator[None]:
             stream.reconfigure(
                 encoding=None if stream.isatty() else "utf-8", errors="backslashreplace"
             )
+    atexit.register(gc.freeze)  # Otherwise Python spends a second on collecting before it exits.
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
     # Do not leave the group after an error: NCCL would wait for ranks that wait for this one.

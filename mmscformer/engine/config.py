@@ -16,7 +16,7 @@ from torch import nn
 from ..backbones.base import StagedBackbone
 from ..bundled import BUNDLED_DIR, PREFIX, bundled_base
 from ..errors import ConfigError, UserError
-from ..extras import require
+from ..extras import gc_disabled, require
 from ..fileio import atomic_write, expands_home
 from .datasets import set_data_root
 from .options import apply_options
@@ -82,7 +82,8 @@ def _read(path: Path) -> Config:
     if path.suffix not in (".py", ".json", ".yaml", ".yml"):
         raise ConfigError(f"{path} is not a config: expected a .py file. CONFIG comes first.")
     try:
-        return Config.fromfile(path)
+        with gc_disabled():  # Its custom_imports import a toolbox.
+            return Config.fromfile(path)
     except UserError:
         raise
     except Exception as error:  # A config is a program, and can raise anything.
