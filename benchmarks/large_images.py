@@ -2,7 +2,8 @@
 
     python benchmarks/large_images.py OUT_DIR WIDTH HEIGHT OBJECTS [--no-pretrained]
 
-It trains for two steps and then validates, keeping every detection. Needs Linux.
+It runs init, trains for two steps, validates and writes the report, keeping every detection.
+Needs Linux.
 """
 
 import argparse
@@ -23,7 +24,7 @@ def write_dataset(folder: Path, width: int, height: int, objects: int) -> None:
     coco: dict[str, list[object]] = dict(
         images=[], annotations=[], categories=[dict(id=1, name="a")]
     )
-    for number in range(3):
+    for number in range(5):
         Image.new("RGB", (width, height), "grey").save(folder / f"images/{number}.jpg")
         coco["images"].append(dict(id=number, file_name=f"{number}.jpg"))
         for x, y in (rng.random((objects, 2)) * (width - side, height - side)).tolist():
@@ -45,7 +46,7 @@ def main() -> None:
         train_ann=folder / "labels.json", train_images=folder / "images"
     )
     config = mmscformer.init_config(
-        folder / "config.py", data, pretrained=args.pretrained, timing=False, force=True
+        folder / "config.py", data, pretrained=args.pretrained, force=True
     )
     options = {"train_cfg.max_iters": 2, "model.test_cfg.rcnn.score_thr": 0}
     mmscformer.train(config.path, work_dir=folder / "run", restart=True, cfg_options=options)

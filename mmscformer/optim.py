@@ -150,7 +150,9 @@ class MuonWithAdamW(torch.optim.AdamW):
         foreach: bool | None = None,
         period: int = 1,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, foreach=foreach)
+        # mmengine gives each parameter a ConfigDict, which is slow to read at every step.
+        groups: list[Any] = [dict(item) if isinstance(item, dict) else item for item in params]
+        super().__init__(groups, lr, betas, eps, weight_decay, foreach=foreach)
         self.defaults["period"] = period
         for group in self.param_groups:
             given = group.setdefault("period", period)

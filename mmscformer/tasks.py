@@ -5,6 +5,7 @@ The commands call a ``Task``'s methods, and never ask which toolbox a config bel
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -50,6 +51,10 @@ class Task:
     def hooks(self) -> list[Hook]:
         """Return the hooks that every training and test run gets."""
         return []
+
+    def saving_memory(self, model: BaseModel) -> AbstractContextManager[None]:
+        """Return a context in which the model predicts as it does under those hooks."""
+        return nullcontext()
 
     def enable_tta(self, cfg: Config) -> None:
         """Change the config so that it tests with augmentation."""

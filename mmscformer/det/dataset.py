@@ -23,7 +23,7 @@ from ..data.splits import Holdout
 from ..data.transforms import replace_image_loader, replace_steps
 from ..data.validation import DatasetStats, raise_errors
 from ..data.validation_cache import validation_cache
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from ..extras import gc_disabled
 from .transforms import LoadLazyAnnotations
 
@@ -99,6 +99,19 @@ class CheckedCocoDataset(CocoDataset):
     def full_init(self) -> None:
         with gc_disabled():
             super().full_init()
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        try:
+            return super().__getitem__(index)
+        except Exception as error:
+            # mmengine raises a bare Exception when the pipeline drops every sample that it tries.
+            if type(error) is not Exception or self.test_mode:
+                raise
+            raise DataError(
+                f"The training pipeline left no object in {self.max_refetch:,} images in a row of "
+                f"{self.ann_file}. Resizing has probably made them less than a pixel wide: raise "
+                "`scale` in the config, or give init a larger --size."
+            ) from error
 
     def _read(self, decode: bool = False) -> LabelSet:
         coco = read_coco(self.source, decode)

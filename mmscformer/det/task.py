@@ -1,6 +1,7 @@
 """The detection task: how the commands train, test, predict with and export a detector."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from ..tasks import Batch, PredictionTask
 from . import dummy, export
 from .evaluator import DetectionEvaluator
 from .models import LargeImagesHook, encode_mask, predict_rle_masks
-from .transforms import RunLengthMasks
+from .transforms import MAX_BITMAP_BYTES, RunLengthMasks
 
 _MIN_DRAWN_SCORE = 0.3
 _META_KEYS = (
@@ -62,6 +63,9 @@ class DetectionTask(PredictionTask):
 
     def hooks(self) -> list[Hook]:
         return [LargeImagesHook()]
+
+    def saving_memory(self, model: BaseModel) -> AbstractContextManager[None]:
+        return predict_rle_masks(model, MAX_BITMAP_BYTES)
 
     def check_training(self, cfg: Config) -> None:
         """Refuse the image-mixing transforms in places where mmdet cannot run them."""

@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from mmdet.models.roi_heads.mask_heads import fcn_mask_head
 from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
 from pycocotools import mask as mask_utils
@@ -17,6 +18,7 @@ from mmscformer.data.formats.reader import read_coco
 from mmscformer.data.formats.records import CocoSource
 from mmscformer.data.predictions import DrawnObject, draw_objects
 from mmscformer.det import models, transforms
+from mmscformer.errors import DataError
 
 from ..helpers import assert_same_tensors, config, saved, tiny_config
 from ..user_data import scenes
@@ -96,6 +98,32 @@ def test_a_sample_never_holds_its_masks_at_full_size(dummy_starter, pretrained):
     assert counts[0] > 20
     assert counts[1] == 80
     assert peak < 60e6
+
+
+def test_inits_timed_validation_pastes_one_large_mask_at_a_time(dummy_starter, monkeypatch):
+    write_crowded(2048, [[20 * i, 20 * i, 400, 400] for i in range(4)])
+    pasted, paste = [], fcn_mask_head.FCNMaskHead._predict_by_feat_single
+
+    def recording(head, mask_preds, *args, **kwargs):
+        pasted.append(len(mask_preds))
+        return paste(head, mask_preds, *args, **kwargs)
+
+    monkeypatch.setattr(fcn_mask_head.FCNMaskHead, "_predict_by_feat_single", recording)
+    monkeypatch.setattr("mmscformer.apis.init.dry_run._MAX_SECONDS", 1e-9)
+    data = mmscformer.DetectionData(train_ann="labels.json", train_images="images")
+    mmscformer.init_config("mine.py", data, arch="xxs", size=128)
+    assert set(pasted) == {1}
+    assert len(pasted) > 32  # Together they would take over 64 MB.
+
+
+def test_objects_that_resizing_erases_are_named_as_the_cause(dummy_starter):
+    write_crowded(640, [[20, 20, 600, 4]])
+    data = mmscformer.DetectionData(train_ann="labels.json", train_images="images")
+    path = mmscformer.init_config("mine.py", data, arch="xxs", timing=False).path
+    options = {"train_dataloader.dataset.pipeline.2.scale": (64, 64)}
+    options["+train_dataloader.dataset.max_refetch"] = 5
+    with pytest.raises(DataError, match=r"no object in 5 images.*raise `scale`"):
+        mmscformer.train(path, cfg_options=options)
 
 
 def issues_with(change, masks=True, objects=100):

@@ -22,6 +22,7 @@ from ...engine.datasets import build_dataset
 from ...errors import ConfigError
 from ...inference.load_model import build_model, quiet_log
 from ...inference.measure import peak_memory_mb
+from ...tasks import task_of
 
 _TIMED_STEPS = 9
 _TIMED_IMAGES = 3
@@ -102,7 +103,8 @@ def time_training(model: BaseModel, cfg: Config) -> tuple[float, float]:
 
     step_seconds = _median_seconds(training_step(model, cfg), _TIMED_STEPS)
     model.eval()
-    return step_seconds, len(dataset) * _median_seconds(validate, _TIMED_IMAGES)
+    with task_of(cfg).saving_memory(model):
+        return step_seconds, len(dataset) * _median_seconds(validate, _TIMED_IMAGES)
 
 
 def _median_seconds(action: Callable[[], None], count: int) -> float:
