@@ -117,7 +117,7 @@ def test_inits_timed_validation_pastes_one_large_mask_at_a_time(dummy_starter, m
 
 
 def test_objects_that_resizing_erases_are_named_as_the_cause(dummy_starter):
-    write_crowded(640, [[20, 20, 600, 4]])
+    write_crowded(640, [[20, 20, 60, 6]])
     data = mmscformer.DetectionData(train_ann="labels.json", train_images="images")
     path = mmscformer.init_config("mine.py", data, arch="xxs", timing=False).path
     options = {"train_dataloader.dataset.pipeline.2.scale": (64, 64)}

@@ -233,15 +233,19 @@ def test_thin_lines_are_taken_at_full_size(width, long_side):
     [
         ((9, 9, 10, 10), 2560, "training takes crops"),
         ((9, 9, 60, 4), 3000, "training takes crops"),
-        ((9, 9, 2000, 4), 640, "2 thick, and will be missed"),
-        ((9, 9, 2000, 40), 640, "20 times as long"),
+        ((9, 9, 600, 9), 2560, "training takes crops"),
     ],
 )
 def test_small_and_thin_objects(box, long_side, phrase):
     data = one_object_images(["a.png", "b.png"], size=(3000, 300), box=box)
     assert phrase in notes_on(data, device="cpu", pretrained=False)
     cfg = mmscformer.load_config("mine.py")
-    assert (cfg.scale[0], "crop" in cfg) == (long_side, long_side > 640)
+    assert (cfg.scale[0], "crop" in cfg) == (long_side, True)
+
+
+def test_a_size_that_loses_small_objects_is_pointed_out():
+    data = one_object_images(["a.png", "b.png"], size=(3000, 300), box=(9, 9, 16, 16))
+    assert "2 thick, and will be missed" in notes_on(data, size=640, pretrained=False)
 
 
 def test_class_weights_skip_ignored_pixels():

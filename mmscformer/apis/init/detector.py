@@ -125,7 +125,8 @@ class DetectionData:
                 _describe_objects(train),
                 flip_choice,
                 f"images fitted into {model.scale[0]}x{model.scale[1]}{cropped}",
-                f"anchors from {model.smallest_anchor:.0f} pixels; up to {model.max_detections} "
+                f"anchors from {model.smallest_anchor:.0f} pixels, which match "
+                f"{1 - model.unmatched_fraction:.0%} of the objects; up to {model.max_detections} "
                 "detections per image",
             ],
             notes=[

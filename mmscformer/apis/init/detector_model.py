@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...data.formats.images import LabelledImage
+from ...errors import DataError
+from .anchors import MATCHING_IOU, Anchors, class_fractions, covering_every_class
 from .data_rules import factor_that_keeps_detail, lost_classes, typical_size
 from .plan import Setup
 
@@ -19,7 +21,6 @@ _WIDE_NECK, _WIDE_NECK_LR = 256, 3e-4
 # Object sizes are in pixels of the model's input.
 _MIN_SIZE, _MIN_THICKNESS = 4, 2  # Smaller or thinner objects are missed.
 _MIN_SIZE_FOR_STRIDE_8 = 16  # If 80% of the objects reach this, stride 4 can be left out.
-_MAX_ASPECT_RATIO = 20  # No anchor fits a longer object.
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class DetectorSettings:
     proposals: int = 1000
     sampled_rois: int = 512
     lr: float = _WIDE_NECK_LR
+    unmatched_fraction: float = 0  # Of the objects, which the RPN will not train on.
     norm_groups: int | None = 8  # From scratch, the neck and masks learn faster with GroupNorm.
 
     @property
     def smallest_anchor(self) -> float:
-        return _STRIDES[self.first_level] * self.anchor_scales[0]
+        return _STRIDES[self.first_level] * min(self.anchor_scales)
 
 
 def plan_detector(
@@ -79,7 +81,8 @@ def plan_detector(
     scale = (round(long * factor), max(1, round(short * factor)))
 
     small = np.percentile(sizes * factor, 20)
-    first_level = int(is_cpu_fine_tuning and small >= _MIN_SIZE_FOR_STRIDE_8)
+    tiny = class_fractions(objects.labels, sizes * factor < _MIN_SIZE_FOR_STRIDE_8 / 2)
+    first_level = int(is_cpu_fine_tuning and small >= _MIN_SIZE_FOR_STRIDE_8 and tiny.max() <= 0.5)
     smallest = float(np.clip(small / _STRIDES[first_level], 2, 8))
     flattest, tallest = np.percentile(sides[:, 1] / sides[:, 0], [5, 95]).clip(0.1, 10).tolist()
     ratios = [0.5, 1.0, 2.0]
@@ -120,7 +123,36 @@ def plan_detector(
             sampled_rois=128,
             lr=3e-3 if setup.is_fine_tuning else 1.5e-3,
         )
-    return _match_source(settings, setup)
+    settings = _match_source(settings, setup)
+    return _serve_every_class(settings, sides * factor, objects.labels, classes)
+
+
+def _serve_every_class(
+    settings: DetectorSettings, sides: np.ndarray, labels: np.ndarray, classes: Sequence[str]
+) -> DetectorSettings:
+    """Add the anchors that a class lacks, and say which classes still cannot train."""
+    strides = _STRIDES[settings.first_level :]
+    anchors = Anchors(strides, list(settings.anchor_scales), list(settings.anchor_ratios))
+    anchors = covering_every_class(anchors, sides, labels)
+    # The pipeline drops an object that is less than a pixel wide.
+    is_lost = (anchors.best_ious(sides) < MATCHING_IOU) | (sides.min(axis=1) < 1)
+    fractions = class_fractions(labels, is_lost, len(classes))
+    names = lost_classes(lambda _: fractions, 1, classes)
+    problem = (
+        f"With images fitted into {settings.scale[0]}x{settings.scale[1]}, "
+        f"{'the' if is_lost.all() else 'many'} objects of {names} are too small or thin to match "
+        "an anchor, and cannot be learnt. Raise --size if they are small. Long, thin shapes fit "
+        "boxes badly at any size: use `init semantic` with masks."
+    )
+    if is_lost.all():
+        raise DataError(problem)
+    return replace(
+        settings,
+        anchor_scales=anchors.scales,
+        anchor_ratios=anchors.ratios,
+        unmatched_fraction=float(is_lost.mean()),
+        notes=(*settings.notes, problem) if names else settings.notes,
+    )
 
 
 def _match_source(settings: DetectorSettings, setup: Setup) -> DetectorSettings:
@@ -264,13 +296,9 @@ class _ObjectSizes:
         """The side of a crop that holds most objects whole."""
         return 1.25 * float(np.percentile(self.sides.max(axis=1), 90))
 
-    def _class_fractions(self, num_classes: int, is_chosen: np.ndarray) -> np.ndarray:
-        totals = np.bincount(self.labels, minlength=num_classes)
-        return np.bincount(self.labels, is_chosen, num_classes) / np.maximum(totals, 1)
-
     def _lost_fractions(self, num_classes: int, factor: float) -> np.ndarray:
         is_lost = (self.sizes * factor < _MIN_SIZE) | (self.thickness * factor < _MIN_THICKNESS)
-        return self._class_fractions(num_classes, is_lost)
+        return class_fractions(self.labels, is_lost, num_classes)
 
     def keep_detail(
         self, factor: float, long: float, classes: Sequence[str], setup: Setup
@@ -292,13 +320,5 @@ class _ObjectSizes:
                 f"At this scale many objects of {names} are under {_MIN_SIZE} pixels across or "
                 f"{_MIN_THICKNESS} thick, and will be missed. Raise --size, or cut the images "
                 "into tiles."
-            )
-        is_long = self.sides.max(axis=1) > _MAX_ASPECT_RATIO * self.sides.min(axis=1)
-        long_fractions = self._class_fractions(len(classes), is_long)
-        names = lost_classes(lambda _: long_fractions, factor, classes)
-        if names:
-            notes.append(
-                f"Many objects of {names} are over {_MAX_ASPECT_RATIO} times as long as they are "
-                "wide. Boxes fit such shapes badly. `init semantic` with masks works better."
             )
         return factor, tuple(notes)
