@@ -71,7 +71,8 @@ def try_export(config: Path) -> str:
                 module.momentum = 1
         with suppress(Exception), torch.no_grad():  # Some models need other kinds of labels.
             batch, _ = task_of(cfg).dummy_batches(model, (3, 256, 256))
-            model.train()(**model.data_preprocessor(batch, True), mode="loss")
+            model.train()
+            model(**model.data_preprocessor(batch, True), mode="loss")
         torch.save(model.state_dict(), weights)
         try:
             try:

@@ -64,7 +64,8 @@ class TimedBackbone:
     """One of our backbones, timed from images to its four feature maps."""
 
     def __init__(self, name: str, model: nn.Module) -> None:
-        self.name, self.model = name, model.eval()
+        self.name, self.model = name, model
+        model.eval()
         self._onnx_graphs: dict[Setting, bytes] = {}
 
     def counts(self, size: tuple[int, int]) -> tuple[int, int]:

@@ -49,7 +49,8 @@ def fuse_in_place(model: Model) -> Model:
         backbone.is_fused, backbone.with_cp = True, False
         backbone.memory_format = torch.channels_last
         backbone.to(device, dtype, memory_format=torch.channels_last)
-    return model.eval().requires_grad_(False)
+    model.eval()
+    return model.requires_grad_(False)
 
 
 def _fuse_module(module: Any) -> None:

@@ -57,7 +57,8 @@ def load_trained(
         checkpoint = Checkpoint.read(checkpoint)
         task_of(cfg).resolve_classes(cfg, checkpoint)
     with limited_to(checkpoint) if checkpoint else nullcontext():
-        model = build_model(cfg).eval()
+        model = build_model(cfg)
+    model.eval()  # It returns None for mmdet's distilled detectors.
     dataset = next(leaf_datasets(cfg.get("test_dataloader")), None)
     classes = configured_classes(dataset, cfg.get("default_scope")) if dataset else None
     if checkpoint is None:

@@ -123,3 +123,13 @@ def test_with_trained_weights(family):
     scenes = [Image.open(path) for path in sorted(Path("data/images/val").iterdir())[:4]]
     images = [scene.resize(size) for scene in scenes for size in ((128, 128), (300, 230))]
     assert min(assert_exports_alike(cfg, checkpoint, images, 0.2)) > 0
+
+
+def test_a_distilled_detector_predicts():
+    cfg = narrow_config("gfl")
+    cfg.model |= dict(
+        type="KnowledgeDistillationSingleStageDetector", teacher_config=dict(model=dict(cfg.model))
+    )
+    torch.save(build_model(cfg).state_dict(), "student.pth")
+    predictor = mmscformer.Predictor(cfg, "student.pth", score_threshold=0.001)
+    assert predictor(np.zeros((64, 64, 3), np.uint8)).objects

@@ -37,7 +37,7 @@ def compiled_ops(model: nn.Module) -> Iterator[str]:
     """Yield the layers that ONNX has no operator for."""
     for name, module in model.named_modules():
         is_op = type(module).__module__.startswith("mmcv.ops")
-        has_formula = type(module).__module__.endswith(("multi_scale_deform_attn", "merge_cells"))
+        has_formula = type(module).__module__.endswith("multi_scale_deform_attn")
         if is_op and not has_formula and getattr(module, "pool_mode", "") != "avg":
             yield f"{type(module).__name__} in its {name}"
 
