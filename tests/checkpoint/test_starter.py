@@ -15,7 +15,7 @@ from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError
 from mmscformer.inference.load_timm import Normalised
 
-from ..helpers import TINY_ARCH, assert_same_tensors, config, saved
+from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, config, saved
 
 STARTER = dict(type="Pretrained", checkpoint="starter")
 
@@ -77,7 +77,7 @@ SHIPPED = sorted(starter.FOLDER.iterdir())
 
 
 def test_the_shipped_files_fit_into_a_wheel_and_name_no_path():
-    assert {path.stem for path in SHIPPED} >= {f"scformer_{arch}" for arch in ("xxs", "s", "m")}
+    assert {path.stem for path in SHIPPED} == {f"scformer_{arch}" for arch in VARIANTS}
     assert sum(path.stat().st_size for path in SHIPPED) < 99e6  # PyPI's limit is 100 MB.
     for path in SHIPPED:
         assert "/" not in str(saved(path)["meta"])

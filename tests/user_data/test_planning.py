@@ -126,19 +126,13 @@ def test_a_segmentor_that_starts_at_random_has_dice_and_one_learning_rate():
     assert "custom_keys" not in cfg.optim_wrapper.paramwise_cfg
 
 
-@pytest.mark.parametrize(
-    ("flags", "phrase"),
-    [
-        ("--arch xxs --no-pretrained", "starts from random weights\n"),
-        ("--arch m", "M has no starter weights"),
-    ],
-)
-def test_a_random_start_is_reported(dummy_starter, capsys, flags, phrase):
+def test_a_random_start_is_reported(capsys):
     scenes.write_semantic()
+    flags = "--arch xxs --no-pretrained"
     command = f"init semantic --train-images images --train-masks masks -o a.py --no-timing {flags}"
     assert main(command.split()) == 0
     output, cfg = capsys.readouterr().out, Config.fromfile("a.py")
-    assert phrase in output
+    assert "starts from random weights\n" in output
     assert "mmscformer warm-start" in output
     assert "init_cfg" not in cfg.model.backbone
     assert cfg.optim_wrapper.optimizer.type == "AdamW"

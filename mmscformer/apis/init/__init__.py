@@ -14,7 +14,7 @@ import numpy as np
 from mmengine.config import Config
 
 from ...checkpoint.reading import Checkpoint
-from ...checkpoint.starter import STARTER, starter_names
+from ...checkpoint.starter import STARTER
 from ...device import trains_on_gpu
 from ...engine.config import Variable, load_config, write_config
 from ...errors import ConfigError
@@ -69,7 +69,7 @@ def init_config(
         epochs: Passes over the training images. By default the length follows their number.
         minutes: In its place, how long training may take on this machine.
         flip: Mirror images in training. By default yes, unless the class names suggest sides.
-        pretrained: Start the backbone from the starter weights, if the variant has them.
+        pretrained: Start the backbone from the starter weights.
         from_checkpoint: An earlier model to continue from, or a backbone's weights.
         heads_from: A model with any backbone, to take the neck and heads from.
         device: Plan for 'cpu' or 'cuda', by default whichever this machine has.
@@ -207,10 +207,8 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
         weights = "the backbone starts from the starter weights"
     elif setup.backbone_weights:
         weights = f"the backbone starts from {setup.backbone_weights}"
-    elif f"scformer_{setup.arch}" in starter_names():
-        weights = "starts from random weights"
     else:
-        weights = f"starts from random weights: {variant} has no starter weights"
+        weights = "starts from random weights"
     train, val = plan.num_images
     held_out = " (held out)" if plan.datasets[0].get("holdout") else ""
     epochs = steps * plan.batch_size / train

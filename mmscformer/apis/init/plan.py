@@ -11,7 +11,7 @@ from ...backbones.scformer import SCFORMER_VARIANTS, SCFormer
 from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.records import value_at
-from ...checkpoint.starter import STARTER, starter_names
+from ...checkpoint.starter import STARTER
 from ...checkpoint.state import strip_prefix
 from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
@@ -164,8 +164,7 @@ def with_initial_weights(
         arch = arch.lower()
     if from_checkpoint is None:
         arch = arch or _DEFAULT_ARCH
-        has_starter = pretrained and f"scformer_{arch}" in starter_names()
-        setup = replace(setup, arch=arch, backbone_weights=STARTER if has_starter else None)
+        setup = replace(setup, arch=arch, backbone_weights=STARTER if pretrained else None)
     elif not pretrained:
         raise ConfigError("--no-pretrained starts at random, and --from from a file. Choose one.")
     else:

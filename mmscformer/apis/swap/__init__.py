@@ -119,8 +119,7 @@ def _edit_config(cfg: Settings, name: str, weights: str | None) -> Iterator[str]
     if weights:
         yield f"it starts from {'the starter weights' if weights == STARTER else weights}"
     else:
-        offered = " and ".join(starter.removeprefix("scformer_") for starter in starter_names())
-        hint = "" if name in starter_names() else f"; there are starter weights for {offered}"
+        hint = "" if name in starter_names() else "; only SCFormer has starter weights"
         yield f"it starts from random weights{hint}"
     yield from recipe.clear_old_weights(cfg, slot)
     yield from recipe.use_rgb_input(cfg, slot)

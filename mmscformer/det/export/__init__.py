@@ -23,6 +23,7 @@ from .common import MIN_SCORE, TraceableDetector, compiled_ops
 _BOX_TOLERANCE = 0.1  # In pixels, plus a thousandth of the box's side.
 _SCORE_TOLERANCE = 1e-3
 _MIN_MASK_IOU = 0.9
+_MIN_COMPARED_SCORE = 1e-5  # ONNX Runtime's sigmoid is off by 1e-7, and rounds lower ones to 0.
 # Some may differ: nearly equal scores can sort either way, and NMS then keeps other boxes.
 _MIN_MATCHED_FRACTION = 0.9
 
@@ -101,7 +102,10 @@ def _compare(graph: bytes, model: Any, pixels: np.ndarray) -> float:
     with predict_rle_masks(model):
         expected = model.test_step(batch)[0].pred_instances
     errors = []
-    for i, box in enumerate(expected.bboxes.numpy()):
+    is_compared = (expected.scores > _MIN_COMPARED_SCORE).numpy()
+    counts = int((scores > _MIN_COMPARED_SCORE).sum()), int(is_compared.sum())
+    for i in np.flatnonzero(is_compared):
+        box = expected.bboxes[i].numpy()
         score_errors = np.abs(scores - float(expected.scores[i]))
         is_match = (labels == int(expected.labels[i])) & (score_errors < _SCORE_TOLERANCE)
         tolerance = _BOX_TOLERANCE + (box[2:] - box[:2]).max() / 1000
@@ -115,9 +119,9 @@ def _compare(graph: bytes, model: Any, pixels: np.ndarray) -> float:
                     continue
             errors.append(float(score_errors[j] / scores[j]))
             break
-    if len(errors) < int(_MIN_MATCHED_FRACTION * max(len(scores), len(expected))):
+    if len(errors) < int(_MIN_MATCHED_FRACTION * max(counts)):
         raise ExportError(
-            f"ONNX Runtime finds {len(scores)} objects and PyTorch {len(expected)}, of which "
+            f"ONNX Runtime finds {counts[0]} objects and PyTorch {counts[1]}, of which "
             f"{len(errors)} agree"
         )
     return max(errors, default=0.0)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from mmdet.models.dense_heads import RPNHead, TOODHead, YOLOV3Head
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.structures import DetDataSample
 from torch import Tensor
@@ -17,11 +18,14 @@ from torch import Tensor
 from .common import NonMaxSuppression, TraceableDetector, is_plain_nms, top_indices
 
 _NO_LIMIT = 100_000
+# They give no labels, call a deformable conv, and filter by objectness, in that order.
+_UNTRACEABLE_HEADS = (RPNHead, TOODHead, YOLOV3Head)
 
 
 def unsupported_parts(model: Any) -> Iterator[str]:
     head = model.bbox_head
-    if not isinstance(head, BaseDenseHead) or not hasattr(head, "prior_generator"):
+    is_dense = isinstance(head, BaseDenseHead) and hasattr(head, "prior_generator")
+    if not is_dense or isinstance(head, _UNTRACEABLE_HEADS):
         yield f"{type(head).__name__} as its bbox_head"
     elif "Ins" in type(head).__name__ or getattr(head, "with_score_voting", False):
         yield f"{type(head).__name__}'s own post-processing"
