@@ -231,7 +231,10 @@ def test_a_fine_tuned_detector_continues_in_its_own_shape(dummy_starter):
     data = sparse_images((128, 64), (8, 8, 50, 50))
     first, _ = init(data, arch="xxs")
     source = mmscformer.train(first, cfg_options=FEW_OBJECTS | {"train_cfg.max_iters": 1})
-    cfg, choices = init(data, size=64, from_checkpoint=source.checkpoint_hook.last_ckpt)
+    checkpoint = source.checkpoint_hook.last_ckpt
+    _, choices = init(data, size=64, from_checkpoint=checkpoint)  # Too small for its anchors.
+    assert "start new: rpn_head" in choices
+    cfg, choices = init(data, size=96, from_checkpoint=checkpoint)
     del first.model.backbone["init_cfg"]
     assert "start new: none" in choices
     assert cfg.model == first.model
