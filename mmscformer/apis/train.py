@@ -151,8 +151,9 @@ def _mixed_precision_wrapper() -> str:
 
 def _enable_amp(cfg: Config, wrapper: str) -> None:
     require_parts(cfg, "train", "optim_wrapper")
-    kind = str(cfg.optim_wrapper.get("type", "OptimWrapper"))
-    if kind.removesuffix("OptimWrapper") not in ("", "Amp", "SafeAmp", "BFloat16"):
+    kind = cfg.optim_wrapper.get("type", "OptimWrapper")
+    known = ("OptimWrapper", "AmpOptimWrapper", "SafeAmpOptimWrapper", "BFloat16OptimWrapper")
+    if kind not in known:
         raise ConfigError(f"--amp would replace the config's {kind}. Set up its precision there.")
     cfg.optim_wrapper.type = wrapper
     if wrapper != "AmpOptimWrapper":
