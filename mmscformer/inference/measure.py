@@ -19,8 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..console import with_progress
-from ..extras import require
-from .runtimes import import_runtime, shared_core
+from .runtimes import import_runtime, optimized_by_onnxruntime, shared_core
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
@@ -66,24 +65,16 @@ class OperatorCounter(TorchDispatchMode):
 
 def count_graph_nodes(graph: bytes, runtime_name: str) -> int:
     """Return the number of nodes in an ONNX graph, once the runtime has optimised it."""
-    runtime = import_runtime(runtime_name)
-    if runtime_name == "openvino":
-        core = shared_core(runtime)
-        model = core.compile_model(
-            core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
-        )
-        computed: set[str] = set()  # Nodes that only rearrange weights run once, on loading.
-        for node in model.get_runtime_model().get_ordered_ops():
-            sources = {value.get_node().name for value in node.input_values()}
-            if sources & computed or node.get_type_name() == "Parameter":
-                computed.add(node.name)
-        return len(computed) - len(model.inputs) - len(model.outputs)
-    with tempfile.TemporaryDirectory() as folder:
-        options = runtime.SessionOptions()
-        options.optimized_model_filepath = path = str(Path(folder, "graph.onnx"))
-        options.log_severity_level = 3
-        runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        return len(require("onnx").load(path).graph.node)
+    if runtime_name == "onnxruntime":
+        return len(optimized_by_onnxruntime(graph).graph.node)
+    core = shared_core(import_runtime(runtime_name))
+    model = core.compile_model(core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    computed: set[str] = set()  # Nodes that only rearrange weights run once, on loading.
+    for node in model.get_runtime_model().get_ordered_ops():
+        sources = {value.get_node().name for value in node.input_values()}
+        if sources & computed or node.get_type_name() == "Parameter":
+            computed.add(node.name)
+    return len(computed) - len(model.inputs) - len(model.outputs)
 
 
 def time_ms(call: Call, device: torch.device, count: int = 1) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..extras import require
-from .runtimes import INPUT_NAME, import_runtime
+from .runtimes import INPUT_NAME, import_runtime, optimized_by_onnxruntime
 
 # Parts of node names. These convs are cheap and the most sensitive to quantisation: the stems,
 # SCA's descriptors, and the layers that give the predictions.
@@ -47,7 +47,9 @@ def quantize(graph: bytes, inputs: Iterator[np.ndarray], runtime: str) -> bytes:
     options: dict[str, Any] = {"CalibMovingAverage": True}
     with tempfile.TemporaryDirectory() as folder, _hide_quantizer_warnings():
         path = Path(folder, "graph.onnx")
-        model = _simplify(graph, path)
+        # Folding constants makes every conv's weights initialisers.
+        folded = optimized_by_onnxruntime(graph, "ORT_ENABLE_BASIC")
+        model = require("onnx").shape_inference.infer_shapes(folded)
         convs = [
             node
             for node in model.graph.node
@@ -81,17 +83,6 @@ def quantize(graph: bytes, inputs: Iterator[np.ndarray], runtime: str) -> bytes:
             extra_options=options,
         )
         return path.read_bytes()
-
-
-def _simplify(graph: bytes, path: Path) -> Any:
-    """Fold constants, so that every conv's weights are initialisers, and infer the shapes."""
-    runtime, onnx = import_runtime("onnxruntime"), require("onnx")
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(path)
-    options.log_severity_level = 3
-    runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return onnx.shape_inference.infer_shapes(onnx.load(path))
 
 
 def _is_grouped(conv: Any) -> bool:

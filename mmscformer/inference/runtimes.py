@@ -2,9 +2,11 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +80,18 @@ def load_in_onnxruntime(
     metadata = session.get_modelmeta().custom_metadata_map
     wanted = [output.name for output in session.get_outputs() if output.name == output_name] or None
     return LoadedGraph(lambda pixels: session.run(wanted, {INPUT_NAME: pixels}), metadata)
+
+
+def optimized_by_onnxruntime(graph: bytes, level: str = "ORT_ENABLE_ALL") -> Any:
+    """Return the ONNX model as ONNX Runtime rewrites it for the CPU."""
+    runtime = import_runtime("onnxruntime")
+    with tempfile.TemporaryDirectory() as folder:
+        options = runtime.SessionOptions()
+        options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
+        options.optimized_model_filepath = path = str(Path(folder, "graph.onnx"))
+        options.log_severity_level = 3
+        runtime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        return require("onnx").load(path)
 
 
 def load_in_openvino(

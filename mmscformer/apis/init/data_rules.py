@@ -114,10 +114,10 @@ def factor_that_keeps_detail(lost: LostFractions, factor: float, long_side: floa
     return factor
 
 
-def lost_classes(lost: LostFractions, factor: float, classes: Sequence[str]) -> str:
-    """Return the classes that are lost at this scale factor, as text, or '' if there are none."""
-    fractions = zip(classes, lost(factor), strict=True)
-    names = [name for name, fraction in fractions if fraction > _MAX_LOST_FRACTION]
+def lost_classes(fractions: np.ndarray, classes: Sequence[str]) -> str:
+    """Return the classes with too large a fraction lost, as text, or '' if there are none."""
+    pairs = zip(classes, fractions, strict=True)
+    names = [name for name, fraction in pairs if fraction > _MAX_LOST_FRACTION]
     return format_list(map(repr, names), 5) if names else ""
 
 

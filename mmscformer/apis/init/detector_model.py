@@ -137,7 +137,7 @@ def _serve_every_class(
     # The pipeline drops an object that is less than a pixel wide.
     is_lost = (anchors.best_ious(sides) < MATCHING_IOU) | (sides.min(axis=1) < 1)
     fractions = class_fractions(labels, is_lost, len(classes))
-    names = lost_classes(lambda _: fractions, 1, classes)
+    names = lost_classes(fractions, classes)
     problem = (
         f"With images fitted into {settings.scale[0]}x{settings.scale[1]}, "
         f"{'the' if is_lost.all() else 'many'} objects of {names} are too small or thin to match "
@@ -309,12 +309,12 @@ class _ObjectSizes:
         larger = factor if setup.size else factor_that_keeps_detail(lost, factor, long)
         if larger > factor and self.crop_side_needed * larger <= setup.max_side:
             notes.append(
-                f"Scaled to {long * factor:.0f} pixels, {lost_classes(lost, factor, classes)} "
+                f"Scaled to {long * factor:.0f} pixels, {lost_classes(lost(factor), classes)} "
                 f"would be too small or thin to find. So images keep {long * larger:.0f} pixels, "
                 "and training takes crops. That is slower; --size overrides it."
             )
             factor = larger
-        names = lost_classes(lost, factor, classes)
+        names = lost_classes(lost(factor), classes)
         if names:
             notes.append(
                 f"At this scale many objects of {names} are under {_MIN_SIZE} pixels across or "

@@ -341,11 +341,11 @@ def _scale(
     if factor > initial_factor:
         notes.append(
             f"Scaled to {long * initial_factor:.0f} pixels, thin regions of "
-            f"{lost_classes(lost, initial_factor, classes)} would vanish. So images keep "
+            f"{lost_classes(lost(initial_factor), classes)} would vanish. So images keep "
             f"{long * factor:.0f} pixels, and are processed in crops. That is slower; --size "
             "overrides it."
         )
-    names = lost_classes(lost, factor, classes) if factor < 1 else ""
+    names = lost_classes(lost(factor), classes) if factor < 1 else ""
     if names:
         notes.append(
             f"At this scale much of {names} is about one pixel thick, and may vanish. Raise "
