@@ -96,7 +96,10 @@ class TorchBackend:
             trained = load_trained(cfg, weights)
         # A classifier's bare weights have no class names, so its classes are numbered.
         self.classes = check_class_names(trained.classes or list(range(trained.outputs)) or None)
-        self.model = (fuse_in_place(trained.model) if fuse else trained.model).to(target)
+        model = fuse_in_place(trained.model) if fuse else trained.model
+        if fuse and not self.is_on_gpu and self._threads // self.streams == 1:
+            _prefer_onednn(model)
+        self.model = model.to(target)
 
     @property
     def model(self) -> Any:
@@ -139,6 +142,16 @@ class TorchBackend:
                     scale_factor = max(shapes[i]) / max(prediction.width, prediction.height)
                     results[i] = replace(prediction, scale_factor=scale_factor)
         return [results[i] for i in range(len(images))]
+
+
+def _prefer_onednn(model: nn.Module) -> None:
+    """On one thread PyTorch gives 1x1 convs to MKL, which is slow on AMD's CPUs.
+
+    It gives dilated convs to oneDNN, and dilating a 1x1 kernel changes nothing else.
+    """
+    for conv in model.modules() if torch.backends.mkl.is_available() else ():
+        if type(conv) is nn.Conv2d and conv.kernel_size == (1, 1):
+            conv.dilation = (2, 2)
 
 
 def _copy_sharing_weights(model: nn.Module) -> nn.Module:
