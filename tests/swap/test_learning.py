@@ -12,7 +12,6 @@ pytestmark = pytest.mark.slow
 USERS_CONFIG = """
 _base_ = [{base!r}]
 model = {model!r}
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys={custom_keys!r}))
 data = dict(_delete_=True, data_root="data", metainfo=dict(classes={classes!r}))
 loader = dict(num_workers=0, persistent_workers=False)
 train_dataloader = dict(**loader, batch_size=4, sampler=dict(type="InfiniteSampler"), dataset=dict(**data, **{train!r}))
@@ -53,7 +52,6 @@ def test_retinanet():
         model=dict(bbox_head=dict(num_classes=3)),
         classes=SHAPES,
         metric=dict(ann_file="data/val.json"),
-        custom_keys={},
         steps=200,
     )
     assert scores["coco/bbox_mAP_50"] > 0.8
@@ -75,7 +73,6 @@ def test_deeplabv3plus_at_stride_8():
         ),
         classes=["background", *SHAPES],
         metric=dict(type="IoUMetric"),
-        custom_keys=dict(head=dict(lr_mult=10)),  # New heads need a higher learning rate.
         steps=300,
     )
     assert mmscformer.load_config("swapped.py").model.backbone.output_stride == 8

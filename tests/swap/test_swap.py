@@ -78,6 +78,7 @@ STOCK = {
         "model.decode_head.c1_in_channels": 24,
         "model.auxiliary_head.in_channels": 120,
         "optim_wrapper.optimizer": dict(type="AdamW", lr=2e-4, weight_decay=0.05),
+        "optim_wrapper.paramwise_cfg.custom_keys": dict(head=dict(lr_mult=10)),
         "param_scheduler.0.eta_min": 2e-6,
     },
     "mmseg::bisenetv1/bisenetv1_r18-d32_4xb4-160k_cityscapes-1024x1024.py": {

@@ -13,6 +13,7 @@ from .source import Settings, as_list, dicts_in, type_of
 _MEAN = [123.675, 116.28, 103.53]  # ImageNet's statistics, in RGB order.
 _STD = [58.395, 57.12, 57.375]
 _ADAMW = dict(type="AdamW", lr=2e-4, weight_decay=0.05)
+_SEGMENTOR_HEAD_LR_MULT = 10  # A higher rate did not help a detector: see docs/results.md.
 _ADAPTIVE_OPTIMIZERS = ("Adam", "AdamW", "MuonWithAdamW")
 _SCHEDULER_LR_KEYS = ("eta_min", "eta_max")
 _BGR_LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadMultiChannelImageFromFiles")
@@ -86,6 +87,9 @@ def adapt_optimizer(cfg: Settings, has_weights: bool) -> Iterator[str]:
         paramwise.update(norm_decay_mult=0.0, bias_decay_mult=0.0)
         wrapper["paramwise_cfg"] = paramwise
         yield f"AdamW at a learning rate of {_ADAMW['lr']}, in place of {type_of(optimizer)}"
+        if "decode_head" in cfg["model"] and not paramwise.get("custom_keys"):
+            paramwise["custom_keys"] = dict(head=dict(lr_mult=_SEGMENTOR_HEAD_LR_MULT))
+            yield f"the heads get {_SEGMENTOR_HEAD_LR_MULT} times that learning rate"
         yield from _scale_schedule(cfg, _ADAMW["lr"] / optimizer["lr"])
 
     keys = paramwise.get("custom_keys") or {}
