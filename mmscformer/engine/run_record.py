@@ -14,6 +14,7 @@ from mmengine.runner import Runner
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import run_of
 from ..checkpoint.records import InitialWeights, Meta, RunRecord
+from ..checkpoint.starter import asks_for_starter
 from ..console import with_progress
 from ..data.validation import CheckedDataset
 from ..fileio import fingerprint, write_json
@@ -126,7 +127,7 @@ def _initial_weights(runner: Runner) -> InitialWeights | None:
         ("load_from", runner.load_from),
         ("heads_from", runner.cfg.get("heads_from")),
     ):
-        if source:
+        if source and not asks_for_starter(source):
             return {"source": f"{key}={source}", "run": None}
     backbone = getattr(runner.bare_model, "backbone", None)
     if not getattr(backbone, "has_loaded_weights", False):

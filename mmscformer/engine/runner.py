@@ -27,6 +27,8 @@ from ..checkpoint.loading import check_same_classes, state_for_model
 from ..checkpoint.pretrained_init import checked_pretrained_init
 from ..checkpoint.reading import Checkpoint, CheckpointSource, MapLocation
 from ..checkpoint.records import Meta, RunRecord
+from ..checkpoint.starter import asks_for_starter
+from ..checkpoint.starter_heads import has_their_backbone, starter_heads
 from ..checkpoint.state import State, with_keys_revised
 from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
@@ -360,6 +362,10 @@ class MMSCFormerRunner(OpenRunner):
 
     def _load_source_checkpoint(self) -> None:
         heads_from = self.cfg.get("heads_from")
+        if asks_for_starter(heads_from):
+            heads_from = None
+            if not self.load_from:
+                self._load_starter_heads()
         if self.load_from and heads_from:
             raise ConfigError("load_from and heads_from would both load the heads. Remove one.")
         source = self.load_from or heads_from
@@ -377,6 +383,15 @@ class MMSCFormerRunner(OpenRunner):
             self._load_state(checkpoint, checkpoint.state)
         else:
             self.load_checkpoint(checkpoint, strict=False)
+
+    def _load_starter_heads(self) -> None:
+        if has_their_backbone(self.bare_model):
+            heads = starter_heads(self.bare_model)
+            self._load_state(heads, heads.state)
+        else:
+            self.logger.info(
+                "The heads start at random: the starter heads are for S's starter weights."
+            )
 
     def load_checkpoint(
         self,

@@ -1,7 +1,6 @@
 """Initialises a larger SCFormer from a smaller one, so that both compute nearly the same features.
 
-Layers are widened by repeating channels, as in Net2Net (Chen, Goodfellow and Shlens, 2016), and
-new blocks start as the identity.
+Layers are widened by repeating channels, and new blocks start as the identity.
 """
 
 import copy
@@ -25,10 +24,9 @@ from ..backbones.scformer import (
 from ..checkpoint.loading import load_backbone
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.starter import STARTER
+from ..checkpoint.widening import source_channels, widen
 from ..errors import CheckpointError, ConfigError
 
-# Noise, relative to the weights' std. Without it, copies of a channel get equal gradients forever.
-_NOISE = 0.5
 _CALIBRATION_CROPS = 32
 _RIDGE_PENALTY = 1e-3
 
@@ -112,8 +110,7 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
     source = small.eval().state_dict()
     for key, tensor in large.eval().state_dict().items():
         if key in source:
-            tensor.copy_(_widen(source[key], tensor.shape))
-            tensor.add_(_noise(source[key], tensor))
+            tensor.copy_(widen(source[key], tensor.shape))
     for stage in range(large.num_stages):
         for old, new in zip_longest(small.stages[stage].blocks, large.stages[stage].blocks):
             if old is None:
@@ -133,7 +130,7 @@ def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -
     """Fit the FFN's zeroed last conv by ridge regression, so that the block outputs ``target``."""
     ffn = block.ffn
     hidden, output = _outputs(backbone, images, ffn.depthwise or ffn.expand, block)
-    residual = target[:, _source_channels(output.shape[1], target.shape[1])] - output
+    residual = target[:, source_channels(output.shape[1], target.shape[1])] - output
     x, y = (t.movedim(1, -1).flatten(0, 2).double() for t in (F.gelu(hidden), residual))
     centred = x - x.mean(0)
     gram = centred.T @ centred
@@ -151,30 +148,6 @@ def _outputs(backbone: SCFormer, images: Tensor, *modules: nn.Module) -> list[Te
     for hook in hooks:
         hook.remove()
     return outputs
-
-
-def _source_channels(new: int, old: int) -> Tensor:
-    """Return each new channel's source, in order, so ILR's groups and SCA's heads stay intact."""
-    return torch.arange(new) * old // new
-
-
-def _widen(weight: Tensor, shape: torch.Size) -> Tensor:
-    if weight.ndim:
-        weight = weight[_source_channels(shape[0], len(weight))]
-    if weight.ndim > 1:  # An input channel's weight is divided among its copies.
-        sources = _source_channels(shape[1], weight.shape[1])
-        weight = (weight.movedim(1, -1)[..., sources] / sources.bincount()[sources]).movedim(-1, 1)
-    return weight
-
-
-def _noise(old: Tensor, new: Tensor) -> Tensor:
-    """Return noise that sums to zero over each input channel's copies, leaving the output as is."""
-    if new.ndim < 2 or new.shape[1] <= old.shape[1]:
-        return torch.zeros_like(new)
-    noise = torch.randn_like(new) * new.std() * _NOISE
-    sums = noise.new_zeros(len(new), *old.shape[1:])
-    sums.index_add_(1, _source_channels(new.shape[1], old.shape[1]), noise)
-    return noise - _widen(sums, new.shape)
 
 
 def _zero(module: nn.Module) -> None:

@@ -73,13 +73,14 @@ def test_weights_beyond_float16_are_not_stored_in_it():
         save_backbone(backbone, Path("w.pth"), float16=True)
 
 
-SHIPPED = sorted(starter.FOLDER.iterdir())
+SHIPPED = sorted(starter.FOLDER.glob("*.pth"))
 
 
 def test_the_shipped_files_fit_into_a_wheel_and_name_no_path():
     assert {path.stem for path in SHIPPED} == {f"scformer_{arch}" for arch in VARIANTS}
-    assert sum(path.stat().st_size for path in SHIPPED) < 99e6  # PyPI's limit is 100 MB.
-    for path in SHIPPED:
+    files = list(starter.FOLDER.rglob("*.pth"))
+    assert sum(path.stat().st_size for path in files) < 99e6  # PyPI's limit is 100 MB.
+    for path in files:
         assert "/" not in str(saved(path)["meta"])
 
 

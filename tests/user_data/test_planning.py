@@ -72,19 +72,22 @@ def test_the_starter_weights_come_with_their_recipe(dummy_starter, data, log):
 
 
 @pytest.mark.parametrize(
-    ("data", "device", "backbone_lr_mult", "period"),
-    [(regions, "cpu", 0.2, 4), (regions, "cuda", 0.2, 1), (instances, "cpu", 0.1, 1)],
+    ("data", "device", "periods"),
+    [
+        (regions, "cpu", (4, 4)),
+        (regions, "cuda", (1, 1)),
+        (instances, "cpu", (4, 1)),
+        (instances, "cuda", (1, 1)),
+    ],
 )
-def test_the_optimiser_suits_the_task_and_the_device(
-    dummy_starter, data, device, backbone_lr_mult, period
-):
+def test_the_optimiser_suits_the_task_and_the_device(dummy_starter, data, device, periods):
     cfg, _ = init(data(), arch="xxs", size=64, device=device)
     model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("backbone", "head")})
     wrapper = cfg.optim_wrapper.pop("type")
     assert wrapper == {"cpu": "BFloat16OptimWrapper", "cuda": "SafeAmpOptimWrapper"}[device]
     backbone, *_, head = build_optim_wrapper(model, cfg.optim_wrapper).param_groups[:4]
-    assert backbone["lr"] == pytest.approx(backbone_lr_mult * head["lr"])
-    assert backbone["period"] == head["period"] == period
+    assert backbone["lr"] == pytest.approx(0.2 * head["lr"])
+    assert (backbone["period"], head["period"]) == periods
 
 
 @pytest.mark.parametrize(
@@ -192,11 +195,11 @@ def sparse_images(size=(2000, 1000), box=(1900, 30, 16, 16)):
 
 
 def test_images_without_objects_train_and_the_others_are_cropped_to_theirs(dummy_starter):
-    cfg, choices = init(sparse_images(), arch="xxs", size=2000, epochs=10)
+    cfg, choices = init(sparse_images(), arch="xxs", size=2000, epochs=12)
     assert "7 training" in choices
     assert "1 training objects" in choices
     assert "6 background" in choices
-    assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 70
+    assert cfg.train_cfg.max_iters * cfg.train_dataloader.batch_size == 84
     with DefaultScope.overwrite_default_scope("mmdet"):
         dataset = DATASETS.build(cfg.train_dataloader.dataset)
         samples = [dataset.prepare_data(i) for i in [0] * 8 + [1, 6]]
@@ -208,13 +211,13 @@ def test_images_without_objects_train_and_the_others_are_cropped_to_theirs(dummy
 @pytest.mark.parametrize(
     ("side", "scale", "strides"),
     [
-        (10, (560, 280), [4, 8, 16, 32]),
-        (20, (280, 140), [4, 8, 16, 32]),
+        (5, (640, 320), [4, 8, 16, 32]),
+        (16, (500, 250), [8, 16, 32]),
         (80, (200, 100), [8, 16, 32]),
     ],
 )
 def test_the_scale_on_a_cpu_follows_the_object_size(dummy_starter, side, scale, strides):
-    """Objects become 14 pixels, but images shrink by half at most."""
+    """Objects become 20 pixels, but images shrink by half at most, and grow to 640."""
     data = sparse_images((400, 200), (8, 8, side, side))
     cfg, _ = init(data, arch="xxs")
     assert cfg.scale == scale
@@ -225,6 +228,17 @@ def test_the_scale_on_a_cpu_follows_the_object_size(dummy_starter, side, scale, 
     assert on_gpu.scale >= (400, 200)
     assert "frozen_stages" not in on_gpu.model.backbone
     assert on_gpu.model.roi_head.bbox_roi_extractor.featmap_strides[0] == 4
+
+
+def test_a_rare_class_of_small_objects_sets_the_scale(dummy_starter):
+    data = sparse_images((400, 200), (8, 8, 80, 80))
+    coco = json.loads(Path("labels.json").read_text())
+    large = coco["annotations"][0]
+    small = large | dict(id=99, category_id=99, bbox=[8, 8, 25, 25], area=625)
+    coco["annotations"] += [*(large | dict(id=i) for i in range(100, 130)), small]
+    coco["categories"].append(dict(id=99, name="rare"))
+    Path("labels.json").write_text(json.dumps(coco))
+    assert init(data, arch="xxs")[0].scale == (320, 160)
 
 
 def test_a_fine_tuned_detector_continues_in_its_own_shape(dummy_starter):

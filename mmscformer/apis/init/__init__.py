@@ -69,7 +69,7 @@ def init_config(
         epochs: Passes over the training images. By default the length follows their number.
         minutes: In its place, how long training may take on this machine.
         flip: Mirror images in training. By default yes, unless the class names suggest sides.
-        pretrained: Start the backbone from the starter weights.
+        pretrained: Start from the starter weights.
         from_checkpoint: An earlier model to continue from, or a backbone's weights.
         heads_from: A model with any backbone, to take the neck and heads from.
         device: Plan for 'cpu' or 'cuda', by default whichever this machine has.
@@ -148,7 +148,7 @@ def _check_numbers(
 
 def _default_steps(plan: Plan, setup: Setup) -> int:
     if setup.on_cpu:
-        epochs, fewest, most = 12 if setup.is_fine_tuning else 4, 500, 6000
+        epochs, fewest, most = plan.cpu_epochs if setup.is_fine_tuning else 4, 500, 6000
     else:
         epochs, fewest, most = 50, 2000, 90_000
     return int(round(np.clip(plan.num_images[0] * epochs / plan.batch_size, fewest, most), -2))
@@ -203,6 +203,8 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
     variant = setup.arch.upper() if isinstance(setup.arch, str) else "custom"
     if setup.source and setup.loads_whole_model:
         weights = f"continues from {setup.source.name}"
+    elif plan.has_starter_heads:
+        weights = "the backbone, neck and heads start from the starter weights"
     elif setup.backbone_weights == STARTER:
         weights = "the backbone starts from the starter weights"
     elif setup.backbone_weights:
@@ -254,6 +256,11 @@ def _sections(plan: Plan, setup: Setup, steps: int) -> Sections:
         )
         key = "heads_from" if setup.heads_only else "load_from"
         sections[comment] = {key: setup.source.name, "class_layers": plan.class_layers}
+    if plan.has_starter_heads:
+        comment = (
+            "The neck and heads are pre-trained too, if the backbone keeps its arch and weights."
+        )
+        sections[comment] = dict(heads_from=STARTER)
     holdout = plan.datasets[0].get("holdout")
     if holdout:
         comment = "Each image's name decides if it is held out, so new images change no others."
@@ -320,6 +327,8 @@ def _schedule(plan: Plan, setup: Setup, steps: int) -> dict[str, Any]:
         if setup.on_cpu:
             wrapper = "BFloat16OptimWrapper"
         backbone = dict(lr_mult=plan.backbone_lr_mult, decay_mult=0.0)
+        if plan.backbone_period > plan.muon_period:
+            backbone["period"] = plan.backbone_period
         paramwise["custom_keys"] = dict(backbone=backbone)
     interval = math.ceil(steps / _num_validations(setup))
     warm_up = int(np.clip(steps // 20, 2, 500))

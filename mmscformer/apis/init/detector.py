@@ -119,6 +119,10 @@ class DetectionData:
             batch_size=model.batch_size,
             max_batch_size=MAX_BATCH_SIZE,
             lr=model.lr,
+            backbone_lr_mult=0.2,
+            backbone_period=4 if setup.on_cpu else 1,
+            cpu_epochs=24,  # A crop is a small part of its image.
+            has_starter_heads=setup.can_use_starter_heads,
             tile=_tile_size(train.images, model.keeps_detail),
             choices=[
                 f"{label_format} labels, which are read in place",

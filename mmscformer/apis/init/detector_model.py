@@ -57,23 +57,23 @@ class DetectorSettings:
 def plan_detector(
     training: list[LabelledImage], others: list[LabelledImage], classes: Sequence[str], setup: Setup
 ) -> DetectorSettings:
-    # Images are scaled, within limits, until 90% of the objects reach the target size. Fine-tuning
+    # Images are scaled, within limits, until 90% of each class reach the target size. Fine-tuning
     # on a CPU is limited by time, so it also shrinks images whose objects are larger than that.
     is_cpu_fine_tuning = setup.is_fine_tuning and setup.on_cpu
     if is_cpu_fine_tuning:
-        target_size, min_factor, crop_side = 14, 0.5, 288
+        target_size, min_factor, crop_side = 20, 0.5, 256
+        batch_pixels = 4 * 256 * 256  # Many small crops teach more than a few large ones.
     else:
         target_size = 6 if setup.on_cpu else 16
         min_factor, crop_side = 1.0, 1024
-    batch_pixels = 2 * 256 * 256 if setup.on_cpu else 2 * 1333 * 800
+        batch_pixels = 2 * 256 * 256 if setup.on_cpu else 2 * 1333 * 800
     training = [image for image in training if image.objects]
     long, short = typical_size([(image.width, image.height) for image in training])
     objects = _ObjectSizes.from_images(training, long, short)
     sides, sizes = objects.sides, objects.sizes
+    smallest_size = min(np.percentile(sizes[objects.labels == k], 10) for k in set(objects.labels))
     target_factor = np.clip(
-        target_size / np.percentile(sizes, 10),
-        max(min_factor, 128 / long),
-        max(2, 128 / long),
+        target_size / smallest_size, max(min_factor, 128 / long), max(2, 128 / long)
     )
     factor = setup.size / long if setup.size else min(float(target_factor), setup.max_side / long)
     initial_factor = factor
@@ -116,7 +116,7 @@ def plan_detector(
     if setup.on_cpu:
         settings = replace(
             settings,
-            neck_width=48,
+            neck_width=64 if setup.is_fine_tuning else 48,  # The starter heads have 64.
             box_head_width=256,
             mask_convs=2,
             proposals=300,

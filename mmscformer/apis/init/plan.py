@@ -11,7 +11,7 @@ from ...backbones.scformer import SCFORMER_VARIANTS, SCFormer
 from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.records import value_at
-from ...checkpoint.starter import STARTER
+from ...checkpoint.starter import HEADS_ARCH, STARTER
 from ...checkpoint.state import strip_prefix
 from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
@@ -69,6 +69,10 @@ class Setup:
         """Whether the backbone starts from weights."""
         return self.backbone_weights is not None or self.loads_whole_model
 
+    @property
+    def can_use_starter_heads(self) -> bool:
+        return self.backbone_weights == STARTER and self.arch == HEADS_ARCH and not self.source
+
     def source_width(self, layer: str) -> int | None:
         """Return the number of outputs of a layer of ``source``, or None if it has none such."""
         weight = self.source.state.get(f"{layer}.weight") if self.source else None
@@ -116,6 +120,9 @@ class Plan:
         size_comment: The config's comment above ``sizes``.
         backbone_lr_mult: In fine-tuning, the backbone's learning rate over the heads'.
         muon_period: In fine-tuning, Muon's ``period``.
+        backbone_period: The backbone's, if it is longer.
+        cpu_epochs: The default length of fine-tuning on a CPU.
+        has_starter_heads: Whether the neck and heads start from the starter heads.
         tile: The training images' size, if ``predict`` should cut larger ones into such tiles.
     """
 
@@ -138,6 +145,9 @@ class Plan:
     size_comment: str = "Images are resized to fit into `scale`: (long side, short side)."
     backbone_lr_mult: float = 0.1
     muon_period: int = 1
+    backbone_period: int = 1
+    cpu_epochs: int = 12
+    has_starter_heads: bool = False
     max_batch_size: int = 0
     tile: int | None = None
 
