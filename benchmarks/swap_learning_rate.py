@@ -1,6 +1,6 @@
 """Trains a stock model after `swap`, at several learning rates for its heads and its backbone.
 
-    python benchmarks/swap_learning_rate.py retinanet data/aquarium 2e-4,2e-4 1e-3,2e-4
+    python benchmarks/swap_learning_rate.py retinanet data/bccd 2e-4,2e-4 1e-3,2e-4
     python benchmarks/swap_learning_rate.py deeplabv3plus data/camvid 2e-4,2e-4 2e-3,2e-4
 
 The images are small, so that a run takes minutes on a CPU. Every fourth block of 16 training
@@ -15,21 +15,20 @@ from typing import Any
 import mmscformer
 from mmscformer.engine.config import write_config
 
-AQUARIUM = ["fish", "jellyfish", "penguin", "puffin", "shark", "starfish", "stingray"]
 JOBS: dict[str, dict[str, Any]] = dict(
     retinanet=dict(
         base="mmdet::retinanet/retinanet_r50_fpn_1x_coco.py",
         package="mmscformer.det",
-        model=dict(bbox_head=dict(num_classes=7)),
+        model=dict(bbox_head=dict(num_classes=3)),
         dataset=dict(
             type="CheckedCocoDataset",
             ann_file=".",
-            label_format="yolo",
+            label_format="voc",
             split="train",
-            metainfo=dict(classes=AQUARIUM),
+            metainfo=dict(classes=["Platelets", "RBC", "WBC"]),
         ),
-        size=448,
-        scale=(320, 256),
+        size=205,
+        scale=(256, 192),
         pack="PackDetInputs",
         evaluator=dict(type="CheckedCocoMetric", metric="bbox"),
         metrics=("coco/bbox_mAP_50", "coco/bbox_mAP"),
@@ -65,7 +64,7 @@ def users_config(job: dict[str, Any], data_root: str, steps: int) -> dict[str, A
     held_out = [i for i in range(job["size"]) if i // 16 % 4 == 1]
     train = dict(
         dataset,
-        indices=sorted(set(range(job["size"] - 1)) - set(held_out)),
+        indices=sorted(set(range(job["size"])) - set(held_out)),
         pipeline=[load, labels, resize, dict(type="RandomFlip", prob=0.5), pack],
     )
     val = dict(dataset, indices=held_out, pipeline=[load, resize, labels, pack], test_mode=True)
