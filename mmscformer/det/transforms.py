@@ -122,21 +122,37 @@ class CentredResize(Resize):
 
 @TRANSFORMS.register_module()
 class CropWithObject(RandomCrop):
-    """RandomCrop that moves an empty crop onto an object, instead of loading another image."""
+    """RandomCrop that moves an empty crop onto an object, instead of loading another image.
+
+    It picks one of the image's classes and then one of that class's objects, so that a rare class
+    is not lost among a common one. The crop holds the whole object, or lies inside a larger one.
+
+    Args:
+        move_prob: The probability that it also moves a crop that is not empty.
+    """
+
+    def __init__(self, *args: Any, move_prob: float = 0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.move_prob = move_prob
 
     def _crop_data(
         self, results: dict[str, Any], crop_size: tuple[int, int], allow_negative_crop: bool
     ) -> Any:
         is_valid = ~results["gt_ignore_flags"]
-        self._centres = results["gt_bboxes"].centers.numpy()[is_valid, ::-1]
+        # Each object's two corners, as (y, x).
+        self._corners = results["gt_bboxes"].numpy()[is_valid].reshape(-1, 2, 2)[..., ::-1]
+        self._labels = results["gt_bboxes_labels"][is_valid]
         self._size = np.array(crop_size)
         is_background = not is_valid.any()
         return super()._crop_data(results, crop_size, allow_negative_crop or is_background)
 
     def _rand_offset(self, margin: tuple[int, int]) -> tuple[int, int]:
         offset = np.random.randint(np.add(margin, 1))
-        is_inside = ((self._centres > offset) & (self._centres < offset + self._size)).all(axis=1)
-        if len(self._centres) and not is_inside.any():
-            centre = self._centres[np.random.randint(len(self._centres))]
-            offset = np.clip(centre - np.random.uniform(0.1, 0.9, 2) * self._size, 0, margin)
+        centres = self._corners.mean(axis=1)
+        is_empty = not ((centres > offset) & (centres < offset + self._size)).all(axis=1).any()
+        if len(centres) and (is_empty or np.random.random() < self.move_prob):
+            of_one_class = self._corners[self._labels == np.random.choice(np.unique(self._labels))]
+            start, end = of_one_class[np.random.randint(len(of_one_class))]
+            offset = start + np.random.random(2) * (end - self._size - start)
+            offset = offset.round().clip(0, margin)
         return int(offset[0]), int(offset[1])

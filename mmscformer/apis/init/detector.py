@@ -241,7 +241,12 @@ def _pipelines(masks: bool, crop: bool, flip: bool) -> list[list[object]]:
     if crop:
         augmentation = [
             dict(resize, type="RandomResize", ratio_range=(0.7, 1.3), resize_type=resize_type),
-            dict(type="CropWithObject", crop_size=Variable("crop"), recompute_bbox=masks),
+            dict(
+                type="CropWithObject",
+                crop_size=Variable("crop"),
+                move_prob=0.7,
+                recompute_bbox=masks,
+            ),
             dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)),
             dict(type="YOLOXHSVRandomAug", hue_delta=3),
         ]
