@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -21,10 +21,11 @@ def apply() -> None:
     """Apply the patches. Calling it again changes nothing."""
     ops.install()
     vars(pkgutil).setdefault("find_loader", _find_loader)
-    if sys.modules.get("mmengine"):
-        _register()
-    elif not any(isinstance(finder, _RegisterWithMMEngine) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _RegisterWithMMEngine())
+    if not any(isinstance(finder, _PatchAfterImport) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _PatchAfterImport())
+    for name, patch in _PATCH_BY_MODULE.items():
+        if sys.modules.get(name):
+            patch(sys.modules[name])
 
 
 def _find_loader(name: str) -> object:
@@ -33,22 +34,47 @@ def _find_loader(name: str) -> object:
     return spec and spec.loader
 
 
-def _register() -> None:
-    for name in ("backbones", "optim", "bundled"):
-        importlib.import_module(f"{__package__}.{name}")
-
-
-class _RegisterWithMMEngine(MetaPathFinder):
-    """Registers our classes as soon as mmengine has been imported.
+def _register(mmengine: ModuleType) -> None:
+    """Register our classes.
 
     Registering at ``import mmscformer`` would import torch, which ``--help`` and ONNX models do not
     need. A registry's ``locations`` would not work, because child registries ignore their parent's.
     """
+    for name in ("backbones", "optim", "bundled"):
+        importlib.import_module(f"{__package__}.{name}")
+
+
+def _disable_broken_multimodal(dependency: ModuleType) -> None:
+    """Switch off mmpretrain's multimodal models if the installed transformers cannot support them.
+
+    mmpretrain imports them beside any transformers from 4.28 on, and they need functions that later
+    releases removed. The error would stop every mmpretrain model, and mmdet, which imports those.
+    """
+    if not dependency.WITH_MULTIMODAL:
+        return
+    try:
+        from transformers.modeling_utils import (  # noqa: F401
+            apply_chunking_to_forward,
+            find_pruneable_heads_and_indices,
+            prune_linear_layer,
+        )
+    except ImportError:
+        vars(dependency)["WITH_MULTIMODAL"] = False
+
+
+_PATCH_BY_MODULE: dict[str, Callable[[ModuleType], None]] = {
+    "mmengine": _register,
+    "mmpretrain.utils.dependency": _disable_broken_multimodal,
+}
+
+
+class _PatchAfterImport(MetaPathFinder):
+    """Applies a module's patch as soon as that module has been imported."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname != "mmengine":
+        if fullname not in _PATCH_BY_MODULE:
             return None
         finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (f.find_spec(fullname, path, target) for f in finders)), None)
@@ -57,12 +83,11 @@ class _RegisterWithMMEngine(MetaPathFinder):
         execute = spec.loader.exec_module
         spec.loader = copy.copy(spec.loader)
 
-        def execute_then_register(module: ModuleType) -> None:
+        def execute_then_patch(module: ModuleType) -> None:
             execute(module)
-            sys.meta_path.remove(self)
-            _register()
+            _PATCH_BY_MODULE[fullname](module)
 
-        spec.loader.exec_module = execute_then_register  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_then_patch  # type: ignore[method-assign]
         return spec
 
 

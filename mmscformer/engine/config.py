@@ -87,6 +87,7 @@ def _read(path: Path) -> Config:
     except UserError:
         raise
     except Exception as error:  # A config is a program, and can raise anything.
+        _raise_if_from_import(error)
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path.absolute())]
         line = error.lineno if isinstance(error, SyntaxError) else next(reversed(lines), None)
@@ -95,6 +96,24 @@ def _read(path: Path) -> Config:
             f"Cannot read the config {path}{f', line {line}' if line else ''}: "
             f"{type(cause).__name__}: {getattr(cause, 'msg', cause)}"
         ) from error
+
+
+def _raise_if_from_import(error: BaseException) -> None:
+    """If a module raised ``error`` while it was being imported, raise an error that names it."""
+    places = [
+        f"{frame.f_globals['__name__']} ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        # A config also runs as "<module>", but it has no spec.
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__")
+    ]
+    if places:
+        raise UserError(
+            f"Cannot import {places[-1]}: {type(error).__name__}: {error}\n"
+            "Check that the packages it uses are installed, in versions that it supports. "
+            "MMSCFORMER_DEBUG=1 shows the traceback."
+        ) from error
+    if isinstance(error, ImportError) and error.__context__:  # mmengine wraps these twice.
+        _raise_if_from_import(error.__context__)
 
 
 class Variable(str):
