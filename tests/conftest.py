@@ -2,6 +2,9 @@ import logging
 import os
 from pathlib import Path
 
+# The tests assume a CPU. This comes first, because mmengine chooses its device as it is imported.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
 import pytest
 import torch
 
@@ -12,8 +15,6 @@ from mmscformer.inference.load_timm import load_timm_model
 from . import shortcuts
 from .helpers import REPO, randomise, saved
 
-# The tests assume a CPU. CUDA reads this at its first use, and child processes inherit it.
-os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import it themselves.
 
 
