@@ -14,79 +14,72 @@ fitted on every 12th image of train/images and train/masks, and its mIoU is take
 `--draws N` repeats the fit on N disjoint sets of training images, and gives the median.
 """
 
-import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from probing import in_batches, load_features, probe_parser, read_batch
 from sklearn.linear_model import Ridge, RidgeClassifierCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mmscformer.backbones.scformer import SCFORMER_VARIANTS, SCFormer
-from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.data.class_labels import folder_names
-from mmscformer.data.images import find_images, read_image
-from mmscformer.inference.load_timm import Normalised, load_timm_model
+from mmscformer.data.images import find_images
+from mmscformer.inference.load_timm import Normalised
 
 SIZE, PER_CLASS = 96, 100
 FRAME_STEP, DENSE_PENALTY = 12, 1000.0
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-Backbone = Callable[[torch.Tensor], list[torch.Tensor]]
 
 
-def load(name: str) -> Backbone:
-    arch, _, weights = name.partition("=")
-    if arch not in SCFORMER_VARIANTS:
-        return Normalised.from_timm(load_timm_model(name, features_only=True))
-    torch.manual_seed(0)
-    backbone = SCFormer(arch).eval()
-    if weights != "random":
-        load_backbone(backbone, weights)
-    return Normalised(backbone, MEAN, STD)
-
-
-def as_batch(bgr: list[np.ndarray]) -> torch.Tensor:
-    return torch.from_numpy(np.stack(bgr)).flip(3).permute(0, 3, 1, 2) / 255
-
-
-def pooled_features(model: Backbone, paths: list[Path]) -> np.ndarray:
-    bgr = [cv2.resize(read_image(p), (SIZE, SIZE), interpolation=cv2.INTER_CUBIC) for p in paths]
-    return torch.cat([model(batch)[-1].mean((2, 3)) for batch in as_batch(bgr).split(25)]).numpy()
+@torch.no_grad()
+def pooled_features(model: Normalised, paths: list[Path], size: int = SIZE) -> np.ndarray:
+    """Return the (images, channels) means of the last feature map."""
+    pooled = []
+    for batch in in_batches(paths):
+        feature_maps = model(read_batch(batch, model.mean.device, size))
+        pooled.append(feature_maps[-1].float().mean((2, 3)).cpu())
+    return torch.cat(pooled).numpy()
 
 
 def labelled(by_class: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(by_class), np.arange(len(by_class)).repeat(list(map(len, by_class)))
 
 
-def top1_scores(model: Backbone, root: Path, draws: int) -> Iterator[float]:
+def ridge_top1(train: list[np.ndarray], test: list[np.ndarray]) -> float:
+    """Fit to each class's (images, channels) features, and return the accuracy in percent."""
+    probe = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 4, 9)))
+    probe.fit(*labelled(train))
+    return 100 * probe.score(*labelled(test))
+
+
+def top1_scores(model: Normalised, root: Path, draws: int) -> Iterator[float]:
+    """Yield each draw's top-1 accuracy, in percent, for a model from ``load_features``."""
     classes = folder_names(root / "train")
     train, val = (
         [pooled_features(model, find_images(root / split / name)[:count]) for name in classes]
         for split, count in (("train", draws * PER_CLASS), ("val", None))
     )
     for start in range(0, draws * PER_CLASS, PER_CLASS):
-        probe = make_pipeline(StandardScaler(), RidgeClassifierCV(np.logspace(0, 4, 9)))
-        probe.fit(*labelled([features[start : start + PER_CLASS] for features in train]))
-        yield 100 * probe.score(*labelled(val))
+        yield ridge_top1([features[start : start + PER_CLASS] for features in train], val)
 
 
-def dense_sample(model: Backbone, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
+@torch.no_grad()
+def dense_sample(model: Normalised, path: Path) -> tuple[torch.Tensor, torch.Tensor]:
     """Return an image's (H / 8, W / 8, channels) features, and its (H, W) labels."""
-    feature_maps = model(as_batch([read_image(path)]))[-3:]
+    feature_maps = model(read_batch([path], model.mean.device))[-3:]
     features = torch.cat(
         [F.interpolate(x, feature_maps[0].shape[2:], mode="bilinear") for x in feature_maps], 1
     )
     labels = np.array(Image.open(path.parents[1] / "masks" / f"{path.stem}.png"))
-    return features[0].permute(1, 2, 0), torch.from_numpy(labels).long()
+    return features[0].permute(1, 2, 0).float().cpu(), torch.from_numpy(labels).long()
 
 
-def miou_scores(model: Backbone, root: Path, draws: int, classes: int) -> Iterator[float]:
+def miou_scores(model: Normalised, root: Path, draws: int, classes: int) -> Iterator[float]:
+    """Yield each draw's mIoU, in percent, for a model from ``load_features``."""
     train = find_images(root / "train" / "images")
     val = [dense_sample(model, path) for path in find_images(root / "val" / "images")]
     for draw in range(draws):
@@ -109,19 +102,17 @@ def miou_scores(model: Backbone, root: Path, draws: int, classes: int) -> Iterat
         yield 100 * float((confusion.diag() / union).nanmean())
 
 
-@torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, help="holds train/ and val/")
-    parser.add_argument("models", nargs="+")
+    parser = probe_parser(__doc__, "holds train/ and val/")
     parser.add_argument("--draws", type=int, default=1)
     parser.add_argument("--dense", type=int, metavar="CLASSES", help="higher labels are ignored")
     args = parser.parse_args()
     for name in args.models:
+        model = load_features(name, args.device)
         if args.dense:
-            scores = list(miou_scores(load(name), args.root, args.draws, args.dense))
+            scores = list(miou_scores(model, args.root, args.draws, args.dense))
         else:
-            scores = list(top1_scores(load(name), args.root, args.draws))
+            scores = list(top1_scores(model, args.root, args.draws))
         print(f"{name}: {median(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
 
 
