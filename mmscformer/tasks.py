@@ -19,11 +19,11 @@ from mmengine.structures import BaseDataElement
 from PIL import Image
 from torch import nn
 
-from .checkpoint.reading import CheckpointSource
+from .checkpoint.reading import Checkpoint, CheckpointSource
 from .data.evaluation import Evaluator
 from .data.predictions import Prediction
 from .engine.datasets import leaf_datasets
-from .errors import ConfigError
+from .errors import CheckpointError, ConfigError
 from .extras import require
 
 Batch = dict[str, Any]
@@ -47,6 +47,14 @@ class Task:
 
     def resolve_classes(self, cfg: Config, checkpoint: CheckpointSource | None) -> None:
         """Fill in the config's classes, from the checkpoint or else from the data."""
+
+    def model_from_warm_start(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Return the whole model that a ``warm-start`` file holds for this task, or refuse."""
+        raise CheckpointError(
+            f"{checkpoint.name} holds a pre-trained backbone, but not this config's heads. Train "
+            "from it first, with `mmscformer train CONFIG --pretrained FILE`, and give a "
+            "checkpoint of that run."
+        )
 
     def hooks(self) -> list[Hook]:
         """Return the hooks that every training and test run gets."""

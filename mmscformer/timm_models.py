@@ -3,6 +3,7 @@
 A model's state dict has the keys of the bundled ImageNet configs, so weights move both ways.
 """
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -20,6 +21,7 @@ from .checkpoint.loading import load_backbone
 from .checkpoint.reading import Checkpoint
 from .checkpoint.starter import starter_file
 from .checkpoint.state import matching_tensors
+from .data.classes import NUM_IMAGENET_CLASSES
 from .errors import ConfigError
 from .extras import require
 
@@ -189,7 +191,9 @@ def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
     new = [key for key in head if key not in fitting]
     if new:
         message = f"These start new, as {checkpoint.name} has no tensors that fit them: {new}."
-        print_log(message, "current")
+        # With the default head, the caller probably expects ImageNet's predictions.
+        is_unexpected = model.num_classes == NUM_IMAGENET_CLASSES
+        print_log(message, "current", logging.WARNING if is_unexpected else logging.INFO)
 
 
 def _entry_point(name: str) -> Callable[..., nn.Module]:

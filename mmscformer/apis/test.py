@@ -18,6 +18,7 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
 from ..checkpoint.reading import Checkpoint
+from ..checkpoint.starter import asks_for_starter
 from ..console import with_progress
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
@@ -33,6 +34,7 @@ from ..errors import ConfigError
 from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
 from ..inference.backend import is_onnx
 from ..inference.fuse import fuse_in_place
+from ..inference.load_model import read_whole_model, starter_file_of
 from ..inference.onnx_backend import OnnxBackend
 from ..optim import check_mixed_precision, mixed_precision
 from ..tasks import PredictionTask, task_of
@@ -69,7 +71,8 @@ def test(
 
     Args:
         config: A path, a bundled config's name, or a Config.
-        checkpoint: A path, a URL or hf://owner/repo/file; or an .onnx file.
+        checkpoint: A path, a URL or hf://owner/repo/file; an .onnx file; or, for an ImageNet
+            config, 'starter'.
         work_dir: For the log. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
         data: Another labelled dataset to score, in any layout that ``init`` reads.
@@ -89,6 +92,8 @@ def test(
     """
     cfg = job_config(config, cfg_options, data_root, work_dir, launcher, device)
     require_parts(cfg, "test", "test_dataloader", "test_cfg", "test_evaluator")
+    if asks_for_starter(checkpoint):
+        checkpoint = starter_file_of(cfg)
     if data is None and split is None:
         check_data_exists(cfg, ("test",))
     if data or split or data_root or "data_root" in (cfg_options or {}):
@@ -125,7 +130,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # Keeps pytest from collect
 def _score_checkpoint(
     cfg: Config, checkpoint: PathLike, show_dir: PathLike | None, tta: bool, fuse: bool, amp: bool
 ) -> dict[str, Any]:
-    weights = Checkpoint.read(checkpoint)
+    weights = read_whole_model(cfg, checkpoint)
     task_of(cfg).resolve_classes(cfg, weights)
     cfg.load_from, cfg.resume = weights.name, False
     if tta:

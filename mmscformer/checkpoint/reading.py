@@ -209,6 +209,14 @@ class Checkpoint:
         return run_of(self.meta)
 
     @property
+    def is_warm_start(self) -> bool:
+        """Whether ``warm-start`` wrote it, as it did the starter weights.
+
+        Such a file holds a backbone, and may also hold a classifier that imitates the teacher's.
+        """
+        return "warm_start" in self.meta
+
+    @property
     def has_progress(self) -> bool:
         """Whether it records the epoch and the iteration at which it was saved."""
         return all(isinstance(self.meta.get(key), int) for key in ("epoch", "iter"))

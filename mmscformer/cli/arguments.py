@@ -50,7 +50,9 @@ def size(text: str) -> tuple[int, int]:
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a path, URL or hf://owner/repo/file"
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a path, URL or hf://owner/repo/file; for an ImageNet config, also starter",
     )
 
 

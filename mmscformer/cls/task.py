@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from ..checkpoint.reading import Checkpoint, CheckpointSource
 from ..data.class_labels import class_names_in, find_class_splits
-from ..data.classes import NUM_IMAGENET_CLASSES, check_class_names, is_imagenet
+from ..data.classes import NUM_IMAGENET_CLASSES, check_class_names, is_imagenet, wnids
 from ..data.predictions import Prediction, classification_prediction, top_k_scores
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
-from ..errors import DataError
+from ..errors import CheckpointError, DataError
 from ..tasks import Batch, PredictionTask
 from .dataset import CheckedClassFolders, draw_classes, readable_names
 from .evaluator import ClassificationEvaluator
@@ -31,6 +31,7 @@ validation images have to be sorted into folders too:
   {root}/
     train/<class>/*.jpg
     val/<class>/*.jpg"""
+_PARTS = ("backbone.", "neck.", "head.")
 
 
 class ClassificationTask(PredictionTask):
@@ -85,6 +86,27 @@ class ClassificationTask(PredictionTask):
                 "current",
                 logging.WARNING,
             )
+
+    def model_from_warm_start(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Return the file's classifier, with the keys and class names of an ImageNet config's."""
+        weight = checkpoint.state.get("head.fc.weight")
+        if weight is None:
+            raise CheckpointError(
+                f"{checkpoint.name} holds a pre-trained backbone, but no classifier. Train one "
+                "with `mmscformer train CONFIG --pretrained FILE`, and give a checkpoint of that "
+                "run."
+            )
+        # The classifier reads the last feature map before its output norm.
+        state = {
+            key: tensor
+            for key, tensor in checkpoint.state.items()
+            if key.startswith(_PARTS) and not key.startswith("backbone.out_norms.")
+        }
+        classes = checkpoint.classes
+        if classes is None and len(weight) == NUM_IMAGENET_CLASSES:
+            classes = wnids()  # Otherwise a dataset's folders would decide the outputs' meaning.
+        meta = {**checkpoint.meta, "classes": classes}
+        return Checkpoint(checkpoint.name, {"meta": meta, "state_dict": state})
 
     def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
         return find_class_splits(data)

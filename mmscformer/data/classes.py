@@ -3,8 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from importlib import resources
 
 from ..errors import ConfigError
+from ..extras import require
 from ..text import format_list, normalize_name
 
 _HEAD_KEYS = ("bbox_head", "mask_head", "decode_head", "auxiliary_head", "model.head")
@@ -73,6 +75,12 @@ def _check_class_weights(head: Mapping[str, object], num_classes: int, key_path:
                     f"{key_path}.{key}.class_weight has {len(weights)} numbers. Give {expected}: "
                     f"one per class{extra}."
                 )
+
+
+def wnids(subset: str = "imagenet") -> list[str]:
+    """Return the WordNet ids of imagenet, imagenet_a or imagenet_r, in label order."""
+    listing = resources.files(require("timm.data")) / "_info" / f"{subset}_synsets.txt"
+    return listing.read_text().split()
 
 
 def are_wordnet_ids(classes: Sequence[str] | None) -> bool:

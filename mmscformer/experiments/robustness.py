@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from importlib import resources
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from ..checkpoint.records import RunRecord
 from ..console import with_progress
 from ..data.class_labels import folder_names, labelled_images
-from ..data.classes import are_wordnet_ids, is_imagenet
+from ..data.classes import are_wordnet_ids, is_imagenet, wnids
 from ..data.images import read_image
 from ..data.validation import IssueLog, raise_errors, raising_data_errors
 from ..device import checked_device
@@ -83,12 +82,6 @@ def pgd(model: Classifier, images: Tensor, labels: Tensor, generator: torch.Gene
     for _ in range(5):
         attacked = _attack_step(model, attacked, images, labels, RADIUS / 2)
     return attacked
-
-
-def wnids(subset: str = "imagenet") -> list[str]:
-    """Return the WordNet ids of imagenet, imagenet_a or imagenet_r, in label order."""
-    listing = resources.files(require("timm.data")) / "_info" / f"{subset}_synsets.txt"
-    return listing.read_text().split()
 
 
 def output_wnids(classes: Sequence[str] | None, outputs: int) -> list[str]:

@@ -16,13 +16,15 @@ from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor, nn
 
-from ..checkpoint.loading import check_same_classes, state_for_model
+from ..checkpoint.loading import arch_of, check_same_classes, state_for_model
 from ..checkpoint.reading import Checkpoint, CheckpointSource
 from ..checkpoint.records import Meta
+from ..checkpoint.starter import asks_for_starter, starter_file
 from ..data.classes import check_head_sizes
 from ..engine.config import ConfigSource, explain_build_errors, load_config
 from ..engine.datasets import configured_classes, leaf_datasets
 from ..errors import CheckpointError, ConfigError
+from ..fileio import PathLike
 from ..tasks import task_of
 
 # Within this margin, a model that does not fit its checkpoint is built, to say what differs.
@@ -44,6 +46,30 @@ class TrainedModel:
         return getattr(getattr(self.model, "head", None), "num_classes", 0)
 
 
+def starter_file_of(cfg: Config) -> PathLike:
+    """Return the file of the starter weights for the config's backbone."""
+    settings = (cfg.get("model") or {}).get("backbone")
+    arch = None
+    if settings:
+        scope = DefaultScope.overwrite_default_scope(cfg.get("default_scope"))
+        with scope, explain_build_errors(), torch.device("meta"):
+            arch = arch_of(MODELS.build(copy.deepcopy(settings)))
+    if arch is None:
+        raise CheckpointError(
+            "The starter weights are for SCFormer, which is not this config's model.backbone. "
+            "Give a checkpoint."
+        )
+    return starter_file(arch)
+
+
+def read_whole_model(cfg: Config, source: CheckpointSource) -> Checkpoint:
+    """Read the weights for all of the config's model. ``source`` may be 'starter'."""
+    checkpoint = Checkpoint.read(starter_file_of(cfg) if asks_for_starter(source) else source)
+    if checkpoint.is_warm_start:
+        return task_of(cfg).model_from_warm_start(checkpoint)
+    return checkpoint
+
+
 def load_trained(
     config: ConfigSource,
     checkpoint: CheckpointSource | None,
@@ -54,7 +80,7 @@ def load_trained(
     if not cfg.get("model"):
         raise ConfigError(f"{cfg.filename or 'The config'} has no model.")
     if checkpoint is not None:
-        checkpoint = Checkpoint.read(checkpoint)
+        checkpoint = read_whole_model(cfg, checkpoint)
         task_of(cfg).resolve_classes(cfg, checkpoint)
     with limited_to(checkpoint) if checkpoint else nullcontext():
         model = build_model(cfg)

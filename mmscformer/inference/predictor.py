@@ -43,7 +43,8 @@ class Predictor:
 
     Args:
         config: The model file; or a config's path, a bundled config's name, or a Config.
-        checkpoint: After a config: a path, a URL or hf://owner/repo/file.
+        checkpoint: After a config: a path, a URL or hf://owner/repo/file. After an ImageNet
+            config, also 'starter'.
         device: By default a GPU if there is one. ONNX uses the CPU unless given 'cuda'.
         score_threshold: Detections that score less are left out. 'best' takes the threshold with
             the best F1, which ``report`` found for this checkpoint.

@@ -23,6 +23,7 @@ from ..errors import CheckpointError, ConfigError
 from ..extras import require
 from ..fileio import PathLike
 from ..tasks import task_of
+from .load_model import read_whole_model
 
 _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _MIN_TILE = 32
@@ -56,7 +57,8 @@ def config_and_weights(
 ) -> tuple[Config, Checkpoint]:
     """Load a config and a checkpoint. If ``config`` is None, use the one in the checkpoint."""
     if config is not None:
-        return load_config(config, cfg_options), Checkpoint.read(checkpoint)
+        cfg = load_config(config, cfg_options)
+        return cfg, read_whole_model(cfg, checkpoint)
     weights = Checkpoint.read(checkpoint)
     return load_config(_stored_config(weights), cfg_options), weights
 

@@ -208,6 +208,6 @@ def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -
     if not isinstance(arch, str):
         with limited_to(checkpoint):
             SCFormer(arch)
-    if in_whole_model:
+    if in_whole_model and not checkpoint.is_warm_start:
         return replace(setup, arch=arch, source=checkpoint)
     return replace(setup, arch=arch, backbone_weights=checkpoint.name)
