@@ -52,7 +52,7 @@ def starter_file_of(cfg: Config) -> PathLike:
     arch = None
     if settings:
         scope = DefaultScope.overwrite_default_scope(cfg.get("default_scope"))
-        with scope, explain_build_errors(), torch.device("meta"):
+        with scope, explain_build_errors():
             arch = arch_of(MODELS.build(copy.deepcopy(settings)))
     if arch is None:
         raise CheckpointError(
