@@ -93,5 +93,5 @@ def dummy_starter(monkeypatch, tmp_path):
 
     monkeypatch.setattr(starter, "FOLDER", tmp_path / "starters")
     path = starter.FOLDER / "scformer_xxs.pth"
-    writing.save_backbone(randomise(mmscformer.SCFormer("xxs")), path, float16=True)
+    writing.save_backbone(randomise(mmscformer.SCFormer("xxs")), path, float16=True, warm_start={})
     return {key: t.float() if t.ndim else t for key, t in saved(path)["state_dict"].items()}

@@ -1,20 +1,24 @@
 import copy
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
 import mmscformer
+from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.cli import build_parser, main
 from mmscformer.engine.config import bundled_configs
 from mmscformer.engine.run_record import recipe_of
 from mmscformer.errors import ConfigError, DataError
+from mmscformer.experiments.recipes import substitute_weights
 
 from .cls.folders import small_run
 from .cls.test_robustness import copy_some_classes
-from .helpers import REPO, config
+from .cls.test_starter_classifier import write_starter_with_classifier
+from .helpers import REPO, assert_same_tensors, config
 
 
 def commands_in(plan):
@@ -47,7 +51,7 @@ def test_the_starter_plan_has_the_dense_runs_alone_in_folders_of_their_own(monke
         jobs[weights] = [build_parser().parse_args(c) for c in commands if c[0] == "train"]
         # COCO has 12 epochs of 7,330 steps of 16, ADE20K 40,000 of 32, ImageNet 300 x 625 of 2,048.
         assert "315,460 steps, 386.7 million images" in plan[1]
-        assert "127,960 steps, 2.7 million images" in plan[2]
+        assert "127,960 steps, 2.7 million images" in plan[3]
     assert [job.pretrained for job in jobs["starter"]] == [None, None]
     assert len({job.work_dir for both in jobs.values() for job in both}) == 5
 
@@ -159,18 +163,125 @@ def test_only_a_departure_is_marked(path, value, part):
     assert "a|b" not in str(report)
 
 
-def test_runs_from_the_starter_weights_have_a_table_of_their_own():
+def write_dense_run(folder, start, score):
+    record = run_record("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
+    record["metrics"] = {"coco/bbox_mAP": score}
+    Path(folder).mkdir()
+    Path(folder, "run.json").write_text(json.dumps(record))
+
+
+def start_from(checkpoint):
+    """Return what a run of L records about these initial weights."""
+    backbone = mmscformer.SCFormer("l", init_cfg=dict(type="Pretrained", checkpoint=checkpoint))
+    backbone.init_weights()
+    return backbone.initial_weights
+
+
+def box_ap(report, table):
+    cell = report.tables[table]["scformer_l"]["box AP"]
+    return cell["ours"], cell["departures"]
+
+
+def test_each_kind_of_initial_weights_has_a_table_of_its_own():
     imagenet = run_record("scformer_l_300e_in1k", (1_281_167, 50_000), 2048)
-    for source, run, score in (("starter", None, 0.3), ("epoch_300.pth", imagenet, 0.441)):
-        start = dict(source=source, run=run)
-        record = run_record("maskrcnn_scformer_l_1x_coco", (117_266, 5000), 16, start)
-        Path(source).mkdir()
-        record["metrics"] = {"coco/bbox_mAP": score}
-        Path(source, "run.json").write_text(json.dumps(record))
+    planned = dict(teacher="convnext_tiny.in12k_ft_in1k", pictures=118_287, steps=100_000)
+    save_backbone(mmscformer.SCFormer("l"), Path("own.pth"), int8=True, warm_start=planned)
+    write_dense_run("a", dict(source="epoch_300.pth", run=imagenet), 0.441)
+    write_dense_run("b", start_from("starter"), 0.3)
+    write_dense_run("c", start_from("own.pth"), 0.4)
     report = mmscformer.gather_table(".")
-    cells = [report.tables[name]["scformer_l"]["box AP"] for name in ("dense", "dense_starter")]
-    assert [(cell["ours"], cell["departures"]) for cell in cells] == [(44.1, {}), (30.0, {})]
+    cells = [box_ap(report, name) for name in ("dense", "dense_starter", "dense_distilled")]
+    assert cells == [(44.1, {}), (30.0, {}), (40.0, {})]
     assert "**30.0**" in str(report).partition("from the starter weights")[2]
+    assert "**40.0**" in str(report).partition("from distilled weights")[2]
+    assert "on 118,287 images" in str(report)
+
+    # A copy of the starter weights is not the user's own distillation.
+    shutil.copyfile(REPO / "mmscformer/checkpoint/starters/scformer_l.pth", "copy.pth")
+    write_dense_run("d", start_from("copy.pth"), 0.31)
+    assert box_ap(mmscformer.gather_table("d"), "dense_starter") == (31.0, {})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (dict(teacher="resnet18"), "from resnet18"),
+        (dict(pictures=500), "500 images"),
+        (dict(steps=5000), "5,000 steps"),
+    ],
+)
+def test_another_distillation_than_the_plans_is_marked(change, words):
+    planned = dict(teacher="convnext_tiny.in12k_ft_in1k", pictures=1_281_167, steps=100_000)
+    write_dense_run("a", dict(source="own.pth", run=None, warm_start=planned | change), 0.4)
+    _, departures = box_ap(mmscformer.gather_table("."), "dense_distilled")
+    assert words in departures["initial weights"]
+
+
+def test_a_run_that_did_not_record_its_starter_weights_is_marked():
+    write_dense_run("a", dict(source="starter", run=None), 0.3)
+    _, departures = box_ap(mmscformer.gather_table("."), "dense_starter")
+    assert "another release's starter weights" in departures["initial weights"]
+
+
+def test_a_run_resumes_after_its_starter_weights_are_replaced_and_is_marked(
+    dummy_starter, shared_data
+):
+    def train(folder, steps):
+        options = {
+            "train_cfg.max_iters": steps,
+            "model.backbone.frozen_stages": 4,
+            "model.data_preprocessor.size": (64, 64),
+            "train_dataloader.batch_size": 2,
+            "train_dataloader.num_workers": 0,
+            "train_dataloader.dataset.pipeline.2.scale": (96, 64),
+            "train_dataloader.dataset.pipeline.3.crop_size": (64, 64),
+            "val_dataloader.num_workers": 0,
+            "val_dataloader.dataset.indices": 1,
+            "val_dataloader.dataset.pipeline.1.scale": (96, 64),
+        }
+        cfg = config("fpn_scformer_xxs_40k_ade20k", options, root)
+        return mmscformer.train(cfg, work_dir=folder, resume=True)
+
+    def departures(folder):
+        run = json.loads(Path(folder, "run.json").read_text())
+        return substitute_weights(run).departure
+
+    root = shared_data / "ade/ADEChallengeData2016"
+    train("old", 1)
+    assert departures("old") is None
+    write_starter_with_classifier()
+    resumed = train("old", 2)
+    assert resumed.iter == 2
+    assert_same_tensors(resumed.model.backbone.state_dict(), dummy_starter)
+    assert "which differ from this one's" in departures("old")
+    train("new", 1)
+    assert departures("new") is None
+
+
+def test_the_distilled_plan_makes_each_file_before_it_is_read(capsys):
+    arguments = ["--plan", "--weights", "distilled", "--arch", "s", "l", "--gpus", "6"]
+    assert main(["table", *arguments, "--images", "my photos"]) == 0
+    plan = capsys.readouterr().out.splitlines()
+    written, sources, trained_from = {}, {}, {}
+    for words in commands_in(plan):
+        job = build_parser().parse_args(words)
+        if words[0] == "warm-start":
+            assert (job.images, job.gpus, job.batch_size) == (["my photos"], 4, 32)
+            sources[job.arch] = job.grow_from and written[job.grow_from]
+            written[job.output] = job.arch
+        elif words[0] == "train":
+            trained_from[job.work_dir] = written[job.pretrained]
+    assert sources == {"ml": None, "m": "ml", "s": "m", "l": None}
+    assert trained_from == {
+        "work_dirs/maskrcnn_scformer_s_1x_coco_distilled": "s",
+        "work_dirs/maskrcnn_scformer_l_1x_coco_distilled": "l",
+        "work_dirs/fpn_scformer_s_40k_ade20k_distilled": "s",
+        "work_dirs/fpn_scformer_l_40k_ade20k_distilled": "l",
+    }
+    # Four distillations of 100,000 steps of 128, and twice the dense runs' 127,960 steps.
+    assert "8 run(s), 655,920 steps, 56.6 million images" in plan[2]
+    with pytest.raises(ConfigError, match="Add --weights distilled"):
+        mmscformer.plan_table(1, images="photos")
 
 
 def test_an_unfinished_run_is_not_shown_and_a_damaged_record_is_named():

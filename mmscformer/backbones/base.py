@@ -252,7 +252,7 @@ class StagedBackbone(BaseModule):
                 source = pretrained["checkpoint"]
                 checkpoint = read_for(self, source)
                 load_backbone(self, checkpoint, pretrained.get("prefix"))
-                self.initial_weights = {"source": str(source), "run": checkpoint.run}
+                self.initial_weights = checkpoint.as_initial_weights(str(source))
                 self._warn_about_frozen_new_norms()
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(

@@ -1,5 +1,6 @@
 """Reads a checkpoint from a path, URL or hub name. Nothing in the file is run."""
 
+import hashlib
 import json
 import os
 import tarfile
@@ -18,7 +19,7 @@ from ..extras import require
 from ..fileio import PathLike
 from ..remote import fetch, is_url
 from . import safe_pickle
-from .records import Meta, RunRecord
+from .records import InitialWeights, Meta, RunRecord
 from .state import State, model_state
 
 FORMAT_VERSION = 1
@@ -183,6 +184,23 @@ class Checkpoint:
     def state(self) -> State:
         """The weights to predict with: the EMA weights, if the file has them."""
         return model_state(self.contents, self.name)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the weights, which does not depend on the file's name or its ``meta``."""
+        digest = hashlib.sha256()
+        for key in sorted(self.state):
+            digest.update(key.encode())
+            digest.update(self.state[key].detach().float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def as_initial_weights(self, source: str) -> InitialWeights:
+        """Return what a run records when it starts from this file, which it named ``source``."""
+        record: InitialWeights = {"source": source, "run": self.run}
+        if self.is_warm_start:
+            record["digest"] = self.digest
+            record["warm_start"] = self.meta["warm_start"]
+        return record
 
     @property
     def meta(self) -> Meta:

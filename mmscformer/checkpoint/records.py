@@ -8,7 +8,14 @@ ArchRecord = dict[str, Any]  # ``type``, the variant's ``name``, and that family
 _IMAGE_LISTS = ("always_train", "always_val", "exclude")
 
 
-class InitialWeights(TypedDict):
+class _WarmStartOrigin(TypedDict, total=False):
+    """Recorded only for the starter weights and other ``warm-start`` files."""
+
+    digest: str  # The starter weights keep their name from release to release.
+    warm_start: dict[str, Any]
+
+
+class InitialWeights(_WarmStartOrigin):
     source: str
     run: "RunRecord | None"
 

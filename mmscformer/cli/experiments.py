@@ -128,9 +128,14 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     )
     plan.add_argument(
         "--weights",
-        choices=["imagenet", "starter"],
+        choices=["imagenet", "distilled", "starter"],
         default="imagenet",
         help="initial weights for detection and segmentation; default: imagenet, as in the paper",
+    )
+    plan.add_argument(
+        "--images",
+        metavar="DIR",
+        help="with --weights distilled, the images to distil on; default: data/coco/train2017",
     )
 
 
@@ -142,7 +147,8 @@ def run_table_command(args: argparse.Namespace) -> None:
     if args.plan == bool(args.work_dirs):
         raise ConfigError("Give either --plan, or the work directories to gather.")
     if args.plan:
-        print("\n".join(plan_table(args.gpus, args.arch, weights=args.weights)))
+        lines = plan_table(args.gpus, args.arch, weights=args.weights, images=args.images)
+        print("\n".join(lines))
     else:
         print(gather_table(args.work_dirs, args.out))
         print(f"\nWrote {args.out}, and the same as JSON beside it.")

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..backbones.scformer import SCFORMER_VARIANTS
 from ..bundled import BUNDLED_DIR
+from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import InitialWeights, RunRecord, value_at
-from ..checkpoint.starter import starter_names
+from ..checkpoint.starter import STARTER, starter_file, starter_names
 from ..engine.config import load_config
 from ..engine.run_record import recipe_of
 from ..errors import ConfigError
@@ -48,9 +50,17 @@ SYSU = Recipe("agw_{}_sysu", {"model.type": "AGW", "data.train.type": "SYSUMM01"
 LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, None)
 RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
 
+# The distillation that ``--weights distilled`` plans.
+_TEACHER = "convnext_tiny.in12k_ft_in1k"
+_DISTILLATION_STEPS, _DISTILLATION_BATCH = 100_000, 128
+_COCO_IMAGES = "data/coco/train2017"
+_MIN_IMAGES = 100_000  # COCO's training set has a few more.
+_INHERITING_ARCHS = ("l", "ml")  # The others are narrower than the teacher.
+
 # For each choice of initial weights for the dense runs: a description, and the recipes to train.
 _PLANS = {
     "imagenet": ("pretrain on ImageNet, as the paper does", (IMAGENET, MASK_RCNN, SEMANTIC_FPN)),
+    "distilled": ("distil ConvNeXt-T in place of that pretraining", (MASK_RCNN, SEMANTIC_FPN)),
     "starter": ("only the dense runs; expect scores below the paper's", (MASK_RCNN, SEMANTIC_FPN)),
 }
 _TITLES = {
@@ -119,6 +129,45 @@ def _initial_departure(start: InitialWeights | None, recipe: Recipe) -> str | No
     return None
 
 
+class SubstituteWeights(NamedTuple):
+    """Initial weights that stand in for ImageNet's, and whose runs have a table of their own.
+
+    Attributes:
+        name: 'starter' or 'distilled', as for ``plan_table``.
+        departure: How they differ from that plan's weights, if they do.
+        origin: How they were made, where the name does not say.
+    """
+
+    name: str
+    departure: str | None = None
+    origin: str | None = None
+
+
+def substitute_weights(run: RunRecord) -> SubstituteWeights | None:
+    """Describe the run's initial weights, if they are starter weights or from ``warm-start``."""
+    start, arch = run["initial_weights"], run["arch"]
+    if start is None or arch is None:
+        return None
+    if "digest" in start and backbone_of(run) in starter_names():
+        bundled = Checkpoint.read(starter_file(arch))
+        if start["digest"] == bundled.digest:
+            return SubstituteWeights("starter")
+    if start["source"] == STARTER:
+        differ = "differ" if "digest" in start else "may differ"
+        return SubstituteWeights(
+            "starter", f"another release's starter weights, which {differ} from this one's"
+        )
+    if "warm_start" not in start:
+        return None
+    record = start["warm_start"]
+    teacher, images, steps = record["teacher"], record["pictures"], record.get("steps")
+    length = f"{steps:,} steps" if steps else "part of a run"  # Only the final file has a length.
+    origin = f"distilled from {teacher} on {images:,} images, for {length}"
+    if teacher == _TEACHER and steps == _DISTILLATION_STEPS and images >= _MIN_IMAGES:
+        return SubstituteWeights("distilled", origin=origin)
+    return SubstituteWeights("distilled", departure=origin)
+
+
 def _first_difference(actual: object, expected: object, key_path: str) -> str | None:
     """Describe the first nested value that differs, or return None if they are equal."""
     if isinstance(actual, list) and isinstance(expected, list) and len(actual) == len(expected):
@@ -140,6 +189,7 @@ def plan_table(
     archs: Sequence[str] = ("m", "ml", "l"),
     work_root: PathLike = "work_dirs",
     weights: str = "imagenet",
+    images: PathLike | None = None,
 ) -> list[str]:
     """Return the lines of a shell script that reproduces the paper's tables.
 
@@ -150,12 +200,16 @@ def plan_table(
             its batch evenly.
         archs: The SCFormer variants.
         work_root: The folder for the work directories.
-        weights: The dense runs' initial weights: 'imagenet', which are trained first, or 'starter'.
+        weights: The dense runs' initial weights: 'imagenet' or 'distilled', which are trained
+            first, or 'starter'.
+        images: For 'distilled', the folder of images to distil on. By default COCO's training set.
     """
     if gpus < 1:
         raise ConfigError(f"The number of GPUs must be 1 or more, not {gpus}.")
     if weights not in _PLANS:
-        raise ConfigError(f"weights must be {' or '.join(_PLANS)}, not {weights!r}.")
+        raise ConfigError(f"weights must be one of {', '.join(_PLANS)}, not {weights!r}.")
+    if images is not None and weights != "distilled":
+        raise ConfigError("--images names the images to distil on. Add --weights distilled.")
     backbones = [f"scformer_{arch}" for arch in archs]
     missing = [name for name in backbones if name not in starter_names()]
     if weights == "starter" and missing:
@@ -168,19 +222,27 @@ def plan_table(
     def train(recipe: Recipe, backbone: str) -> str:
         name = recipe.name.format(backbone)
         _, total_batch = bundled_recipe(name)
-        processes = max(n for n in range(1, gpus + 1) if total_batch % n == 0)
-        folder = root / (f"{name}_starter" if weights == "starter" else name)
+        processes = _num_processes(gpus, total_batch)
+        folder = root / (name if weights == "imagenet" else f"{name}_{weights}")
         words = ["mmscformer", "train", name, "--work-dir", str(folder), "--resume"]
         if processes > 1:
             words += ["--gpus", str(processes)]
         if recipe.starts_from_imagenet and weights == "imagenet":
             words += ["--pretrained", str(root / IMAGENET.name.format(backbone) / "epoch_300.pth")]
+        elif weights == "distilled":
+            words += ["--pretrained", str(_distilled_file(root, backbone))]
         return shell_command(words)
 
-    lines = [f"# `mmscformer table --plan` has two plans. This one is for --weights {weights}."]
+    students = _students(archs)
+    lines = [f"# `mmscformer table --plan` has three plans. This one is for --weights {weights}."]
     for name, (about, recipes) in _PLANS.items():
-        lines.append(f"#   --weights {name}: {about}. {_describe_cost(recipes, backbones)}.")
+        cost = _describe_cost(recipes, backbones, len(students) if name == "distilled" else 0)
+        lines.append(f"#   --weights {name}: {about}. {cost}.")
     lines += ["set -e", "mmscformer download coco", "mmscformer download ade20k"]
+    if weights == "distilled":
+        lines.append(f"# Distillation. {_describe_cost([], [], len(students))}.")
+        for arch, source in students.items():
+            lines.append(_distillation_command(arch, source, images or _COCO_IMAGES, gpus, root))
     for recipe in _PLANS[weights][1]:
         lines.append(f"# {_TITLES[recipe.name]}. {_describe_cost([recipe], backbones)}.")
         lines += [train(recipe, backbone) for backbone in backbones]
@@ -194,8 +256,56 @@ def plan_table(
     ]
 
 
-def _describe_cost(recipes: Sequence[Recipe], backbones: Sequence[str]) -> str:
-    steps = images = 0
+def _num_processes(gpus: int, total_batch: int) -> int:
+    return max(n for n in range(1, gpus + 1) if total_batch % n == 0)
+
+
+def _students(archs: Sequence[str]) -> dict[str, str | None]:
+    """Map each variant to distil, in order, to the larger one that it is cut from, if any."""
+    by_size = list(SCFORMER_VARIANTS)
+    students: dict[str, str | None] = {}
+
+    def add(arch: str) -> None:
+        if arch not in by_size:
+            raise ConfigError(f"The variants are {', '.join(by_size)}, not {arch!r}.")
+        source = None
+        if arch not in _INHERITING_ARCHS:
+            source = by_size[by_size.index(arch) + 1]
+            add(source)
+        students[arch] = source
+
+    for arch in archs:
+        add(arch)
+    return students
+
+
+def _distilled_file(root: Path, backbone: str) -> Path:
+    return root / f"{backbone}_distilled.pth"
+
+
+def _distillation_command(
+    arch: str, source: str | None, images: PathLike, gpus: int, root: Path
+) -> str:
+    output = _distilled_file(root, f"scformer_{arch}")
+    # BatchNorm needs two crops in each process.
+    processes = _num_processes(min(gpus, _DISTILLATION_BATCH // 2), _DISTILLATION_BATCH)
+    words = ["mmscformer", "warm-start", "--arch", arch, "--images", str(images)]
+    if source:
+        words += ["--from", str(_distilled_file(root, f"scformer_{source}"))]
+    words += ["--teacher", _TEACHER, "--steps", str(_DISTILLATION_STEPS)]
+    words += ["--batch-size", str(_DISTILLATION_BATCH // processes), "--amp"]
+    if processes > 1:
+        words += ["--gpus", str(processes)]
+    # When the script is run again, a finished run writes its file once more.
+    words += ["--work-dir", str(output.with_suffix("")), "--resume", "--force", "-o", str(output)]
+    return shell_command(words)
+
+
+def _describe_cost(
+    recipes: Sequence[Recipe], backbones: Sequence[str], distillations: int = 0
+) -> str:
+    steps = distillations * _DISTILLATION_STEPS
+    images = steps * _DISTILLATION_BATCH
     for recipe in recipes:
         for backbone in backbones:
             settings, total_batch = bundled_recipe(recipe.name.format(backbone))
@@ -207,5 +317,5 @@ def _describe_cost(recipes: Sequence[Recipe], backbones: Sequence[str]) -> str:
                 length = settings["schedule"]["max_epochs"] * steps_per_epoch
             steps += length
             images += length * total_batch
-    runs = len(recipes) * len(backbones)
+    runs = distillations + len(recipes) * len(backbones)
     return f"{runs} run(s), {steps:,} steps, {images / 1e6:,.1f} million images"

@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.records import RunRecord, value_at
-from ..checkpoint.starter import STARTER
+from ..checkpoint.records import RunRecord
 from ..engine.run_record import RECORD_NAME
 from ..errors import ConfigError, DataError
 from ..fileio import (
@@ -32,6 +31,8 @@ _TITLES = {
     "retrieval": "Visible-infrared retrieval with AGW",
     "dense_starter": "Dense prediction from the starter weights (the paper's is from ImageNet)",
     "retrieval_starter": "Retrieval from the starter weights (the paper's is from ImageNet)",
+    "dense_distilled": "Dense prediction from distilled weights (the paper's is from ImageNet)",
+    "retrieval_distilled": "Retrieval from distilled weights (the paper's is from ImageNet)",
     "latency": "Backbone latency at 512x512 (the paper's is on a 2080 Ti, at an unstated batch)",
 }
 
@@ -90,10 +91,11 @@ class TableReport:
     tables: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=empty_tables)
     notes: list[str] = field(default_factory=list)
 
-    def starter_table(self, table: str) -> str:
-        """Add a copy of ``table`` for runs from the starter weights, and return its name."""
-        self.tables.setdefault(f"{table}_starter", empty_tables()[table])
-        return f"{table}_starter"
+    def table_for(self, table: str, weights: str) -> str:
+        """Add a copy of ``table`` for runs from other initial weights, and return its name."""
+        name = f"{table}_{weights}"
+        self.tables.setdefault(name, empty_tables()[table])
+        return name
 
     def fill_cell(
         self, position: tuple[str, str, str], value: float, source: str, departures: dict[str, str]
@@ -231,9 +233,14 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
         return
     table, factor, metrics = _COLUMNS[recipe.name]
     departures = recipes.departures(run, recipe)
-    if recipe.starts_from_imagenet and value_at(run, "initial_weights.source") == STARTER:
-        table = report.starter_table(table)
-        del departures["initial weights"]  # The starter table's title names these weights.
+    substitute = recipes.substitute_weights(run) if recipe.starts_from_imagenet else None
+    if substitute:
+        table = report.table_for(table, substitute.name)
+        del departures["initial weights"]  # That table's title names these weights.
+        if substitute.departure:
+            departures["initial weights"] = substitute.departure
+        if substitute.origin:
+            report.note(f"{source} began with weights that were {substitute.origin}.")
     for column, metric in metrics.items():
         value = run["metrics"].get(metric)
         if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.

@@ -42,7 +42,7 @@ def test_the_flag_loads_them_and_the_record_says_so(dummy_starter, shapes):
     cfg = config("examples/fpn_shapes", options | {"train_dataloader.batch_size": 1}, shapes)
     runner = mmscformer.train(cfg, pretrained="starter")
     assert_same_tensors(runner.model.backbone.state_dict(), dummy_starter)
-    assert runner.run_record["initial_weights"] == {"source": "starter", "run": None}
+    assert runner.run_record["initial_weights"]["source"] == "starter"
 
 
 @pytest.mark.parametrize(

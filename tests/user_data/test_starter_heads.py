@@ -106,8 +106,8 @@ def test_training_starts_from_them_only_with_their_backbone(pretrained, is_loade
     runner = mmscformer.train(cfg, pretrained=pretrained, cfg_options=STANDING_STILL | FEW_OBJECTS)
     shipped = saved(HEADS_FILE)["state_dict"][LAYER].float()
     assert torch.equal(runner.model.state_dict()[LAYER], shipped) == is_loaded
-    expected = {"source": "starter", "run": None} if is_loaded else None
-    assert runner.run_record["initial_weights"] == expected
+    start = runner.run_record["initial_weights"]
+    assert (start and start["source"]) == ("starter" if is_loaded else None)
 
 
 def test_a_whole_model_to_start_from_takes_their_place():
