@@ -21,10 +21,10 @@ from mmengine.registry import HOOKS
 import mmscformer
 from mmscformer.bundled import BUNDLED_DIR
 from mmscformer.data.images import find_images
-from mmscformer.pretraining.train import DEFAULT_TEACHER
+from mmscformer.pretraining.recipes import RESNET_TEACHER
 
 LABELS_PER_CLASS = 50
-TEACHER = dict(type="mmpretrain.TIMMBackbone", model_name=DEFAULT_TEACHER, pretrained=True)
+TEACHER = dict(type="mmpretrain.TIMMBackbone", model_name=RESNET_TEACHER, pretrained=True)
 
 
 def cifar10(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:

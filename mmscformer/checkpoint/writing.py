@@ -13,7 +13,7 @@ from ..extras import require
 from ..fileio import atomic_write
 from ..text import format_list
 from ..version import __version__
-from .loading import Loadable
+from .loading import BACKBONE, Loadable
 from .reading import FORMAT_VERSION, INT8_FORMAT_VERSION, SAFETENSORS_META_KEY
 from .state import State, non_finite_keys, quantise
 
@@ -41,10 +41,21 @@ def write_checkpoint(checkpoint: Mapping[str, Any], path: Path, remedy: str = ""
 
 
 def save_backbone(
-    backbone: Loadable, path: Path, *, float16: bool = False, int8: bool = False, **meta: object
+    backbone: Loadable,
+    path: Path,
+    *,
+    classifier: State | None = None,
+    float16: bool = False,
+    int8: bool = False,
+    **meta: object,
 ) -> None:
-    """Write a file for ``--pretrained``, which records ``meta`` and the backbone's arch."""
+    """Write a file for ``--pretrained``, which records ``meta`` and the backbone's arch.
+
+    With the ``neck.`` and ``head.`` tensors of a ``classifier``, the keys are a whole model's.
+    """
     state = backbone.state_dict()
+    if classifier:
+        state = {BACKBONE + key: tensor for key, tensor in state.items()} | classifier
     meta = {"arch": backbone.arch_record, **meta}
     if int8:
         state = quantise(state)

@@ -50,7 +50,7 @@ def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
         "--from",
         dest="grow_from",
         metavar="ARCH|FILE",
-        help="widen and deepen a smaller SCFormer: a variant's starter weights, or a checkpoint",
+        help="start from a smaller or larger SCFormer: a variant's name, or a checkpoint",
     )
     parser.add_argument(
         "--shares",
@@ -66,7 +66,7 @@ def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
         "--teacher",
         default=argparse.SUPPRESS,
         help="a timm name, a folder downloaded from the hub, or NAME=FILE; "
-        "default: resnet18.a1_in1k",
+        "default: convnext_tiny.in12k_ft_in1k for l, ml and --from, else resnet18.a1_in1k",
     )
     for flag, help_text in _WARM_START_INTEGER_FLAGS.items():
         parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=help_text)

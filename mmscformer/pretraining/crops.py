@@ -115,15 +115,8 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
         index, size = request if isinstance(request, tuple) else (request, self.crop_size)
         if self._cumulative_shares:
             (index,) = random.choices(range(len(self)), cum_weights=self._cumulative_shares)
-        image = self._first_readable(index)
-        height, width = image.shape[:2]
-        largest = min(height, width)
-        smallest = min(self.min_share * largest, size)
-        side = max(1, round(smallest * (largest / smallest) ** random.random()))
-        top, left = random.randint(0, height - side), random.randint(0, width - side)
-        crop = _resized(image[top : top + side, left : left + side], (size, size))
-        crop = crop[:, :: random.choice((1, -1)), ::-1]
-        return {"inputs": torch.from_numpy(crop.copy()).permute(2, 0, 1)}
+        crop = random_crop(self._first_readable(index), size, self.min_share)
+        return {"inputs": torch.from_numpy(crop).permute(2, 0, 1)}
 
     def _first_readable(self, index: int) -> np.ndarray:
         """Read the image, or the next one that decodes: the header check misses some damage."""
@@ -167,6 +160,19 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
         for step in count():
             side = crop_side(step / steps, self.sampler.dataset.crop_size)
             yield [(index, side) for index in islice(indices, self.batch_size)]
+
+
+def random_crop(image: np.ndarray, size: int, min_share: float) -> np.ndarray:
+    """Return a (size, size, 3) RGB crop of a BGR image, as ``UnlabelledCrops`` describes it."""
+    height, width = image.shape[:2]
+    largest = min(height, width)
+    smallest = min(min_share * largest, size)
+    side = max(1, round(smallest * (largest / smallest) ** random.random()))
+    top, left = random.randint(0, height - side), random.randint(0, width - side)
+    crop = _resized(image[top : top + side, left : left + side], (size, size))
+    if random.choice((False, True)):
+        crop = cv2.flip(crop, 1)
+    return cv2.cvtColor(crop, cv2.COLOR_BGR2RGB)
 
 
 def crop_side(progress: float, largest: int) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 from ..backbones.scformer import SpatialCoordinationAttention, SwitchableFeedForward
 from ..errors import ConfigError
 from ..inference.load_timm import Normalised, Teacher
+from .blending import mixup
 
 # The normalisation of every bundled config.
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _LOSSES = {
     "mse": F.mse_loss,
     "cosine": lambda predicted, target: 1 - F.cosine_similarity(predicted, target).mean(),
@@ -59,6 +59,7 @@ class FeatureDistiller(BaseModel):
         self.loss = _LOSSES[loss]
         self.stage_weights = tuple(stage_weights)
         self.mixup = mixup
+        self.teacher_name = teacher
         self.teacher = Teacher(teacher, features_only=True)
         features: Any = self.teacher.network.model
         teacher_strides = features.feature_info.reduction()
@@ -72,7 +73,7 @@ class FeatureDistiller(BaseModel):
         self.levels = [last_level[stride] for stride in strides]
         self.channels_last_teacher = str(getattr(features, "output_fmt", "")).endswith("NHWC")
         widths = [features.feature_info.channels()[level] for level in self.levels]
-        self.normalise = Normalised(nn.Identity(), _MEAN, _STD)
+        self.normalise = Normalised(nn.Identity(), MEAN, STD)
         self.standardisers = nn.ModuleList(nn.BatchNorm2d(w, affine=False) for w in widths)
         self.adapters = nn.ModuleList(
             _adapter(in_channels, out_channels, hidden_adapters)
@@ -83,9 +84,8 @@ class FeatureDistiller(BaseModel):
         self, inputs: Tensor, data_samples: None = None, mode: str = "loss"
     ) -> dict[str, Tensor] | tuple[Tensor, ...]:
         pixels = inputs / 255
-        if self.mixup and mode == "loss":
-            chosen, amounts = torch.rand(2, len(pixels), 1, 1, 1, device=pixels.device)
-            pixels = pixels.lerp(pixels.roll(1, 0), (chosen < self.mixup) * amounts / 2)
+        if mode == "loss":
+            pixels = mixup(pixels, self.mixup)
         features = self.backbone(self.normalise(pixels))
         if mode != "loss":
             return features

@@ -1,11 +1,11 @@
-"""The ``warm-start`` command: builds the distillation config, trains it and saves the backbone."""
+"""The ``warm-start`` command: trains a distillation recipe, and saves the student."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, MODELS
 from mmengine.runner import Runner
@@ -13,18 +13,15 @@ from mmengine.runner import Runner
 from ..apis.train import train
 from ..backbones import backbone_config
 from ..checkpoint.reading import Checkpoint, meta_of
+from ..checkpoint.records import value_at
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone
-from ..device import trains_on_gpu, use_device
+from ..device import use_device
 from ..engine.distributed import on_main_rank
 from ..engine.work_dir import read_folder_metadata
 from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
-from .growing import GrowHook, check_can_grow, load_source
-
-DEFAULT_TEACHER = "resnet18.a1_in1k"
-# Steps, batch size, maximum crop size and data loader workers.
-_CPU_DEFAULTS = (1000, 16, 128, 0)
-_GPU_DEFAULTS = (5000, 64, 224, 4)
+from .initialising import GrowHook, check_can_start_from, load_source
+from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
 
 
 @HOOKS.register_module()
@@ -34,7 +31,7 @@ class SameWarmStartHook(Hook):
     @staticmethod
     def describe(runner: Runner) -> dict[str, object]:
         dataset = runner.train_dataloader.dataset
-        teacher = runner.bare_model.teacher.source
+        teacher = runner.bare_model.teacher_name
         record = {"teacher": teacher, "pictures": len(dataset), "crop_size": dataset.crop_size}
         for hook in runner.hooks:
             if isinstance(hook, GrowHook):
@@ -61,7 +58,7 @@ def warm_start(
     *,
     grow_from: PathLike | None = None,
     shares: Sequence[float] | None = None,
-    teacher: PathLike = DEFAULT_TEACHER,
+    teacher: PathLike | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     crop_size: int | None = None,
@@ -72,20 +69,24 @@ def warm_start(
     work_dir: PathLike | None = None,
     **job: Any,
 ) -> Path:
-    """Distil a public model's features into a backbone on unlabelled images, and save it.
+    """Distil a public model into a backbone on unlabelled images, and save it.
+
+    An SCFormer that is wide enough, such as L or ML, first inherits a ConvNeXt teacher's weights.
+    Such a student, or one with ``grow_from``, also learns that teacher's classifier.
 
     Args:
         arch: A variant's name, or a dict.
         images: Folders, files and globs. A config (.py) stands for its training images.
         output: The .pth or .safetensors file to write, for ``pretrained``.
-        grow_from: A smaller SCFormer to start from: a variant's name, for its starter weights,
-            or a checkpoint.
+        grow_from: A smaller or larger SCFormer to start from: a variant's name, for its starter
+            weights, or a checkpoint.
         shares: The relative number of crops from each entry of ``images``. By default every
             image is equally likely.
-        teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``.
+        teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``. By default
+            ConvNeXt-T, or ResNet-18 for a student that has to start from random weights.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
         batch_size: The batch size per process. By default 16 on a CPU and 64 on a GPU.
-        crop_size: The side that the crops grow to. By default 128 on a CPU and 224 on a GPU, or
+        crop_size: The final side of the crops. By default 128 on a CPU and 224 on a GPU, or
             less for tiny images.
         seed: The random seed for the initial weights and the crops.
         force: Replace ``output`` if it exists.
@@ -104,102 +105,51 @@ def warm_start(
         raise ConfigError(f"The crop size must be a multiple of 32, not {crop_size}.")
     if float16 and int8:
         raise ConfigError("--float16 and --int8 are two ways to store the weights. Choose one.")
-    if grow_from is not None and not job.get("resume"):
-        with torch.device("meta"):
-            student = MODELS.build(backbone_config(arch))
-        check_can_grow(load_source(str(grow_from)).arch, student.arch)
+    folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}"))
+    resumed = _resumed_checkpoint(job.get("resume"), folder)
+    with torch.device("meta"):
+        student = MODELS.build(backbone_config(arch))
+    if grow_from is not None and resumed is None:
+        check_can_start_from(load_source(str(grow_from)).arch, student.arch)
+    teacher, learns_classes = choose_teacher(teacher, student.arch, grow_from is not None, resumed)
+
     sources = path_list(images)
     dataset: dict[str, object] = dict(
         type="UnlabelledCrops", images=list(map(str, sources)), crop_size=crop_size
     )
     dataset["shares"] = None if shares is None else list(shares)
-    model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=str(teacher))
+    model = dict(type="FeatureDistiller", backbone=backbone_config(arch), teacher=teacher)
     with use_device(job.get("device")):
         cfg = warm_start_config(model, dataset, steps, batch_size, seed)
     if grow_from is not None:
         cfg.custom_hooks.append(dict(type=GrowHook.__name__, source=str(grow_from)))
         cfg.optim_wrapper.optimizer.lr = 0.004  # A higher one would undo the source's training.
-    folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}"))
-    if _resumes_adamw_recipe(job.get("resume"), folder):
-        _use_adamw_recipe(cfg)
+    if learns_classes:
+        use_classifier_recipe(cfg, inherit=grow_from is None)
+    elif resumed and not value_at(resumed.run, "recipe.data.batch_sampler"):
+        use_adamw_recipe(cfg)
+
     runner = train(cfg, work_dir=folder, **job)
-    record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
-    backbone = runner.bare_model.backbone
-    on_main_rank(
-        lambda: save_backbone(backbone, path, float16=float16, int8=int8, warm_start=record)
+    trained = runner.bare_model
+    save = partial(
+        save_backbone,
+        trained.backbone,
+        path,
+        classifier=trained.classifier_state() if learns_classes else None,
+        float16=float16,
+        int8=int8,
+        warm_start={**SameWarmStartHook.describe(runner), "steps": runner.iter},
     )
+    on_main_rank(save)
     return path
 
 
-def _resumes_adamw_recipe(resume: bool | PathLike | None, work_dir: Path) -> bool:
-    """Return whether the resumed run began with the AdamW recipe, which has no batch sampler."""
+def _resumed_checkpoint(resume: bool | PathLike | None, work_dir: Path) -> Checkpoint | None:
+    """Return the metadata of a checkpoint of the run that is to be resumed, if there is one."""
     if not resume:
-        return False
+        return None
     if resume in (True, "auto"):
         checkpoints = list(read_folder_metadata(work_dir).values())
     else:
         checkpoints = [Checkpoint.read_metadata(str(resume))]
-    runs = [checkpoint.run for checkpoint in checkpoints]
-    return any(not run["recipe"]["data"]["batch_sampler"] for run in runs if run)
-
-
-def warm_start_config(
-    model: dict[str, Any],
-    dataset: dict[str, Any],
-    steps: int | None,
-    batch_size: int | None,
-    seed: int,
-) -> Config:
-    default_steps, default_batch, max_crop_size, workers = (
-        _GPU_DEFAULTS if trains_on_gpu() else _CPU_DEFAULTS
-    )
-    steps = steps or default_steps
-    warmup_steps = min(100, steps // 20) + 2
-    return Config(
-        dict(
-            custom_imports=dict(imports=["mmscformer", "mmscformer.pretraining"]),
-            default_scope="mmengine",
-            pretraining=True,
-            model={**model, "zero_branches": True, "mixup": 0.5},
-            train_dataloader=dict(
-                batch_size=batch_size or default_batch,
-                num_workers=workers,
-                sampler=dict(type="InfiniteSampler"),
-                batch_sampler=dict(type="GrowingCrops"),
-                collate_fn=dict(type="default_collate"),
-                dataset={**dataset, "max_crop_size": max_crop_size},
-            ),
-            train_cfg=dict(by_epoch=False, max_iters=steps),
-            optim_wrapper=dict(
-                type="OptimWrapper",
-                optimizer=dict(type="MuonWithAdamW", lr=0.012, weight_decay=0.05),
-                paramwise_cfg=dict(
-                    flat_decay_mult=0.0, custom_keys={"temperature": dict(decay_mult=0.0)}
-                ),
-            ),
-            param_scheduler=[
-                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warmup_steps),
-                dict(type="HoldThenDecayLR", by_epoch=False),
-            ],
-            default_hooks=dict(
-                # The first steps, on the smallest crops, would give a misleading ETA.
-                logger=dict(type="PacedLoggerHook", interval=50, estimate_time=False),
-                checkpoint=dict(
-                    type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1
-                ),
-            ),
-            custom_hooks=[dict(type="SameWarmStartHook")],
-            log_processor=dict(by_epoch=False, window_size=50),
-            randomness=dict(seed=seed),
-        )
-    )
-
-
-def _use_adamw_recipe(cfg: Config) -> None:
-    """Switch to AdamW, a fixed crop size, no mixup and cosine decay, to resume a run with those."""
-    cfg.model.mixup = 0.0
-    del cfg.train_dataloader["batch_sampler"]
-    optimizer = dict(type="AdamW", lr=3e-3, weight_decay=0.01, foreach=True)
-    cfg.optim_wrapper = dict(type="OptimWrapper", optimizer=optimizer)
-    cfg.param_scheduler[0].end = cfg.train_cfg.max_iters // 10 + 2
-    cfg.param_scheduler[1] = dict(type="CosineAnnealingLR", by_epoch=False)
+    return next((checkpoint for checkpoint in checkpoints if checkpoint.run), None)

@@ -13,7 +13,7 @@ import mmscformer
 from mmscformer import device
 from mmscformer.device import trains_on_gpu
 from mmscformer.errors import ConfigError, DataError
-from mmscformer.pretraining.train import warm_start_config
+from mmscformer.pretraining.recipes import warm_start_config
 
 from ..helpers import assert_same_tensors, saved, tiny_config
 from .faults import fault, train_in_subprocess

@@ -7,7 +7,8 @@ from mmscformer import SCFormer
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError, ConfigError
 from mmscformer.pretraining.crops import UnlabelledCrops
-from mmscformer.pretraining.growing import grow, load_source
+from mmscformer.pretraining.growing import grow
+from mmscformer.pretraining.initialising import load_source
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
@@ -69,7 +70,7 @@ def test_the_command_grows_once_and_resumes_only_from_the_same_source(shapes):
 @pytest.mark.parametrize(
     ("arch", "source", "error", "message"),
     [
-        ("xxs", "s", ConfigError, "smaller variant"),
+        (dict(base="xxs", depths=(2, 2, 12, 2)), "s", ConfigError, "nowhere larger"),
         ("iformer_s", "xxs", ConfigError, "Only an SCFormer"),
         (dict(base="s", num_heads=(1, 1, 1, 1)), "xxs", ConfigError, "num_heads"),
         ("s", "teacher.pth", CheckpointError, "does not record an SCFormer"),

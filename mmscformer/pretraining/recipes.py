@@ -1,0 +1,129 @@
+"""The teacher, loss, optimiser and schedule with which ``warm-start`` trains a student."""
+
+import os
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from ..checkpoint.reading import Checkpoint
+from ..checkpoint.records import value_at
+from ..device import trains_on_gpu
+from ..extras import require
+from ..fileio import PathLike
+from ..inference.load_timm import load_timm_model
+from .convnext import is_convnext_classifier
+from .inheriting import can_inherit
+
+CONVNEXT_TEACHER = "convnext_tiny.in12k_ft_in1k"
+# A student with random weights learns more in a short run from this one, which is far cheaper.
+RESNET_TEACHER = "resnet18.a1_in1k"
+# Steps, batch size, maximum crop size and data loader workers.
+_CPU_DEFAULTS = (1000, 16, 128, 0)
+_GPU_DEFAULTS = (5000, 64, 224, 4)
+# The classifier recipe's learning rate grows with the total batch, as its gradients get less noisy.
+_LR_PER_CROP = 8e-6
+_MAX_LR = 1.5e-3
+
+
+def choose_teacher(
+    given: PathLike | None, arch: object, has_source: bool, resumed: Checkpoint | None
+) -> tuple[str, bool]:
+    """Return the teacher's name, and whether the student is to learn its classifier too.
+
+    It is if the teacher is a ConvNeXt, and the student either has weights from a source or can
+    inherit the teacher's. A resumed run keeps what it began with.
+    """
+    if resumed is not None:
+        recorded = value_at(resumed.meta, "warm_start.teacher")
+        return str(given or recorded or RESNET_TEACHER), "head.fc.weight" in resumed.state
+    if given is None:
+        with torch.device("meta"):
+            model = require("timm").create_model(CONVNEXT_TEACHER)
+    else:
+        model = load_timm_model(given)
+    learns_classes = is_convnext_classifier(model) and (has_source or can_inherit(arch, model))
+    default = CONVNEXT_TEACHER if learns_classes else RESNET_TEACHER
+    return str(given or default), learns_classes
+
+
+def warm_start_config(
+    model: dict[str, Any],
+    dataset: dict[str, Any],
+    steps: int | None,
+    batch_size: int | None,
+    seed: int,
+) -> Config:
+    """Return the recipe for a student with random weights. The functions below change it."""
+    default_steps, default_batch, max_crop_size, workers = (
+        _GPU_DEFAULTS if trains_on_gpu() else _CPU_DEFAULTS
+    )
+    steps = steps or default_steps
+    warmup_steps = min(100, steps // 20) + 2
+    return Config(
+        dict(
+            custom_imports=dict(imports=["mmscformer", "mmscformer.pretraining"]),
+            default_scope="mmengine",
+            pretraining=True,
+            model={**model, "zero_branches": True, "mixup": 0.5},
+            train_dataloader=dict(
+                batch_size=batch_size or default_batch,
+                num_workers=workers,
+                sampler=dict(type="InfiniteSampler"),
+                batch_sampler=dict(type="GrowingCrops"),
+                collate_fn=dict(type="default_collate"),
+                dataset={**dataset, "max_crop_size": max_crop_size},
+            ),
+            train_cfg=dict(by_epoch=False, max_iters=steps),
+            optim_wrapper=dict(
+                type="OptimWrapper",
+                optimizer=dict(type="MuonWithAdamW", lr=0.012, weight_decay=0.05),
+                paramwise_cfg=dict(
+                    flat_decay_mult=0.0, custom_keys={"temperature": dict(decay_mult=0.0)}
+                ),
+            ),
+            param_scheduler=[
+                dict(type="LinearLR", start_factor=0.04, by_epoch=False, end=warmup_steps),
+                dict(type="HoldThenDecayLR", by_epoch=False),
+            ],
+            default_hooks=dict(
+                # The first steps, on the smallest crops, would give a misleading ETA.
+                logger=dict(type="PacedLoggerHook", interval=50, estimate_time=False),
+                checkpoint=dict(
+                    type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1
+                ),
+            ),
+            custom_hooks=[dict(type="SameWarmStartHook")],
+            log_processor=dict(by_epoch=False, window_size=50),
+            randomness=dict(seed=seed),
+        )
+    )
+
+
+def use_classifier_recipe(cfg: Config, inherit: bool) -> None:
+    """Switch to ``ClassifierDistiller``, a fixed crop size and a far lower learning rate."""
+    cfg.model = dict(
+        type="ClassifierDistiller",
+        backbone=cfg.model.backbone,
+        teacher=cfg.model.teacher,
+        mosaic=0.25,
+        mixup=0.3,
+    )
+    cfg.custom_hooks.append(dict(type="CalibrationHook", inherit=inherit))
+    del cfg.train_dataloader["batch_sampler"]
+    cfg.default_hooks.logger.estimate_time = True
+    total_batch = cfg.train_dataloader.batch_size * int(os.environ.get("WORLD_SIZE", 1))
+    lr = min(_LR_PER_CROP * total_batch, _MAX_LR)
+    cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
+    cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)
+    cfg.param_scheduler[1].decay_share = 0.7
+
+
+def use_adamw_recipe(cfg: Config) -> None:
+    """Switch to AdamW, a fixed crop size, no mixup and cosine decay, to resume a run with those."""
+    cfg.model.mixup = 0.0
+    del cfg.train_dataloader["batch_sampler"]
+    optimizer = dict(type="AdamW", lr=3e-3, weight_decay=0.01, foreach=True)
+    cfg.optim_wrapper = dict(type="OptimWrapper", optimizer=optimizer)
+    cfg.param_scheduler[0].end = cfg.train_cfg.max_iters // 10 + 2
+    cfg.param_scheduler[1] = dict(type="CosineAnnealingLR", by_epoch=False)

@@ -1,0 +1,205 @@
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
+
+import mmscformer
+from mmscformer import IFormer, SCFormer
+from mmscformer.checkpoint.loading import load_backbone
+from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
+from mmscformer.pretraining.blending import mosaic
+from mmscformer.pretraining.inheriting import can_inherit, inherit
+from mmscformer.signals import TrainingStopped
+
+from ..engine.faults import fault
+from ..helpers import TINY_ARCH, assert_same_tensors, saved
+
+TEACHER = "test_convnext=convnext.pth"  # Widths of 16, 32, 48 and 64; depths of 1, 2, 4 and 2.
+ARCH = dict(base="l", channels=(16, 28, 40, 48), depths=(1, 2, 6, 2), num_heads=(1, 2, 2, 2))
+
+
+def save_teacher(name="test_convnext", **options):
+    teacher = timm.create_model(name, num_classes=7, ls_init_value=0.5, **options)
+    for module in teacher.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+            if getattr(module, "groups", 1) > 1:  # Trained kernels are strongest at their centres.
+                module.weight.data[:, :, 2:5, 2:5] *= 6
+    torch.save(teacher.state_dict(), "convnext.pth")
+    return teacher.eval()
+
+
+@pytest.fixture(autouse=True)
+def convnext(_isolated, monkeypatch):
+    monkeypatch.setattr(least_squares, "_LBFGS_ITERATIONS", 8)
+    return save_teacher()
+
+
+@pytest.fixture(scope="module")
+def photos(shared_data):
+    dataset = UnlabelledCrops([str(shared_data / "imagenet_200")], 96)
+    return torch.stack([dataset[index]["inputs"] for index in range(120)])
+
+
+def distiller(arch=ARCH, **options):
+    return ClassifierDistiller(dict(type="SCFormer", arch=arch), TEACHER, **options)
+
+
+def inherited(pixels, arch=ARCH):
+    model = distiller(arch)
+    importance = model.teacher.importance(pixels)
+    inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
+    model.calibrate(pixels, importance)
+    return model
+
+
+@torch.no_grad()
+def explained_share(model, pixels):
+    """Score a linear fit of the teacher's third feature map, on the last 20 images."""
+    features = least_squares.as_rows(model.backbone.eval()(model.normalise(pixels))[2])
+    targets = least_squares.as_rows(model.teacher(pixels)[0][2])
+    split = len(features) - 20 * 6 * 6
+    ridge = Ridge().fit(features[:split], targets[:split])
+    return r2_score(targets[split:], ridge.predict(features[split:]))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        dict(channels=(40, 72, 104, 136), depths=(3, 6, 6, 2), depthwise_ffn_stages=2),
+        dict(mixers=(("conv7",), ("sca", "sca"), ("ilr", "sca") * 3, ("conv7", "sca"))),
+    ],
+)
+def test_the_student_computes_the_teachers_features_on_unseen_photos(photos, changes):
+    pixels, arch = photos / 255, ARCH | changes
+    untrained = explained_share(distiller(arch), pixels)
+    assert explained_share(inherited(pixels[:100], arch), pixels) > untrained + 0.15
+
+
+def test_a_teacher_with_conv_mlps_and_no_layer_scale_is_inherited_too(photos, monkeypatch):
+    teacher = save_teacher(conv_mlp=True)
+    for stage in teacher.stages:
+        for block in stage.blocks:
+            block.gamma = None
+    target = "mmscformer.pretraining.classifier_distiller.load_timm_model"
+    monkeypatch.setattr(target, lambda _: teacher.requires_grad_(False))
+    pixels = photos / 255
+    untrained = explained_share(distiller(), pixels)
+    assert explained_share(inherited(pixels[:100]), pixels) > untrained + 0.15
+
+
+@torch.no_grad()
+def test_training_starts_from_the_inherited_function_with_weights_of_ordinary_size(photos):
+    model = inherited(photos / 255)
+    images = model.normalise(photos / 255)
+    frozen = model.backbone(images)[-1]
+    moved = model.backbone.train()(images)[-1] - frozen
+    assert moved.norm() < 0.01 * frozen.norm()
+    for key, weight in model.backbone.named_parameters():
+        if key.endswith(("expand.weight", "downsample.conv.weight", "value.conv.weight")):
+            assert 0.02 < weight.square().mean().sqrt() < 0.2, key
+
+
+def test_the_losses_against_a_direct_computation(photos, convnext):
+    model = inherited(photos[:40] / 255)
+    losses = model(photos[40:48])
+    mean, std = (
+        torch.tensor(convnext.pretrained_cfg[key])[:, None, None] for key in ("mean", "std")
+    )
+    features, maps = convnext.forward_intermediates((photos[40:48] / 255 - mean) / std)
+    expected, actual = convnext.forward_head(features), model(photos[40:48], mode="tensor")
+    divergence = torch.distributions.kl_divergence(
+        *(torch.distributions.Categorical(logits=logits) for logits in (expected, actual))
+    )
+    torch.testing.assert_close(losses["loss_divergence"], 0.1 * divergence.mean())
+    correlations = [
+        torch.corrcoef(torch.stack(pair) - model.mean_logits)[0, 1]
+        for pair in zip(actual, expected, strict=True)
+    ]
+    torch.testing.assert_close(losses["loss_cosine"], 1 - torch.stack(correlations).mean())
+    last = model.stage_losses[3]
+    predicted = last.adapter(model.backbone(model.normalise(photos[40:48] / 255))[3].movedim(1, 3))
+    targets = (maps[3].movedim(1, 3) - last.mean) @ last.projection
+    torch.testing.assert_close(losses["loss_stride32"], 0.5 * F.mse_loss(predicted, targets))
+
+
+def test_importance_ignores_a_channel_that_no_later_layer_reads(photos):
+    teacher = distiller().teacher
+    block = teacher.model.stages[2].blocks[0]
+    block.mlp.fc1.weight[:, 5] = 0
+    lengths = teacher.importance(photos[:8] / 255)[block.norm].norm(dim=1)
+    assert lengths[5] < 0.01 * lengths.median()
+
+
+def test_a_mosaic_holds_four_crops_at_half_size():
+    crops = torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, 4, 4)
+    result = mosaic(crops, 0.25)
+    assert result[0, 0].tolist() == [[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3], [2, 2, 3, 3]]
+    assert torch.equal(result[1:], crops[1:])
+
+
+def test_which_networks_can_inherit():
+    with torch.device("meta"):
+        tiny, small = timm.create_model("convnext_tiny"), timm.create_model("convnext_small")
+        arches = {name: SCFormer(name).arch for name in ("l", "ml", "m")}
+        no_sca = SCFormer(dict(base="l", mixers=[["ilr"] * n for n in (4, 4, 16, 4)])).arch
+        iformer = IFormer("l").arch
+    assert [can_inherit(arch, tiny) for arch in arches.values()] == [True, True, False]
+    assert not can_inherit(arches["l"], small)  # Its third stage has 27 blocks.
+    assert not can_inherit(no_sca, tiny)
+    assert not can_inherit(iformer, tiny)
+
+
+@pytest.mark.parametrize(
+    ("arch", "has_source", "expected"),
+    [
+        ("ml", False, ("convnext_tiny.in12k_ft_in1k", True)),
+        ("s", True, ("convnext_tiny.in12k_ft_in1k", True)),
+        ("s", False, ("resnet18.a1_in1k", False)),
+    ],
+)
+def test_the_default_teacher(arch, has_source, expected):
+    assert recipes.choose_teacher(None, SCFormer.variants[arch], has_source, None) == expected
+
+
+def warm_start(shapes, output="start.pth", **keywords):
+    settings = dict(arch=ARCH, teacher=TEACHER, steps=4, batch_size=4, crop_size=64)
+    return mmscformer.warm_start(images=shapes / "images", output=output, **settings | keywords)
+
+
+def test_the_command_inherits_once_resumes_bit_for_bit_and_saves_a_classifier(shapes, log):
+    whole = saved(warm_start(shapes, "whole.pth"))["state_dict"]
+    assert whole["head.fc.weight"].shape == (7, 48)
+    assert load_backbone(SCFormer(ARCH), "whole.pth") == len(SCFormer(ARCH).state_dict())
+    hooks = [dict(type="SameWarmStartHook"), dict(type="CalibrationHook", inherit=True)]
+    with pytest.raises(TrainingStopped):
+        warm_start(shapes, cfg_options={"custom_hooks": [*hooks, fault("sigterm", 1)]})
+    resumed = saved(warm_start(shapes, teacher=None, resume=True))["state_dict"]
+    assert_same_tensors(resumed, whole)
+    assert log().count("Fitting the student") == 2
+
+
+def test_a_narrow_student_is_distilled_from_random_weights(shapes):
+    state = saved(warm_start(shapes, arch=TINY_ARCH))["state_dict"]
+    assert list(state) == list(SCFormer(TINY_ARCH).state_dict())
+
+
+def test_a_run_that_began_without_inheriting_is_resumed_without(shapes, monkeypatch):
+    stop = {"custom_hooks": [dict(type="SameWarmStartHook"), fault("sigterm", 1)]}
+    with monkeypatch.context() as earlier_release, pytest.raises(TrainingStopped):
+        earlier_release.setattr(recipes, "can_inherit", lambda *_: False)
+        warm_start(shapes, cfg_options=stop)
+    assert "stem.0.conv.weight" in saved(warm_start(shapes, resume=True))["state_dict"]
+
+
+def test_a_smaller_student_is_cut_from_the_result_and_learns_the_classes_too(shapes):
+    large = warm_start(shapes, "large.pth", int8=True)
+    smaller = ARCH | dict(channels=(8, 16, 24, 32), depths=(1, 2, 4, 2))
+    stored = saved(warm_start(shapes, arch=smaller, grow_from=large))
+    assert stored["state_dict"]["head.fc.weight"].shape == (7, 32)
+    assert stored["meta"]["warm_start"]["grown_from"] == Path(large).name
