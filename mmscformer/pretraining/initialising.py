@@ -18,6 +18,7 @@ from ..checkpoint.starter import STARTER
 from ..errors import CheckpointError, ConfigError
 from .growing import grow
 from .inheriting import inherit
+from .rescaling import FOR_DISTILLING, rescale
 from .shrinking import shrink
 
 _GROWING_CROPS = 32
@@ -121,6 +122,7 @@ class CalibrationHook(Hook):
             importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
             if self.inherit:
                 inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
+            rescale(model.backbone, FOR_DISTILLING)
             model.calibrate(pixels, importance)
 
 

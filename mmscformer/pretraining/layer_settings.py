@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from ..backbones.scformer import SpatialCoordinationAttention
 
 LINEAR_OFFSET = 3.0  # GELU(x + LINEAR_OFFSET) is almost linear for an x of unit variance.
-WEIGHT_RMS = 0.06  # Trained convs have about this size, so usual learning rates suit it.
 
 
 def set_layer(layer: nn.Module, weight: Tensor, bias: Tensor | None = None) -> None:

@@ -22,8 +22,8 @@ RESNET_TEACHER = "resnet18.a1_in1k"
 _CPU_DEFAULTS = (1000, 16, 128, 0)
 _GPU_DEFAULTS = (5000, 64, 224, 4)
 # The classifier recipe's learning rate grows with the total batch, as its gradients get less noisy.
-_LR_PER_CROP = 8e-6
-_MAX_LR = 1.5e-3
+_LR_PER_CROP = 6e-6
+_MAX_LR = 1e-3
 
 
 def choose_teacher(
@@ -116,7 +116,7 @@ def use_classifier_recipe(cfg: Config, inherit: bool) -> None:
     lr = min(_LR_PER_CROP * total_batch, _MAX_LR)
     cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
     cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)
-    cfg.param_scheduler[1].decay_share = 0.7
+    cfg.param_scheduler[1].decay_share = 0.8
 
 
 def use_adamw_recipe(cfg: Config) -> None:

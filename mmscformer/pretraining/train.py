@@ -22,6 +22,7 @@ from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
 from .initialising import GrowHook, check_can_start_from, load_source
 from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
+from .rescaling import FOR_FINE_TUNING, rescale
 
 
 @HOOKS.register_module()
@@ -131,6 +132,8 @@ def warm_start(
 
     runner = train(cfg, work_dir=folder, **job)
     trained = runner.bare_model
+    if learns_classes:
+        rescale(trained.backbone, FOR_FINE_TUNING)
     save = partial(
         save_backbone,
         trained.backbone,

@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,11 @@ from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
+from mmscformer.pretraining.rescaling import FOR_DISTILLING, FOR_FINE_TUNING, rescale
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
-from ..helpers import TINY_ARCH, assert_same_tensors, saved
+from ..helpers import TINY_ARCH, assert_same_tensors, relative_error, saved
 
 TEACHER = "test_convnext=convnext.pth"  # Widths of 16, 32, 48 and 64; depths of 1, 2, 4 and 2.
 ARCH = dict(base="l", channels=(16, 28, 40, 48), depths=(1, 2, 6, 2), num_heads=(1, 2, 2, 2))
@@ -94,15 +96,28 @@ def test_a_teacher_with_conv_mlps_and_no_layer_scale_is_inherited_too(photos, mo
 
 
 @torch.no_grad()
-def test_training_starts_from_the_inherited_function_with_weights_of_ordinary_size(photos):
+def test_training_starts_from_the_inherited_function(photos):
     model = inherited(photos / 255)
     images = model.normalise(photos / 255)
     frozen = model.backbone(images)[-1]
     moved = model.backbone.train()(images)[-1] - frozen
     assert moved.norm() < 0.01 * frozen.norm()
-    for key, weight in model.backbone.named_parameters():
-        if key.endswith(("expand.weight", "downsample.conv.weight", "value.conv.weight")):
-            assert 0.02 < weight.square().mean().sqrt() < 0.2, key
+
+
+def test_rescaling_keeps_the_function_and_softens_a_step_of_adamw(photos):
+    model = inherited(photos[:40] / 255)
+    images = model.normalise(photos[40:56] / 255)
+    expected = model.backbone(images)
+    changes = []
+    for sizes in (FOR_DISTILLING, FOR_FINE_TUNING):
+        backbone = copy.deepcopy(model.backbone)
+        rescale(backbone, sizes)
+        assert relative_error(backbone(images), expected) < 1e-4
+        before = backbone.train()(images)
+        before[-1].relu().mean().backward()
+        torch.optim.AdamW(backbone.parameters(), 2e-4).step()
+        changes.append(relative_error(backbone(images), before))
+    assert changes[1] < changes[0] / 2
 
 
 def test_the_losses_against_a_direct_computation(photos, convnext):
@@ -175,6 +190,8 @@ def warm_start(shapes, output="start.pth", **keywords):
 def test_the_command_inherits_once_resumes_bit_for_bit_and_saves_a_classifier(shapes, log):
     whole = saved(warm_start(shapes, "whole.pth"))["state_dict"]
     assert whole["head.fc.weight"].shape == (7, 48)
+    first_conv = whole["backbone.stem.0.conv.weight"]
+    assert first_conv.square().mean().sqrt() == pytest.approx(FOR_FINE_TUNING.first_conv)
     assert load_backbone(SCFormer(ARCH), "whole.pth") == len(SCFormer(ARCH).state_dict())
     hooks = [dict(type="SameWarmStartHook"), dict(type="CalibrationHook", inherit=True)]
     with pytest.raises(TrainingStopped):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layer_settings import LINEAR_OFFSET, WEIGHT_RMS, pass_through, set_layer, set_norm
+from ..layer_settings import LINEAR_OFFSET, pass_through, set_layer, set_norm
 from ..least_squares import best_addition, best_summary, covariance, regress, whitening
 from .teacher_block import SEARCH_PIXELS, TeacherBlock
 
@@ -21,7 +21,6 @@ def fit_ffn(block: Any, rows: Tensor, source: TeacherBlock) -> None:
     hidden = _set_neurons(block.ffn, inputs, *_fit_neurons(inputs, source, neurons))
     weight = best_addition(*_with_prior(rows, hidden, source.outputs, _writes(source)[neurons]))
     set_layer(block.ffn.reduce, weight, -hidden.mean(0) @ weight - rows.mean(0))
-    _balance(block)
 
 
 def fit_spare_ffn(block: Any, rows: Tensor, source: TeacherBlock) -> None:
@@ -48,7 +47,6 @@ def fit_spare_ffn(block: Any, rows: Tensor, source: TeacherBlock) -> None:
     std = (rows.std(0).median() / _MAX_SHRINK).clamp_min(1)
     wanted = (summary - summary.mean(0)) @ left @ right * std
     set_layer(block.ffn.reduce, *regress(hidden, wanted - rows))
-    _balance(block)
 
 
 def _ranked_neurons(source: TeacherBlock) -> Tensor:
@@ -112,13 +110,6 @@ def _with_prior(
         torch.cat([hidden, hidden.mean(0) + fired]),
         torch.cat([outputs, outputs.mean(0) + strength * writes]),
     )
-
-
-def _balance(block: Any) -> None:
-    """Bring the SFFN's first conv to an ordinary size, and let its norm make up for that."""
-    scale = block.ffn.expand.weight.square().mean().sqrt() / WEIGHT_RMS
-    block.ffn.expand.weight /= scale
-    block.norm2.weight *= scale
 
 
 def _writes(source: TeacherBlock) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layer_settings import LINEAR_OFFSET, WEIGHT_RMS, identity_kernel, set_layer, set_norm
+from ..layer_settings import LINEAR_OFFSET, identity_kernel, set_layer, set_norm
 from ..least_squares import as_rows, best_addition, best_summary, patches_at, regress, with_noise
 from .teacher_block import SEARCH_PIXELS, TeacherBlock, in_chunks
 
@@ -19,7 +19,6 @@ def fit_first_conv(layer: Any, images: Tensor) -> None:
     components = best_summary(patches, patches, pairs)
     weight = _mixed(components, pairs)
     weight = torch.cat([weight, -weight], 1)[:, :width]
-    weight = 3 * at_ordinary_size(weight)  # With only 27 inputs, a trained conv has larger weights.
     set_layer(layer.conv, weight)
     set_norm(layer.norm, patches @ weight)
 
@@ -28,7 +27,7 @@ def fit_downsample(layer: Any, stream: Tensor, source: TeacherBlock) -> None:
     """Start a stage's stream as the summary of all that the teacher's first MLP needs."""
     patches = patches_at(stream, source.sampled, stride=2).flatten(1)
     width = layer.conv.out_channels
-    weight = at_ordinary_size(_mixed(best_summary(patches, source.before_mlp, width), width))
+    weight = _mixed(best_summary(patches, source.before_mlp, width), width)
     set_layer(layer.conv, weight)
     set_norm(layer.norm, patches @ weight, bias=LINEAR_OFFSET)
 
@@ -75,8 +74,10 @@ def _fit_values(sca: Any, inputs: Tensor, wanted: Tensor) -> None:
     by_head = weight.unflatten(1, (sca.num_heads, sca.head_dim))
     by_head[:, :, -1] = -by_head[:, :, :-1].sum(2)
     weight = by_head.flatten(1)
-    set_layer(sca.value.conv, at_ordinary_size(weight))
-    set_norm(sca.value.norm, inputs @ at_ordinary_size(weight))
+    # The last channels' weights are the largest, so let the norm hold each channel's scale.
+    directions = F.normalize(weight, dim=0)
+    set_layer(sca.value.conv, directions)
+    set_norm(sca.value.norm, inputs @ directions)
     sca.value.norm.weight.copy_((inputs @ weight).std(0))
     sca.value.norm.bias[sca.head_dim - 1 :: sca.head_dim] = sca.head_dim
 
@@ -93,8 +94,3 @@ def _mixed(weight: Tensor, width: int) -> Tensor:
     """Spread a weight's outputs evenly over ``width`` outputs, so that each matters alike."""
     rotation = torch.linalg.qr(torch.randn(width, width)).Q.to(weight.device)
     return weight @ rotation[: weight.shape[1]]
-
-
-def at_ordinary_size(weight: Tensor) -> Tensor:
-    """Scale each output of an (inputs, outputs) weight, so that usual learning rates suit it."""
-    return F.normalize(weight, dim=0) * len(weight) ** 0.5 * WEIGHT_RMS
