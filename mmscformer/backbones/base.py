@@ -191,14 +191,22 @@ class StagedBackbone(BaseModule):
             is_trained = stage >= self.frozen_stages
             return run_with_recompute(module, x) if recompute and is_trained else module(x)
 
-        # MPS is reported to get channels-last gradients wrong: PyTorch's bug 175190.
-        x = x.contiguous(memory_format=torch.contiguous_format if x.is_mps else self.memory_format)
+        x = x.contiguous(memory_format=self.layout_for(x.device, x.dtype))
         x = stem(x) if stem else run(self.stem_module(), x, -1)
         for stage in range(self.num_stages):
             x = self.enter_stage(stage, x)
             for block in self.blocks_of(stage):
                 x = run(block, x, stage)
             yield x
+
+    def layout_for(self, device: torch.device, dtype: torch.dtype) -> torch.memory_format:
+        """Return ``memory_format``, or NCHW where channels-last is wrong or slow."""
+        if device.type == "mps":  # Its gradients are reported to be wrong: PyTorch's bug 175190.
+            return torch.contiguous_format
+        if device.type == "cuda" and dtype == torch.float32 and not torch.is_autocast_enabled():
+            # cuDNN would spend seconds preparing its depthwise convs for each new image size.
+            return torch.contiguous_format
+        return self.memory_format
 
     def train(self: _Self, mode: bool = True) -> _Self:
         if mode and self.is_fused:

@@ -48,7 +48,7 @@ def fuse_in_place(model: Model) -> Model:
             _fuse_module(module)
         backbone.is_fused, backbone.with_cp = True, False
         backbone.memory_format = torch.channels_last
-        backbone.to(device, dtype, memory_format=torch.channels_last)
+        backbone.to(device, dtype, memory_format=backbone.layout_for(device, dtype))
     model.eval()
     return model.requires_grad_(False)
 

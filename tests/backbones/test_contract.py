@@ -14,7 +14,14 @@ from mmscformer.backbones.layers import DropPath
 from mmscformer.backbones.scformer import SpatialCoordinationAttention
 from mmscformer.errors import ConfigError
 
-from ..helpers import TINY_ARCH, TINY_IFORMER, VARIANTS, assert_same_tensors, randomise
+from ..helpers import (
+    TINY_ARCH,
+    TINY_IFORMER,
+    VARIANTS,
+    assert_same_tensors,
+    randomise,
+    tiny_backbone,
+)
 
 TINY = {SCFormer: TINY_ARCH, IFormer: TINY_IFORMER}
 both_families = pytest.mark.parametrize("family", TINY)
@@ -291,3 +298,21 @@ def test_gradients_match_double_precision_in_either_layout(family, in_channels, 
         torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, exact)
     )
     assert (actual - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "is_nchw"),
+    [("cuda", torch.float32, True), ("cuda", torch.float16, False), ("cpu", torch.float32, False)],
+)
+def test_float32_on_cuda_computes_in_nchw(device, dtype, is_nchw):
+    """Fake tensors have a device and strides, so this needs no GPU."""
+    backbone, inputs = tiny_backbone("SCFormer"), []
+
+    def stem(x):
+        inputs.append(x)
+        raise InterruptedError
+
+    with torch._subclasses.FakeTensorMode(), pytest.raises(InterruptedError):
+        strides = (3 * 64 * 64, 1, 3 * 64, 3)
+        backbone(torch.empty_strided((2, 3, 64, 64), strides, device=device, dtype=dtype), stem)
+    assert inputs[0].is_contiguous() == is_nchw

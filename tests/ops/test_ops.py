@@ -103,7 +103,8 @@ def test_carafe_equals_its_definition():
 def test_masked_conv_is_a_conv_where_its_mask_is_set(kernel, device):
     conv = ops.MaskedConv2d(3, 4, kernel, padding=(kernel[0] // 2, kernel[1] // 2)).to(device)
     x, mask = torch.randn(1, 3, 5, 6, device=device), torch.rand(1, 5, 6, device=device) > 0.4
-    torch.testing.assert_close(conv(x, mask), conv(x) * mask)
+    tolerance = 1e-5 if device == "cpu" else 5e-3  # A GPU's convs round to TF32.
+    torch.testing.assert_close(conv(x, mask), conv(x) * mask, atol=tolerance, rtol=0)
 
 
 def test_deformable_conv_in_half_precision():
