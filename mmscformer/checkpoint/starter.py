@@ -39,5 +39,5 @@ def starter_file(arch: ArchRecord) -> Path:
         "Give weights with --pretrained FILE (in init_cfg: checkpoint=FILE; in timm: "
         "pretrained_cfg_overlay=dict(file=FILE)), or train from scratch with --no-pretrained. "
         "To make weights from unlabelled images, run the command below. An SCFormer learns much "
-        f"faster with --from and a smaller variant.\n  {command}"
+        f"faster with --from and another variant.\n  {command}"
     )

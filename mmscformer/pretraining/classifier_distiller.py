@@ -72,6 +72,7 @@ class ClassifierDistiller(BaseModel):
     """
 
     mean_logits: Tensor
+    _has_trained_classifier = False
 
     def __init__(
         self,
@@ -117,6 +118,16 @@ class ClassifierDistiller(BaseModel):
         """Return the tensors that make the backbone a classifier."""
         state = self.state_dict()
         return {key: state[key] for key in state if key.startswith(("neck.", "head."))}
+
+    def keep_classifier(self, state: Mapping[str, Tensor]) -> None:
+        """Load a classifier that was trained on this backbone, if it has the teacher's classes.
+
+        ``calibrate`` then leaves it as it is.
+        """
+        wanted = self.classifier_state()
+        if all(key in state and state[key].shape == wanted[key].shape for key in wanted):
+            self.load_state_dict({key: state[key] for key in wanted}, strict=False)
+            self._has_trained_classifier = True
 
     def _student(self, pixels: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return the feature maps after their output norms, and the classifier's input."""
@@ -182,13 +193,14 @@ class ClassifierDistiller(BaseModel):
             last_block = self.teacher.model.stages[stage].blocks[-1]
             self.stage_losses[stage].fit(rows, teacher_rows, importance[last_block])
         self.mean_logits.copy_(torch.cat(logits).mean(0))
-        self._fit_classifier(torch.cat(pooled), torch.cat(last_means))
+        if not self._has_trained_classifier:
+            self._fit_classifier(torch.cat(pooled), torch.cat(last_means))
 
     def _fit_classifier(self, pooled: Tensor, last_means: Tensor) -> None:
-        """Send the student's last feature map through the adapter and the teacher's classifier.
+        """Fit the classifier to what the last adapter and the teacher's classifier give together.
 
-        The adapter was fitted on every pixel. That generalises to classes which the images lack,
-        where a fit to the images' logits alone would not.
+        That is nearly a linear function of ``pooled``, so it takes far fewer images to fit than
+        the teacher's own logits would.
         """
         last = self.stage_losses[-1]
         features = last.adapter(last_means) @ last.projection.inverse() + last.mean

@@ -1,7 +1,6 @@
 """Hooks that set a student's first weights: from another SCFormer, or from its teacher."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +13,10 @@ from torch import Tensor
 from ..backbones.scformer import SCFORMER_VARIANTS, SCFormer, SCFormerArch
 from ..checkpoint.loading import load_backbone
 from ..checkpoint.reading import Checkpoint
-from ..checkpoint.starter import STARTER
+from ..checkpoint.starter import starter_file
+from ..engine.distributed import on_main_rank
 from ..errors import CheckpointError, ConfigError
+from .classifier_distiller import ClassifierDistiller
 from .growing import grow
 from .inheriting import inherit
 from .rescaling import FOR_DISTILLING, rescale
@@ -30,18 +31,21 @@ _GPU_BYTES_PER_PIXEL = 500
 _CROPS_PER_IMAGE = 4  # More crops of the same images would add little.
 
 
-def load_source(source: str) -> SCFormer:
-    """Load the network to grow from: a variant's starter weights, or a checkpoint."""
+def read_source(source: str) -> Checkpoint:
+    """Read what ``--from`` names: a variant's starter weights, or a checkpoint."""
     if source.lower() in SCFORMER_VARIANTS:
-        backbone = SCFormer(source)
-        load_backbone(backbone, STARTER)
-        return backbone
-    checkpoint = Checkpoint.read(source)
+        return Checkpoint.read(starter_file({"type": SCFormer.family, "name": source}))
+    return Checkpoint.read(source)
+
+
+def load_source(source: str | Checkpoint) -> SCFormer:
+    """Load the network that ``--from`` names, or that ``read_source`` has read."""
+    checkpoint = read_source(source) if isinstance(source, str) else source
     arch = dict(checkpoint.meta.get("arch") or {})
     if arch.pop("type", None) != SCFormer.family:
         raise CheckpointError(
-            f"{source} does not record an SCFormer. --from takes a variant's name, or a file "
-            "that mmscformer wrote for one."
+            f"{checkpoint.name} does not record an SCFormer. --from takes a variant's name, or a "
+            "file that mmscformer wrote for one."
         )
     arch.pop("name", None)
     backbone = SCFormer(arch)
@@ -78,31 +82,51 @@ def check_can_start_from(source: SCFormerArch, student: object) -> None:
         )
 
 
-@HOOKS.register_module()
-class GrowHook(Hook):
-    """Grows or shrinks ``source`` into a distiller's backbone, unless the run is resumed."""
+class _InitialisingHook(Hook):
+    """Runs ``initialise`` on the main rank of a new run, and gives the result to all ranks."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def initialise(self, runner: Runner, model: Any, device: torch.device) -> None:
+        raise NotImplementedError
 
     def before_train(self, runner: Runner) -> None:
         if runner.iter:
             return
-        with _initialising(runner) as (model, device):
-            source = load_source(self.source).to(device)
-            is_growing = fits_into(source.arch, model.backbone.arch)
-            count = _GROWING_CROPS if is_growing else _SHRINKING_CROPS
-            images = model.normalise(_random_crops(runner, count, device))
-            (grow if is_growing else shrink)(source, model.backbone, images)
+        model = runner.bare_model
+        training_device = next(model.parameters()).device
+        # The fits need double precision, which MPS lacks.
+        device = torch.device("cpu") if training_device.type == "mps" else training_device
+        with _eagerly(runner):
+            on_main_rank(lambda: self.initialise(runner, model.to(device), device))
+        for tensor in model.to(training_device).state_dict().values():
+            broadcast(tensor)
 
 
 @HOOKS.register_module()
-class CalibrationHook(Hook):
-    """Calibrates a ``ClassifierDistiller``, unless the run is resumed.
+class GrowHook(_InitialisingHook):
+    """Grows or shrinks ``source`` into a distiller's backbone."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def initialise(self, runner: Runner, model: Any, device: torch.device) -> None:
+        checkpoint = read_source(self.source)
+        source = load_source(checkpoint).to(device)
+        is_growing = fits_into(source.arch, model.backbone.arch)
+        count = _GROWING_CROPS if is_growing else _SHRINKING_CROPS
+        images = model.normalise(_random_crops(runner, count, device))
+        (grow if is_growing else shrink)(source, model.backbone, images)
+        if isinstance(model, ClassifierDistiller) and source.arch == model.backbone.arch:
+            model.keep_classifier(checkpoint.state)
+
+
+@HOOKS.register_module()
+class CalibrationHook(_InitialisingHook):
+    """Calibrates a ``ClassifierDistiller``.
 
     Args:
         inherit: First build the backbone from the teacher's weights.
-        crops: The number of crops to fit on. By default, as many as the device has room for.
+        crops: The number of crops to fit on. By default, as many as fit into 6 GB on a CPU, or
+            into 40% of a GPU's memory.
     """
 
     priority = "BELOW_NORMAL"  # After GrowHook.
@@ -111,30 +135,23 @@ class CalibrationHook(Hook):
         self.inherit = inherit
         self.crops = crops
 
-    def before_train(self, runner: Runner) -> None:
-        if runner.iter:
-            return
-        with _initialising(runner) as (model, device):
-            crop_size = runner.train_dataloader.dataset.crop_size
-            count = self.crops or max(2, _pixel_budget(device) // crop_size**2)
-            pixels = _random_crops(runner, count, device)
-            runner.logger.info(f"Fitting the student to the teacher on {len(pixels)} crops.")
-            importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
-            if self.inherit:
-                inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
-            rescale(model.backbone, FOR_DISTILLING)
-            model.calibrate(pixels, importance)
+    def initialise(self, runner: Runner, model: Any, device: torch.device) -> None:
+        crop_size = runner.train_dataloader.dataset.crop_size
+        count = self.crops or max(2, _pixel_budget(device) // crop_size**2)
+        pixels = _random_crops(runner, count, device)
+        runner.logger.info(f"Fitting the student to the teacher on {len(pixels)} crops.")
+        importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
+        if self.inherit:
+            inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
+        rescale(model.backbone, FOR_DISTILLING)
+        model.calibrate(pixels, importance)
 
 
-@contextmanager
-def _initialising(runner: Runner) -> Iterator[tuple[Any, torch.device]]:
-    """Yield the model on a device with double precision, and then give all ranks rank 0's."""
-    model = runner.bare_model
-    training_device = next(model.parameters()).device
-    device = torch.device("cpu") if training_device.type == "mps" else training_device
-    yield model.to(device), device
-    for tensor in model.to(training_device).state_dict().values():
-        broadcast(tensor)
+def _eagerly(runner: Runner) -> AbstractContextManager[object]:
+    """Bypass compiled blocks, which may ignore the forward hooks that the fits add."""
+    if runner.cfg.get("compile_backbone") and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def _pixel_budget(device: torch.device) -> int:

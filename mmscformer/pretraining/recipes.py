@@ -24,25 +24,32 @@ _GPU_DEFAULTS = (5000, 64, 224, 4)
 # The classifier recipe's learning rate grows with the total batch, as its gradients get less noisy.
 _LR_PER_CROP = 6e-6
 _MAX_LR = 1e-3
+_WORLD_SIZE_VARIABLES = {"slurm": "SLURM_NTASKS", "mpi": "OMPI_COMM_WORLD_SIZE"}
+_CLASSIFIER_KEY = "head.fc.weight"
 
 
 def choose_teacher(
-    given: PathLike | None, arch: object, has_source: bool, resumed: Checkpoint | None
+    given: PathLike | None, arch: object, source: Checkpoint | None, resumed: Checkpoint | None
 ) -> tuple[str, bool]:
     """Return the teacher's name, and whether the student is to learn its classifier too.
 
-    It is if the teacher is a ConvNeXt, and the student either has weights from a source or can
-    inherit the teacher's. A resumed run keeps what it began with.
+    It is if the teacher is a ConvNeXt, and the student can inherit its weights or has a ``source``
+    that learned a classifier in this way. A resumed run keeps what it began with.
     """
     if resumed is not None:
         recorded = value_at(resumed.meta, "warm_start.teacher")
-        return str(given or recorded or RESNET_TEACHER), "head.fc.weight" in resumed.state
+        return str(given or recorded or RESNET_TEACHER), _CLASSIFIER_KEY in resumed.state
     if given is None:
         with torch.device("meta"):
             model = require("timm").create_model(CONVNEXT_TEACHER)
     else:
         model = load_timm_model(given)
-    learns_classes = is_convnext_classifier(model) and (has_source or can_inherit(arch, model))
+    if not is_convnext_classifier(model):
+        learns_classes = False
+    elif source is None:
+        learns_classes = can_inherit(arch, model)
+    else:
+        learns_classes = source.is_warm_start and _CLASSIFIER_KEY in source.state
     default = CONVNEXT_TEACHER if learns_classes else RESNET_TEACHER
     return str(given or default), learns_classes
 
@@ -100,7 +107,7 @@ def warm_start_config(
     )
 
 
-def use_classifier_recipe(cfg: Config, inherit: bool) -> None:
+def use_classifier_recipe(cfg: Config, inherit: bool, launcher: str | None) -> None:
     """Switch to ``ClassifierDistiller``, a fixed crop size and a far lower learning rate."""
     cfg.model = dict(
         type="ClassifierDistiller",
@@ -112,7 +119,9 @@ def use_classifier_recipe(cfg: Config, inherit: bool) -> None:
     cfg.custom_hooks.append(dict(type="CalibrationHook", inherit=inherit))
     del cfg.train_dataloader["batch_sampler"]
     cfg.default_hooks.logger.estimate_time = True
-    total_batch = cfg.train_dataloader.batch_size * int(os.environ.get("WORLD_SIZE", 1))
+    # The processes have not met yet, so only their launcher knows their number.
+    variable = _WORLD_SIZE_VARIABLES.get(str(launcher), "WORLD_SIZE")
+    total_batch = cfg.train_dataloader.batch_size * int(os.environ.get(variable, 1))
     lr = min(_LR_PER_CROP * total_batch, _MAX_LR)
     cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
     cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)

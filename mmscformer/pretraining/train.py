@@ -20,7 +20,7 @@ from ..engine.distributed import on_main_rank
 from ..engine.work_dir import read_folder_metadata
 from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
-from .initialising import GrowHook, check_can_start_from, load_source
+from .initialising import GrowHook, check_can_start_from, load_source, read_source
 from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
 from .rescaling import FOR_FINE_TUNING, rescale
 
@@ -73,7 +73,7 @@ def warm_start(
     """Distil a public model into a backbone on unlabelled images, and save it.
 
     An SCFormer that is wide enough, such as L or ML, first inherits a ConvNeXt teacher's weights.
-    Such a student, or one with ``grow_from``, also learns that teacher's classifier.
+    It also learns that teacher's classifier, as does a student whose ``grow_from`` has done so.
 
     Args:
         arch: A variant's name, or a dict.
@@ -84,7 +84,7 @@ def warm_start(
         shares: The relative number of crops from each entry of ``images``. By default every
             image is equally likely.
         teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``. By default
-            ConvNeXt-T, or ResNet-18 for a student that has to start from random weights.
+            ConvNeXt-T for a student that learns the classifier, and otherwise ResNet-18.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
         batch_size: The batch size per process. By default 16 on a CPU and 64 on a GPU.
         crop_size: The final side of the crops. By default 128 on a CPU and 224 on a GPU, or
@@ -110,9 +110,11 @@ def warm_start(
     resumed = _resumed_checkpoint(job.get("resume"), folder)
     with torch.device("meta"):
         student = MODELS.build(backbone_config(arch))
+    source = None
     if grow_from is not None and resumed is None:
-        check_can_start_from(load_source(str(grow_from)).arch, student.arch)
-    teacher, learns_classes = choose_teacher(teacher, student.arch, grow_from is not None, resumed)
+        source = read_source(str(grow_from))
+        check_can_start_from(load_source(source).arch, student.arch)
+    teacher, learns_classes = choose_teacher(teacher, student.arch, source, resumed)
 
     sources = path_list(images)
     dataset: dict[str, object] = dict(
@@ -126,7 +128,7 @@ def warm_start(
         cfg.custom_hooks.append(dict(type=GrowHook.__name__, source=str(grow_from)))
         cfg.optim_wrapper.optimizer.lr = 0.004  # A higher one would undo the source's training.
     if learns_classes:
-        use_classifier_recipe(cfg, inherit=grow_from is None)
+        use_classifier_recipe(cfg, inherit=grow_from is None, launcher=job.get("launcher"))
     elif resumed and not value_at(resumed.run, "recipe.data.batch_sampler"):
         use_adamw_recipe(cfg)
 

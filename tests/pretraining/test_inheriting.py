@@ -14,6 +14,7 @@ from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
+from mmscformer.pretraining.initialising import read_source
 from mmscformer.pretraining.rescaling import FOR_DISTILLING, FOR_FINE_TUNING, rescale
 from mmscformer.signals import TrainingStopped
 
@@ -171,15 +172,17 @@ def test_which_networks_can_inherit():
 
 
 @pytest.mark.parametrize(
-    ("arch", "has_source", "expected"),
+    ("arch", "source", "expected"),
     [
-        ("ml", False, ("convnext_tiny.in12k_ft_in1k", True)),
-        ("s", True, ("convnext_tiny.in12k_ft_in1k", True)),
-        ("s", False, ("resnet18.a1_in1k", False)),
+        ("ml", None, ("convnext_tiny.in12k_ft_in1k", True)),
+        ("m", "ml", ("convnext_tiny.in12k_ft_in1k", True)),
+        ("m", "s", ("resnet18.a1_in1k", False)),
+        ("s", None, ("resnet18.a1_in1k", False)),
     ],
 )
-def test_the_default_teacher(arch, has_source, expected):
-    assert recipes.choose_teacher(None, SCFormer.variants[arch], has_source, None) == expected
+def test_the_default_teacher(arch, source, expected):
+    source = source and read_source(source)
+    assert recipes.choose_teacher(None, SCFormer.variants[arch], source, None) == expected
 
 
 def warm_start(shapes, output="start.pth", **keywords):
@@ -212,6 +215,25 @@ def test_a_run_that_began_without_inheriting_is_resumed_without(shapes, monkeypa
         earlier_release.setattr(recipes, "can_inherit", lambda *_: False)
         warm_start(shapes, cfg_options=stop)
     assert "stem.0.conv.weight" in saved(warm_start(shapes, resume=True))["state_dict"]
+
+
+def test_going_on_from_a_result_keeps_its_classifier(shapes):
+    first = warm_start(shapes, "first.pth")
+    frozen = {"optim_wrapper.optimizer.lr": 1e-12}
+    second = warm_start(shapes, grow_from=first, seed=1, cfg_options=frozen)
+    heads = [saved(path)["state_dict"]["head.fc.weight"] for path in (first, second)]
+    torch.testing.assert_close(*heads)
+
+
+def test_compiled_blocks_are_fitted_as_eager_ones_are(shapes, log):
+    def first_norm(name, **options):
+        options |= {"optim_wrapper.optimizer.lr": 1e-12, "+custom_hooks.1.crops": 16}
+        state = saved(warm_start(shapes, name, steps=1, cfg_options=options))["state_dict"]
+        return state["backbone.stages.2.blocks.1.norm2.weight"]
+
+    compiled = first_norm("compiled.pth", **{"+compile_backbone": dict(backend="eager")})
+    torch.testing.assert_close(compiled, first_norm("eager.pth"))
+    assert "on 16 crops" in log()
 
 
 def test_a_smaller_student_is_cut_from_the_result_and_learns_the_classes_too(shapes):
