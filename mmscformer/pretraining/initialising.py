@@ -113,7 +113,7 @@ class GrowHook(_InitialisingHook):
         source = load_source(checkpoint).to(device)
         is_growing = fits_into(source.arch, model.backbone.arch)
         count = _GROWING_CROPS if is_growing else _SHRINKING_CROPS
-        images = model.normalise(_random_crops(runner, count, device))
+        images = model.normalise(random_crops(runner, count, device))
         (grow if is_growing else shrink)(source, model.backbone, images)
         if isinstance(model, ClassifierDistiller) and source.arch == model.backbone.arch:
             model.keep_classifier(checkpoint.state)
@@ -138,7 +138,7 @@ class CalibrationHook(_InitialisingHook):
     def initialise(self, runner: Runner, model: Any, device: torch.device) -> None:
         crop_size = runner.train_dataloader.dataset.crop_size
         count = self.crops or max(2, _pixel_budget(device) // crop_size**2)
-        pixels = _random_crops(runner, count, device)
+        pixels = random_crops(runner, count, device)
         runner.logger.info(f"Fitting the student to the teacher on {len(pixels)} crops.")
         importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
         if self.inherit:
@@ -160,7 +160,7 @@ def _pixel_budget(device: torch.device) -> int:
     return _CPU_PIXELS
 
 
-def _random_crops(runner: Runner, count: int, device: torch.device) -> Tensor:
+def random_crops(runner: Runner, count: int, device: torch.device) -> Tensor:
     """Return up to ``count`` training crops, of different images if possible, from 0 to 1."""
     dataset = runner.train_dataloader.dataset
     indices = torch.randperm(len(dataset)).repeat(_CROPS_PER_IMAGE)[:count]

@@ -49,7 +49,7 @@ def _rescale_sca(sca: SpatialCoordinationAttention, size: float) -> None:
     _scale_parameters(sca.value.norm, 1 / factor)
     sca.gate.conv.weight *= factor
     # Queries and keys are normalised, so their scale does not matter.
-    sca.qk.bias *= _scale_to(size, sca.qk.weight)
+    sca.qk.bias.mul_(_scale_to(size, sca.qk.weight))
 
 
 def _rescale_before_norm(layer: Any, size: float) -> None:
@@ -71,4 +71,4 @@ def _scale_to(size: float, weight: Tensor) -> float:
 
 def _scale_parameters(module: nn.Module, factor: float) -> None:
     for parameter in module.parameters():
-        parameter *= factor
+        parameter.mul_(factor)

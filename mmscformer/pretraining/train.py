@@ -1,7 +1,6 @@
 """The ``warm-start`` command: trains a distillation recipe, and saves the student."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,13 @@ from ..engine.distributed import on_main_rank
 from ..engine.work_dir import read_folder_metadata
 from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
-from .initialising import GrowHook, check_can_start_from, load_source, read_source
+from .classifier_distiller import ClassifierDistiller
+from .initialising import GrowHook, check_can_start_from, load_source, random_crops, read_source
 from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
 from .rescaling import FOR_FINE_TUNING, rescale
+from .rounding import round_to_int8
+
+_ROUNDING_CROPS = 64
 
 
 @HOOKS.register_module()
@@ -133,20 +136,24 @@ def warm_start(
         use_adamw_recipe(cfg)
 
     runner = train(cfg, work_dir=folder, **job)
-    trained = runner.bare_model
-    if learns_classes:
-        rescale(trained.backbone, FOR_FINE_TUNING)
-    save = partial(
-        save_backbone,
-        trained.backbone,
-        path,
-        classifier=trained.classifier_state() if learns_classes else None,
-        float16=float16,
-        int8=int8,
-        warm_start={**SameWarmStartHook.describe(runner), "steps": runner.iter},
-    )
-    on_main_rank(save)
+    record = {**SameWarmStartHook.describe(runner), "steps": runner.iter}
+    on_main_rank(lambda: _save_student(runner, path, float16, int8, record))
     return path
+
+
+def _save_student(
+    runner: Runner, path: Path, float16: bool, int8: bool, record: dict[str, object]
+) -> None:
+    model, classifier = runner.bare_model, None
+    if isinstance(model, ClassifierDistiller):
+        classifier = model.classifier_state()
+        rescale(model.backbone, FOR_FINE_TUNING)
+        if int8:
+            pixels = random_crops(runner, _ROUNDING_CROPS, next(model.parameters()).device)
+            round_to_int8(model.backbone, model.normalise(pixels))
+    save_backbone(
+        model.backbone, path, classifier=classifier, float16=float16, int8=int8, warm_start=record
+    )
 
 
 def _resumed_checkpoint(resume: bool | PathLike | None, work_dir: Path) -> Checkpoint | None:

@@ -11,11 +11,13 @@ from sklearn.metrics import r2_score
 import mmscformer
 from mmscformer import IFormer, SCFormer
 from mmscformer.checkpoint.loading import load_backbone
+from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
-from mmscformer.pretraining.initialising import read_source
+from mmscformer.pretraining.initialising import load_source, read_source
 from mmscformer.pretraining.rescaling import FOR_DISTILLING, FOR_FINE_TUNING, rescale
+from mmscformer.pretraining.rounding import round_to_int8
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
@@ -119,6 +121,23 @@ def test_rescaling_keeps_the_function_and_softens_a_step_of_adamw(photos):
         torch.optim.AdamW(backbone.parameters(), 2e-4).step()
         changes.append(relative_error(backbone(images), before))
     assert changes[1] < changes[0] / 2
+
+
+@torch.no_grad()
+def test_correcting_the_offsets_halves_the_error_of_int8(photos):
+    trained, images = load_source("ml").eval(), (photos[:20] / 255 - 0.45) / 0.225
+    for weight in trained.parameters():  # They were stored in int8, so move them off its grid.
+        weight += 0.002 * weight.abs().max() * torch.randn_like(weight) * (weight.ndim == 4)
+    expected = trained(images[16:])
+    errors = []
+    for corrects in (False, True):
+        backbone = copy.deepcopy(trained)
+        if corrects:
+            round_to_int8(backbone, images[:16])
+        save_backbone(backbone, Path("int8.pth"), int8=True)
+        load_backbone(backbone, "int8.pth")
+        errors.append(relative_error(backbone(images[16:]), expected))
+    assert errors[1] < errors[0] / 2
 
 
 def test_the_losses_against_a_direct_computation(photos, convnext):
