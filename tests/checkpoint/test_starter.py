@@ -1,3 +1,4 @@
+import csv
 import socket
 import tarfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from mmscformer.checkpoint import starter
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError
 from mmscformer.inference.load_timm import Normalised
+from mmscformer.optim import cpu_has_bfloat16
 
 from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, config, saved
 
@@ -102,3 +104,17 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     features = ((features - features.mean(0)) / features.std(0)).view(10, 40, -1)
     predictions = (features[:, 20:] @ features[:, :20].mean(1).T).argmax(2)
     assert (predictions == torch.arange(10)[:, None]).float().mean() > 0.4
+
+
+@torch.no_grad()
+def test_the_shipped_classifier_names_imagenets_classes(shared_data):
+    folder = shared_data / "imagenet_classes"
+    with (folder / "labels.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))[:24]
+    images = [np.array(Image.open(folder / "images" / row["image"])) for row in rows]
+    pixels = torch.from_numpy(np.array(images)).movedim(3, 1) / 255
+    model = Normalised.from_timm(timm.create_model("scformer_l", pretrained=True).eval())
+    with torch.autocast("cpu", enabled=cpu_has_bfloat16()):
+        predictions = model(pixels).argmax(1)
+    labels = torch.tensor([int(row["class_index"]) for row in rows])
+    assert (predictions == labels).float().mean() > 0.7

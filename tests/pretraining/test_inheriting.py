@@ -125,7 +125,7 @@ def test_rescaling_keeps_the_function_and_softens_a_step_of_adamw(photos):
 
 @torch.no_grad()
 def test_correcting_the_offsets_halves_the_error_of_int8(photos):
-    trained, images = load_source("ml").eval(), (photos[:20] / 255 - 0.45) / 0.225
+    trained, images = load_source("l").eval(), (photos[:20] / 255 - 0.45) / 0.225
     for weight in trained.parameters():  # They were stored in int8, so move them off its grid.
         weight += 0.002 * weight.abs().max() * torch.randn_like(weight) * (weight.ndim == 4)
     expected = trained(images[16:])
@@ -194,7 +194,7 @@ def test_which_networks_can_inherit():
     ("arch", "source", "expected"),
     [
         ("ml", None, ("convnext_tiny.in12k_ft_in1k", True)),
-        ("m", "ml", ("convnext_tiny.in12k_ft_in1k", True)),
+        ("m", "l", ("convnext_tiny.in12k_ft_in1k", True)),
         ("m", "s", ("resnet18.a1_in1k", False)),
         ("s", None, ("resnet18.a1_in1k", False)),
     ],
