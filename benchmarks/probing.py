@@ -19,8 +19,8 @@ from mmscformer.backbones.scformer import SCFORMER_VARIANTS, SCFormer
 from mmscformer.checkpoint.loading import load_backbone, read_for
 from mmscformer.data.images import read_image
 from mmscformer.inference.load_timm import Normalised, load_timm_model
+from mmscformer.pretraining.distiller import MEAN, STD
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BATCH_SIZE = 25
 
 

@@ -93,8 +93,8 @@ def is_ordinary_pixel(rows: Tensor, stage: int) -> Tensor:
     A ConvNeXt keeps huge constants in a few pixels, which would dominate a squared error. In the
     last stage, though, the largest pixels are those of the objects.
     """
-    lengths = rows.float().norm(dim=1)
     if stage == len(STRIDES) - 1:
-        return torch.ones_like(lengths, dtype=torch.bool)
+        return rows.new_ones(len(rows), dtype=torch.bool)
+    lengths = rows.float().norm(dim=1)
     # The geometric mean ignores the huge pixels almost as the median does, and needs no sort.
     return lengths <= 3 * lengths.log().mean().exp()

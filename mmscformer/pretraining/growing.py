@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..backbones.scformer import Block, SCFormer
 from ..checkpoint.widening import source_channels, widen
-from .layer_settings import silence_mixer
+from .layer_settings import set_layer, silence_mixer
+from .least_squares import as_rows
 
 _RIDGE_PENALTY = 1e-3
 
@@ -52,13 +53,12 @@ def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -
     ffn = block.ffn
     hidden, output = _outputs(backbone, images, ffn.depthwise or ffn.expand, block)
     residual = target[:, source_channels(output.shape[1], target.shape[1])] - output
-    x, y = (t.movedim(1, -1).flatten(0, 2).double() for t in (F.gelu(hidden), residual))
+    x, y = as_rows(F.gelu(hidden)).double(), as_rows(residual).double()
     centred = x - x.mean(0)
     gram = centred.T @ centred
     gram.diagonal().add_(_RIDGE_PENALTY * gram.diagonal().mean())
     weight = torch.linalg.solve(gram, centred.T @ y)
-    ffn.reduce.weight.copy_(weight.T[..., None, None])
-    ffn.reduce.get_parameter("bias").copy_(y.mean(0) - x.mean(0) @ weight)
+    set_layer(ffn.reduce, weight, y.mean(0) - x.mean(0) @ weight)
 
 
 def _outputs(backbone: SCFormer, images: Tensor, *modules: nn.Module) -> list[Tensor]:
