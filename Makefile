@@ -33,6 +33,11 @@ $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 	$(BIN)/mmscformer env --enable-ops
 	touch $@
 
+$(VENV)/examples: requirements-examples.txt | install
+	rm -rf $@ $@.partial
+	$(BIN)/python -m pip install --no-deps --target $@.partial -r $<
+	mv $@.partial $@
+
 demo: install
 	$(BIN)/mmscformer demo
 
@@ -41,7 +46,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+test: lint $(VENV)/examples
 	$(PYTEST)
 
 test-quick: install

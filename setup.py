@@ -39,7 +39,7 @@ EXTRAS = {
 
 setup(
     # Only what the backbone needs, so that installing leaves a working environment alone.
-    install_requires=["torch>=2.1", "filelock", "tqdm", mmengine_requirement()],
+    install_requires=["torch>=2.1", "filelock", "packaging", "tqdm", mmengine_requirement()],
     extras_require=EXTRAS,
     packages=[
         *find_packages(include=["mmscformer", "mmscformer.*"]),

@@ -7,7 +7,7 @@ from .extras import require
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .backbones import IFormer, SCFormer
+    from .backbones.registered import IFormer, SCFormer
 
 compat.apply()
 
@@ -15,9 +15,9 @@ compat.apply()
 _MODULE_BY_NAME = {
     "ClassificationData": "apis.init.classifier",
     "DetectionData": "apis.init.detector",
-    "IFormer": "backbones",
+    "IFormer": "backbones.registered",
     "Predictor": "inference.predictor",
-    "SCFormer": "backbones",
+    "SCFormer": "backbones.registered",
     "SegmentationData": "apis.init.segmentor",
     "analyze": "experiments.features",
     "benchmark": "experiments.benchmark",
@@ -27,7 +27,7 @@ _MODULE_BY_NAME = {
     "download": "apis.download",
     "enable_ops": "compat",
     "export": "apis.export",
-    "fuse": "inference.fuse",
+    "fuse": "backbones.fuse",
     "gather_table": "experiments.tables",
     "init_config": "apis.init",
     "load_config": "engine",  # This import also registers our Runner.

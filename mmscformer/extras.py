@@ -11,6 +11,8 @@ from .errors import MissingDependencyError
 _EXTRA_BY_MODULE = {
     "torch": "all",  # The ONNX-only install lacks it.
     "mmengine": "all",
+    "cv2": "all",  # Any toolbox brings these two, so none is installed.
+    "PIL": "all",
     "mmdet": "det",
     "mmseg": "seg",
     "ftfy": "seg",

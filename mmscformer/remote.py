@@ -10,6 +10,16 @@ from .errors import CheckpointError
 from .extras import require
 from .fileio import PathLike
 
+TIMM_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def timm_weights_in(path: Path) -> Path:
+    """Return the weights in a folder of timm's format. Any other path is returned as it is."""
+    for name in TIMM_WEIGHT_FILES:
+        if (path / name).is_file():
+            return path / name
+    return path
+
 
 def is_url(source: PathLike) -> bool:
     return os.fspath(source).startswith(("http://", "https://"))

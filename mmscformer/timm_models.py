@@ -5,8 +5,7 @@ A model's state dict has the keys of the bundled ImageNet configs, so weights mo
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,20 @@ import torch
 from mmengine.logging import print_log
 from torch import Tensor, nn
 
-from .backbones import BACKBONES
-from .backbones.iformer import IFormer
-from .backbones.layers import PooledLayerNorm
+from .backbones.norms import PooledLayerNorm
+from .backbones.registered import BACKBONES, IFormer
 from .checkpoint.loading import load_backbone
 from .checkpoint.reading import Checkpoint
-from .checkpoint.starter import starter_file
+from .checkpoint.starter import FOLDER, starter_file
 from .checkpoint.state import matching_tensors
 from .data.classes import NUM_IMAGENET_CLASSES
-from .errors import ConfigError
+from .errors import CheckpointError, ConfigError
 from .extras import require
+from .remote import TIMM_WEIGHT_FILES, timm_weights_in
 
 _timm = require("timm.models")
 _features = require("timm.models._features")
+_layers = require("timm.layers")
 # timm's own iformer_s and iformer_l are from another paper, so ours use the iFormer authors' names.
 _RENAMED = {"iformer_s": "iformer_small", "iformer_b": "iformer_base", "iformer_l": "iformer_large"}
 _MODELS = {_RENAMED.get(name, name): variant for name, variant in BACKBONES.items()}
@@ -42,6 +42,7 @@ class TimmClassifier(nn.Module):
         in_chans: Channels of the input.
         global_pool: 'avg', or '' to keep the feature map.
         drop_rate: Dropout before the linear layer.
+        norm_layer: Replaces BatchNorm. A class, or a name that timm knows.
         options: The backbone's arguments, such as ``drop_path_rate`` or ``output_stride``.
     """
 
@@ -52,11 +53,14 @@ class TimmClassifier(nn.Module):
         in_chans: int = 3,
         global_pool: str = "avg",
         drop_rate: float = 0.0,
+        norm_layer: str | Callable[[int], nn.Module] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        self.name = name
         family, arch = _MODELS[name]
         self._settings = {"arch": arch, "in_channels": in_chans, "out_norm": False, **options}
+        self._settings["norm_layer"] = _layers.get_norm_layer(norm_layer)
         self.backbone = family(out_indices=3, **self._settings)
         self.num_features = self.head_hidden_size = self.backbone.out_channels[0]
         self.in_chans = in_chans
@@ -71,7 +75,7 @@ class TimmClassifier(nn.Module):
             dict(
                 num_chs=width,
                 reduction=self.backbone.strides[i],
-                module=names[self.backbone.blocks_of(i)[-1]],
+                module=names[self.backbone.stages[i]],
             )
             for i, width in enumerate(self.backbone.arch.channels)
         ]
@@ -112,9 +116,12 @@ class TimmClassifier(nn.Module):
         return self.backbone(x)[-1]
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.neck([x])[0] if self.global_pool else self.neck.norm(x.movedim(1, -1))
-        x = self.head.drop(x) if pre_logits else self.head(x)
-        return x.movedim(-1, 1)
+        is_pooled = self.global_pool == "avg"
+        x = self.neck([x])[0] if is_pooled else self.neck.norm(x.permute(0, 2, 3, 1))
+        x = self.head.drop(x)
+        if not pre_logits:
+            x = self.head.fc(x)
+        return x if is_pooled else x.permute(0, 3, 1, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
@@ -132,10 +139,10 @@ class TimmClassifier(nn.Module):
         if output_fmt != "NCHW":
             raise ConfigError(f"output_fmt must be 'NCHW', not {output_fmt!r}.")
         selected, last = _features.feature_take_indices(len(self.feature_info), indices)
-        num_stages = last + 1 if stop_early else len(self.feature_info)
-        maps = list(islice(self.backbone.stage_maps(x), num_stages))
-        chosen = [maps[i].clone(memory_format=torch.contiguous_format) for i in selected]
-        return chosen if intermediates_only else (maps[-1], chosen)
+        stem_output = self.backbone.forward_stem(x)
+        feature_maps = self.backbone.forward_stages(stem_output, last if stop_early else 3)
+        chosen = _contiguous_copies(feature_maps, selected)
+        return chosen if intermediates_only else (feature_maps[-1], chosen)
 
     def prune_intermediate_layers(
         self, indices: Indices = 1, prune_norm: bool = False, prune_head: bool = True
@@ -153,37 +160,70 @@ class TimmClassifier(nn.Module):
         return selected
 
 
+def _contiguous_copies(feature_maps: list[Tensor], indices: list[int]) -> list[Tensor]:
+    return [feature_maps[index].clone(memory_format=torch.contiguous_format) for index in indices]
+
+
 class _Features(_features.FeatureGetterNet):  # type: ignore[name-defined]
+    """What ``features_only`` gives. Unlike timm's class, this one can be scripted."""
+
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.model.set_grad_checkpointing(enable)
+
+    def feature_maps(self, x: Tensor) -> list[Tensor]:
+        stem_output = self.model.backbone.forward_stem(x)
+        return _contiguous_copies(self.model.backbone.forward_stages(stem_output), self.out_indices)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return self.feature_maps(x)
 
 
 class _FeatureDict(_Features):
     """Returns the feature maps by name, as timm's ``FeatureDictNet`` does."""
 
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        names = map(str, self.out_map or self.out_indices)
-        return OrderedDict(zip(names, super().forward(x), strict=True))
+    def __init__(self, model: TimmClassifier, **options: Any) -> None:
+        super().__init__(model, **options)
+        self.names = [str(name) for name in self.out_map or self.out_indices]
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        named: dict[str, Tensor] = OrderedDict()
+        for index, feature_map in enumerate(self.feature_maps(x)):
+            named[self.names[index]] = feature_map
+        return named
 
 
 _FEATURE_CLASSES = {"list": _Features, "getter": _Features, "dict": _FeatureDict}
 
 
-def _read_pretrained(model: TimmClassifier, cfg: Mapping[str, Any]) -> Checkpoint:
-    """Read the checkpoint that ``pretrained_cfg_overlay`` names, or else the starter weights."""
-    if cfg.get("state_dict"):
-        return Checkpoint("the state dict", cfg["state_dict"])
-    source = cfg.get("file") or cfg.get("url")
-    if source and Path(source).is_dir():
-        source = Path(source, "model.safetensors")
-    if not source and cfg.get("hf_hub_id"):
-        source = f"hf://{cfg['hf_hub_id']}/{cfg.get('hf_hub_filename') or 'model.safetensors'}"
-    return Checkpoint.read(source or starter_file(model.backbone.arch_record))
+def _read_pretrained(model: TimmClassifier, cfg: Any) -> Checkpoint:
+    """Read the checkpoint that a ``PretrainedCfg`` names, or else the starter weights."""
+    if cfg.state_dict:
+        return Checkpoint("the state dict", cfg.state_dict)
+    # An overlay keeps the default cfg's file, which must not hide the overlay's URL or hub name.
+    if cfg.file and cfg.file != _default_cfg(model.name).get("file"):
+        return Checkpoint.read(timm_weights_in(Path(cfg.file)))
+    if cfg.url:
+        return Checkpoint.read(cfg.url)
+    if cfg.hf_hub_id:
+        return _read_from_hub(cfg.hf_hub_id, cfg.hf_hub_filename)
+    return Checkpoint.read(starter_file(model.backbone.arch_record))
 
 
-def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint) -> None:
+def _read_from_hub(repository: str, filename: str | None) -> Checkpoint:
+    errors = []
+    for name in [filename] if filename else TIMM_WEIGHT_FILES:
+        try:
+            return Checkpoint.read(f"hf://{repository}/{name}")
+        except CheckpointError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _load_pretrained(model: TimmClassifier, checkpoint: Checkpoint, with_head: bool) -> None:
     """Load the whole backbone from a model of any task, and the head's tensors that fit."""
     load_backbone(model.backbone, checkpoint)
+    if not with_head:
+        return
     head = [key for key in model.state_dict() if not key.startswith("backbone.")]
     given = {key: tensor for key, tensor in checkpoint.state.items() if key in head}
     fitting = matching_tensors(given, model, checkpoint.name)
@@ -204,14 +244,21 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
         feature_cfg = dict(out_indices=out_indices, feature_cls=feature_cls)
         if "out_map" in kwargs:
             feature_cfg["out_map"] = kwargs.pop("out_map")
-        model = _timm.build_model_with_cfg(
-            TimmClassifier, name, False, feature_cfg=feature_cfg, name=name, **kwargs
+        cfg = _timm.resolve_pretrained_cfg(
+            name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay")
         )
-        if pretrained:
-            # timm's own loader would drop any head that does not have 1,000 classes.
-            classifier = getattr(model, "model", model)
-            _load_pretrained(classifier, _read_pretrained(classifier, model.pretrained_cfg))
-        return model.to(device=device, dtype=dtype)
+
+        def build_classifier(**options: Any) -> TimmClassifier:
+            classifier = TimmClassifier(name, **options)
+            if pretrained:
+                # timm's own loader would drop any head that does not have 1,000 classes.
+                checkpoint = _read_pretrained(classifier, cfg)
+                _load_pretrained(classifier, checkpoint, not kwargs.get("features_only"))
+            return classifier.to(device=device, dtype=dtype)
+
+        return _timm.build_model_with_cfg(
+            build_classifier, name, False, feature_cfg=feature_cfg, **kwargs
+        )
 
     create.__name__ = create.__qualname__ = name
     return create
@@ -219,7 +266,7 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
 
 def _default_cfg(name: str) -> dict[str, Any]:
     first_conv = _MODELS[name][0].first_conv_key.removesuffix(".weight")
-    return dict(
+    cfg = dict(
         input_size=(3, 224, 224),
         pool_size=(7, 7),
         crop_pct=0.9,
@@ -227,6 +274,10 @@ def _default_cfg(name: str) -> dict[str, Any]:
         first_conv=f"backbone.{first_conv}",
         classifier="head.fc",
     )
+    starter = FOLDER / f"{name}.pth"
+    if starter.is_file():
+        cfg["file"] = str(starter)
+    return cfg
 
 
 # timm looks this name up in the module of each entry point.

@@ -2,13 +2,15 @@ import pytest
 import timm
 import timm.optim
 import torch
+from timm.models._hub import save_for_hf
+from torchvision.ops import FrozenBatchNorm2d
 
 import mmscformer
 import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
 from mmscformer.inference.load_model import load_trained
 
-from .helpers import assert_same_tensors, config, randomise
+from .helpers import REPO, VARIANTS, assert_same_tensors, config, randomise, relative_error
 
 both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_small"])
 
@@ -110,3 +112,77 @@ def test_timms_factory_arguments():
     assert {name: x.shape[-1] for name, x in maps.items()} == {"1": 8, "3": 2}
     assert maps["3"].dtype == torch.float64
     assert next(timm.create_model("iformer_small", device="meta").parameters()).is_meta
+
+
+def test_the_starter_weights_are_listed():
+    assert set(timm.list_models("scformer*", pretrained=True)) == {
+        f"scformer_{a}" for a in VARIANTS
+    }
+    assert not timm.models.is_model_pretrained("iformer_small")
+
+
+@pytest.mark.parametrize("kind", ["list", "getter", "dict", "hook", "fx"])
+def test_every_feature_class_has_the_weights(kind, log):
+    options = dict(features_only=True, feature_cls=kind, out_indices=(0, 2), pretrained=True)
+    x = torch.randn(1, 3, 45, 70)
+    outputs = timm.create_model("scformer_xxs", **options).eval()(x)
+    backbone = mmscformer.SCFormer("xxs", out_indices=(0, 2), out_norm=False, pretrained=True)
+    torch.testing.assert_close(
+        list(outputs.values()) if kind == "dict" else outputs, backbone.eval()(x)
+    )
+    assert "start new" not in log()
+
+
+@pytest.mark.filterwarnings("ignore:The TorchScript type system")
+@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("scformer_xxs", {}),
+        ("iformer_small", {}),
+        ("scformer_xxs", dict(num_classes=0, global_pool="")),
+        ("scformer_xxs", dict(features_only=True, out_indices=(0, 2))),
+        ("scformer_xxs", dict(features_only=True, feature_cls="dict")),
+    ],
+)
+def test_the_models_script_and_trace(name, options, tool):
+    model, x = timm.create_model(name, **options).eval(), torch.randn(2, 3, 45, 70)
+    torch.testing.assert_close(tool(model)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "norm_layer", [torch.nn.SyncBatchNorm, FrozenBatchNorm2d, "frozenbatchnorm2d"]
+)
+def test_another_batchnorm_takes_the_weights(norm_layer):
+    options = dict(pretrained=True, features_only=True)
+    model = timm.create_model("scformer_xxs", norm_layer=norm_layer, **options).eval()
+    assert not any(type(module) is torch.nn.BatchNorm2d for module in model.modules())
+    x = torch.randn(1, 3, 64, 64)
+    assert relative_error(model(x), timm.create_model("scformer_xxs", **options).eval()(x)) < 1e-4
+
+
+@pytest.mark.parametrize("features_only", [False, True])
+def test_reparameterizing_folds_the_norms(features_only):
+    model = randomise(timm.create_model("scformer_xxs", features_only=features_only)).eval()
+    fused = timm.utils.reparameterize_model(model)
+    # Only the norm before each of the five ILR mixers cannot be folded.
+    assert sum(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules()) == 5
+    x = torch.randn(2, 3, 64, 64)
+    assert relative_error(fused(x), model(x)) < 1e-4
+
+
+@pytest.mark.parametrize("safe_serialization", [False, True])
+def test_a_folder_for_the_hub_loads_again(safe_serialization, tmp_path, monkeypatch):
+    model = randomise(timm.create_model("scformer_xxs", num_classes=3))
+    save_for_hf(model, tmp_path, safe_serialization=safe_serialization)
+    assert str(REPO) not in (tmp_path / "config.json").read_text()
+    loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
+    assert_same_tensors(loaded.state_dict(), model.state_dict())
+
+    def download(repository, filename):
+        return (tmp_path / filename).resolve(strict=True)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    overlay = dict(pretrained=True, pretrained_cfg_overlay=dict(hf_hub_id="owner/repo"))
+    loaded = timm.create_model("scformer_xxs", num_classes=3, **overlay)
+    assert_same_tensors(loaded.state_dict(), model.state_dict())

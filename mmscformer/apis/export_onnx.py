@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..backbones.arguments import STRIDES
 from ..backbones.base import StagedBackbone
-from ..backbones.scformer import SCFormer
+from ..backbones.fuse import fuse
+from ..backbones.registered import SCFormer
+from ..backbones.scformer import STRIDES
 from ..data.transforms import step_name
 from ..errors import ConfigError, ExportError
 from ..extras import require
 from ..fileio import atomic_write
-from ..inference.fuse import fuse
 from ..inference.load_model import TrainedModel, input_normalisation
 from ..inference.load_timm import Normalised
 from ..inference.onnx_export import onnxruntime_session, to_onnx

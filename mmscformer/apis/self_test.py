@@ -19,7 +19,8 @@ from mmengine.dataset import pseudo_collate
 from mmengine.optim import build_optim_wrapper
 from torch import Tensor
 
-from ..backbones.scformer import SCFormer
+from ..backbones.fuse import fuse
+from ..backbones.registered import SCFormer
 from ..bundled import BUNDLED_DIR
 from ..checkpoint.reading import Checkpoint
 from ..console import with_progress
@@ -28,7 +29,6 @@ from ..engine.config import load_config
 from ..engine.datasets import build_dataset
 from ..errors import MissingDependencyError
 from ..extras import explain_missing_packages
-from ..inference.fuse import fuse
 from ..inference.measure import peak_memory_mb, time_ms
 from ..ops import has_compiled_ops
 from ..ops.reference import COMPILED_CASES, CUDA_ONLY_CASES, check_against_record

@@ -17,6 +17,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
+from ..backbones.fuse import fuse_in_place
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.starter import asks_for_starter
 from ..console import with_progress
@@ -33,7 +34,6 @@ from ..engine.run_record import is_ema_hook
 from ..errors import ConfigError
 from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
 from ..inference.backend import is_onnx
-from ..inference.fuse import fuse_in_place
 from ..inference.load_model import read_whole_model, starter_file_of
 from ..inference.onnx_backend import OnnxBackend
 from ..optim import check_mixed_precision, mixed_precision

@@ -133,6 +133,8 @@ def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
         )
     if "backbone" not in cfg.model:
         raise ConfigError(f"{flag} sets model.backbone.init_cfg, but this model has no backbone.")
+    if cfg.model.backbone.get("pretrained") is True:
+        cfg.model.backbone.pretrained = None
     if source is False:
         cfg.model.backbone.init_cfg = None
         if cfg.model.get("pretrained"):  # Where mmseg's configs name the weights.

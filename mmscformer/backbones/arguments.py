@@ -10,9 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import ConfigError
+from .iformer import HEAD_WIDTH, IFormerArch
+from .scformer import SCFormerArch
 
 NUM_STAGES = 4
-STRIDES = (4, 8, 16, 32)
+_MIXERS = ("conv7", "ilr", "sca")
 InitCfg = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
@@ -44,12 +46,10 @@ def check_arguments(in_channels: int, drop_path_rate: float, frozen_stages: int)
         )
 
 
-def stage_strides(output_stride: int, supported: Sequence[int], family: str) -> tuple[int, ...]:
-    """Return each stage's stride, capped at ``output_stride``."""
+def check_output_stride(output_stride: int, supported: Sequence[int], family: str) -> None:
     if not _is_integer(output_stride) or output_stride not in supported:
         choices = " or ".join(map(str, supported))
         raise ConfigError(f"{family}'s output_stride must be {choices}, not {output_stride!r}.")
-    return tuple(min(stride, int(output_stride)) for stride in STRIDES)
 
 
 def check_booleans(**arguments: object) -> None:
@@ -85,7 +85,7 @@ def split_init_cfg(init_cfg: InitCfg) -> tuple[dict[str, Any] | None, list[dict[
     return (pretrained[0] if pretrained else None), others
 
 
-def are_positive_ints(values: object, count: int) -> bool:
+def _are_positive_ints(values: object, count: int) -> bool:
     return (
         isinstance(values, tuple)
         and len(values) == count
@@ -93,14 +93,66 @@ def are_positive_ints(values: object, count: int) -> bool:
     )
 
 
-def invalid_field(arch: object, name: str, expected: str) -> ConfigError:
+def _invalid_field(arch: object, name: str, expected: str) -> ConfigError:
     return ConfigError(f"arch: {name!r} must be {expected}, not {getattr(arch, name)!r}.")
 
 
-def check_per_stage(arch: object, *names: str) -> None:
+def _check_per_stage(arch: object, *names: str) -> None:
     for name in names:
-        if not are_positive_ints(getattr(arch, name), count=4):
-            raise invalid_field(arch, name, "four positive integers, one per stage")
+        if not _are_positive_ints(getattr(arch, name), count=4):
+            raise _invalid_field(arch, name, "four positive integers, one per stage")
+
+
+def _check_scformer_arch(arch: SCFormerArch) -> None:
+    _check_per_stage(arch, "channels", "depths", "expansions", "num_heads")
+    if arch.mixers is not None and not _has_valid_mixers(arch):
+        raise _invalid_field(arch, "mixers", f"lists of {_MIXERS}, of the lengths {arch.depths}")
+    if type(arch.depthwise_ffn_stages) is not int or not 0 <= arch.depthwise_ffn_stages <= 4:
+        raise _invalid_field(arch, "depthwise_ffn_stages", "an integer from 0 to 4")
+    has_windows = _is_tuple_per_stage(arch.pool_sizes) and all(
+        _are_positive_ints(size, 2) for sizes in arch.pool_sizes for size in sizes
+    )
+    if not has_windows:
+        raise _invalid_field(arch, "pool_sizes", "four lists of (height, width) pairs")
+    for stage, (width, heads) in enumerate(zip(arch.channels, arch.num_heads, strict=True)):
+        if width % 4 or width % heads:
+            raise ConfigError(
+                f"arch: stage {stage} has {width} channels, which must be a multiple of 4 and "
+                f"of its {heads} heads. Change 'channels' or 'num_heads'."
+            )
+
+
+def _has_valid_mixers(arch: Any) -> bool:
+    return (
+        _is_tuple_per_stage(arch.mixers)
+        and tuple(map(len, arch.mixers)) == arch.depths
+        and all(name in _MIXERS for names in arch.mixers for name in names)
+    )
+
+
+def _check_iformer_arch(arch: IFormerArch) -> None:
+    _check_per_stage(arch, "channels", "attention_strides")
+    if type(arch.kernel_size) is not int or arch.kernel_size < 1 or not arch.kernel_size % 2:
+        raise _invalid_field(arch, "kernel_size", "a positive odd integer")
+    has_heads = _is_tuple_per_stage(arch.attention_heads) and all(
+        _are_positive_ints(heads, len(heads)) for heads in arch.attention_heads
+    )
+    if not has_heads:
+        expected = "four lists of positive integers, one per block"
+        raise _invalid_field(arch, "attention_heads", expected)
+    for stage, (width, heads) in enumerate(zip(arch.channels, arch.attention_heads, strict=True)):
+        if width % 2 or width <= HEAD_WIDTH * max(heads):
+            raise ConfigError(
+                f"arch: stage {stage} has {width} channels, which must be even, and more than "
+                f"its {max(heads)} heads of {HEAD_WIDTH}. Change 'channels' or 'attention_heads'."
+            )
+
+
+def _is_tuple_per_stage(value: object) -> bool:
+    """Return whether this is four tuples, none of them empty."""
+    if not isinstance(value, tuple) or len(value) != NUM_STAGES:
+        return False
+    return all(isinstance(item, tuple) and item for item in value)
 
 
 def _as_tuples(value: object) -> object:
@@ -130,7 +182,12 @@ def resolve_arch(arch: str | Mapping[str, Any], variants: Mapping[str, Any], fam
             f"arch has {' and '.join(problems)}. It needs {required}, or a variant's name as "
             f"'base', and may have {optional}."
         )
-    return arch_class(**{key: _as_tuples(value) for key, value in given.items()})
+    shape = arch_class(**{key: _as_tuples(value) for key, value in given.items()})
+    if isinstance(shape, SCFormerArch):
+        _check_scformer_arch(shape)
+    else:
+        _check_iformer_arch(shape)
+    return shape
 
 
 def stage_shapes(

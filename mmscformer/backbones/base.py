@@ -1,73 +1,71 @@
-"""What the backbones share: their arguments, outputs, freezing and loading."""
+"""What OpenMMLab needs from a network: checked arguments, ``init_cfg``, and freezing."""
 
+import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from mmengine.logging import print_log
-from mmengine.model import BaseModule, initialize
+from mmengine.model import initialize
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..checkpoint.loading import load_backbone, read_for
+from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import ArchRecord, InitialWeights
+from ..checkpoint.starter import STARTER, starter_file
 from ..errors import ConfigError
 from .arguments import (
     InitCfg,
     check_arguments,
     check_booleans,
+    check_output_stride,
+    describe_variant,
     resolve_arch,
     resolve_out_indices,
     split_init_cfg,
-    stage_strides,
+    stage_shapes,
 )
-from .layers import (
-    NormFactory,
-    is_single_value_norm_error,
-    norm_factory,
-    run_with_recompute,
-)
+from .fuse import fuse_in_place
+from .norms import norm_layer_of
+from .scformer import NormLayer
 
-Stem = Callable[[Tensor], Tensor]
 _Self = TypeVar("_Self", bound="StagedBackbone")
 
 
-class StagedBackbone(BaseModule):
-    """Maps (B, in_channels, H, W) of any size to a tuple of contiguous NCHW feature maps.
+class StagedBackbone(nn.Module):
+    """A mixin, which goes before one of the plain networks in a registered class's bases.
 
-    The outputs have ``out_channels`` channels and strides ``out_strides``. Sizes are rounded up.
+    The network's docstring describes its outputs and the arguments that are not listed here.
 
     Args:
         arch: A variant's name in any letter case, or a dict of the arch's fields.
-        in_channels: Channels of the input.
-        out_indices: Stages to return, from 0 to 3. Stages past the last one are not built.
-        out_norm: Whether each returned feature map passes through a norm of its own.
-        drop_path_rate: Stochastic depth in the last block; it rises linearly from 0.
         frozen_stages: -1 freezes nothing, 0 the stem, n the stem and n stages with their
             output norms.
         norm_eval: Whether BatchNorms keep their statistics fixed during training.
-        norm_cfg: ``dict(type=...)`` with BN (the default), SyncBN or GN.
-        with_cp: Whether to save memory with gradient checkpointing of each block.
+        norm_cfg: ``dict(type=...)`` with BN (the default), SyncBN or GN, in place of
+            ``norm_layer``.
         init_cfg: ``dict(type='Pretrained', checkpoint=...)``, which ``init_weights()`` loads. The
             checkpoint 'starter' is the variant's starter weights.
-        pretrained: Must be None. It is here to explain the error when mmseg passes it on.
-        output_stride: The largest stride. Later stages are dilated, and keep the same weights.
+        pretrained: Whether to load the starter weights now.
     """
 
     family: ClassVar[str]
     variants: ClassVar[Mapping[str, Any]]
+    output_strides: ClassVar[tuple[int, ...]]  # The supported values of output_stride.
     first_conv_key: ClassVar[str]
-    output_strides: ClassVar[tuple[int, ...]] = (32,)  # The supported values of output_stride.
-    min_export_size: ClassVar[int]  # A graph traced at this side or more works for every size.
-    # The layout of internal feature maps (docs/speed.md). Channels-last trains slowly on torch 2.1.
-    memory_format = torch.channels_last if torch.__version__ >= "2.2" else torch.contiguous_format
-    is_init: bool
+    block_bias_pattern: ClassVar[str]  # Matches one key a block, and captures stage and position.
     is_fused = False
-    initial_weights: InitialWeights | None = None  # What ``init_cfg`` has loaded.
+    __jit_unused_properties__ = ["arch_record", "memory_format", "stages"]
+    if TYPE_CHECKING:
+        with_cp: bool
+        channels_last: bool
+
+        def __getattr__(self, name: str) -> Any: ...  # The network sets most attributes.
 
     def __init__(
         self,
@@ -82,131 +80,70 @@ class StagedBackbone(BaseModule):
         with_cp: bool = False,
         init_cfg: InitCfg = None,
         *,
-        pretrained: None = None,
+        pretrained: bool | None = None,
         output_stride: int = 32,
+        norm_layer: NormLayer | None = None,
     ) -> None:
-        if pretrained is not None:
+        if pretrained not in (None, True, False):
             raise ConfigError(
-                f"{self.family} got pretrained={pretrained!r}, which mmseg's base configs set for "
-                "their own backbones. Write model = dict(pretrained=None, ...), and give weights "
-                "as init_cfg=dict(type='Pretrained', checkpoint=FILE)."
+                f"{self.family} got pretrained={pretrained!r}, and takes only True, for its "
+                "starter weights. Give a file as init_cfg=dict(type='Pretrained', checkpoint=FILE)"
+                ". If an mmseg base config set it, write model = dict(pretrained=None, ...)."
             )
+        weights_cfg, other_initialisers = split_init_cfg(init_cfg)
+        if pretrained and (weights_cfg or other_initialisers):
+            raise ConfigError("pretrained=True and init_cfg both set the weights. Give only one.")
+        if norm_layer is not None and norm_cfg is not None:
+            raise ConfigError("norm_layer and norm_cfg both choose the norm. Give only one.")
         check_arguments(in_channels, drop_path_rate, frozen_stages)
         check_booleans(out_norm=out_norm, norm_eval=norm_eval, with_cp=with_cp)
-        split_init_cfg(init_cfg)  # Fails now if it is malformed.
-        super().__init__(init_cfg)
-        self.arch = resolve_arch(arch, self.variants, self.family)
-        self.in_channels = in_channels
-        self.out_indices = resolve_out_indices(out_indices)
-        self.out_channels = tuple(self.arch.channels[i] for i in self.out_indices)
-        self.strides = stage_strides(output_stride, self.output_strides, self.family)
-        self.out_strides = tuple(self.strides[i] for i in self.out_indices)
-        self.num_stages = max(self.out_indices) + 1
+        check_output_stride(output_stride, self.output_strides, self.family)
+        super().__init__(
+            arch=resolve_arch(arch, self.variants, self.family),
+            in_channels=in_channels,
+            out_indices=resolve_out_indices(out_indices),
+            out_norm=out_norm,
+            drop_path_rate=drop_path_rate,
+            norm_layer=norm_layer or norm_layer_of(norm_cfg),
+            with_cp=bool(with_cp),
+            output_stride=int(output_stride),
+        )
         self.frozen_stages = frozen_stages
         self.norm_eval = norm_eval
-        self.with_cp = with_cp
+        self.init_cfg = copy.deepcopy(init_cfg)
+        self.is_init = False
         self.has_loaded_weights = False
-
-        norm = norm_factory(norm_cfg)
-        last_block = sum(self.arch.depths) - 1
-        rates = (drop_path_rate * block / last_block for block in range(last_block + 1))
-        depths = self.arch.depths[: self.num_stages]
-        self._build_stages(norm, [[next(rates) for _ in range(depth)] for depth in depths])
-        self.out_norms = nn.ModuleDict(
-            {str(i): self._out_norm(norm, i) for i in sorted(self.out_indices) if out_norm}
-        )
-        self.apply(self._init_module)
+        self.initial_weights: InitialWeights | None = None  # What the weights were loaded from.
+        self.register_forward_hook(_give_every_parameter_a_gradient)
         self.train()
-
-    # Methods that subclasses implement
-
-    def _build_stages(self, norm: NormFactory, drop_path_rates: list[list[float]]) -> None:
-        raise NotImplementedError
-
-    def _out_norm(self, norm: NormFactory, stage: int) -> nn.Module:
-        return norm(self.arch.channels[stage])
-
-    @staticmethod
-    def _init_module(module: nn.Module) -> None:
-        raise NotImplementedError
-
-    @classmethod
-    def describe_variant(cls, state: Mapping[str, Tensor]) -> str:
-        """Name the variant whose stages a state dict holds, for messages."""
-        raise NotImplementedError
+        if pretrained:
+            self._load_initial_weights(Checkpoint.read(starter_file(self.arch_record)), STARTER)
 
     def stage_of(self, key: str) -> int | None:
         """Return the stage of a state-dict key: -1 for the stem, None if it is in no stage."""
         raise NotImplementedError
 
-    def stem_module(self) -> nn.Module:
-        raise NotImplementedError
-
-    def enter_stage(self, stage: int, x: Tensor) -> Tensor:
-        """Turn the output of the stem or the previous stage into the input of a stage's blocks."""
-        raise NotImplementedError
-
-    def blocks_of(self, stage: int) -> nn.ModuleList:
+    def blocks_of(self, stage: int) -> Sequence[Any]:
         """Return a stage's blocks. Each maps NCHW to NCHW, and has a ``mixer``."""
         raise NotImplementedError
 
-    # Forward pass and freezing
+    def stem_module(self) -> nn.Module:
+        return self.get_submodule(self.first_conv_key.partition(".")[0])
 
-    def forward(self, x: Tensor, stem: Stem | None = None) -> tuple[Tensor, ...]:
-        """Return the feature maps of ``out_indices``. ``stem``, if given, replaces the stem."""
-        try:
-            maps = {
-                i: self.out_norms[str(i)](feature_map) if self.out_norms else feature_map
-                for i, feature_map in enumerate(self.stage_maps(x, stem))
-                if i in self.out_indices
-            }
-        except ValueError as error:
-            if not is_single_value_norm_error(error):
-                raise
-            raise ConfigError(
-                f"An input of shape {tuple(x.shape)} gives BatchNorm only one value per channel. "
-                "Use a batch of 2 or more, a larger image, or norm_cfg=dict(type='GN')."
-            ) from error
-        # Compiled mmcv's RoIAlign misreads channels-last input, and necks keep their layout.
-        outputs = [maps[i].clone(memory_format=torch.contiguous_format) for i in self.out_indices]
-        if self.training and len(maps) > 1 and torch.is_grad_enabled():
-            zero = self._zero_from_every_parameter(maps[self.num_stages - 1])
-            outputs = [output.add_(zero) for output in outputs]
-        return tuple(outputs)
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The layout of the internal feature maps. docs/speed.md lists the exceptions."""
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
-    def _zero_from_every_parameter(self, deepest: Tensor) -> Tensor:
-        """Return a zero that depends on every parameter.
+    @memory_format.setter
+    def memory_format(self, layout: torch.memory_format) -> None:
+        self.channels_last = layout == torch.channels_last
 
-        DDP waits for every parameter's gradient, even if the model uses only some of the outputs.
-        """
-        # Sum empty slices, because multiplying by 0 would turn an overflow into NaN.
-        parts = [deepest, *self.out_norms.parameters()]
-        return torch.stack([part[:0].sum(dtype=deepest.dtype) for part in parts]).sum()
+    def reparameterize(self) -> None:
+        """Fuse this backbone for inference. timm's ``reparameterize_model`` calls this."""
+        fuse_in_place(self)
 
-    def stage_maps(self, x: Tensor, stem: Stem | None = None) -> Iterator[Tensor]:
-        """Yield each stage's feature map, before any output norm."""
-        recompute = self.with_cp and torch.is_grad_enabled()
-
-        def run(module: nn.Module, x: Tensor, stage: int) -> Tensor:
-            is_trained = stage >= self.frozen_stages
-            return run_with_recompute(module, x) if recompute and is_trained else module(x)
-
-        x = x.contiguous(memory_format=self.layout_for(x.device, x.dtype))
-        x = stem(x) if stem else run(self.stem_module(), x, -1)
-        for stage in range(self.num_stages):
-            x = self.enter_stage(stage, x)
-            for block in self.blocks_of(stage):
-                x = run(block, x, stage)
-            yield x
-
-    def layout_for(self, device: torch.device, dtype: torch.dtype) -> torch.memory_format:
-        """Return ``memory_format``, or NCHW where channels-last is wrong or slow."""
-        if device.type == "mps":  # Its gradients are reported to be wrong: PyTorch's bug 175190.
-            return torch.contiguous_format
-        if device.type == "cuda" and dtype == torch.float32 and not torch.is_autocast_enabled():
-            # cuDNN would spend seconds preparing its depthwise convs for each new image size.
-            return torch.contiguous_format
-        return self.memory_format
+    # Freezing
 
     def train(self: _Self, mode: bool = True) -> _Self:
         if mode and self.is_fused:
@@ -259,9 +196,7 @@ class StagedBackbone(BaseModule):
             if pretrained:
                 source = pretrained["checkpoint"]
                 checkpoint = read_for(self, source)
-                load_backbone(self, checkpoint, pretrained.get("prefix"))
-                self.initial_weights = checkpoint.as_initial_weights(str(source))
-                self._warn_about_frozen_new_norms()
+                self._load_initial_weights(checkpoint, str(source), pretrained.get("prefix"))
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(
                     f"{self.family} has norm_eval={self.norm_eval} and frozen_stages="
@@ -271,6 +206,13 @@ class StagedBackbone(BaseModule):
                     logging.WARNING,
                 )
         self.is_init = True
+
+    def _load_initial_weights(
+        self, checkpoint: Checkpoint, source: str, prefix: str | None = None
+    ) -> None:
+        load_backbone(self, checkpoint, prefix)
+        self.initial_weights = checkpoint.as_initial_weights(source)
+        self._warn_about_frozen_new_norms()
 
     def _warn_about_frozen_new_norms(self) -> None:
         frozen = [
@@ -297,6 +239,17 @@ class StagedBackbone(BaseModule):
         shape = {key: value for key, value in asdict(self.arch).items() if value is not None}
         return json.loads(json.dumps({"type": self.family, "name": variant, **shape}))
 
+    @classmethod
+    def describe_variant(cls, state: Mapping[str, Tensor]) -> str:
+        """Name the variant whose stages a state dict holds, for messages."""
+        return describe_variant(state, cls.block_bias_pattern, cls.variants, cls.family)
+
+    @classmethod
+    def variant_in(cls, state: Mapping[str, Tensor]) -> str | None:
+        """Return the name of the variant whose four stages the state dict holds, if any."""
+        names = {(arch.channels, arch.depths): name for name, arch in cls.variants.items()}
+        return names.get(stage_shapes(state, cls.block_bias_pattern))
+
     def builds(self, key: str) -> bool:
         """Return whether a state-dict key belongs to a part that this instance has."""
         part, index, *_ = [*key.split("."), ""]
@@ -317,3 +270,26 @@ class StagedBackbone(BaseModule):
                 first_conv.shape == self.get_parameter(self.first_conv_key).shape
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _give_every_parameter_a_gradient(
+    backbone: Any, inputs: tuple[Tensor], outputs: list[Tensor]
+) -> None:
+    """Add a zero that depends on every parameter to each output.
+
+    DDP waits for every parameter's gradient, even if the model uses only some of the outputs.
+    """
+    if not torch.jit.is_scripting():
+        _add_zero(backbone, outputs)
+
+
+def _add_zero(backbone: StagedBackbone, outputs: Sequence[Tensor]) -> None:
+    is_learning = backbone.training and torch.is_grad_enabled()
+    if not is_learning or len(outputs) == 1 or isinstance(outputs[0], torch.fx.Proxy):
+        return
+    deepest = outputs[backbone.out_indices.index(backbone.num_stages - 1)]
+    # Sum empty slices, because multiplying by 0 would turn an overflow into NaN.
+    parts = [deepest, *backbone.out_norms.parameters()]
+    zero = torch.stack([part[:0].sum(dtype=deepest.dtype) for part in parts]).sum()
+    for output in outputs:
+        output.add_(zero)

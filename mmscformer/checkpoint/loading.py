@@ -93,6 +93,7 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
     )
     check_same_pooling(checkpoint, backbone.arch_record)
     check_finite(given, name)
+    given = {key: given[key] for key in given if key in wanted}  # A frozen norm counts no batches.
     backbone.load_state_dict({**wanted, **given})
     summary = f"Loaded {len(given)} of the backbone's {len(wanted)} tensors from {name}."
     print_log(" ".join([summary, *notes]), "current")

@@ -92,7 +92,9 @@ def describe_mismatches(given: Mapping[str, Tensor], wanted: Mapping[str, Tensor
             for key, tensor in wanted.items()
             if key in given and given[key].shape != tensor.shape
         ],
-        "not in the model": [key for key in given if key not in wanted],
+        "not in the model": [
+            key for key in given if key not in wanted and not key.endswith("num_batches_tracked")
+        ],
     }
     return [f"{len(keys)} {kind}: {format_list(keys)}" for kind, keys in kinds.items() if keys]
 

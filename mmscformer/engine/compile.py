@@ -8,7 +8,7 @@ from mmengine.dist import is_distributed
 from mmengine.logging import print_log
 from torch import nn
 
-from ..backbones import backbones_in
+from ..backbones.registered import backbones_in
 from ..errors import ConfigError
 
 # Each kind and width of block needs a graph for training, for eval, and for a batch of 1.

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..backbones import backbones_in
+from ..backbones.registered import backbones_in
 from ..backbones.scformer import SwitchableFeedForward
 
 # In the early stages the SFFN's hidden activations are large, and cheap to compute again.
@@ -19,9 +19,10 @@ def optimize_for_cpu_training(model: nn.Module) -> None:
         return
     for backbone in backbones_in(model):
         for module in backbone.modules():
-            is_ffn = isinstance(module, SwitchableFeedForward)
-            if is_ffn and module.expand.in_channels <= _MAX_RECOMPUTED_WIDTH:
-                module.forward = partial(_recompute_if_large, module)
+            if not isinstance(module, SwitchableFeedForward):
+                continue
+            if module.expand.in_channels <= _MAX_RECOMPUTED_WIDTH:
+                module.forward = partial(_recompute_if_large, module)  # type: ignore[method-assign]
 
 
 def _recompute_if_large(ffn: SwitchableFeedForward, x: Tensor) -> Tensor:

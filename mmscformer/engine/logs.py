@@ -10,7 +10,7 @@ from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from ..backbones import backbones_in
+from ..backbones.registered import backbones_in
 from ..checkpoint.starter import STARTER
 from ..device import device_type
 from .runner_utils import batches_per_update

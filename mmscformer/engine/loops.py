@@ -17,7 +17,6 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..backbones.layers import is_single_value_norm_error
 from ..checkpoint.reading import meta_of
 from ..checkpoint.records import Meta
 from ..errors import ConfigError, DataError, UserError
@@ -162,7 +161,7 @@ class SafeLoop:
                 return accumulated_step(model, micro_batches, wrapper)
             return model.train_step(micro_batches[0], optim_wrapper=wrapper)
         except ValueError as error:
-            if not is_single_value_norm_error(error):
+            if not str(error).startswith("Expected more than 1 value per channel"):
                 raise
             raise ConfigError(
                 "A BatchNorm got only one value per channel in training, as UperNet's pooled "

@@ -12,8 +12,8 @@ from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from torch import nn
 
-from ..backbones import backbones_in
 from ..backbones.arguments import split_init_cfg
+from ..backbones.registered import backbones_in
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import Meta, value_at
 from ..checkpoint.starter import STARTER, asks_for_starter, starter_file

@@ -21,7 +21,7 @@ from mmengine.visualization import Visualizer
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..backbones import backbones_in
+from ..backbones.registered import backbones_in
 from ..checkpoint import transfer
 from ..checkpoint.loading import check_same_classes, state_for_model
 from ..checkpoint.pretrained_init import checked_pretrained_init

@@ -14,14 +14,14 @@ from mmengine.model import BaseModel
 from mmengine.registry import DefaultScope
 from torch import Tensor, nn
 
-from ..backbones import BACKBONES, backbones_in
-from ..backbones.base import StagedBackbone
+from ..backbones.fuse import fold_following_norm, fold_preceding_norm, fuse_in_place
+from ..backbones.registered import BACKBONES, backbones_in
+from ..backbones.scformer import TRAINS_IN_CHANNELS_LAST
 from ..engine.compile import allow_many_graphs, compile_backbones
 from ..engine.cpu import optimize_for_cpu_training
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
-from ..inference.fuse import fold_following_norm, fold_preceding_norm, fuse_in_place
 from ..inference.load_model import load_trained
 from ..inference.load_timm import is_timm_name
 from ..inference.measure import Call, count_macs, count_parameters, time_interleaved
@@ -242,7 +242,8 @@ class TimedWholeModel(TimedBackbone):
 
 
 def _training_layout(runtime: str) -> torch.memory_format:
-    return torch.contiguous_format if runtime == "plain" else StagedBackbone.memory_format
+    is_channels_last = runtime != "plain" and TRAINS_IN_CHANNELS_LAST
+    return torch.channels_last if is_channels_last else torch.contiguous_format
 
 
 def build_timed_model(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..backbones import BACKBONES
+from ..backbones.registered import BACKBONES
 from ..data.drawing import SIGNATURE
 from ..text import format_table
 from .benchmark_models import PAPER_PEERS

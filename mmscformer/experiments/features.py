@@ -164,7 +164,7 @@ class FeatureHooks:
         sca = getattr(self._block(stage), "mixer", None)
         if not isinstance(sca, SpatialCoordinationAttention):
             return {}
-        pools = zip(sca.descriptors.pool_sizes, sca.descriptors.projs, strict=True)
+        pools = zip(sca.descriptors.windows, sca.descriptors.projs, strict=True)
         parts = {f"{rows}x{columns} descriptor": proj for (rows, columns), proj in pools}
         seen = self._capture({"sca": sca, "V": sca.value, **parts}, images)
         x, output = seen["sca"]

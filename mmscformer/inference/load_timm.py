@@ -12,8 +12,8 @@ from ..checkpoint.reading import Checkpoint
 from ..errors import CheckpointError, ConfigError
 from ..extras import require
 from ..fileio import PathLike, expand_home
+from ..remote import timm_weights_in
 
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")  # They could name other files.
 
 
@@ -74,8 +74,7 @@ def _resolve(text: str) -> tuple[str, dict[str, Any]]:
 
 
 def _from_file(path: Path, name: str | None) -> tuple[str, dict[str, Any]]:
-    if path.is_dir():
-        path = next((path / file for file in _HUB_FILES if (path / file).exists()), path)
+    path = timm_weights_in(path)
     state = Checkpoint.read(path).state
     overlay: dict[str, Any] = {}
     if name is None:

@@ -48,12 +48,12 @@ class _CeilModeAvgPool(torch.autograd.Function):
         return graph.op("AveragePool", x, kernel_shape_i=size, strides_i=size, pads_i=pads)
 
 
-def _pool_any_size(x: Tensor, size: Sequence[int]) -> Tensor:
+def _pool_any_size(x: Tensor, window: list[int]) -> Tensor:
     """Apply SCA's pool, whose window shrinks on small inputs, without branching on their size."""
-    if max(size) == 1:
+    if max(window) == 1:
         return x
-    rows, columns = ((torch.as_tensor(x.shape[2 + i]) // size[i]).clamp(min=1) for i in (0, 1))
-    return _CeilModeAvgPool.apply(x, list(size))[:, :, :rows, :columns]
+    rows, columns = ((torch.as_tensor(x.shape[2 + i]) // window[i]).clamp(min=1) for i in (0, 1))
+    return _CeilModeAvgPool.apply(x, window)[:, :, :rows, :columns]
 
 
 def _attend_channels_last(attention: Tensor, value: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ def _make_traceable(parent: nn.Module) -> None:
         if isinstance(child, nn.AdaptiveAvgPool2d) and child.output_size not in (1, (1, 1)):
             setattr(parent, name, _AdaptivePool(child.output_size))  # type: ignore[arg-type]
         _make_traceable(child)
-    if hasattr(parent, "memory_format"):  # ONNX has one layout, so any other would add transposes.
-        parent.memory_format = torch.contiguous_format  # type: ignore[assignment]
+    if hasattr(parent, "channels_last"):  # ONNX has one layout, so any other would add transposes.
+        parent.channels_last = False  # type: ignore[assignment]
 
 
 def to_onnx(

@@ -15,6 +15,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DefaultScope
 from torch import nn
 
+from ..backbones.fuse import fuse_in_place
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.predictions import Prediction
@@ -27,7 +28,6 @@ from ..fileio import PathLike
 from ..optim import check_mixed_precision, mixed_precision
 from ..tasks import PredictionTask, task_of
 from .backend import best_threshold, group_by_shape
-from .fuse import fuse_in_place
 from .load_model import load_trained
 from .stored_config import config_and_weights, trained_tile
 from .streams import Pool, choose_num_streams

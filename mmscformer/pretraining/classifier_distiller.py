@@ -11,7 +11,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..backbones.layers import PooledLayerNorm
+from ..backbones.norms import PooledLayerNorm
 from ..errors import ConfigError
 from ..inference.load_timm import Normalised, load_timm_model
 from .blending import mixup, mosaic
@@ -131,7 +131,8 @@ class ClassifierDistiller(BaseModel):
 
     def _student(self, pixels: Tensor) -> tuple[list[Tensor], Tensor]:
         """Return the feature maps after their output norms, and the classifier's input."""
-        feature_maps = list(self.backbone.stage_maps(self.normalise(pixels)))
+        stem_output = self.backbone.forward_stem(self.normalise(pixels))
+        feature_maps = self.backbone.forward_stages(stem_output)
         (pooled,) = self.neck(feature_maps)
         norms = self.backbone.out_norms.values()
         return [norm(x) for norm, x in zip(norms, feature_maps, strict=True)], pooled

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones.arguments import STRIDES
+from ..backbones.scformer import STRIDES
 from ..extras import require
 from ..inference.load_timm import Normalised
 from .least_squares import as_rows, matrix_power, with_noise

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones.scformer import Block, SCFormer
+from ..backbones.registered import SCFormer
+from ..backbones.scformer import Block
 from ..checkpoint.widening import source_channels, widen
 from .layer_settings import set_layer, silence_mixer
 from .least_squares import as_rows

@@ -10,7 +10,8 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import Tensor
 
-from ..backbones.scformer import SCFORMER_VARIANTS, SCFormer, SCFormerArch
+from ..backbones.registered import SCFormer
+from ..backbones.scformer import SCFORMER_VARIANTS, SCFormerArch
 from ..checkpoint.loading import load_backbone
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.starter import starter_file

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backbones.layers import ConvNorm
-from ..backbones.scformer import Block, SCFormer, SpatialCoordinationAttention
+from ..backbones.registered import SCFormer
+from ..backbones.scformer import Block, ConvNorm, SpatialCoordinationAttention
 
 
 @dataclass(frozen=True)

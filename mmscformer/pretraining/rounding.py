@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backbones.layers import ConvNorm
+from ..backbones.scformer import ConvNorm
 from ..checkpoint.state import dequantise, quantise
 
 

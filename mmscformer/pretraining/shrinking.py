@@ -14,11 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones.scformer import (
-    InceptionLocalRepresentation,
-    SCFormer,
-    SpatialCoordinationAttention,
-)
+from ..backbones.registered import SCFormer
+from ..backbones.scformer import InceptionLocalRepresentation, SpatialCoordinationAttention
 from .layer_settings import pass_through
 from .least_squares import as_rows, patches_at, regress
 

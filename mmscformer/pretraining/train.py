@@ -10,7 +10,7 @@ from mmengine.registry import HOOKS, MODELS
 from mmengine.runner import Runner
 
 from ..apis.train import train
-from ..backbones import backbone_config
+from ..backbones.registered import backbone_config
 from ..checkpoint.reading import Checkpoint, meta_of
 from ..checkpoint.records import value_at
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone

@@ -14,6 +14,7 @@ from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
 from ..backbones.base import StagedBackbone
+from ..backbones.scformer import in_fastest_layout
 from ..errors import ConfigError
 from .datasets import Shot
 
@@ -25,7 +26,7 @@ class AGW(BaseModel):
     The backbone's own stem is the visible one. The infrared one starts as a copy of it.
 
     Args:
-        backbone: The config of an SCFormer or an IFormer. Its last output is used.
+        backbone: The config of an SCFormer or an IFormer. It has one output.
         num_identities: The number of people in the training set.
         data_preprocessor: The preprocessor's config, as in ``BaseModel``.
     """
@@ -42,6 +43,8 @@ class AGW(BaseModel):
         self.backbone = MODELS.build(dict(backbone))
         if not isinstance(self.backbone, StagedBackbone):
             raise ConfigError(f"AGW needs an SCFormer or an IFormer, not {backbone['type']}.")
+        if len(self.backbone.out_indices) > 1:
+            raise ConfigError("AGW reads one feature map. Give its backbone out_indices=3.")
         width = self.backbone.out_channels[-1]
         self.infrared_stem = copy.deepcopy(self.backbone.stem_module())
         self.pool = GeneralizedMeanPooling(p=3.0, clamp=True, p_trainable=False)
@@ -77,14 +80,17 @@ class AGW(BaseModel):
         return self
 
     def _pooled(self, images: Tensor, is_infrared: Tensor) -> Tensor:
-        def stems(x: Tensor) -> Tensor:
-            pairs = (self.backbone.stem_module(), ~is_infrared), (self.infrared_stem, is_infrared)
-            outputs = torch.cat([stem(x[mask]) for stem, mask in pairs if mask.any()])
-            # The visible images now come first, so restore the batch's order.
-            restored = outputs[is_infrared.int().argsort(stable=True).argsort()]
-            return restored.contiguous(memory_format=self.backbone.memory_format)
-
-        return self.pool(self.backbone(images, stems)[-1].float())
+        images = in_fastest_layout(images, self.backbone.channels_last)
+        pairs = (self.backbone.stem_module(), ~is_infrared), (self.infrared_stem, is_infrared)
+        x = torch.cat([stem(images[mask]) for stem, mask in pairs if mask.any()])
+        # The visible images now come first, so restore the batch's order.
+        x = x[is_infrared.int().argsort(stable=True).argsort()]
+        x = in_fastest_layout(x, self.backbone.channels_last)
+        stage = self.backbone.out_indices[-1]
+        x = self.backbone.forward_stages(x)[stage]
+        if self.backbone.out_norms:
+            x = self.backbone.out_norms[str(stage)](x)
+        return self.pool(x.contiguous().float())
 
     def forward(
         self, inputs: Tensor, data_samples: Sequence[DataSample], mode: str = "tensor"

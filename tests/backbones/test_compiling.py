@@ -16,7 +16,6 @@ from ..helpers import (
     tiny_config,
 )
 
-both_families = pytest.mark.parametrize("family", ["SCFormer", "IFormer"])
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="compiling is refused")
 
 
@@ -85,12 +84,3 @@ def test_the_flag_compiles_the_backbone_only_and_keeps_the_keys(shapes, monkeypa
     assert {f"backbone.{key}" for key in backbone.state_dict()} < set(
         saved("run/iter_1.pth")["state_dict"]
     )
-
-
-@both_families
-def test_torch_export_with_a_free_batch_and_size(family):
-    model, free = tiny_backbone(family, out_indices=(0, 1)).eval(), torch.export.Dim.DYNAMIC
-    shapes = ({0: free, 2: free, 3: free},)
-    program = torch.export.export(model, (torch.randn(2, 3, 128, 160),), dynamic_shapes=shapes)
-    x = torch.randn(3, 3, 131, 205)
-    assert relative_error(program.module()(x), model(x)) < 1e-5

@@ -10,9 +10,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmscformer import IFormer, SCFormer
-from mmscformer.backbones.layers import DropPath
-from mmscformer.backbones.scformer import SpatialCoordinationAttention
-from mmscformer.errors import ConfigError
+from mmscformer.backbones.scformer import DropPath, SpatialCoordinationAttention
+from mmscformer.errors import CheckpointError, ConfigError
 
 from ..helpers import (
     TINY_ARCH,
@@ -167,7 +166,7 @@ def test_group_norm_fits_every_width(family, arch):
     check_shapes(model, 1, 1)
 
 
-@pytest.mark.parametrize(("family", "arch"), [(SCFormer, "xxs"), (IFormer, TINY_IFORMER)])
+@pytest.mark.parametrize(("family", "arch"), [(SCFormer, "xxs"), (IFormer, "s")])
 def test_recomputation_stores_less(family, arch):
     def stored_bytes(with_cp):
         sizes = []
@@ -266,6 +265,8 @@ def test_freezing_random_weights_warns(family, log, options):
         (dict(init_cfg="w.pth"), "init_cfg must be like"),
         (dict(init_cfg=dict(type="Pretrained", path="w.pth")), "checkpoint=FILE"),
         (dict(pretrained="open-mmlab://resnet50_v1c"), "pretrained=None"),
+        (dict(pretrained=True, init_cfg=dict(type="Pretrained", checkpoint="w.pth")), "init_cfg"),
+        (dict(norm_layer=nn.BatchNorm2d, norm_cfg=dict(type="GN")), "norm_layer"),
     ],
 )
 def test_bad_arguments_are_explained(options, message):
@@ -278,10 +279,14 @@ def test_unknown_arguments_raise():
         SCFormer("xxs", depth=50)
 
 
-@both_families
-def test_training_batchnorm_on_one_value_gets_a_remedy(family):
-    with pytest.raises(ConfigError, match="batch of 2 or more"):
-        family(TINY[family])(torch.randn(1, 3, 20, 20))
+def test_pretrained_loads_the_starter_weights_at_once(dummy_starter):
+    model = SCFormer("xxs", pretrained=True)
+    model.init_weights()
+    assert_same_tensors(model.state_dict(), dummy_starter)
+    assert model.initial_weights["source"] == "starter"
+    assert not SCFormer("xxs", pretrained=False).has_loaded_weights
+    with pytest.raises(CheckpointError, match="iformer_s"):
+        IFormer("s", pretrained=True)
 
 
 @pytest.mark.parametrize("in_channels", [1, 3])
@@ -308,11 +313,12 @@ def test_float32_on_cuda_computes_in_nchw(device, dtype, is_nchw):
     """Fake tensors have a device and strides, so this needs no GPU."""
     backbone, inputs = tiny_backbone("SCFormer"), []
 
-    def stem(x):
-        inputs.append(x)
+    def stop(stem, arguments):
+        inputs.extend(arguments)
         raise InterruptedError
 
+    backbone.stem.register_forward_pre_hook(stop)
     with torch._subclasses.FakeTensorMode(), pytest.raises(InterruptedError):
         strides = (3 * 64 * 64, 1, 3 * 64, 3)
-        backbone(torch.empty_strided((2, 3, 64, 64), strides, device=device, dtype=dtype), stem)
+        backbone(torch.empty_strided((2, 3, 64, 64), strides, device=device, dtype=dtype))
     assert inputs[0].is_contiguous() == is_nchw

@@ -55,7 +55,7 @@ def test_timm_and_the_config_classify_the_feature_map_before_its_output_norm(fil
     backbone = mmscformer.SCFormer("xxs", init_cfg=dict(type="Pretrained", checkpoint=str(file)))
     backbone.init_weights()
     x = torch.randn(2, 3, 64, 64)
-    *_, last = backbone.eval().stage_maps(x)
+    *_, last = backbone.eval().forward_stages(backbone.forward_stem(x))
     norm = stored["neck.norm.weight"], stored["neck.norm.bias"]
     pooled = F.layer_norm(last.mean((2, 3)), (192,), *norm)
     weight = stored["head.fc.weight"] * stored["head.fc.weight.int8_scale"]

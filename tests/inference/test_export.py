@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import mmscformer
-from mmscformer.backbones.layers import PooledLayerNorm
+from mmscformer.backbones.norms import PooledLayerNorm
 from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.cli import main
 from mmscformer.errors import ConfigError, ExportError

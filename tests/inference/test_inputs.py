@@ -10,7 +10,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import mmscformer
-from mmscformer.backbones import ARCH_NAMES
+from mmscformer.backbones.registered import ARCH_NAMES
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS
 from mmscformer.cli import arguments
 from mmscformer.errors import DataError

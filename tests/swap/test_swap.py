@@ -12,7 +12,7 @@ from mmengine.registry import DefaultScope
 import mmscformer
 from mmscformer.apis.swap.backbone import stages_for
 from mmscformer.apis.swap.smoke_test import smoke_test
-from mmscformer.backbones.scformer import SCFormer
+from mmscformer.backbones.registered import SCFormer
 from mmscformer.cli import main
 from mmscformer.errors import CheckpointError, ConfigError
 from mmscformer.inference.load_model import build_model, input_normalisation

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...backbones.arguments import resolve_arch
-from ...backbones.scformer import SCFORMER_VARIANTS, SCFormer
+from ...backbones.registered import SCFormer
+from ...backbones.scformer import SCFORMER_VARIANTS
 from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.records import value_at

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from mmengine.registry import DefaultScope
 
-from ...backbones import ARCH_NAMES, BACKBONES
 from ...backbones.base import StagedBackbone
+from ...backbones.registered import ARCH_NAMES, BACKBONES
 from ...checkpoint.starter import STARTER, starter_names
 from ...engine.config import load_config, write_config
 from ...errors import ConfigError, UserError

@@ -10,7 +10,7 @@ from mmengine.logging import MessageHub
 from mmengine.model import BaseModel
 from mmengine.optim import build_optim_wrapper
 
-from ...backbones import backbones_in
+from ...backbones.registered import backbones_in
 from ...errors import CheckpointError, ConfigError, UserError
 from ...inference.load_model import build_model
 from ...tasks import PredictionTask, task_of

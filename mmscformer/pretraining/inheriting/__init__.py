@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backbones.scformer import SCFormer, SCFormerArch
+from ...backbones.registered import SCFormer
+from ...backbones.scformer import SCFormerArch
 from ...console import with_progress
 from ..convnext import ConvNeXtTeacher
 from ..layer_settings import set_norm, silence_mixer

@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..backbones import backbones_in
-from ..backbones.iformer import InceptionBlock, PatchEmbedding, Stem
-from ..backbones.layers import ConvNorm
-from ..backbones.scformer import (
-    Block,
-    InceptionLocalRepresentation,
-    SpatialCoordinationAttention,
-)
 from ..errors import ConfigError
+from .iformer import IFormer, InceptionBlock, PatchEmbedding, Stem
+from .scformer import (
+    Block,
+    ConvNorm,
+    InceptionLocalRepresentation,
+    SCFormer,
+    SpatialCoordinationAttention,
+    in_fastest_layout,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,7 @@ def fuse(model: Model) -> Model:
     It computes what ``model.eval()`` does, on any device. It cannot be trained, and its state dict
     is not a checkpoint: keep the original's.
     """
-    if not isinstance(model, nn.Module) or not backbones_in(model):
+    if not isinstance(model, nn.Module) or not _networks_in(model):
         raise ConfigError(f"fuse found no SCFormer or IFormer in this {type(model).__name__}.")
     return fuse_in_place(copy.deepcopy(model))
 
@@ -39,18 +40,29 @@ def fuse(model: Model) -> Model:
 @torch.no_grad()
 def fuse_in_place(model: Model) -> Model:
     """Like ``fuse``, without the copy. A model with none of our backbones is only frozen."""
-    for backbone in backbones_in(model):
-        if backbone.is_fused:
+    for backbone in _networks_in(model):
+        if getattr(backbone, "is_fused", False):
             continue
         param = next(backbone.parameters())
         device, dtype = param.device, param.dtype
         for module in list(backbone.to("cpu", torch.float64).modules()):  # MPS has no float64.
             _fuse_module(module)
-        backbone.is_fused, backbone.with_cp = True, False
-        backbone.memory_format = torch.channels_last
-        backbone.to(device, dtype, memory_format=backbone.layout_for(device, dtype))
+        backbone.is_fused = True
+        backbone.with_cp = False
+        backbone.channels_last = True
+        backbone.to(device, dtype, memory_format=_fastest_layout(device, dtype))
     model.eval()
     return model.requires_grad_(False)
+
+
+def _networks_in(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, SCFormer | IFormer)]
+
+
+def _fastest_layout(device: torch.device, dtype: torch.dtype) -> torch.memory_format:
+    """Return the layout that the network will give its input, which its weights should share."""
+    x = in_fastest_layout(torch.empty(1, 2, 2, 2, device=device, dtype=dtype), channels_last=True)
+    return torch.contiguous_format if x.is_contiguous() else torch.channels_last
 
 
 def _fuse_module(module: Any) -> None:
