@@ -35,7 +35,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml setup.py
 
 $(VENV)/examples: requirements-examples.txt | install
 	rm -rf $@ $@.partial
-	$(BIN)/python -m pip install --no-deps --target $@.partial -r $<
+	$(BIN)/python -m pip install --prefix $@.partial --no-warn-script-location -c requirements.txt -r $<
 	mv $@.partial $@
 
 demo: install

@@ -23,12 +23,15 @@ def _iformer(arch: str, pretrained: bool = False, **options: typing.Any) -> ifor
     return iformer.IFormer(arch, **options)
 
 
+def _register(name: str, build: functools.partial[typing.Any], description: str) -> None:
+    build.__doc__ = description
+    globals()[name] = build
+
+
 for _arch in scformer.SCFORMER_VARIANTS:
-    _entry_point = globals()[f"scformer_{_arch}"] = functools.partial(_scformer, _arch)
-    _entry_point.__doc__ = (
-        f"SCFormer-{_arch.upper()}. pretrained=True loads its starter weights.\n\n"
-        f"{scformer.SCFormer.__doc__}"
-    )
+    _about = f"SCFormer-{_arch.upper()}. pretrained=True loads its starter weights."
+    _about += f"\n\n{scformer.SCFormer.__doc__}"
+    _register(f"scformer_{_arch}", functools.partial(_scformer, _arch), _about)
 for _arch in iformer.IFORMER_VARIANTS:
-    _entry_point = globals()[f"iformer_{_arch}"] = functools.partial(_iformer, _arch)
-    _entry_point.__doc__ = f"iFormer-{_arch.upper()}.\n\n{iformer.IFormer.__doc__}"
+    _about = f"iFormer-{_arch.upper()}.\n\n{iformer.IFormer.__doc__}"
+    _register(f"iformer_{_arch}", functools.partial(_iformer, _arch), _about)

@@ -1,6 +1,7 @@
 # Written by benchmarks/model_index.py. There are no Results or Weights: no model has been trained.
 # FLOPs are multiply-accumulates, as across OpenMMLab, with the attention products counted.
-# Mask R-CNN's are for 1,000 proposals and 100 masks.
+# The R-CNNs' are for 1,000 proposals and 100 masks.
+# Training memory is in GiB for each device, as benchmarks/training_memory.py estimates it.
 Collections:
 - Name: SCFormer
   Paper:
@@ -19,6 +20,7 @@ Models:
   Metadata:
     Parameters: 31267487
     FLOPs: 5161552192
+    Training Memory (GB): 12.7
     Input Size: 224x224
 - Name: agw_scformer_l_sysu
   In Collection: SCFormer
@@ -26,6 +28,7 @@ Models:
   Metadata:
     Parameters: 31104671
     FLOPs: 5161552192
+    Training Memory (GB): 12.7
     Input Size: 224x224
 - Name: agw_scformer_ml_llcm
   In Collection: SCFormer
@@ -33,6 +36,7 @@ Models:
   Metadata:
     Parameters: 22885776
     FLOPs: 3445481168
+    Training Memory (GB): 8.2
     Input Size: 224x224
 - Name: agw_scformer_ml_sysu
   In Collection: SCFormer
@@ -40,13 +44,39 @@ Models:
   Metadata:
     Parameters: 22722960
     FLOPs: 3445481168
+    Training Memory (GB): 8.2
     Input Size: 224x224
+- Name: cascade_maskrcnn_scformer_l_3x_coco
+  In Collection: SCFormer
+  Config: configs/cascade_maskrcnn_scformer_l_3x_coco.py
+  Metadata:
+    Parameters: 88886716
+    FLOPs: 754061578880
+    Training Memory (GB): 12.8
+    Input Size: 800x1280
+- Name: cascade_maskrcnn_scformer_m_3x_coco
+  In Collection: SCFormer
+  Config: configs/cascade_maskrcnn_scformer_m_3x_coco.py
+  Metadata:
+    Parameters: 69359202
+    FLOPs: 678066771200
+    Training Memory (GB): 7.7
+    Input Size: 800x1280
+- Name: cascade_maskrcnn_scformer_ml_3x_coco
+  In Collection: SCFormer
+  Config: configs/cascade_maskrcnn_scformer_ml_3x_coco.py
+  Metadata:
+    Parameters: 80498681
+    FLOPs: 718774318720
+    Training Memory (GB): 9.7
+    Input Size: 800x1280
 - Name: fpn_iformer_b_40k_ade20k
   In Collection: IFormer
   Config: configs/fpn_iformer_b_40k_ade20k.py
   Metadata:
     Parameters: 51662166
     FLOPs: 82059952128
+    Training Memory (GB): 7.1
     Input Size: 512x512
 - Name: fpn_iformer_l_40k_ade20k
   In Collection: IFormer
@@ -54,6 +84,7 @@ Models:
   Metadata:
     Parameters: 90354326
     FLOPs: 110559363072
+    Training Memory (GB): 8.8
     Input Size: 512x512
 - Name: fpn_iformer_s_40k_ade20k
   In Collection: IFormer
@@ -61,6 +92,7 @@ Models:
   Metadata:
     Parameters: 23741014
     FLOPs: 54015115264
+    Training Memory (GB): 4.5
     Input Size: 512x512
 - Name: fpn_scformer_l_40k_ade20k
   In Collection: SCFormer
@@ -68,6 +100,7 @@ Models:
   Metadata:
     Parameters: 35150752
     FLOPs: 48500989184
+    Training Memory (GB): 5.4
     Input Size: 512x512
 - Name: fpn_scformer_m_40k_ade20k
   In Collection: SCFormer
@@ -75,6 +108,7 @@ Models:
   Metadata:
     Parameters: 15623238
     FLOPs: 29055071872
+    Training Memory (GB): 2.8
     Input Size: 512x512
 - Name: fpn_scformer_ml_40k_ade20k
   In Collection: SCFormer
@@ -82,6 +116,7 @@ Models:
   Metadata:
     Parameters: 26762717
     FLOPs: 39470707136
+    Training Memory (GB): 3.9
     Input Size: 512x512
 - Name: fpn_scformer_s_40k_ade20k
   In Collection: SCFormer
@@ -89,6 +124,7 @@ Models:
   Metadata:
     Parameters: 10557813
     FLOPs: 26568772736
+    Training Memory (GB): 2.4
     Input Size: 512x512
 - Name: fpn_scformer_xs_40k_ade20k
   In Collection: SCFormer
@@ -96,6 +132,7 @@ Models:
   Metadata:
     Parameters: 7742880
     FLOPs: 24153759744
+    Training Memory (GB): 2.1
     Input Size: 512x512
 - Name: fpn_scformer_xxs_40k_ade20k
   In Collection: SCFormer
@@ -103,6 +140,7 @@ Models:
   Metadata:
     Parameters: 5849811
     FLOPs: 22710554496
+    Training Memory (GB): 1.9
     Input Size: 512x512
 - Name: iformer_b_300e_in1k
   In Collection: IFormer
@@ -110,6 +148,7 @@ Models:
   Metadata:
     Parameters: 47866216
     FLOPs: 9341953536
+    Training Memory (GB): 10.3
     Input Size: 224x224
 - Name: iformer_l_300e_in1k
   In Collection: IFormer
@@ -117,6 +156,7 @@ Models:
   Metadata:
     Parameters: 86637096
     FLOPs: 14004159488
+    Training Memory (GB): 12.8
     Input Size: 224x224
 - Name: iformer_s_300e_in1k
   In Collection: IFormer
@@ -124,6 +164,7 @@ Models:
   Metadata:
     Parameters: 19866344
     FLOPs: 4825828736
+    Training Memory (GB): 11.9
     Input Size: 224x224
 - Name: maskrcnn_iformer_b_1x_coco
   In Collection: IFormer
@@ -131,6 +172,7 @@ Models:
   Metadata:
     Parameters: 67562928
     FLOPs: 569599344640
+    Training Memory (GB): 12.9
     Input Size: 800x1280
 - Name: maskrcnn_iformer_l_1x_coco
   In Collection: IFormer
@@ -138,6 +180,7 @@ Models:
   Metadata:
     Parameters: 106255088
     FLOPs: 738730992640
+    Training Memory (GB): 15.6
     Input Size: 800x1280
 - Name: maskrcnn_iformer_s_1x_coco
   In Collection: IFormer
@@ -145,6 +188,7 @@ Models:
   Metadata:
     Parameters: 39641776
     FLOPs: 397910320640
+    Training Memory (GB): 8.3
     Input Size: 800x1280
 - Name: maskrcnn_scformer_l_1x_coco
   In Collection: SCFormer
@@ -152,6 +196,15 @@ Models:
   Metadata:
     Parameters: 51051514
     FLOPs: 275810570880
+    Training Memory (GB): 10.0
+    Input Size: 800x1280
+- Name: maskrcnn_scformer_l_3x_coco
+  In Collection: SCFormer
+  Config: configs/maskrcnn_scformer_l_3x_coco.py
+  Metadata:
+    Parameters: 51051514
+    FLOPs: 275810570880
+    Training Memory (GB): 10.0
     Input Size: 800x1280
 - Name: maskrcnn_scformer_m_1x_coco
   In Collection: SCFormer
@@ -159,6 +212,15 @@ Models:
   Metadata:
     Parameters: 31524000
     FLOPs: 199815763200
+    Training Memory (GB): 4.9
+    Input Size: 800x1280
+- Name: maskrcnn_scformer_m_3x_coco
+  In Collection: SCFormer
+  Config: configs/maskrcnn_scformer_m_3x_coco.py
+  Metadata:
+    Parameters: 31524000
+    FLOPs: 199815763200
+    Training Memory (GB): 4.9
     Input Size: 800x1280
 - Name: maskrcnn_scformer_ml_1x_coco
   In Collection: SCFormer
@@ -166,6 +228,15 @@ Models:
   Metadata:
     Parameters: 42663479
     FLOPs: 240523310720
+    Training Memory (GB): 6.9
+    Input Size: 800x1280
+- Name: maskrcnn_scformer_ml_3x_coco
+  In Collection: SCFormer
+  Config: configs/maskrcnn_scformer_ml_3x_coco.py
+  Metadata:
+    Parameters: 42663479
+    FLOPs: 240523310720
+    Training Memory (GB): 6.9
     Input Size: 800x1280
 - Name: maskrcnn_scformer_s_1x_coco
   In Collection: SCFormer
@@ -173,6 +244,7 @@ Models:
   Metadata:
     Parameters: 26458575
     FLOPs: 190095672640
+    Training Memory (GB): 4.1
     Input Size: 800x1280
 - Name: maskrcnn_scformer_xs_1x_coco
   In Collection: SCFormer
@@ -180,6 +252,7 @@ Models:
   Metadata:
     Parameters: 23643642
     FLOPs: 180657239040
+    Training Memory (GB): 3.6
     Input Size: 800x1280
 - Name: maskrcnn_scformer_xxs_1x_coco
   In Collection: SCFormer
@@ -187,6 +260,31 @@ Models:
   Metadata:
     Parameters: 21750573
     FLOPs: 175016714560
+    Training Memory (GB): 3.2
+    Input Size: 800x1280
+- Name: retinanet_scformer_l_1x_coco
+  In Collection: SCFormer
+  Config: configs/retinanet_scformer_l_1x_coco.py
+  Metadata:
+    Parameters: 41132030
+    FLOPs: 257124951680
+    Training Memory (GB): 9.2
+    Input Size: 800x1280
+- Name: retinanet_scformer_m_1x_coco
+  In Collection: SCFormer
+  Config: configs/retinanet_scformer_m_1x_coco.py
+  Metadata:
+    Parameters: 21315748
+    FLOPs: 181446682880
+    Training Memory (GB): 4.1
+    Input Size: 800x1280
+- Name: retinanet_scformer_ml_1x_coco
+  In Collection: SCFormer
+  Config: configs/retinanet_scformer_ml_1x_coco.py
+  Metadata:
+    Parameters: 32746043
+    FLOPs: 221968763520
+    Training Memory (GB): 6.2
     Input Size: 800x1280
 - Name: scformer_l_300e_in1k
   In Collection: SCFormer
@@ -194,6 +292,7 @@ Models:
   Metadata:
     Parameters: 31389890
     FLOPs: 5162064192
+    Training Memory (GB): 13.0
     Input Size: 224x224
 - Name: scformer_l_300e_in1k_distill
   In Collection: SCFormer
@@ -201,6 +300,7 @@ Models:
   Metadata:
     Parameters: 31389890
     FLOPs: 5162064192
+    Training Memory (GB): 13.0
     Input Size: 224x224
 - Name: scformer_m_300e_in1k
   In Collection: SCFormer
@@ -208,6 +308,7 @@ Models:
   Metadata:
     Parameters: 11816680
     FLOPs: 1481299328
+    Training Memory (GB): 5.3
     Input Size: 224x224
 - Name: scformer_m_300e_in1k_distill
   In Collection: SCFormer
@@ -215,6 +316,7 @@ Models:
   Metadata:
     Parameters: 11816680
     FLOPs: 1481299328
+    Training Memory (GB): 5.3
     Input Size: 224x224
 - Name: scformer_ml_300e_in1k
   In Collection: SCFormer
@@ -222,6 +324,7 @@ Models:
   Metadata:
     Parameters: 23013207
     FLOPs: 3445993168
+    Training Memory (GB): 8.4
     Input Size: 224x224
 - Name: scformer_ml_300e_in1k_distill
   In Collection: SCFormer
@@ -229,6 +332,7 @@ Models:
   Metadata:
     Parameters: 23013207
     FLOPs: 3445993168
+    Training Memory (GB): 8.4
     Input Size: 224x224
 - Name: scformer_s_300e_in1k
   In Collection: SCFormer
@@ -236,6 +340,7 @@ Models:
   Metadata:
     Parameters: 6709831
     FLOPs: 1016867680
+    Training Memory (GB): 4.2
     Input Size: 224x224
 - Name: scformer_s_300e_in1k_distill
   In Collection: SCFormer
@@ -243,6 +348,7 @@ Models:
   Metadata:
     Parameters: 6709831
     FLOPs: 1016867680
+    Training Memory (GB): 4.2
     Input Size: 224x224
 - Name: scformer_xs_300e_in1k
   In Collection: SCFormer
@@ -250,6 +356,7 @@ Models:
   Metadata:
     Parameters: 3863794
     FLOPs: 567644544
+    Training Memory (GB): 3.4
     Input Size: 224x224
 - Name: scformer_xs_300e_in1k_distill
   In Collection: SCFormer
@@ -257,6 +364,7 @@ Models:
   Metadata:
     Parameters: 3863794
     FLOPs: 567644544
+    Training Memory (GB): 3.4
     Input Size: 224x224
 - Name: scformer_xxs_300e_in1k
   In Collection: SCFormer
@@ -264,6 +372,7 @@ Models:
   Metadata:
     Parameters: 1939621
     FLOPs: 304198752
+    Training Memory (GB): 2.8
     Input Size: 224x224
 - Name: scformer_xxs_300e_in1k_distill
   In Collection: SCFormer
@@ -271,6 +380,7 @@ Models:
   Metadata:
     Parameters: 1939621
     FLOPs: 304198752
+    Training Memory (GB): 2.8
     Input Size: 224x224
 - Name: upernet_iformer_s_160k_ade20k
   In Collection: IFormer
@@ -278,6 +388,7 @@ Models:
   Metadata:
     Parameters: 49167596
     FLOPs: 1079291609088
+    Training Memory (GB): 3.8
     Input Size: 512x2048
 - Name: upernet_scformer_l_160k_ade20k
   In Collection: SCFormer
@@ -285,4 +396,5 @@ Models:
   Metadata:
     Parameters: 61378102
     FLOPs: 950896887040
+    Training Memory (GB): 4.4
     Input Size: 512x2048

@@ -32,7 +32,7 @@ EXTRAS = {
     "timm": ["timm>=1.0.15"],
     "export": ["onnx>=1.16", "onnxruntime>=1.18", "safetensors>=0.4"],
     "analysis": ["grad-cam>=1.5", "scikit-learn>=1.3", "timm>=1.0.15"],
-    "hub": ["huggingface_hub>=0.23", "safetensors>=0.4"],
+    "hub": ["huggingface_hub>=0.23", "requests>=2.28", "safetensors>=0.4"],
     "lite": [*MMCV, "torchvision>=0.16"],
     "all": ["mmscformer[det,seg,cls,timm,export,analysis,hub,lite]"],
 }

@@ -19,7 +19,7 @@ from probing import load_features, probe_parser, read_batch
 from torch import Tensor
 from torchvision.ops import box_convert, roi_align
 
-from mmscformer.inference.load_timm import Normalised
+from mmscformer.checkpoint.load_timm import Normalised
 
 MIN_SIDE = 32
 MAX_IMAGES = 1000

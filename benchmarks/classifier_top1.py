@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from probing import in_batches, load_classifier, probe_parser, read_batch
 
-from mmscformer.inference.load_timm import Normalised
+from mmscformer.checkpoint.load_timm import Normalised
 
 
 @torch.no_grad()

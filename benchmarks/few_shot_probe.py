@@ -15,9 +15,9 @@ import numpy as np
 from linear_probe import pooled_features, ridge_top1
 from probing import load_features, probe_parser
 
+from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.data.class_labels import folder_names
 from mmscformer.data.images import find_images
-from mmscformer.inference.load_timm import Normalised
 
 SIZE, SHOTS, FOLDS = 192, 10, 10
 

@@ -27,9 +27,9 @@ from sklearn.linear_model import Ridge, RidgeClassifierCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.data.class_labels import folder_names
 from mmscformer.data.images import find_images
-from mmscformer.inference.load_timm import Normalised
 
 SIZE, PER_CLASS = 96, 100
 FRAME_STEP, DENSE_PENALTY = 12, 1000.0

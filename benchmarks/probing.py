@@ -17,9 +17,9 @@ from torch import Tensor
 import mmscformer.timm_models  # noqa: F401
 from mmscformer.backbones.registered import SCFormer
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS
+from mmscformer.checkpoint.load_timm import Normalised, load_timm_model
 from mmscformer.checkpoint.loading import load_backbone, read_for
 from mmscformer.data.images import read_image
-from mmscformer.inference.load_timm import Normalised, load_timm_model
 from mmscformer.pretraining.distiller import MEAN, STD
 
 BATCH_SIZE = 25

@@ -1,6 +1,7 @@
 """Runs ``swap`` on one stock config of each mmdet and mmseg family, and prints a table.
 
-It also exports each swapped model, with untrained weights, to ONNX.
+With untrained weights, it also predicts from each swapped model's checkpoint alone, and exports
+the model to ONNX.
 
     python benchmarks/swap_sweep.py OUT_DIR [FAMILY...]
 
@@ -21,12 +22,15 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import mmscformer
 from mmscformer.apis.init.dry_run import dry_run_model
 from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
+from mmscformer.engine.config import QuickConfig
 from mmscformer.errors import ExportError, UserError
+from mmscformer.inference.load_model import build_model
 from mmscformer.tasks import task_of
 
 RESNET = re.compile(r"(^|[_-])(r|resnet)(18|50|101)")
@@ -85,11 +89,34 @@ def try_export(config: Path) -> str:
             return " ".join(str(error).split())
 
 
-def try_one(config: str, result: Path, arch: str, gigabytes: float) -> None:
+def try_checkpoint_alone(config: Path) -> str:
+    """Return 'predicts' if the checkpoint does so without its config, or else why not."""
+    cfg = mmscformer.load_config(config)
+    cfg.model.pop("teacher_ckpt", None)
+    image = np.random.default_rng(0).integers(256, size=(96, 640, 3), dtype=np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        weights = Path(folder, "model.pth")
+        meta = {"cfg": QuickConfig.of(cfg).pretty_text}
+        torch.save({"meta": meta, "state_dict": build_model(cfg).state_dict()}, weights)
+        outcomes = []
+        for arguments in ([cfg, weights], [weights]):
+            try:
+                mmscformer.Predictor(*arguments, device="cpu")(image)
+                outcomes.append("predicts")
+            except Exception as error:  # The toolbox's code can raise anything.
+                outcomes.append(f"{type(error).__name__}: {error}")
+    if outcomes[0] != "predicts":
+        return "not with its config either"
+    return outcomes[1]
+
+
+def try_one(config: str, result: Path, arch: str, gigabytes: float, exports: bool) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (int(gigabytes * 2**30),) * 2)
     try:
         swapped = mmscformer.swap(config, result.with_suffix(".py"), arch=arch, force=True)
-        outcome = {"changes": swapped.changes, "export": try_export(swapped.path)}
+        outcome = {"changes": swapped.changes, "alone": try_checkpoint_alone(swapped.path)}
+        if exports:
+            outcome["export"] = try_export(swapped.path)
     except UserError as error:
         outcome = {"refused": str(error).partition(".py: ")[2] or str(error)}
     usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -103,6 +130,7 @@ def main() -> None:
     parser.add_argument("only", nargs="*", metavar="FAMILY", help="such as mmdet/dino")
     parser.add_argument("--arch", default="s")
     parser.add_argument("--gigabytes", type=float, default=8, help="the memory limit per family")
+    parser.add_argument("--no-export", action="store_true")
     args = parser.parse_args()
     args.out_dir.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
@@ -119,7 +147,7 @@ def main() -> None:
         if args.only:
             result.unlink(missing_ok=True)
         if not result.exists():
-            job = (config, result, args.arch, args.gigabytes)
+            job = (config, result, args.arch, args.gigabytes, not args.no_export)
             process = multiprocessing.get_context("fork").Process(target=try_one, args=job)
             process.start()
             process.join()
@@ -128,7 +156,8 @@ def main() -> None:
         outcomes["ResNet" if is_resnet else "other"].append((family, outcome.get("refused")))
         if "export" in outcome:
             exports[family.partition("/")[0]].append(outcome["export"])
-        print(family, outcome.get("refused") or f"swapped; ONNX: {outcome['export']}", flush=True)
+        summary = f"swapped; alone: {outcome.get('alone')}; ONNX: {outcome.get('export')}"
+        print(family, outcome.get("refused") or summary, flush=True)
     for toolbox, results in exports.items():
         print(
             f"\n{toolbox}: of {len(results)} swapped, {results.count('any size')} export for any "

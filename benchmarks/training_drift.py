@@ -14,9 +14,9 @@ from box_probe import box_accuracy
 from probing import MEAN, STD, load_features, probe_parser
 
 import mmscformer
+from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.engine.config import load_config
 from mmscformer.engine.runner_utils import bare_model
-from mmscformer.inference.load_timm import Normalised
 
 
 def trained_backbone(name: str, args: argparse.Namespace) -> Normalised:

@@ -40,7 +40,7 @@ def _register(mmengine: ModuleType) -> None:
     Registering at ``import mmscformer`` would import torch, which ``--help`` and ONNX models do not
     need. A registry's ``locations`` would not work, because child registries ignore their parent's.
     """
-    for name in ("backbones.registered", "optim", "bundled"):
+    for name in ("backbones.registered", "backbones.baseline", "optim", "bundled"):
         importlib.import_module(f"{__package__}.{name}")
 
 

@@ -36,6 +36,10 @@ class UnsupportedOpError(UserError, NotImplementedError):
     """A model needs a compiled mmcv op, or a mode of one, that has no fallback."""
 
 
+class ResourceError(UserError):
+    """The machine ran out of memory."""
+
+
 class DivergenceError(UserError):
     """The loss or the weights stopped being finite."""
 

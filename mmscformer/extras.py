@@ -25,6 +25,7 @@ _EXTRA_BY_MODULE = {
     "sklearn": "analysis",
     "mmcv": "lite",
     "huggingface_hub": "hub",
+    "requests": "hub",
     "safetensors": "hub",
 }
 # These are installed by name, because an extra would install or overwrite more than is missing.

@@ -15,6 +15,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
 # A launcher may pass on a Ctrl-C that the terminal has already delivered.
 _DUPLICATE_SIGINT_SECONDS = 1.0
 _HAS_SIGWAITINFO = hasattr(signal, "sigwaitinfo")
+_FIRST_PARENT = os.getppid()
 
 
 class TrainingStopped(SystemExit):
@@ -102,6 +103,22 @@ def ignoring_stop_signals(worker_init: Callable[[int], None] | None) -> Shielded
     return ShieldedWorkerInit(worker_init)
 
 
+def stop_with_launcher() -> None:
+    """Under torchrun, send this process SIGTERM if torchrun is killed and cannot pass that on."""
+
+    def watch() -> None:
+        _wait_until_orphaned(_FIRST_PARENT)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _wait_until_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+
+
 def _exit_on_parent_sigterm() -> None:
     # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
     while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
@@ -111,6 +128,5 @@ def _exit_on_parent_sigterm() -> None:
 
 def _exit_if_orphaned(parent: int) -> None:
     # A worker blocked on a full pipe would keep a killed parent's sockets and lock open forever.
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    _wait_until_orphaned(parent)
     os._exit(0)

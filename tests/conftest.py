@@ -1,5 +1,7 @@
 import logging
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 # The tests assume a CPU. This comes first, because mmengine chooses its device as it is imported.
@@ -9,8 +11,8 @@ import pytest
 import torch
 
 import mmscformer  # Before any toolbox, which needs its fallback ops.
+from mmscformer.checkpoint.load_timm import load_timm_model
 from mmscformer.errors import CheckpointError
-from mmscformer.inference.load_timm import load_timm_model
 
 from . import shortcuts
 from .helpers import REPO, randomise, saved
@@ -30,6 +32,15 @@ def shared_data():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
             f"no real samples at {folder}; set MMSCFORMER_TEST_DATA"
         )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def other_libraries():
+    """The folder of requirements-examples.txt. Its absence skips a test, except on CI."""
+    folder = Path(sysconfig.get_path("purelib", vars={"base": Path(sys.prefix, "examples")}))
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test` installs the libraries")
     return folder
 
 

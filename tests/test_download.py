@@ -1,5 +1,6 @@
 """`mmscformer download`, against a server on loopback that holds small archives."""
 
+import hashlib
 import io
 import json
 import os
@@ -54,6 +55,11 @@ ADE = {
 class Publisher(BaseHTTPRequestHandler):
     def do_GET(self):
         server, name = self.server, self.path.lstrip("/")
+        answer = server.answers.pop(0) if server.answers else None
+        if answer == "busy":
+            return self.send_error(503)
+        if answer == "login":
+            return self.send_error(200, explain="Please sign in")  # As an HTML page.
         if name not in server.archives:
             return self.send_error(404)
         whole, start = server.archives[name], 0
@@ -66,7 +72,9 @@ class Publisher(BaseHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{len(whole) - 1}/{len(whole)}")
         self.end_headers()
         if name == server.breaks and server.requests.count((name, 0)) > 1:
-            del server.archives[name]  # The connection drops, and the retry finds nothing.
+            server.breaks = None
+            if not server.recovers:
+                del server.archives[name]  # The connection drops, and the retry finds nothing.
             whole = whole[:30_000]
         self.wfile.write(whole[start:])
 
@@ -81,6 +89,8 @@ def server(monkeypatch):
     server.requests = []
     server.has_ranges = True
     server.breaks = None  # The archive whose download is cut off.
+    server.recovers = False
+    server.answers = []  # For the next requests, in place of an archive.
     server.archives = {
         "annotations_trainval2017.zip": zipped(ANNOTATIONS | {"annotations/captions.json": "{}"}),
         "train2017.zip": zipped({"train2017/": ""} | images_in("train2017")),
@@ -93,11 +103,13 @@ def server(monkeypatch):
                 archive,
                 url=f"http://127.0.0.1:{server.server_port}/{archive.name}",
                 contents=dict.fromkeys(archive.contents, 3),
+                md5=None,
             )
             for archive in archives
         ]
         monkeypatch.setitem(DATASETS, name, (root, local))
-    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
+    monkeypatch.setattr("mmscformer.apis.fetching._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("mmscformer.apis.fetching._BACKOFF_SECONDS", 0)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
@@ -134,6 +146,46 @@ def test_a_broken_download_continues(server, has_ranges):
     assert files_under(mmscformer.download("coco", "my data")) == COCO
     offset = 30_000 if has_ranges else 0
     assert server.requests == [("train2017.zip", 0), ("train2017.zip", offset)]
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_dropped_connection_is_opened_again(server, has_ranges):
+    server.breaks, server.recovers, server.has_ranges = "train2017.zip", True, has_ranges
+    assert files_under(mmscformer.download("coco")) == COCO
+
+
+@pytest.mark.parametrize("answers", [["busy"] * 3, [None, "busy", "busy"]])
+def test_a_busy_server_is_asked_again(server, answers):
+    server.answers = list(answers)
+    assert files_under(mmscformer.download("ade20k")) == ADE
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [(["login"], "web page"), ([None, "login"], "web page"), ([None] + ["busy"] * 9, "503")],
+)
+def test_a_failure_keeps_the_fetched_bytes(server, answers, message):
+    partial = Path("ade/.mmscformer_download/ADEChallengeData2016.zip")
+    partial.parent.mkdir(parents=True)
+    half = server.archives[partial.name][:50_000]
+    partial.write_bytes(half)
+    server.answers = list(answers)
+    with pytest.raises(DataError, match=message):
+        mmscformer.download("ade20k", "ade")
+    assert partial.read_bytes() == half
+
+
+def test_an_archive_with_another_checksum_is_refused_and_kept(server, monkeypatch):
+    root, (archive,) = DATASETS["ade20k"]
+    published = server.archives[archive.name]
+    checked = replace(archive, md5=hashlib.md5(published).hexdigest())
+    monkeypatch.setitem(DATASETS, "ade20k", (root, [checked]))
+    assert files_under(mmscformer.download("ade20k", "good")) == ADE
+    other = zipped({f"ADEChallengeData2016/{name}": b"other" for name in ADE})
+    server.archives[archive.name] = other
+    with pytest.raises(DataError, match=checked.md5):
+        mmscformer.download("ade20k", "bad")
+    assert [contents for contents in files_under("bad").values() if contents] == [other]
 
 
 def test_a_damaged_archive_is_downloaded_again(server):
@@ -194,4 +246,5 @@ def test_the_urls_are_those_that_mmdet_lists():
     listed = (Path(mmdet.__file__).parent / ".mim/tools/misc/download_dataset.py").read_text()
     urls = [archive.url for _, archives in DATASETS.values() for archive in archives]
     assert len(urls) == 4
+    assert len({archive.md5 for _, archives in DATASETS.values() for archive in archives}) == 4
     assert [url for url in urls if f"'{url}'" not in listed] == []

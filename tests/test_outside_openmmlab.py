@@ -1,7 +1,6 @@
 """Runs the examples of docs/outside-openmmlab.md, and the package with only its requirements."""
 
 import ast
-import os
 import runpy
 import shutil
 import sys
@@ -18,11 +17,10 @@ from mmscformer.backbones import iformer, scformer
 from mmscformer.checkpoint.starter import FOLDER
 from mmscformer.checkpoint.writing import save_backbone
 
-from .helpers import REPO, VARIANTS, assert_same_tensors, randomise, run, saved
+from .helpers import REPO, VARIANTS, assert_same_tensors, free_port, randomise, run, saved
 from .test_docs import code_blocks
 
 EXAMPLES = code_blocks(REPO / "docs/outside-openmmlab.md", "python")
-LIBRARIES = Path(sys.prefix, "examples")
 HAS_STARTER_WEIGHTS = """
 import mmscformer, torch
 (ours,) = [module for module in model.modules() if isinstance(module, mmscformer.SCFormer)]
@@ -105,16 +103,15 @@ def bare_install(tmp_path_factory):
 
 def python_in(site, *words, status=0):
     """Run Python with no package but those in ``site``."""
-    return run(sys.executable, "-S", *words, status=status, PYTHONPATH=str(site))
+    offline = dict(http_proxy=f"http://127.0.0.1:{free_port()}", no_proxy="")
+    return run(sys.executable, "-S", *words, status=status, PYTHONPATH=str(site), **offline)
 
 
 @pytest.mark.process
 @pytest.mark.parametrize("phrase", LOSSES)
-def test_other_libraries_models_start_from_our_weights_and_learn(phrase):
-    if not LIBRARIES.is_dir() and phrase != "MaskRCNN(":
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test` installs the library")
+def test_other_libraries_models_start_from_our_weights_and_learn(phrase, other_libraries):
     script = example(phrase) + HAS_STARTER_WEIGHTS + LOSSES[phrase] + LEARNS
-    run(sys.executable, "-c", script, PYTHONPATH=str(LIBRARIES), HF_HUB_OFFLINE="1")
+    run(sys.executable, "-c", script, PYTHONPATH=str(other_libraries), HF_HUB_OFFLINE="1")
 
 
 def test_the_training_loop_learns():
@@ -214,6 +211,7 @@ def test_with_the_requirements_alone_each_command_names_what_to_install(bare_ins
         "swap mmdet::retinanet/retinanet_r50_fpn_1x_coco.py -o mine.py",
         f"check-data {config}",
         "warm-start --arch s --images . -o start.pth",
+        "download ade20k",
         f"train {config}",
         f"test {config} model.pth",
         "report .",

@@ -16,12 +16,12 @@ from mmengine.config import Config
 from safetensors.torch import save_file
 
 import mmscformer
+from mmscformer.checkpoint.load_timm import load_timm_model
 from mmscformer.checkpoint.reading import Checkpoint
 from mmscformer.cli import command_process
 from mmscformer.data.formats.registry import find_splits
 from mmscformer.engine.config import QuickConfig
 from mmscformer.errors import CheckpointError
-from mmscformer.inference.load_timm import load_timm_model
 from mmscformer.inference.runtimes import import_runtime
 from mmscformer.text import shell_command
 

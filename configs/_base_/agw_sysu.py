@@ -64,3 +64,5 @@ default_hooks = dict(checkpoint=dict(max_keep_ckpts=3))
 auto_scale_lr = dict(enable=False, base_batch_size=64)
 # Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
 default_batch_size = 64
+# In a run of another length, the milestones move in proportion.
+recipe_schedule = dict(max_epochs=81, milestones=[20, 50])

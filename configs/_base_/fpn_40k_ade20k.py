@@ -45,5 +45,5 @@ optim_wrapper = dict(optimizer=optimizer)
 param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=0.0, by_epoch=False)]
 # The recipe's total batch: 8 GPUs with 4 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=32)
-# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
+# With this, training keeps base_batch_size on any number of devices, and at a lower batch_size.
 default_batch_size = 4

@@ -33,5 +33,7 @@ test_evaluator = dict(type="CheckedCocoMetric")
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="AdamW", lr=2e-4, weight_decay=1e-4))
 # The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
-# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
+# With this, training keeps base_batch_size on any number of devices, and at a lower batch_size.
 default_batch_size = 2
+# In a run of another length, the milestones move in proportion.
+recipe_schedule = dict(max_epochs=12, milestones=[8, 11])

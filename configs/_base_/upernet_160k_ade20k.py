@@ -39,5 +39,5 @@ param_scheduler = [
 ]
 # The recipe's total batch: 8 GPUs with 2 images each.
 auto_scale_lr = dict(enable=False, base_batch_size=16)
-# Unless batch_size is changed from this, training keeps base_batch_size on any number of devices.
+# With this, training keeps base_batch_size on any number of devices, and at a lower batch_size.
 default_batch_size = 2

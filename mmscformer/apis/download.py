@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -11,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from ..console import with_progress
 from ..errors import ConfigError, DataError
-from ..extras import require
 from ..fileio import PathLike, expands_home, lock_folder
+from .fetching import RUN_AGAIN, check_md5, fetch_file, remote_size
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,13 @@ class Archive:
         url: Where to download it.
         contents: What to unpack, with the expected count: the number of files for a pattern such
             as ``val2017/*.jpg``, and the number of images for a COCO annotation file.
+        md5: The checksum of a download, as other libraries record it. The publishers give none.
         top_folder: The folder inside it that becomes the data root.
     """
 
     url: str
     contents: Mapping[str, int]
+    md5: str | None = None
     top_folder: str = ""
 
     @property
@@ -47,9 +48,18 @@ DATASETS = {
                     "annotations/instances_train2017.json": 118_287,
                     "annotations/instances_val2017.json": 5_000,
                 },
+                "f4bbac642086de4f52a3fdda2de5fa2c",
             ),
-            Archive(f"{_COCO}/zips/val2017.zip", {"val2017/*.jpg": 5_000}),
-            Archive(f"{_COCO}/zips/train2017.zip", {"train2017/*.jpg": 118_287}),
+            Archive(
+                f"{_COCO}/zips/val2017.zip",
+                {"val2017/*.jpg": 5_000},
+                "442b8da7639aecaf257c1dceb8ba8c80",
+            ),
+            Archive(
+                f"{_COCO}/zips/train2017.zip",
+                {"train2017/*.jpg": 118_287},
+                "cced6f7f71b7629ddf16f17bbcfab6b2",
+            ),
         ],
     ),
     "ade20k": (
@@ -63,13 +73,13 @@ DATASETS = {
                     "annotations/training/*.png": 20_210,
                     "annotations/validation/*.png": 2_000,
                 },
+                "7328b3957e407ddae1d3cbf487f149ef",
                 top_folder="ADEChallengeData2016/",
             )
         ],
     ),
 }
 _SCRATCH_DIR = ".mmscformer_download"
-_RUN_AGAIN = "Run the command again to continue."
 
 
 @expands_home
@@ -93,7 +103,7 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
     scratch = root / _SCRATCH_DIR
     with lock_folder(scratch, "--data-root"):
         to_fetch = [archive for archive in missing if not (root / archive.name).is_file()]
-        sizes = {archive.name: _remote_size(archive, root) for archive in to_fetch}
+        sizes = {archive.name: remote_size(archive.url, root) for archive in to_fetch}
         fetched = sum(file.stat().st_size for file in scratch.glob("*.zip"))
         unpacked = sum(
             file.stat().st_size
@@ -106,7 +116,9 @@ def download(dataset: str, data_root: PathLike | None = None) -> Path:
         for archive in missing:
             file = (scratch if archive in to_fetch else root) / archive.name
             if archive in to_fetch:
-                _fetch(archive.url, file, sizes[archive.name])
+                fetch_file(archive.url, file, sizes[archive.name])
+                if archive.md5:
+                    check_md5(file, archive.md5, root)
             _unpack(archive, file, root)
             problem = _describe_missing(archive, root)
             if problem:
@@ -145,17 +157,6 @@ def _count_coco_images(file: Path) -> int:
         return 0
 
 
-def _remote_size(archive: Archive, root: Path) -> int:
-    try:
-        with urllib.request.urlopen(archive.url, timeout=60) as response:
-            return int(response.headers["Content-Length"])
-    except (OSError, TypeError) as error:
-        raise DataError(
-            f"Cannot download {archive.url}: {error}. Check the connection, or get the file some "
-            f"other way and put it into {root}."
-        ) from error
-
-
 def _check_space(root: Path, needed: int) -> None:
     free = shutil.disk_usage(root).free
     if needed > free:
@@ -163,23 +164,6 @@ def _check_space(root: Path, needed: int) -> None:
             f"This needs {needed / 1e9:.1f} GB in {root}, and {free / 1e9:.1f} GB are free. Make "
             "room, or choose another --data-root."
         )
-
-
-def _fetch(url: str, file: Path, size: int) -> None:
-    http_get = require("huggingface_hub.file_download").http_get  # It retries, and shows progress.
-    if file.exists() and file.stat().st_size > size:
-        file.unlink()
-    with file.open("ab") as stream:
-        try:
-            http_get(
-                url,
-                stream,
-                resume_size=stream.tell(),
-                expected_size=size,
-                displayed_filename=file.name,
-            )
-        except Exception as error:  # The exception types vary with huggingface_hub's version.
-            raise DataError(f"The download of {url} stopped: {error}\n{_RUN_AGAIN}") from error
 
 
 def _unpack(archive: Archive, file: Path, root: Path) -> None:
@@ -222,6 +206,6 @@ def _members_to_write(
         elif target.stat().st_size != member.file_size:
             raise DataError(
                 f"{target} is not the published file of that name. Move it away, or choose "
-                f"another --data-root. {_RUN_AGAIN}"
+                f"another --data-root. {RUN_AGAIN}"
             )
     return members

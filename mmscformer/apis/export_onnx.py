@@ -15,12 +15,12 @@ from ..backbones.base import StagedBackbone
 from ..backbones.fuse import fuse
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import STRIDES
+from ..checkpoint.load_timm import Normalised
 from ..data.transforms import step_name
 from ..errors import ConfigError, ExportError
 from ..extras import require
 from ..fileio import atomic_write
 from ..inference.load_model import TrainedModel, input_normalisation
-from ..inference.load_timm import Normalised
 from ..inference.onnx_export import onnxruntime_session, to_onnx
 from ..inference.resizing import Step, apply_resizing, describe_step
 from ..inference.runtimes import GRAPH_FORMAT, import_runtime

@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
+from ..checkpoint.records import value_at
 from ..checkpoint.starter import STARTER
 from ..data.classes import check_head_sizes
 from ..data.validation import CheckedDataset
 from ..device import device_type, use_device
 from ..engine.config import ConfigSource, load_config
 from ..engine.datasets import configured_classes, is_dataset_of, leaf_datasets
+from ..engine.freezing import unfreeze_backbone
 from ..engine.runner import MMSCFormerRunner, check_amp_device
+from ..engine.work_dir import resumed_checkpoint
 from ..errors import ConfigError, UserError
 from ..extras import require
 from ..fileio import PathLike, expands_home
@@ -21,6 +25,7 @@ from ..tasks import task_of
 from ..text import format_list
 from .common import build_runner, check_data_exists, job_config, require_parts
 from .report import report
+from .swap.baseline import baseline_work_dir, use_baseline
 
 
 @expands_home
@@ -29,6 +34,7 @@ def train(
     *,
     work_dir: PathLike | None = None,
     data_root: PathLike | None = None,
+    backbone: str | None = None,
     pretrained: PathLike | bool | None = None,
     resume: bool | PathLike = False,
     restart: bool = False,
@@ -50,8 +56,9 @@ def train(
         config: A path, a bundled config's name, or a Config.
         work_dir: For logs and checkpoints. By default the config's, or work_dirs/<its name>.
         data_root: Replaces the config's data folder in every loader and evaluator.
+        backbone: A timm model to train in place of the config's backbone, as a baseline.
         pretrained: Weights for the backbone, in place of the config's: 'starter' or True, a path,
-            a URL or hf://owner/repo/file. False means random initialisation.
+            a URL or hf://owner/repo/file. False means random initialisation, with nothing frozen.
         resume: True continues from the work directory's newest checkpoint; a path, from that one.
         restart: Start afresh, moving the work directory's checkpoints into a subfolder.
         accumulate: Micro-batches per update, or 'auto' to reach the recipe's total batch.
@@ -82,8 +89,13 @@ def train(
         cfg.compile_backbone = cfg.get("compile_backbone") or True
     if accumulate is not None:
         cfg.accumulate = accumulate
-    if pretrained is not None:
+    if backbone is not None:
+        use_baseline(cfg, backbone, pretrained)
+        if work_dir is None:
+            cfg.work_dir = str(baseline_work_dir(Path(cfg.work_dir), backbone))
+    elif pretrained is not None:
         _set_pretrained(cfg, pretrained)
+    unfrozen = unfreeze_backbone(cfg) if _starts_at_random(cfg, pretrained) else []
     if auto_scale_lr:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise ConfigError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
@@ -95,10 +107,21 @@ def train(
     task_of(cfg).resolve_classes(cfg, None)
     _check_classes(cfg)
     runner = build_runner(cfg)
+    runner.is_unfrozen = bool(unfrozen)
+    if unfrozen:
+        runner.logger.info(f"The backbone starts at random, so it gets {', '.join(unfrozen)}.")
     runner.train()
     if cfg.get("report") and cfg.get("val_dataloader") and runner.rank == 0:
         _write_report(runner, device)
     return runner
+
+
+def _starts_at_random(cfg: Config, pretrained: PathLike | bool | None) -> bool:
+    """Return whether ``--no-pretrained`` applies. A resumed run keeps what it began with."""
+    resumed = resumed_checkpoint(cfg.get("resume"), Path(cfg.work_dir))
+    if resumed is None:
+        return pretrained is False
+    return bool(value_at(resumed.run, "is_unfrozen"))
 
 
 def _write_report(runner: MMSCFormerRunner, device: str | None) -> None:

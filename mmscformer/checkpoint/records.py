@@ -27,6 +27,8 @@ class RunRecord(TypedDict, total=False):
     data_digest: str
     total_batch: int
     accumulate: int
+    frozen_statistics: bool
+    is_unfrozen: bool
     iterations: int
     changed_on_resume: bool
     initial_weights: InitialWeights | None
@@ -56,6 +58,7 @@ class Meta(TypedDict, total=False):
     seed: int
     schedule: dict[str, Any] | None
     validation_pending: bool
+    frozen_norms: list[str]  # The backbone's BatchNorms that the Runner keeps in eval mode.
     best: Best
     run: RunRecord | None
     trained_on: list[int]  # A hash of each training image's file, earlier runs' included.

@@ -104,6 +104,11 @@ def _accumulation(text: str) -> int | str:
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_job(parser)
+    parser.add_argument(
+        "--backbone",
+        metavar="NAME",
+        help="train a timm model, such as resnet50, under the config's recipe as a baseline",
+    )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
         "--pretrained",
@@ -142,6 +147,7 @@ def run_train_command(args: argparse.Namespace) -> None:
 
     runner = train(
         args.config,
+        backbone=args.backbone,
         pretrained=args.pretrained,
         resume=args.resume,
         restart=args.restart,
@@ -159,9 +165,8 @@ def run_train_command(args: argparse.Namespace) -> None:
         print(f"The best checkpoint by {metric} ({score:.4g}) is {path}")
     checkpoint = next((str(path) for _, path in hook.best.values()), hook.last_ckpt)
     # The copy in the work directory has the options applied.
-    model = shell_command(
-        [str(runner.config_copy) if args.cfg_options else args.config, checkpoint]
-    )
+    is_changed = args.cfg_options or args.backbone
+    model = shell_command([str(runner.config_copy) if is_changed else args.config, checkpoint])
     if isinstance(task_of(runner.cfg), PredictionTask) and runner.cfg.get("test_dataloader"):
         with suppress(ConfigError):  # Raised if the checkpoint cannot be used without its config.
             prediction_config(runner.cfg)

@@ -8,9 +8,9 @@ from mmpretrain.registry import MODELS
 from mmpretrain.structures import DataSample
 from torch import Tensor
 
+from ..checkpoint.load_timm import Teacher
 from ..errors import ConfigError
 from ..inference.load_model import input_normalisation
-from ..inference.load_timm import Teacher
 
 
 @MODELS.register_module()

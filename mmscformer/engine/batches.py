@@ -65,8 +65,15 @@ class _MicroBatch(NamedTuple):
     indices: Indices
 
 
-class _SeededBatches(Dataset[tuple[Batch, bool]]):
-    """Maps a micro-batch to (its data, whether it ends the step), identically in any process."""
+class MicroBatches(list[Batch]):
+    """The batches of one update. ``sizes`` holds their numbers of samples."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+
+
+class _SeededBatches(Dataset[tuple[Batch, int, bool]]):
+    """Maps a micro-batch to (its data, its size, whether it ends the step), in any process."""
 
     def __init__(self, dataset: Dataset, collate: Callable[..., Batch], seed: int) -> None:
         self.dataset = dataset
@@ -74,9 +81,10 @@ class _SeededBatches(Dataset[tuple[Batch, bool]]):
         self.seed = seed
         self.rank = get_rank()
 
-    def __getitem__(self, key: _MicroBatch) -> tuple[Batch, bool]:
+    def __getitem__(self, key: _MicroBatch) -> tuple[Batch, int, bool]:
         reseed(self.seed, Purpose.BATCH, self.rank, key.step, key.number)
-        return self.collate([self.dataset[index] for index in key.indices]), key.is_last
+        samples = [self.dataset[index] for index in key.indices]
+        return self.collate(samples), len(samples), key.is_last
 
 
 def _split_steps(steps: Iterable[tuple[int, Indices]], size: int) -> Iterator[_MicroBatch]:
@@ -90,13 +98,14 @@ def _split_steps(steps: Iterable[tuple[int, Indices]], size: int) -> Iterator[_M
             yield _MicroBatch(step, number, number == count - 1, indices[number::count])
 
 
-def _group_by_step(loaded: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
-    batches = []
-    for batch, is_last in loaded:
+def _group_by_step(loaded: Iterator[tuple[Batch, int, bool]]) -> Iterator[MicroBatches]:
+    batches = MicroBatches()
+    for batch, size, is_last in loaded:
         batches.append(batch)
+        batches.sizes.append(size)
         if is_last:
             yield batches
-            batches = []
+            batches = MicroBatches()
 
 
 def _identity(batch: Batch) -> Batch:
@@ -118,10 +127,16 @@ def epoch_indices(loader: DataLoader, epoch: int) -> Iterator[Indices]:
 
 
 def dataset_too_small_error(loader: DataLoader) -> DataError:
+    samples = len(cast(Sized, loader.dataset))
+    processes = get_world_size()
+    available = len(cast(Sized, loader.sampler))
+    problem = (
+        f"The training set has {samples} samples, fewer than the total batch of "
+        f"{batch_size_of(loader) * processes}, and the loader drops incomplete batches."
+    )
     return DataError(
-        f"The training set has {len(cast(Sized, loader.dataset))} samples, fewer than the total "
-        f"batch of {batch_size_of(loader) * get_world_size()}, and the loader drops incomplete "
-        "batches. Pass --accumulate 1, or lower train_dataloader.batch_size."
+        f"{problem} For a trial on so few, give both --accumulate 1 and --cfg-options "
+        f"train_dataloader.batch_size={max(1, min(available, 32))}."
     )
 
 
@@ -133,7 +148,7 @@ def endless_indices(loader: DataLoader) -> Iterator[Indices]:
 
 def load_batches(
     loader: DataLoader, indices: Iterable[Indices], first_step: int, seed: int, accumulate: int
-) -> Iterator[list[Batch]]:
+) -> Iterator[MicroBatches]:
     """Load each step's samples with ``loader``'s settings, as up to ``accumulate`` batches."""
     step_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
     micro_batch_size = math.ceil(step_size / accumulate) if accumulate > 1 else 0
@@ -182,20 +197,24 @@ def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSourc
 
 
 def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
-    """Return the total batch to accumulate to by default, or None if the user chose the batch.
+    """Return the total batch to accumulate to by default, or None if the user chose another.
 
-    A recipe's config repeats its batch size as ``default_batch_size``, so a change can be detected.
+    A recipe's config repeats its batch size as ``default_batch_size``. Any other size is only a way
+    to fit the device, unless it takes the processes beyond the recipe's total.
     """
-    is_default = (
-        isinstance(loader, dict)
-        and loader.get("batch_size", 1) == runner.cfg.get("default_batch_size")
-        and not (runner.auto_scale_lr or {}).get("enable")
-        and not _uses_stock_accumulation(runner)
-    )
-    if not is_default:
+    default_size = runner.cfg.get("default_batch_size")
+    total = recipe_batch(runner)
+    if not (isinstance(loader, dict) and default_size and total):
+        return None
+    if runner.auto_scale_lr.get("enable") or _uses_stock_accumulation(runner):
+        return None
+    size = loader.get("batch_size", 1)
+    if size != default_size and getattr(bare_model(runner), "needs_whole_batch", False):
+        return None
+    if size > default_size and size * runner.world_size > total:
         return None
     plan = getattr(runner, "start_plan", None)  # mmengine's Runner has none.
-    return plan.total_batch if plan and plan.resume_from else recipe_batch(runner)
+    return plan.total_batch if plan and plan.resume_from else total
 
 
 def _uses_stock_accumulation(runner: Runner) -> bool:
@@ -203,16 +222,38 @@ def _uses_stock_accumulation(runner: Runner) -> bool:
 
 
 def accumulated_step(
-    model: BaseModel, micro_batches: list[Batch], wrapper: OptimWrapper
+    model: BaseModel, micro_batches: MicroBatches, wrapper: OptimWrapper
 ) -> dict[str, torch.Tensor]:
-    """Make one update from all the micro-batches, and return the means of the logged values."""
-    begin_update(wrapper, len(micro_batches))  # An epoch's last update may have fewer.
+    """Make one update from all the micro-batches, and return the means of the logged values.
+
+    Each micro-batch counts by its number of samples.
+    """
+    count = len(micro_batches)
+    begin_update(wrapper, count)  # An epoch's last update may have fewer.
     logs: dict[str, list[torch.Tensor]] = {}
-    for micro_batch in micro_batches:
-        for name, value in model.train_step(micro_batch, optim_wrapper=wrapper).items():
-            logs.setdefault(name, []).append(torch.as_tensor(value).detach().float().mean())
+    for micro_batch, size in zip(micro_batches, micro_batches.sizes, strict=True):
+        weight = size * count / sum(micro_batches.sizes)
+        weighted = wrapper if weight == 1 else _WeightedWrapper(wrapper, weight)
+        for name, value in model.train_step(micro_batch, optim_wrapper=weighted).items():
+            logs.setdefault(name, []).append(
+                weight * torch.as_tensor(value).detach().float().mean()
+            )
     begin_update(wrapper, 1)
     return {name: torch.stack(values).mean() for name, values in logs.items()}
+
+
+class _WeightedWrapper:
+    """Stands for an OptimWrapper in ``train_step``, and multiplies the loss that it is given."""
+
+    def __init__(self, wrapper: OptimWrapper, weight: float) -> None:
+        self.wrapper = wrapper
+        self.weight = weight
+
+    def update_params(self, loss: torch.Tensor, **options: Any) -> None:
+        self.wrapper.update_params(self.weight * loss, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.wrapper, name)
 
 
 def is_between_updates(wrapper: OptimWrapper) -> bool:

@@ -47,7 +47,7 @@ def start_cpu_group(launcher: str, dist_cfg: Mapping[str, Any]) -> None:
         raise ConfigError("The mpi launcher needs GPUs. On CPUs use torchrun or slurm.")
     if launcher == "slurm":
         _translate_slurm_variables(dist_cfg.get("port"))
-    timeout = timedelta(seconds=dist_cfg.get("timeout", 1800))
+    timeout = timedelta(seconds=dist_cfg["timeout"])
     torch.distributed.init_process_group("gloo", timeout=timeout)
 
 

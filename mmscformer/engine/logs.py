@@ -10,7 +10,6 @@ from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from ..backbones.registered import backbones_in
 from ..checkpoint.starter import STARTER
 from ..device import device_type
 from .runner_utils import batches_per_update
@@ -92,8 +91,7 @@ def _log_batch(runner: Runner, is_resumed: bool) -> None:
 
 def _log_weights(runner: Runner) -> None:
     source = (runner.run_record["initial_weights"] or {}).get("source")
-    backbones = backbones_in(runner.model)
-    if not all(backbone.has_loaded_weights for backbone in backbones):
+    if not all(getattr(module, "has_loaded_weights", True) for module in runner.model.modules()):
         if not runner.cfg.get("pretraining"):
             runner.logger.warning(
                 "Training from scratch: the backbone has random weights. The paper's figures "

@@ -26,6 +26,7 @@ from .batches import (
     Batch,
     Indices,
     LoaderSource,
+    MicroBatches,
     Purpose,
     accumulated_step,
     endless_indices,
@@ -37,6 +38,8 @@ from .batches import (
 )
 from .checkpointing import checkpoint_hook_of
 from .distributed import exit_if_a_rank_fails, max_over_ranks
+from .memory import explain_memory_errors
+from .norms import StatisticsSnapshot, running_statistics, share_main_ranks_statistics
 from .resume import restore_position
 from .runner_utils import bare_model, set_position
 
@@ -49,7 +52,7 @@ class _ValidationAbandoned(Exception):
 
 
 class _LoopHook(Hook):
-    """Passes a loaded checkpoint's meta to the loop, and polls for a stop during validation."""
+    """Passes a loaded checkpoint's meta to the loop, and prepares and watches each validation."""
 
     def __init__(self, loop: "SafeLoop") -> None:
         self.loop = loop
@@ -61,6 +64,8 @@ class _LoopHook(Hook):
     def before_val_epoch(self, runner: Runner) -> None:
         # Polling is a collective, so it is limited to the smallest batch count of any rank.
         self.polls_left = -max_over_ranks(-len(runner.val_dataloader))[0]
+        # This hook runs after EMAHook has put its weights into the model.
+        share_main_ranks_statistics(bare_model(runner))
 
     def before_val_iter(self, runner: Runner, batch_idx: int, data_batch: Batch = None) -> None:
         """Abandon validation on a stop request, as a job scheduler may not wait for it."""
@@ -91,6 +96,9 @@ class SafeLoop:
     _stop_signal = 0
     _skipped_steps = 0
     _first_iter = 0
+    _statistics: list[
+        Tensor
+    ] = []  # Those that a step which the loss scaler skips must leave alone.
     _data_error: Exception | None = None
 
     def _prepare(self, runner: Runner, dataloader: LoaderSource) -> LoaderSource:
@@ -109,7 +117,10 @@ class SafeLoop:
             self.runner.call_hook("before_train")
             if self.validation_pending:
                 self._validate()
-            self._run_steps()
+            if divergence.skips_bad_steps(self.runner.optim_wrapper):
+                self._statistics = running_statistics(bare_model(self.runner))
+            with explain_memory_errors(self.runner):
+                self._run_steps()
             divergence.check_weights(bare_model(self.runner), self.iter)
             self.runner.call_hook("after_train")
         return self.runner.model
@@ -123,7 +134,7 @@ class SafeLoop:
         (self._stop_signal,) = max_over_ranks(reason)
         return bool(self._stop_signal)
 
-    def _load_steps(self, indices: Iterable[Indices]) -> Iterator[list[Batch]]:
+    def _load_steps(self, indices: Iterable[Indices]) -> Iterator[MicroBatches]:
         steps = load_batches(self.dataloader, indices, self.iter, self.runner.seed, self.accumulate)
         while True:
             try:
@@ -137,10 +148,11 @@ class SafeLoop:
                 return
             yield micro_batches
 
-    def _step(self, batch_idx: int, micro_batches: list[Batch]) -> None:
+    def _step(self, batch_idx: int, micro_batches: MicroBatches) -> None:
         runner = self.runner
         reseed(runner.seed, Purpose.STEP, runner.rank, self.iter)
         runner.call_hook("before_train_iter", batch_idx=batch_idx, data_batch=micro_batches[0])
+        snapshot = StatisticsSnapshot(self._statistics) if self._statistics else None
         outputs = _on_cpu(self._update(micro_batches))
         bad_losses = divergence.non_finite_losses(outputs)
         any_bad, self._stop_signal = max_over_ranks(
@@ -148,13 +160,15 @@ class SafeLoop:
         )
         self._skipped_steps = self._skipped_steps + 1 if any_bad else 0
         if any_bad:  # Check before the hooks run, because one of them saves checkpoints.
+            if snapshot:
+                snapshot.restore()
             self._handle_bad_loss(", ".join(bad_losses) or "on another process")
         runner.call_hook(
             "after_train_iter", batch_idx=batch_idx, data_batch=micro_batches[0], outputs=outputs
         )
         set_position(self, self.epoch, self.iter + 1)
 
-    def _update(self, micro_batches: list[Batch]) -> dict[str, Tensor]:
+    def _update(self, micro_batches: MicroBatches) -> dict[str, Tensor]:
         model, wrapper = self.runner.model, self.runner.optim_wrapper
         try:
             if self.accumulate > 1:

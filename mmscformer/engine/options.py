@@ -45,8 +45,6 @@ def apply_options(cfg: Config, options: Mapping[str, Any]) -> None:
     # Deletions go first, so that they do not remove the new values.
     for key in sorted(options, key=lambda key: not key.endswith(_DELETE)):
         _assign(cfg, key.removeprefix("+").split("."), options[key], key)
-    if {"train_dataloader.batch_size", "+train_dataloader.batch_size"} & options.keys():
-        cfg.pop("default_batch_size", None)  # The user chose the batch size, even if unchanged.
     after = dict(cfg.items())
     for key in options:
         if not key.startswith("+"):
@@ -190,7 +188,8 @@ def _words(text: str) -> set[str]:
 TOP_LEVEL_KEYS = (_arguments(Runner) - {"cfg"}) | _words(
     "runner_type custom_imports model_wrapper_cfg find_unused_parameters sync_bn compile "
     "activation_checkpointing efficient_conv_bn_eval tta_model tta_pipeline accumulate restart "
-    "pretraining compile_backbone class_layers heads_from run_device report default_batch_size"
+    "pretraining compile_backbone class_layers heads_from run_device report default_batch_size "
+    "recipe_schedule"
 )
 _LOADER_KEYS = _arguments(DataLoader) | {"num_batch_per_epoch"}
 # The valid keys of dicts that no class signature fully describes, by the name of the parent key.

@@ -75,6 +75,8 @@ def begin_record(runner: Runner, resumed_meta: Meta | None) -> RunRecord:
         "data_digest": on_main_rank(lambda: _digest(runner.train_dataloader.dataset)),
         "total_batch": runner.total_batch,
         "accumulate": runner.accumulate,
+        "frozen_statistics": bool(runner.frozen_statistics.names),
+        "is_unfrozen": runner.is_unfrozen,
         "iterations": runner.max_iters,
         "changed_on_resume": False,
     }

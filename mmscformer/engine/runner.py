@@ -1,5 +1,6 @@
 """The Runner that bundled configs name in ``runner_type``."""
 
+import copy
 import difflib
 import glob
 import os
@@ -34,7 +35,7 @@ from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
 from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
-from ..signals import ignoring_stop_signals
+from ..signals import ignoring_stop_signals, stop_with_launcher
 from .batches import CANNOT_ACCUMULATE, LoaderSource, Purpose, dataset_too_small_error, reseed
 from .checkpointing import (
     SafeCheckpointHook,
@@ -48,8 +49,11 @@ from .config import QuickConfig, check_neck_fits, explain_build_errors
 from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
 from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
+from .freezing import check_nothing_random_is_frozen
 from .logs import PacedLoggerHook, log_summary, shorten_console
 from .loops import ResumableEpochLoop, ResumableIterLoop, SafeLoop
+from .memory import SharingCollate
+from .norms import FrozenStatisticsHook
 from .resume import (
     StartPlan,
     check_can_resume,
@@ -65,6 +69,8 @@ from .resume import (
 )
 from .run_record import RECORD_NAME, begin_record, training_fingerprints, write_record
 from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
+from .schedule import fit_schedule
+from .tracking import TRACKING_NAME, continuing, read_tracking, write_tracking
 from .work_dir import set_aside
 
 # Configs keep mmengine's names, so any config gets these classes just by using this Runner.
@@ -75,7 +81,10 @@ _REPLACEMENTS = {
     "LoggerHook": PacedLoggerHook,
     "AmpOptimWrapper": SafeAmpOptimWrapper,
 }
-_RESULT_FILES = ("report.html", "report.json", RECORD_NAME)
+_RESULT_FILES = ("report.html", "report.json", RECORD_NAME, TRACKING_NAME)
+# A rank may wait long for another's evaluation. NCCL would give up after ten minutes, but a rank
+# that has failed is noticed by the launcher and by our watchdog.
+_TIMEOUT_SECONDS = 6 * 3600
 
 
 def _with_replaced_type(cfg: Any) -> Any:
@@ -111,11 +120,12 @@ class MMSCFormerRunner(OpenRunner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
     Beyond mmengine's config keys it reads ``accumulate``, ``default_batch_size``, ``restart``,
-    ``pretraining``, ``compile_backbone``, ``class_layers``, ``heads_from`` and ``run_device``.
-    ``resume`` may also be 'auto' or a file.
+    ``pretraining``, ``compile_backbone``, ``class_layers``, ``heads_from``, ``recipe_schedule`` and
+    ``run_device``. ``resume`` may also be 'auto' or a file.
     """
 
     accumulate = 1
+    is_unfrozen = False  # Whether --no-pretrained changed the config, as a resume must again.
     initial_schedule: dict[str, Any] | None = None
     run_record: RunRecord | None = None
     start_plan: StartPlan | None = None  # Set once training is under way.
@@ -140,6 +150,17 @@ class MMSCFormerRunner(OpenRunner):
             kwargs["cfg"] = QuickConfig.of(kwargs["cfg"])
         with use_device(self.run_device):
             super().__init__(*args, **kwargs)
+        self.frozen_statistics = FrozenStatisticsHook()
+        self.register_hook(self.frozen_statistics)
+
+    @classmethod
+    def from_cfg(cls, cfg: Config) -> Runner:
+        cfg = copy.deepcopy(cfg)
+        change = fit_schedule(cfg)
+        runner = super().from_cfg(cfg)
+        if change:
+            runner.logger.info(change)
+        return runner
 
     @property
     def config_copy(self) -> Path:
@@ -161,8 +182,11 @@ class MMSCFormerRunner(OpenRunner):
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         if self.distributed and not is_distributed():
             check_launcher(self.launcher)
+            stop_with_launcher()
+            dist_cfg = {"timeout": _TIMEOUT_SECONDS, **env_cfg.get("dist_cfg", {})}
+            env_cfg = {**env_cfg, "dist_cfg": dist_cfg}
             if device_type() == "cpu":
-                start_cpu_group(self.launcher, env_cfg.get("dist_cfg", {}))
+                start_cpu_group(self.launcher, dist_cfg)
         super().setup_env(env_cfg)
         self.make_timestamp_unique()
 
@@ -174,8 +198,12 @@ class MMSCFormerRunner(OpenRunner):
 
     def build_visualizer(self, visualizer: Visualizer | dict[str, Any] | None = None) -> Visualizer:
         # Visualizers are cached by name, so a second run would reuse the first one's log folder.
+        self._tracking = read_tracking(self.cfg, Path(self.work_dir))
         if isinstance(visualizer, dict):
             visualizer = {**visualizer, "name": self.experiment_name}
+            if self._tracking and visualizer.get("vis_backends"):
+                backends = visualizer["vis_backends"]
+                visualizer["vis_backends"] = [continuing(item, self._tracking) for item in backends]
         return super().build_visualizer(visualizer)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
@@ -218,6 +246,8 @@ class MMSCFormerRunner(OpenRunner):
             settings["dataset"] = _Uncopied(build_dataset(settings["dataset"]))
         loader = Runner.build_dataloader(settings, seed, diff_rank_seed)
         loader.worker_init_fn = ignoring_stop_signals(loader.worker_init_fn)
+        if loader.num_workers:
+            loader.collate_fn = SharingCollate(loader.collate_fn)
         return loader
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
@@ -337,8 +367,11 @@ class MMSCFormerRunner(OpenRunner):
             self.resume(
                 self.start_plan.resume_from, self._resume_optimizer, self._resume_schedulers
             )
-        elif not self._is_loaded:
-            self._load_source_checkpoint()
+        else:
+            if not self._is_loaded:
+                self._load_source_checkpoint()
+            check_nothing_random_is_frozen(self.bare_model)
+            self.frozen_statistics.choose(self)
         files = self.start_plan.to_set_aside
         if files:
             barrier()  # Another rank may still be loading one of them.
@@ -349,6 +382,8 @@ class MMSCFormerRunner(OpenRunner):
         self.dump_config()
         self.run_record = begin_record(self, self._resumed_meta)
         write_record(self, has_ended=False)
+        if is_main_process():
+            write_tracking(self.cfg, Path(self.work_dir), Path(self.log_dir), self._tracking)
         log_summary(self, bool(self.resume_setting))
 
     # Loading

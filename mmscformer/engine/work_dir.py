@@ -10,6 +10,7 @@ from ..checkpoint.reading import Checkpoint, NewerFormatError
 from ..checkpoint.records import Meta
 from ..checkpoint.state import check_finite
 from ..errors import CheckpointError
+from ..fileio import PathLike
 from ..text import format_list
 
 LAST_CHECKPOINT_NAME = "last_checkpoint"  # Written for mmengine's tools; we do not read it.
@@ -94,3 +95,14 @@ def set_aside(files: list[Path], subfolder: str) -> None:
         path.rename(destination / path.name)
     (destination.parent / LAST_CHECKPOINT_NAME).unlink(missing_ok=True)
     print_log(f"Moved the existing checkpoints to {destination}.", "current")
+
+
+def resumed_checkpoint(resume: bool | PathLike | None, work_dir: Path) -> Checkpoint | None:
+    """Return the metadata of a checkpoint of the run that is to be resumed, if there is one."""
+    if not resume:
+        return None
+    if resume in (True, "auto"):
+        checkpoints = list(read_folder_metadata(work_dir).values())
+    else:
+        checkpoints = [Checkpoint.read_metadata(str(resume))]
+    return next((checkpoint for checkpoint in checkpoints if checkpoint.run), None)

@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from ..backbones.fuse import fold_following_norm, fold_preceding_norm, fuse_in_place
 from ..backbones.registered import BACKBONES, backbones_in
 from ..backbones.scformer import TRAINS_IN_CHANNELS_LAST
+from ..checkpoint.load_timm import is_timm_name
 from ..engine.compile import allow_many_graphs, compile_backbones
 from ..engine.cpu import optimize_for_cpu_training
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
 from ..inference.load_model import load_trained
-from ..inference.load_timm import is_timm_name
 from ..inference.measure import Call, count_macs, count_parameters, time_interleaved
 from ..inference.onnx_export import onnxruntime_session, openvino_session, to_onnx
 from ..tasks import PredictionTask, task_of

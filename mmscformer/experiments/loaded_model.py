@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.config import Config
 from torch import nn
 
+from ..checkpoint.load_timm import Normalised, load_timm_model
 from ..checkpoint.reading import run_of
 from ..checkpoint.records import RunRecord
 from ..data.classes import is_imagenet
@@ -16,7 +17,6 @@ from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
 from ..inference.load_model import input_normalisation, load_trained
-from ..inference.load_timm import Normalised, load_timm_model
 from ..tasks import task_of
 
 

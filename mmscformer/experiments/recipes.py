@@ -1,24 +1,31 @@
 """The paper's recipes: how a run departs from them, and the commands that reproduce them."""
 
+import copy
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backbones.baseline import TimmBaseline
 from ..backbones.scformer import SCFORMER_VARIANTS
 from ..bundled import BUNDLED_DIR
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import InitialWeights, RunRecord, value_at
 from ..checkpoint.starter import STARTER, starter_file, starter_names
-from ..engine.config import load_config
+from ..engine.config import bundled_configs, load_config
 from ..engine.run_record import recipe_of
 from ..errors import ConfigError
 from ..fileio import PathLike
 from ..text import shell_command
 
 _IN1K_SIZES = (1_281_167, 50_000)
+# 1,021 of COCO's 118,287 training images have no object, and are left out.
+_COCO_SIZES = (117_266, 5_000)
+_ADE20K_SIZES = (20_210, 2_000)
+_REFERENCE_BACKBONE = "scformer_l"  # Every recipe has a config for it.
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Recipe:
     """
 
     name: str
-    signature: Mapping[str, str]
+    signature: Mapping[str, object]
     samples: tuple[int, int] | None
     starts_from_imagenet: bool = True
 
@@ -42,13 +49,30 @@ IMAGENET = Recipe("{}_300e_in1k", {"model.type": "ImageClassifier"}, _IN1K_SIZES
 DISTILLED = Recipe(
     "{}_300e_in1k_distill", {"model.type": "HardDistilledClassifier"}, _IN1K_SIZES, False
 )
-# 1,021 of COCO's 118,287 training images have no object, and are left out.
-MASK_RCNN = Recipe("maskrcnn_{}_1x_coco", {"model.type": "MaskRCNN"}, (117_266, 5_000))
-SEMANTIC_FPN = Recipe("fpn_{}_40k_ade20k", {"model.decode_head.type": "FPNHead"}, (20_210, 2_000))
+MASK_RCNN = Recipe("maskrcnn_{}_1x_coco", {"model.type": "MaskRCNN"}, _COCO_SIZES)
+MASK_RCNN_3X = Recipe(
+    "maskrcnn_{}_3x_coco", {"model.type": "MaskRCNN", "schedule.max_epochs": 36}, _COCO_SIZES
+)
+RETINANET = Recipe("retinanet_{}_1x_coco", {"model.type": "RetinaNet"}, _COCO_SIZES)
+CASCADE = Recipe("cascade_maskrcnn_{}_3x_coco", {"model.type": "CascadeRCNN"}, _COCO_SIZES)
+UPERNET = Recipe("upernet_{}_160k_ade20k", {"model.decode_head.type": "UPerHead"}, _ADE20K_SIZES)
+SEMANTIC_FPN = Recipe("fpn_{}_40k_ade20k", {"model.decode_head.type": "FPNHead"}, _ADE20K_SIZES)
 # The datasets' sizes are not checked. A different number of identities shows as a model change.
 SYSU = Recipe("agw_{}_sysu", {"model.type": "AGW", "data.train.type": "SYSUMM01"}, None)
 LLCM = Recipe("agw_{}_llcm", {"model.type": "AGW", "data.train.type": "LLCM"}, None)
-RECIPES = (IMAGENET, DISTILLED, MASK_RCNN, SEMANTIC_FPN, SYSU, LLCM)
+# A run follows the first that it matches.
+RECIPES = (
+    IMAGENET,
+    DISTILLED,
+    MASK_RCNN_3X,
+    MASK_RCNN,
+    RETINANET,
+    CASCADE,
+    SEMANTIC_FPN,
+    UPERNET,
+    SYSU,
+    LLCM,
+)
 
 # The distillation that ``--weights distilled`` plans.
 _TEACHER = "convnext_tiny.in12k_ft_in1k"
@@ -70,8 +94,16 @@ _TITLES = {
 }
 
 
-def backbone_of(run: RunRecord) -> str:
-    return f"{value_at(run, 'arch.type')}_{value_at(run, 'arch.name')}".lower()
+def is_baseline(run: RunRecord) -> bool:
+    return value_at(run, "recipe.model.backbone.type") == TimmBaseline.__name__
+
+
+def backbone_of(run: RunRecord) -> str | None:
+    """Return a name such as scformer_m or resnet50, or None for a custom or another backbone."""
+    if is_baseline(run):
+        return value_at(run, "recipe.model.backbone.model_name")
+    variant = value_at(run, "arch.name")
+    return variant and f"{value_at(run, 'arch.type')}_{variant}".lower()
 
 
 def recipe_followed(run: RunRecord) -> Recipe | None:
@@ -81,8 +113,7 @@ def recipe_followed(run: RunRecord) -> Recipe | None:
     """
     for recipe in RECIPES:
         if all(value_at(run["recipe"], key) == value for key, value in recipe.signature.items()):
-            is_bundled = (BUNDLED_DIR / f"{recipe.name.format(backbone_of(run))}.py").exists()
-            return recipe if is_bundled else None
+            return recipe if backbone_of(run) else None
     return None
 
 
@@ -95,7 +126,12 @@ def bundled_recipe(name: str) -> tuple[dict[str, Any], int]:
 
 def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
     """Return how the run differs from the recipe in data, model, schedule, batch and weights."""
-    expected, total_batch = bundled_recipe(recipe.name.format(backbone_of(run)))
+    name = recipe.name.format(backbone_of(run))
+    if is_baseline(run) or name not in bundled_configs():
+        expected, total_batch = bundled_recipe(recipe.name.format(_REFERENCE_BACKBONE))
+        expected = _with_backbone_of(run, expected)
+    else:
+        expected, total_batch = bundled_recipe(name)
     found = {
         part: _first_difference(run["recipe"].get(part), expected[part], part) for part in expected
     }
@@ -108,10 +144,35 @@ def departures(run: RunRecord, recipe: Recipe) -> dict[str, str]:
         found["schedule"] = "the checkpoint is not the run's last"
     if run["total_batch"] != total_batch:
         found["batch"] = f"{run['total_batch']}, not {total_batch}"
+    elif run.get("frozen_statistics"):
+        found["batch"] = "small, so the backbone's BatchNorms kept their pre-trained statistics"
     elif run["accumulate"] > 1 and "SyncBN" in str(expected["model"]):
         found["batch"] = f"accumulated, so SyncBN saw {total_batch // run['accumulate']} images"
-    found["initial weights"] = _initial_departure(run["initial_weights"], recipe)
+    if not (is_baseline(run) and _is_published_model(run["initial_weights"])):
+        found["initial weights"] = _initial_departure(run["initial_weights"], recipe)
     return {part: how for part, how in found.items() if how}
+
+
+def _with_backbone_of(run: RunRecord, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a recipe's settings, with the run's values where the backbone decides."""
+    settings = copy.deepcopy(settings)
+    keys = [f"backbone.{key}" for key in ("type", "arch", "model_name", "out_strides")]
+    keys += [f"{part}.in_channels" for part in ("neck", "decode_head", "auxiliary_head")]
+    if is_baseline(run):
+        keys += ["data_preprocessor.mean", "data_preprocessor.std"]
+    for key in keys:
+        part, name = key.split(".")
+        if settings["model"].get(part):
+            settings["model"][part][name] = value_at(run, f"recipe.model.{key}")
+    return settings
+
+
+def _is_published_model(start: InitialWeights | None) -> bool:
+    """Return whether a baseline began with timm's weights from ImageNet-1K alone."""
+    return (
+        start is not None
+        and re.fullmatch(r"\w+\.(?!.*(in\d\dk|ft_))\w+_in1k", start["source"]) is not None
+    )
 
 
 def _initial_departure(start: InitialWeights | None, recipe: Recipe) -> str | None:

@@ -21,20 +21,45 @@ from ..fileio import (
     write_json,
 )
 from . import recipes
+from .sizes import backbone_size
 
 PAPER_RESULTS = Path(__file__).with_name("paper_results.json")
 LEGEND = "Each cell is **ours** / the paper's / the difference."
+_SIZE_LEGEND = "A dash means that the paper has no figure. Sizes are the backbone's, at 224x224."
+_OTHER_RUNS = "other"
+_MAIN_METRICS = {"accuracy/top1": 1, "coco/bbox_mAP": 100, "coco/segm_mAP": 100, "mIoU": 1}
 _TITLES = {
     "classification": "ImageNet-1K",
     "robustness": "Robustness (lower mCE is better)",
     "dense": "Mask R-CNN on COCO, and Semantic FPN on ADE20K",
     "retrieval": "Visible-infrared retrieval with AGW",
-    "dense_starter": "Dense prediction from the starter weights (the paper's is from ImageNet)",
-    "retrieval_starter": "Retrieval from the starter weights (the paper's is from ImageNet)",
-    "dense_distilled": "Dense prediction from distilled weights (the paper's is from ImageNet)",
-    "retrieval_distilled": "Retrieval from distilled weights (the paper's is from ImageNet)",
+    "maskrcnn_3x": "Mask R-CNN on COCO, 3x with multi-scale training",
+    "retinanet": "RetinaNet on COCO",
+    "cascade": "Cascade Mask R-CNN on COCO, 3x with multi-scale training",
+    "upernet": "UperNet on ADE20K",
+    _OTHER_RUNS: "Other finished runs",
     "latency": "Backbone latency at 512x512 (the paper's is on a 2080 Ti, at an unstated batch)",
 }
+
+
+_WEIGHTS_TITLES = {"starter": "the starter weights", "distilled": "distilled weights"}
+
+
+def _title(table: str) -> str:
+    base, _, weights = table.rpartition("_")
+    if weights in _WEIGHTS_TITLES:
+        return f"{_TITLES[base]}, from {_WEIGHTS_TITLES[weights]} (the paper's is from ImageNet)"
+    return _TITLES[table]
+
+
+def _coco_columns(table: str, *kinds: str) -> tuple[str, int, dict[str, str]]:
+    columns = {}
+    for kind in kinds:
+        metric = {"box": "coco/bbox_mAP", "mask": "coco/segm_mAP"}[kind]
+        columns[f"{kind} AP"] = metric
+        columns[f"{kind} AP50"] = f"{metric}_50"
+        columns[f"{kind} AP75"] = f"{metric}_75"
+    return table, 100, columns
 
 
 def _retrieval_columns(titles: dict[str, str]) -> tuple[str, int, dict[str, str]]:
@@ -46,15 +71,11 @@ def _retrieval_columns(titles: dict[str, str]) -> tuple[str, int, dict[str, str]
 _COLUMNS = {
     recipes.IMAGENET.name: ("classification", 1, {"top-1": "accuracy/top1"}),
     recipes.DISTILLED.name: ("classification", 1, {"top-1, distilled": "accuracy/top1"}),
-    recipes.MASK_RCNN.name: (
-        "dense",
-        100,
-        {
-            f"{title} AP{iou}": f"coco/{kind}_mAP{suffix}"
-            for title, kind in (("box", "bbox"), ("mask", "segm"))
-            for iou, suffix in (("", ""), ("50", "_50"), ("75", "_75"))
-        },
-    ),
+    recipes.MASK_RCNN.name: _coco_columns("dense", "box", "mask"),
+    recipes.MASK_RCNN_3X.name: _coco_columns("maskrcnn_3x", "box", "mask"),
+    recipes.RETINANET.name: _coco_columns("retinanet", "box"),
+    recipes.CASCADE.name: _coco_columns("cascade", "box", "mask"),
+    recipes.UPERNET.name: ("upernet", 1, {"mIoU": "mIoU"}),
     recipes.SEMANTIC_FPN.name: ("dense", 1, {"mIoU": "mIoU"}),
     recipes.SYSU.name: _retrieval_columns({"sysu_all": "SYSU all", "sysu_indoor": "SYSU indoor"}),
     recipes.LLCM.name: _retrieval_columns(
@@ -63,19 +84,22 @@ _COLUMNS = {
 }
 
 
+def _paper_results() -> dict[str, Any]:
+    return json.loads(PAPER_RESULTS.read_text("utf-8"))
+
+
+def _empty_cell(paper: float | None) -> dict[str, Any]:
+    return {"paper": paper, "ours": None, "difference": None, "source": None, "departures": {}}
+
+
 def empty_tables() -> dict[str, dict[str, dict[str, dict[str, Any]]]]:
     """Return an unfilled cell for each of the paper's results, by table, row and column."""
-    blank = {"ours": None, "difference": None, "source": None}
-    return {
-        table: {
-            row: {
-                column: {"paper": value, **blank, "departures": {}}
-                for column, value in values.items()
-            }
-            for row, values in rows.items()
-        }
-        for table, rows in json.loads(PAPER_RESULTS.read_text("utf-8"))["tables"].items()
-    }
+    tables: dict[str, Any] = {}
+    for table, rows in _paper_results()["tables"].items():
+        tables[table] = {}
+        for row, values in rows.items():
+            tables[table][row] = {column: _empty_cell(value) for column, value in values.items()}
+    return tables
 
 
 @dataclass
@@ -83,18 +107,20 @@ class TableReport:
     """Our results beside the paper's. ``str()`` formats them as Markdown.
 
     Attributes:
-        tables: The cells by table, row and column. Each has ``paper``, ``ours`` (None if not run),
-            ``difference``, ``source`` and ``departures``.
-        notes: Messages about results that were found but fill no cell.
+        tables: The cells by table, row and column. Each has ``paper`` (None if it gives none),
+            ``ours`` (None if not run), ``difference``, ``source`` and ``departures``.
+        sizes: The backbone's ``parameters`` and ``macs``, for each row that has a run.
+        notes: Messages about runs that are unfinished, or that compete for a cell.
     """
 
     tables: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=empty_tables)
+    sizes: dict[str, dict[str, int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def table_for(self, table: str, weights: str) -> str:
         """Add a copy of ``table`` for runs from other initial weights, and return its name."""
         name = f"{table}_{weights}"
-        self.tables.setdefault(name, empty_tables()[table])
+        self.tables.setdefault(name, empty_tables().get(table, {}))
         return name
 
     def fill_cell(
@@ -102,17 +128,18 @@ class TableReport:
     ) -> None:
         """Fill a cell, unless it holds a run that is at least as close to the recipe."""
         table, row, column = position
-        cell = self.tables[table].get(row, {}).get(column)
-        if cell is None:
-            self.note(f"{source} has scores for {row} that the paper's tables have no cell for.")
-            return
+        cells = self.tables.setdefault(table, {}).setdefault(row, {})
+        if column not in cells:
+            baselines = _paper_results()["dense_baselines"] if table == "dense" else {}
+            cells[column] = _empty_cell(baselines.get(row, {}).get(column))
+        cell = cells[column]
         if cell["ours"] is not None:
             is_closer = len(departures) < len(cell["departures"])
             kept, other = (source, cell["source"]) if is_closer else (cell["source"], source)
             self.note(f"{other} has results for the same cells as {kept}, which is shown.")
             if not is_closer:
                 return
-        difference = round(value - cell["paper"], 2)
+        difference = None if cell["paper"] is None else round(value - cell["paper"], 2)
         cell.update(ours=round(value, 2), difference=difference, source=source)
         cell["departures"] = departures
 
@@ -131,18 +158,22 @@ class TableReport:
             self.notes.append(text)
 
     def __str__(self) -> str:
-        lines = [LEGEND]
+        lines = [f"{LEGEND} {_SIZE_LEGEND}"]
         footnotes: list[str] = []
         for table, rows in self.tables.items():
             columns = list(dict.fromkeys(name for cells in rows.values() for name in cells))
-            lines += ["", f"## {_TITLES[table]}", "", f"| | {' | '.join(columns)} |"]
-            lines.append("|---" * (len(columns) + 1) + "|")
+            has_sizes = any(row in self.sizes for row in rows)
+            header = ["Parameters", "GMACs", *columns] if has_sizes else columns
+            lines += ["", f"## {_title(table)}", "", f"| | {' | '.join(header)} |"]
+            lines.append("|---" * (len(header) + 1) + "|")
             for row, cells in rows.items():
                 texts = [
                     _format_cell(cells[name], footnotes) if name in cells else ""
                     for name in columns
                 ]
-                lines.append(f"| {row} | {' | '.join(texts)} |")
+                if has_sizes:
+                    texts = [*_format_size(self.sizes.get(row)), *texts]
+                lines.append(f"| {_escape(row)} | {' | '.join(texts)} |")
         if footnotes:
             lines += ["", "## Departures from the recipe", ""]
             lines += [f"- †{n}: {_escape(text)}" for n, text in enumerate(footnotes, 1)]
@@ -151,10 +182,16 @@ class TableReport:
         return "\n".join(lines)
 
 
+def _format_size(size: dict[str, int] | None) -> list[str]:
+    return [f"{size['parameters'] / 1e6:.1f}M", f"{size['macs'] / 1e9:.2f}"] if size else ["", ""]
+
+
 def _format_cell(cell: dict[str, Any], footnotes: list[str]) -> str:
     if cell["ours"] is None:
         return f"not run / {cell['paper']:.1f}"
-    text = f"**{cell['ours']:.1f}** / {cell['paper']:.1f} / {cell['difference']:+.1f}"
+    text = f"**{cell['ours']:.1f}** / -"
+    if cell["paper"] is not None:
+        text = f"**{cell['ours']:.1f}** / {cell['paper']:.1f} / {cell['difference']:+.1f}"
     if not cell["departures"]:
         return text
     details = "; ".join(f"{part}: {how}" for part, how in cell["departures"].items())
@@ -191,18 +228,26 @@ def gather_table(
     if path:
         check_overwrite(path, lambda old: old.read_bytes().startswith(LEGEND.encode()))
         check_overwrite(
-            path.with_suffix(".json"), json_matching(lambda old: set(old) == {"tables", "notes"})
+            path.with_suffix(".json"),
+            json_matching(lambda old: set(old) - {"sizes"} == {"tables", "notes"}),
         )
     report = TableReport()
+    runs: dict[str, RunRecord] = {}
     folders = path_list(work_dirs)
     for file in dict.fromkeys(_result_files(folders, readers, report)):
         try:
-            readers[file.name](report, json.loads(file.read_bytes()), file)
+            contents = json.loads(file.read_bytes())
+            readers[file.name](report, contents, file)
+            if file.name == RECORD_NAME and contents["finished"]:
+                runs[str(file.parent)] = contents
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DataError(
                 f"{file} is damaged, or was not written by mmscformer ({error!r}). Run its "
                 "command again (for training, with --resume), or move it away."
             ) from error
+    _show_baselines_beside_other_weights(report, runs)
+    _add_other_runs(report, runs)
+    _add_sizes(report, runs)
     if path:
         with atomic_write(path) as markdown:
             markdown.write(f"{report}\n".encode())
@@ -224,12 +269,11 @@ def _result_files(
 
 def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
     source = str(file.parent)
-    recipe = recipes.recipe_followed(run)
-    if recipe is None:
-        report.note(f"{source} is a run of a model that is in none of the tables.")
-        return
     if not run["finished"]:
         report.note(f"{source} has not finished. Continue it with --resume.")
+        return
+    recipe = recipes.recipe_followed(run)
+    if recipe is None:
         return
     table, factor, metrics = _COLUMNS[recipe.name]
     departures = recipes.departures(run, recipe)
@@ -246,8 +290,46 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
         if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.
             report.note(f"{source} ended without some of its scores.")
         else:
-            position = (table, recipes.backbone_of(run), column)
+            position = (table, str(recipes.backbone_of(run)), column)
             report.fill_cell(position, factor * value, source, departures)
+
+
+def _show_baselines_beside_other_weights(report: TableReport, runs: dict[str, RunRecord]) -> None:
+    """Repeat the baselines' rows in the tables of runs from starter or distilled weights."""
+    baselines = {recipes.backbone_of(run) for run in runs.values() if recipes.is_baseline(run)}
+    for table, rows in report.tables.items():
+        base, _, weights = table.rpartition("_")
+        if weights in _WEIGHTS_TITLES:
+            rows |= {
+                row: cells for row, cells in report.tables.get(base, {}).items() if row in baselines
+            }
+
+
+def _add_other_runs(report: TableReport, runs: dict[str, RunRecord]) -> None:
+    """Give a row to each run that fills no cell, such as a second seed or a custom arch."""
+    shown = set()
+    for rows in report.tables.values():
+        for cells in rows.values():
+            shown |= {cell["source"] for cell in cells.values()}
+    for source, run in runs.items():
+        if source in shown:
+            continue
+        metrics = run.get("metrics", {})
+        for metric in [name for name in _MAIN_METRICS if name in metrics] or metrics:
+            value = metrics[metric]
+            if isinstance(value, int | float) and value >= 0:
+                value *= _MAIN_METRICS.get(metric, 1)
+                report.fill_cell((_OTHER_RUNS, source, metric), value, source, {})
+        if source not in report.tables.get(_OTHER_RUNS, {}):
+            report.note(f"{source} ended without scores.")
+
+
+def _add_sizes(report: TableReport, runs: dict[str, RunRecord]) -> None:
+    for source, run in runs.items():
+        is_other = source in report.tables.get(_OTHER_RUNS, {})
+        row = source if is_other else recipes.backbone_of(run)
+        if row and row not in report.sizes and (size := backbone_size(run)):
+            report.sizes[row] = size
 
 
 def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) -> None:
@@ -269,7 +351,7 @@ def _add_robustness(report: TableReport, results: dict[str, Any], file: Path) ->
                 test_departures["test set"] = (
                     f"{score['pictures']:,} images, a part of {score['title']}"
                 )
-            position = ("robustness", recipes.backbone_of(run), column)
+            position = ("robustness", str(recipes.backbone_of(run)), column)
             report.fill_cell(position, score["value"], str(file), test_departures)
 
 

@@ -29,7 +29,7 @@ _SCOPES = ("mmdet", "mmseg", "mmpretrain")
 _MIN_TILE = 32
 _MAX_CONFIG_LENGTH = 2**22
 _PLAIN_WORD = re.compile(r"[\w+-]*", re.ASCII)
-_TRAINING_KEYS = ("init_cfg", "pretrained", "class_weight", "batch_augments")
+_TRAINING_KEYS = ("init_cfg", "pretrained", "batch_augments")
 # Settings that cost memory or time without adding weights, which ``limited_to`` counts.
 _LIMITS = {
     **dict.fromkeys(["scale", "size", "crop_size", "width", "height"], 16_384),
@@ -37,8 +37,11 @@ _LIMITS = {
     **dict.fromkeys(["output_size", "scale_factor", "sampling_ratio", "num_outs"], 128),
     **dict.fromkeys(["depths", "num_convs", "num_stages", "num_layers", "num_blocks"], 1024),
 }
-# Looked up by mmcv, not in a registry.
-_MMCV_OPS = ("nms", "soft_nms", "RoIAlign", "RoIPool")
+# Looked up by mmcv, or by FPG and Cascade RPN themselves, and not in a registry.
+_UNREGISTERED_TYPES = (
+    *("nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign"),
+    *("conv", "interpolation_conv", "last_conv", "dilation", "offset"),
+)
 _ALLOWED_MODULES = re.compile(
     r"mmscformer\.|torch\.nn\.|mmcv\.(cnn|ops)\.|mmengine\.utils\.dl_utils\."  # Has SyncBN.
     r"|mmdet\.models\.(detectors|backbones|necks|\w+_heads|layers|losses|task_modules|data_prep)"
@@ -151,8 +154,10 @@ def _sanitize(node: Any, location: str, scope: str | None) -> Any:
                 kept[key] = _check_type(value, where, scope)
             elif key == "_scope_" and value not in (None, *_SCOPES):
                 raise ConfigError(f"{where} names the package {value!r:.80}")
-            elif key == "train_cfg":
-                kept[key] = None  # Some models require the argument.
+            elif key in ("train_cfg", "sampler"):
+                kept[key] = None  # Only training reads them, but some models require the argument.
+            elif key == "class_weight" and isinstance(value, str):
+                kept[key] = None  # It names a file. Mask2Former's head needs its list of numbers.
             elif key not in _TRAINING_KEYS:
                 kept[key] = _sanitize(value, where, scope)
                 _check_limit(key, kept[key], where, bool(node.get("keep_ratio")))
@@ -177,7 +182,7 @@ def _check_limit(key: str, value: object, location: str, keeps_ratio: bool) -> N
 
 def _check_type(kind: object, location: str, scope: str | None) -> str:
     if scope and isinstance(kind, str):
-        if kind in _MMCV_OPS:
+        if kind in _UNREGISTERED_TYPES:
             return kind
         package, _, name = kind.rpartition(".")
         package = package or scope

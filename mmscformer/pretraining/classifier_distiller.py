@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..backbones.norms import PooledLayerNorm
+from ..checkpoint.load_timm import Normalised, load_timm_model
 from ..errors import ConfigError
-from ..inference.load_timm import Normalised, load_timm_model
 from .blending import mixup, mosaic
 from .convnext import ConvNeXtTeacher, is_convnext_classifier, is_ordinary_pixel
 from .distiller import MEAN, STD

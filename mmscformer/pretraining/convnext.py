@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones.scformer import STRIDES
+from ..checkpoint.load_timm import Normalised
 from ..extras import require
-from ..inference.load_timm import Normalised
 from .least_squares import as_rows, matrix_power, with_noise
 
 _CHUNK = 8

@@ -143,13 +143,17 @@ class UnlabelledCrops(Dataset[dict[str, Tensor]]):
 
 @DATA_SAMPLERS.register_module()
 class GrowingCrops(Sampler[list[tuple[int, int]]]):
-    """Batches for ``UnlabelledCrops`` whose crops grow from 64 pixels to its ``crop_size``.
+    """Batches for ``UnlabelledCrops`` whose crops grow from ``smallest`` to its ``crop_size``.
 
     Small crops are the most cost-effective. The final, large ones adapt the network to real sizes.
     """
 
-    def __init__(self, sampler: InfiniteSampler, batch_size: int) -> None:
-        self.sampler, self.batch_size = sampler, batch_size
+    def __init__(
+        self, sampler: InfiniteSampler, batch_size: int, smallest: int = _MIN_CROP_SIZE
+    ) -> None:
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.smallest = smallest
 
     def __len__(self) -> int:
         return math.ceil(len(self.sampler) / self.batch_size)
@@ -158,7 +162,7 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
         steps = MessageHub.get_current_instance().get_info("max_iters")
         indices = iter(self.sampler)
         for step in count():
-            side = crop_side(step / steps, self.sampler.dataset.crop_size)
+            side = crop_side(step / steps, self.sampler.dataset.crop_size, self.smallest)
             yield [(index, side) for index in islice(indices, self.batch_size)]
 
 
@@ -175,12 +179,12 @@ def random_crop(image: np.ndarray, size: int, min_share: float) -> np.ndarray:
     return cv2.cvtColor(crop, cv2.COLOR_BGR2RGB)
 
 
-def crop_side(progress: float, largest: int) -> int:
+def crop_side(progress: float, largest: int, smallest: int = _MIN_CROP_SIZE) -> int:
     """Return the crop size at this fraction of training, a multiple of 32.
 
     Larger sizes cost more, so each size gets a number of steps in inverse proportion to it.
     """
-    sides = range(min(_MIN_CROP_SIZE, largest), largest + 1, 32)
+    sides = range(min(smallest, largest), largest + 1, 32)
     ends = list(accumulate(1 / side for side in sides))
     for side, end in zip(sides, ends, strict=True):
         if progress * ends[-1] < end:

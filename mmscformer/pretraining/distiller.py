@@ -9,8 +9,8 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..backbones.scformer import SpatialCoordinationAttention, SwitchableFeedForward
+from ..checkpoint.load_timm import Normalised, Teacher
 from ..errors import ConfigError
-from ..inference.load_timm import Normalised, Teacher
 from .blending import mixup
 
 # The normalisation of every bundled config.

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
+from ..checkpoint.load_timm import load_timm_model
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import value_at
 from ..device import trains_on_gpu
 from ..extras import require
 from ..fileio import PathLike
-from ..inference.load_timm import load_timm_model
 from .convnext import is_convnext_classifier
 from .inheriting import can_inherit
 

@@ -11,12 +11,12 @@ from mmengine.runner import Runner
 
 from ..apis.train import train
 from ..backbones.registered import backbone_config
-from ..checkpoint.reading import Checkpoint, meta_of
+from ..checkpoint.reading import meta_of
 from ..checkpoint.records import value_at
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone
 from ..device import use_device
 from ..engine.distributed import on_main_rank
-from ..engine.work_dir import read_folder_metadata
+from ..engine.work_dir import resumed_checkpoint
 from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
 from .classifier_distiller import ClassifierDistiller
@@ -110,7 +110,7 @@ def warm_start(
     if float16 and int8:
         raise ConfigError("--float16 and --int8 are two ways to store the weights. Choose one.")
     folder = Path(work_dir or Path("work_dirs", f"warm_start_{path.stem}"))
-    resumed = _resumed_checkpoint(job.get("resume"), folder)
+    resumed = resumed_checkpoint(job.get("resume"), folder)
     with torch.device("meta"):
         student = MODELS.build(backbone_config(arch))
     source = None
@@ -154,14 +154,3 @@ def _save_student(
     save_backbone(
         model.backbone, path, classifier=classifier, float16=float16, int8=int8, warm_start=record
     )
-
-
-def _resumed_checkpoint(resume: bool | PathLike | None, work_dir: Path) -> Checkpoint | None:
-    """Return the metadata of a checkpoint of the run that is to be resumed, if there is one."""
-    if not resume:
-        return None
-    if resume in (True, "auto"):
-        checkpoints = list(read_folder_metadata(work_dir).values())
-    else:
-        checkpoints = [Checkpoint.read_metadata(str(resume))]
-    return next((checkpoint for checkpoint in checkpoints if checkpoint.run), None)

@@ -12,9 +12,9 @@ from PIL import Image
 import mmscformer
 import mmscformer.timm_models
 from mmscformer.checkpoint import starter
+from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError
-from mmscformer.inference.load_timm import Normalised
 from mmscformer.optim import cpu_has_bfloat16
 
 from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, config, saved

@@ -171,3 +171,12 @@ print(mmscformer.load_config("mine.py").text)
     Path("mine.py").write_text("_base_ = ['mmscformer::fpn_scformer_s_40k_ade20k.py']")
     output = run(sys.executable, "-c", script, PYTHONPATH=str(tmp_path / "site"))
     assert "site/mmscformer/configs/fpn_scformer_s_40k_ade20k.py" in output
+
+
+def test_the_workers_save_and_end_when_their_launcher_is_killed():
+    options = {"train_dataloader.batch_size": 2, "train_cfg.max_iters": 200}
+    write_config(toy_config("iter", options), fault("kill_launcher", 1))
+    command = (sys.executable, TOOLS / "train.py", "tiny.py", "--gpus=2", "--device=cpu")
+    # The workers share the launcher's output, so this returns only once they have ended.
+    run(*command, PYTHONPATH=str(REPO), status=-9)
+    assert [path.name for path in Path("run").glob("*.pth")] == ["stopped_iter_2.pth"]

@@ -142,7 +142,7 @@ def test_an_unrelated_error_is_not_blamed_on_an_option(model, monkeypatch):
 def test_a_lack_of_memory_is_not_blamed_on_an_option(model):
     cfg = mmscformer.load_config(model[0], {"custom_hooks": [fault("crash", 0)]})
     cfg.dump("crashing.py")
-    with pytest.raises(RuntimeError, match="out of memory"):
+    with pytest.raises(RuntimeError, match="a kernel failed"):
         main(["train", "crashing.py", "--cfg-options", "randomness.seed=1"])
 
 

@@ -60,11 +60,18 @@ class InjectFault(Hook):
         assert os.getpgrp() == os.getpid(), "only in a group that this job leads"
         os.killpg(os.getpid(), signal.SIGHUP)
 
+    def kill_launcher(self, runner, **_):
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(1)
+
+    def exhaust_memory(self, runner, **_):
+        torch.empty(2**60, dtype=torch.uint8)
+
     def wait_as_in_nccl(self, runner, **_):
         time.sleep(600)
 
     def crash(self, runner, **_):
-        raise RuntimeError("out of memory")
+        raise RuntimeError("a kernel failed")
 
     def start_a_second_run(self, runner, **_):
         with pytest.raises(ConfigError, match="Another run is using"):

@@ -50,6 +50,14 @@ def test_accumulation_gives_the_recipes_weights_schedule_and_ema(loop, last, bat
     assert_same_run(("run", "whole"), last)
 
 
+def test_uneven_micro_batches_count_by_their_samples():
+    options = RECIPE | {"auto_scale_lr.base_batch_size": 5, "train_dataloader.batch_size": 5}
+    mmscformer.train(toy_config("iter", options), work_dir="whole")
+    options["train_dataloader.batch_size"] = 2  # So the micro-batches have 2, 2 and 1 samples.
+    mmscformer.train(toy_config("iter", options), accumulate="auto")
+    assert_same_run(("run", "whole"), "iter_12.pth")
+
+
 @pytest.mark.process
 def test_a_run_moves_from_two_processes_to_one():
     options = dict(RECIPE)

@@ -56,10 +56,9 @@ def test_the_default_run_is_the_run_at_the_whole_batch():
 @pytest.mark.parametrize(
     ("in_config", "flags", "total"),
     [
-        ({"train_dataloader.batch_size": 2}, {}, 2),
+        ({"train_dataloader.batch_size": 6}, {}, 6),
         ({"auto_scale_lr.enable": True}, {}, 1),
         ({"optim_wrapper.accumulative_counts": 2}, {}, 1),
-        ({}, dict(cfg_options={"train_dataloader.batch_size": 1}), 1),
         ({}, dict(auto_scale_lr=True), 1),
         ({}, dict(accumulate=1), 1),
         ({}, dict(cfg_options={"train_dataloader.batch_size": 2}, accumulate="auto"), 4),
@@ -67,6 +66,14 @@ def test_the_default_run_is_the_run_at_the_whole_batch():
 )
 def test_the_users_own_batch_is_left_alone(in_config, flags, total):
     assert mmscformer.train(recipe_config(**in_config), **flags).total_batch == total
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_batch_size_that_only_fits_the_device_keeps_the_total(size):
+    options = {"train_dataloader.batch_size": size}
+    assert (
+        mmscformer.train(recipe_config(default_batch_size=2), cfg_options=options).total_batch == 4
+    )
 
 
 def test_a_run_from_before_these_defaults_resumes_with_its_own_batch():

@@ -171,7 +171,7 @@ def test_one_failure_leaves_the_other_measurements():
     # At 32x32 and a batch of 1, BatchNorm cannot train.
     report = mmscformer.benchmark("scformer_xxs", sizes=[32], rounds=1, train=True)
     assert "latency_ms" in report.rows[0]
-    assert "batch of 2" in report.failures[0]
+    assert "more than 1 value per channel" in report.failures[0]
 
 
 @pytest.mark.parametrize(

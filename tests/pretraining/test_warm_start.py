@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 import mmscformer
+from mmscformer.checkpoint.load_timm import load_timm_model
 from mmscformer.checkpoint.reading import read_checkpoint
 from mmscformer.cli import main
 from mmscformer.errors import CheckpointError, ConfigError, UserError
-from mmscformer.inference.load_timm import load_timm_model
 from mmscformer.pretraining.crops import UnlabelledCrops
 from mmscformer.pretraining.distiller import FeatureDistiller
 from mmscformer.signals import TrainingStopped

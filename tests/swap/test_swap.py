@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,10 +15,14 @@ from mmscformer.apis.swap.backbone import stages_for
 from mmscformer.apis.swap.smoke_test import smoke_test
 from mmscformer.backbones.registered import SCFormer
 from mmscformer.cli import main
+from mmscformer.engine.batches import with_accumulation
+from mmscformer.engine.config import QuickConfig
+from mmscformer.engine.schedule import fit_schedule
 from mmscformer.errors import CheckpointError, ConfigError
-from mmscformer.inference.load_model import build_model, input_normalisation
+from mmscformer.inference.load_model import build_model, input_normalisation, load_trained
+from mmscformer.inference.stored_config import config_and_weights
 
-from ..helpers import REPO, saved
+from ..helpers import REPO, assert_same_tensors, saved
 
 RETINANET = "mmdet::retinanet/retinanet_r18_fpn_1x_coco.py"
 DEEPLAB = "mmseg::deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py"
@@ -276,3 +281,68 @@ def test_the_readmes_swap_by_hand_is_the_one_that_the_command_writes():
     written, _ = swapped(re.search(r'"(mmdet::.*?)"', section)[1], arch="s")
     for key in ("model", "optim_wrapper", "runner_type", "custom_imports"):
         assert by_hand[key] == written[key]
+
+
+@pytest.mark.parametrize(
+    ("source", "total", "origin"),
+    [
+        ("mmdet::retinanet/retinanet_r18_fpn_1x_coco.py", 16, "auto_scale_lr"),
+        ("mmdet::retinanet/retinanet_r18_fpn_1xb8-1x_coco.py", 8, "1xb8"),
+        (DEEPLAB, 8, "4xb2"),
+    ],
+)
+def test_the_total_batch_is_the_sources_on_one_device(no_smoke_test, source, total, origin):
+    for config in (source, user_config(source)):
+        cfg, changes = swapped(config)
+        runner = SimpleNamespace(cfg=cfg, world_size=1, auto_scale_lr=cfg.auto_scale_lr, model=None)
+        assert with_accumulation(runner, cfg.train_dataloader)[0]["batch_size"] == total
+    assert origin in swapped(source)[1]
+    assert f"total batch is {total}" in changes
+
+
+def test_a_total_batch_that_is_not_stated_follows_the_toolbox_and_says_so(no_smoke_test):
+    mmscformer.load_config(user_config(DEEPLAB)).dump("whole.py")
+    cfg, changes = swapped("whole.py")
+    assert cfg.auto_scale_lr.base_batch_size == 4 * cfg.train_dataloader.batch_size
+    assert "usual 4 GPUs" in changes
+
+
+def test_a_longer_swapped_run_moves_its_milestones(no_smoke_test):
+    cfg, _ = swapped(RETINANET)
+    cfg.train_cfg.max_epochs = 24
+    fit_schedule(cfg)
+    assert cfg.param_scheduler[1].milestones == [16, 22]
+
+
+@pytest.mark.parametrize("key", ["backbone", "backbone."])
+def test_the_whole_backbones_lr_mult_stays_and_dropped_keys_are_listed(no_smoke_test, key):
+    keys = {key: dict(lr_mult=0.1), "backbone.layer1": dict(lr_mult=0.0)}
+    source = user_config(RETINANET, f"optim_wrapper = dict(paramwise_cfg=dict(custom_keys={keys}))")
+    cfg, changes = swapped(source)
+    assert cfg.optim_wrapper.paramwise_cfg.custom_keys == {key: dict(lr_mult=0.1)}
+    assert "backbone.layer1" in changes
+    cfg, _ = swapped(source, pretrained=False)
+    assert cfg.optim_wrapper.paramwise_cfg.custom_keys == {key: dict(lr_mult=1.0)}
+
+
+def test_no_weight_decay_stays_none_and_a_new_one_is_listed(no_smoke_test):
+    assert re.search(r"decay is 0\.05, in place of 0\.0001", swapped(RETINANET)[1])
+    source = user_config(RETINANET, "optim_wrapper = dict(optimizer=dict(weight_decay=0.0))")
+    assert swapped(source)[0].optim_wrapper.optimizer.weight_decay == 0
+
+
+def test_no_factor_is_claimed_that_one_cycle_would_ignore(no_smoke_test):
+    schedule = "param_scheduler = [dict(type='OneCycleLR', eta_max=0.01, by_epoch=False)]"
+    cfg, changes = swapped(user_config(DEEPLAB, schedule))
+    assert "custom_keys" not in cfg.optim_wrapper.paramwise_cfg
+    assert "OneCycleLR ignores lr_mult" in changes
+
+
+def test_a_swapped_mask2formers_checkpoint_works_alone(no_smoke_test):
+    cfg, _ = swapped("mmseg::mask2former/mask2former_r50_8xb2-160k_ade20k-512x512.py")
+    state = build_model(mmscformer.load_config("new.py")).state_dict()
+    meta = {"cfg": QuickConfig.of(cfg).pretty_text}
+    torch.save({"meta": meta, "state_dict": state}, "alone.pth")
+    assert_same_tensors(
+        load_trained(*config_and_weights(None, "alone.pth", None)).model.state_dict(), state
+    )

@@ -36,7 +36,7 @@ from .source import (
 )
 
 _OPENING_COMMENT = "Written by `mmscformer swap`. Edit it freely."
-_DROPPED_BACKBONE_KEYS = ("dcn", "plugins", "sac", "conv_cfg")
+_DROPPED_BACKBONE_KEYS = ("dcn", "plugins", "sac", "conv_cfg", "drop_path_rate")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ def swap(
         with scope, quiet_log(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             changes = list(_edit_config(cfg, name, _weights_for(name, pretrained)))
+            changes += recipe.keep_recipe(cfg, source.files)
             _write(draft, source, cfg)
             changes += smoke_test(load_config(draft), source.settings)
         draft.replace(path)
@@ -170,7 +171,7 @@ def _replace_backbone(
     if norm == "GN" and weights:
         yield "the backbone has BatchNorm, as its weights do; --no-pretrained would keep GroupNorm"
     if old.get("norm_eval") or old.get("frozen_stages", -1) >= 0:
-        yield "the new backbone has no frozen stages or norms"
+        yield "no stage is frozen, and BatchNorm keeps its statistics only where batches are small"
 
 
 def _write(path: Path, source: SourceConfig, cfg: Settings) -> None:

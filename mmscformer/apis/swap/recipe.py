@@ -3,16 +3,25 @@
 Each public function edits the config in place, and yields a description of each change.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from ...engine.freezing import restore_backbone_lr
+from ...engine.schedule import outline_schedule
 from ...errors import ConfigError
 from ...optim import StagedLayerDecay, is_stock_layer_decay
+from ...text import format_list
 from .backbone import BackboneSlot, has_pretrained_init
 from .source import Settings, as_list, dicts_in, type_of
 
 _MEAN = [123.675, 116.28, 103.53]  # ImageNet's statistics, in RGB order.
 _STD = [58.395, 57.12, 57.375]
-_ADAMW = dict(type="AdamW", lr=2e-4, weight_decay=0.05)
+_LR = 2e-4
+_WEIGHT_DECAY = 0.05
+_USUAL_GPUS = {"mmdet": 8, "mmseg": 4}
+_MMDET_DEFAULT_TOTAL = 16
+_GPUS_AND_BATCH = re.compile(r"_(\d+)xb(\d+)")  # As in segformer_mit-b0_8xb2-160k_ade20k.py.
 _SEGMENTOR_HEAD_LR_MULT = 10  # A higher rate did not help a detector: see docs/results.md.
 _ADAPTIVE_OPTIMIZERS = ("Adam", "AdamW", "MuonWithAdamW")
 _SCHEDULER_LR_KEYS = ("eta_min", "eta_max")
@@ -80,23 +89,16 @@ def adapt_optimizer(cfg: Settings, has_weights: bool) -> Iterator[str]:
     optimizer = wrapper.get("optimizer")
     if not optimizer:
         return
-    paramwise = wrapper.get("paramwise_cfg") or {}
     if type_of(optimizer) not in _ADAPTIVE_OPTIMIZERS:
-        wrapper["optimizer"] = dict(_ADAMW)
-        paramwise.pop("bias_lr_mult", None)
-        paramwise.update(norm_decay_mult=0.0, bias_decay_mult=0.0)
-        wrapper["paramwise_cfg"] = paramwise
-        yield f"AdamW at a learning rate of {_ADAMW['lr']}, in place of {type_of(optimizer)}"
-        if "decode_head" in cfg["model"] and not paramwise.get("custom_keys"):
-            paramwise["custom_keys"] = dict(head=dict(lr_mult=_SEGMENTOR_HEAD_LR_MULT))
-            yield f"the heads get {_SEGMENTOR_HEAD_LR_MULT} times that learning rate"
-        yield from _scale_schedule(cfg, _ADAMW["lr"] / optimizer["lr"])
-
+        yield from _use_adamw(cfg)
+    paramwise = wrapper.get("paramwise_cfg") or {}
     keys = paramwise.get("custom_keys") or {}
-    for key in [key for key in keys if key.startswith("backbone.")]:  # They name the old layers.
+    old_layers = [key for key in keys if key.startswith("backbone.") and key != "backbone."]
+    for key in old_layers:
         del keys[key]
-    if not has_weights and keys.get("backbone", {}).get("lr_mult", 1) != 1:
-        keys["backbone"]["lr_mult"] = 1.0
+    if old_layers:
+        yield f"dropped the custom_keys of the old backbone's layers: {format_list(old_layers)}"
+    if not has_weights and restore_backbone_lr(wrapper):
         yield "the backbone gets the full learning rate, because it starts from random weights"
     if is_stock_layer_decay(wrapper) or wrapper.get("constructor") == StagedLayerDecay.__name__:
         wrapper["constructor"] = StagedLayerDecay.__name__
@@ -105,6 +107,30 @@ def adapt_optimizer(cfg: Settings, has_weights: bool) -> Iterator[str]:
         else:
             paramwise["decay_rate"] = 1.0
             yield "layer-wise learning rate decay is off (decay_rate=1)"
+
+
+def _use_adamw(cfg: Settings) -> Iterator[str]:
+    wrapper = cfg["optim_wrapper"]
+    old = wrapper["optimizer"]
+    paramwise = wrapper["paramwise_cfg"] = wrapper.get("paramwise_cfg") or {}
+    wrapper["optimizer"] = dict(type="AdamW", lr=_LR, weight_decay=0.0)
+    yield f"AdamW at a learning rate of {_LR}, in place of {type_of(old)} at {old['lr']}"
+    if old.get("weight_decay"):
+        wrapper["optimizer"]["weight_decay"] = _WEIGHT_DECAY
+        yield f"its decoupled weight decay is {_WEIGHT_DECAY}, in place of {old['weight_decay']}"
+        for part in ("norm", "bias"):
+            if f"{part}_decay_mult" not in paramwise:
+                paramwise[f"{part}_decay_mult"] = 0.0
+                yield f"{part}_decay_mult is 0"
+    if paramwise.pop("bias_lr_mult", None) is not None:
+        yield "dropped bias_lr_mult, which was for SGD"
+    if "decode_head" in cfg["model"] and not paramwise.get("custom_keys"):
+        if any(type_of(item) == "OneCycleLR" for item in as_list(cfg.get("param_scheduler"))):
+            yield "the heads get the backbone's learning rate, because OneCycleLR ignores lr_mult"
+        else:
+            paramwise["custom_keys"] = dict(head=dict(lr_mult=_SEGMENTOR_HEAD_LR_MULT))
+            yield f"the heads get {_SEGMENTOR_HEAD_LR_MULT} times that learning rate"
+    yield from _scale_schedule(cfg, _LR / old["lr"])
 
 
 def _scale_schedule(cfg: Settings, factor: float) -> Iterator[str]:
@@ -117,6 +143,53 @@ def _scale_schedule(cfg: Settings, factor: float) -> Iterator[str]:
             if scheduler.get(key) and type_of(scheduler).endswith("LR"):
                 scheduler[key] = float(f"{scheduler[key] * factor:.3g}")
                 yield f"{type_of(scheduler)}'s {key} is scaled to match, to {scheduler[key]}"
+
+
+def keep_recipe(cfg: Settings, files: Sequence[Path]) -> Iterator[str]:
+    """Record the total batch and the length, so that they hold on any number of devices.
+
+    Args:
+        cfg: The config.
+        files: The source config, and then its bases.
+    """
+    loader = cfg.get("train_dataloader")
+    if not loader:
+        return
+    if outline_schedule(cfg) and "recipe_schedule" not in cfg:
+        cfg["recipe_schedule"] = outline_schedule(cfg)
+        yield "the schedule follows a change of the run's length"
+    scaling = cfg.get("auto_scale_lr") or {}
+    has_own_plan = (
+        scaling.get("enable")
+        or cfg.get("accumulate")
+        or cfg.get("default_batch_size")
+        or (cfg.get("optim_wrapper") or {}).get("accumulative_counts", 1) > 1
+    )
+    if has_own_plan:
+        return
+    size = loader.get("batch_size", 1)
+    total, origin = _total_batch(cfg, files)
+    cfg["auto_scale_lr"] = {**scaling, "enable": False, "base_batch_size": total}
+    cfg["default_batch_size"] = size
+    yield f"the total batch is {total} on any number of devices, {origin}"
+
+
+def _total_batch(cfg: Settings, files: Sequence[Path]) -> tuple[int, str]:
+    """Return the source's total batch, and where that figure comes from."""
+    stated = (cfg.get("auto_scale_lr") or {}).get("base_batch_size")
+    size = cfg["train_dataloader"].get("batch_size", 1)
+    for file in files:
+        match = _GPUS_AND_BATCH.search(file.name)
+        # Some of mmdet's configs inherit a base_batch_size that their own name contradicts.
+        if match and (not stated or (int(match[2]) == size and stated == _MMDET_DEFAULT_TOTAL)):
+            return int(match[1]) * int(match[2]), f"as the name {file.name} says"
+    if stated:
+        return stated, "as auto_scale_lr.base_batch_size says"
+    gpus = _USUAL_GPUS[cfg["default_scope"]]
+    return gpus * size, (
+        f"from {cfg['default_scope']}'s usual {gpus} GPUs. The source does not state it: if it is "
+        "another, set auto_scale_lr.base_batch_size"
+    )
 
 
 def use_torch_sync_bn(cfg: Settings) -> Iterator[str]:

@@ -69,7 +69,7 @@ class SourceConfig:
 
     path: Path
     settings: Settings
-    files: list[Path]  # The config and all of its bases.
+    files: list[Path]  # The config and all of its bases, the nearest first.
     is_inheritable: bool
 
 
@@ -99,7 +99,8 @@ def read_source(config: PathLike) -> SourceConfig:
         )
     # In cfg.text, mmengine puts each file's path on a line before its contents.
     bases = [Path(line) for line in cfg.text.splitlines() if os.path.isabs(line)]  # noqa: PTH117
-    return SourceConfig(path, settings, [path, *(base.resolve() for base in bases)], is_inheritable)
+    files = [path, *(base.resolve() for base in reversed(bases))]
+    return SourceConfig(path, settings, files, is_inheritable)
 
 
 def base_references(source: SourceConfig, folder: Path) -> list[str]:

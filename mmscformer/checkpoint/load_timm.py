@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.reading import Checkpoint
 from ..errors import CheckpointError, ConfigError
 from ..extras import require
 from ..fileio import PathLike, expand_home
 from ..remote import timm_weights_in
+from .reading import Checkpoint
 
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")  # They could name other files.
 

@@ -1,0 +1,3 @@
+_base_ = ["_base_/cascade_maskrcnn_3x_coco.py"]
+
+model = dict(backbone=dict(arch="m"), neck=dict(in_channels=[48, 96, 200, 384]))

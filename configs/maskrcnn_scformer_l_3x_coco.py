@@ -1,0 +1,3 @@
+_base_ = ["_base_/maskrcnn_3x_coco.py"]
+
+model = dict(backbone=dict(arch="l"), neck=dict(in_channels=[72, 144, 320, 512]))
