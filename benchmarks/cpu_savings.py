@@ -30,9 +30,6 @@ def switches(model: torch.nn.Module) -> dict[str, AbstractContextManager]:
     """Return a context that turns off each change that applies to the model."""
     found = {"recomputed feed-forwards": patch.object(cpu, "_MIN_RECOMPUTED_VALUES", float("inf"))}
     if hasattr(model, "roi_head"):
-        found["sparse RoIAlign gradient"] = patch(
-            "mmscformer.ops.roi_align.can_be_sparse", lambda *args: False
-        )
         found["chunked overlaps"] = patch("mmscformer.det.models._MAX_PAIRS", float("inf"))
     return found
 

@@ -17,7 +17,7 @@ from probing import load_features, probe_parser
 
 from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.data.class_labels import folder_names
-from mmscformer.data.images import find_images
+from mmscformer.data.tree import find_images
 
 SIZE, SHOTS, FOLDS = 192, 10, 10
 

@@ -29,7 +29,7 @@ from sklearn.preprocessing import StandardScaler
 
 from mmscformer.checkpoint.load_timm import Normalised
 from mmscformer.data.class_labels import folder_names
-from mmscformer.data.images import find_images
+from mmscformer.data.tree import find_images
 
 SIZE, PER_CLASS = 96, 100
 FRAME_STEP, DENSE_PENALTY = 12, 1000.0

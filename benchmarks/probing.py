@@ -17,8 +17,9 @@ from torch import Tensor
 import mmscformer.timm_models  # noqa: F401
 from mmscformer.backbones.registered import SCFormer
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS
+from mmscformer.checkpoint.initial_weights import InitialWeights
 from mmscformer.checkpoint.load_timm import Normalised, load_timm_model
-from mmscformer.checkpoint.loading import load_backbone, read_for
+from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.data.images import read_image
 from mmscformer.pretraining.distiller import MEAN, STD
 
@@ -51,7 +52,7 @@ def load_classifier(name: str, device: str = "cpu") -> Normalised:
     if arch not in SCFORMER_VARIANTS:
         return Normalised.from_timm(load_timm_model(name)).to(device)
     model = timm.create_model(f"scformer_{arch}").eval()
-    state = read_for(model.backbone, weights).state
+    state = InitialWeights.parse(weights).read(model.backbone.arch_record).state
     if "head.fc.weight" not in state:
         raise SystemExit(f"{name} has no classifier.")
     model.load_state_dict({key: state[key] for key in model.state_dict()})

@@ -128,7 +128,6 @@ def count_step(cfg: Config) -> StepCounter:
     counter = StepCounter()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
         patches.enter_context(mock.patch("mmscformer.engine.runner.optimize_for_cpu_training"))
-        patches.enter_context(mock.patch("mmscformer.ops.roi_align.can_be_sparse", lambda *_: 0))
         cfg.merge_from_dict(
             {
                 "work_dir": folder,

@@ -20,7 +20,7 @@ from mmengine.registry import HOOKS
 
 import mmscformer
 from mmscformer.bundled import BUNDLED_DIR
-from mmscformer.data.images import find_images
+from mmscformer.data.tree import find_images
 from mmscformer.pretraining.recipes import RESNET_TEACHER
 
 LABELS_PER_CLASS = 50

@@ -1,7 +1,6 @@
 """Checks the paths that users give, and writes files safely."""
 
 import functools
-import hashlib
 import json
 import os
 import uuid
@@ -19,7 +18,6 @@ Params = ParamSpec("Params")
 Result = TypeVar("Result")
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
-_FINGERPRINT_BLOCK = 2**14
 LOCK_NAME = ".mmscformer.lock"
 
 
@@ -137,16 +135,3 @@ def write_json(path: Path, contents: object) -> None:
     text = json.dumps(contents, indent=2, ensure_ascii=False) + "\n"
     with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
-
-
-def fingerprint(path: str) -> int:
-    """Return a number that identifies a file's contents. Of a large file, parts are read."""
-    digest = hashlib.sha256()
-    # A file that cannot be read is reported when it is loaded.
-    with suppress(OSError), Path(path).open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        digest.update(str(size).encode())
-        for start in range(0, size, max(_FINGERPRINT_BLOCK, size // 16)):
-            file.seek(start)
-            digest.update(file.read(_FINGERPRINT_BLOCK))
-    return int.from_bytes(digest.digest()[:7], "big")

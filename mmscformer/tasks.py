@@ -22,6 +22,7 @@ from torch import nn
 from .checkpoint.reading import Checkpoint, CheckpointSource
 from .data.evaluation import Evaluator
 from .data.predictions import Prediction
+from .data.source import DatasetSource
 from .engine.datasets import leaf_datasets
 from .errors import CheckpointError, ConfigError
 from .extras import require
@@ -83,11 +84,13 @@ class PredictionTask(Task, ABC):
     name: ClassVar[str]  # What its models are called. ONNX metadata stores it.
 
     @abstractmethod
-    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
-        """Return, for each split of a user's dataset, the dataset's arguments that locate it."""
+    def find_splits(
+        self, data: Path, label_format: str | None, **options: Any
+    ) -> dict[str, DatasetSource]:
+        """Return each split of a user's dataset, as a source with these reading ``options``."""
 
-    def match_classes(self, dataset: dict[str, Any], data: Path) -> None:
-        """Make a dataset that was pointed at ``data`` read its classes by their names there."""
+    def adapt_dataset(self, dataset: dict[str, Any], source: DatasetSource, data: Path) -> None:
+        """Make a dataset's config, which was pointed at a split of ``data``, read it correctly."""
 
     @abstractmethod
     def predict(

@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_STRAY_ENDS = re.compile(r"^[\s,\ufeff\u200b]+|(?<![\s,\ufeff\u200b])[\s,\ufeff\u200b]+$")
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # Copied along from web pages.
 
 
 def normalize_name(name: object) -> str:
-    """Return the name in Unicode NFC, without surrounding spaces, line ends or commas."""
-    text = unicodedata.normalize("NFC", str(name))
-    return _STRAY_ENDS.sub("", text) or text.strip()  # An OCR dataset may have the class ",".
+    """Return the name in Unicode NFC, with plain single spaces, and none or commas at its ends."""
+    visible = _INVISIBLE.sub("", str(name))
+    text = " ".join(unicodedata.normalize("NFC", visible).split())
+    return text.strip(" ,") or text  # An OCR dataset may have the class ",".
 
 
 def format_list(names: Iterable[str], limit: int = 3) -> str:

@@ -29,12 +29,10 @@ def gradient_of_fallback(grad, rois, shape, ratio, aligned):
 @pytest.mark.parametrize("aligned", [True, False])
 @pytest.mark.parametrize("ratio", [0, 2])
 @pytest.mark.parametrize("shape", [(3, 5, 19, 26), (1, 1, 1, 1)])
-def test_roi_gradient_against_torchvision(aligned, ratio, shape, monkeypatch):
-    monkeypatch.setattr(roi_align, "_ROI_CHUNK_SIZE", 32)
+def test_roi_gradient_against_torchvision(aligned, ratio, shape):
     extent = 4 * shape[3]
     rois = torch.cat([torch.randint(shape[0], (70, 1)), boxes(70, extent, 2 * extent)], 1).double()
     rois[0, 3:], rois[1, 1:] = rois[0, 1:3], torch.tensor([0, 0, extent, extent])  # Empty; whole.
-    assert roi_align.can_be_sparse(rois, shape, 0.25)
     features = torch.randn(shape, dtype=torch.double, requires_grad=True)
     pooled = torchvision.ops.roi_align(features, rois, (3, 4), 0.25, ratio, aligned)
     grad = torch.randn_like(pooled)

@@ -11,6 +11,7 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..data.classes import check_head_sizes
 from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
 from ..data.duplicates import describe_overlap
+from ..data.tree import listing_once
 from ..data.validation import CheckedDataset, DatasetStats
 from ..engine.config import ConfigSource, default_work_dir, load_config
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets
@@ -54,6 +55,7 @@ class DataReport:
 
 
 @expands_home
+@listing_once()
 def check_data(
     config: ConfigSource,
     *,

@@ -10,20 +10,24 @@ from ..backbones.base import StagedBackbone
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import without_paths
+from ..checkpoint.trained_on import TrainedOn
 from ..checkpoint.writing import save_backbone, save_weights
+from ..data.tree import listing_once
 from ..engine.config import ConfigSource, load_config
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike, check_overwrite, expands_home, output_file
-from ..inference.backend import config_and_model, is_onnx, reported_threshold
-from ..inference.load_model import TrainedModel, load_trained
+from ..inference.backend import reported_threshold, weights_among
+from ..inference.load_model import TrainedModel
+from ..inference.opening import open_model
 from ..inference.runtimes import choose_runtime
-from ..inference.stored_config import as_text, config_and_weights, prediction_config
+from ..inference.stored_config import as_text, prediction_config
 from .export_int8 import check_int8_possible, export_int8
 from .export_onnx import INPUT_DESCRIPTION, Exported, export_graph
 
 
 @expands_home
+@listing_once()
 def export(
     config: ConfigSource,
     checkpoint: PathLike | None = None,
@@ -61,9 +65,7 @@ def export(
         checkpoint, output = None, checkpoint
     if output is None:
         raise ConfigError("export needs a file to write.")
-    config, source = config_and_model(config, checkpoint)
-    if is_onnx(source):
-        raise ConfigError(f"{source} is exported already. Give the checkpoint that it came from.")
+    source = weights_among(config, checkpoint)
     path = output_file(output, *_IS_OURS_BY_SUFFIX)
     if path.resolve() == Path(source).resolve():
         raise ConfigError(f"The output would replace the checkpoint {path}. Choose another name.")
@@ -76,7 +78,7 @@ def export(
     if int8:
         if suffix != ".onnx" or backbone:
             raise ConfigError("--int8 is for the .onnx file of a whole model, which can be scored.")
-        if config is None:
+        if checkpoint is None:
             raise ConfigError(
                 "--int8 calibrates and scores on your data, so give the config before the "
                 "checkpoint: export CONFIG CHECKPOINT --int8 -o model.onnx"
@@ -88,7 +90,7 @@ def export(
         cfg_options = None  # They are already applied.
     elif runtime or data_root:
         raise ConfigError("--runtime and --data-root are for --int8. Other files need neither.")
-    trained = load_trained(*config_and_weights(config, source, cfg_options))
+    trained = open_model(config, checkpoint, cfg_options).load()
     threshold = trained.meta.get("best_threshold", reported_threshold(source))
     if suffix == ".pth":
         _save_slim(trained, path, threshold)
@@ -102,7 +104,8 @@ def export(
 
         return export_int8(data_cfg, write, path, int8_runtime) if int8 else write(path)
     meta = {key: value for key, value in trained.meta.items() if key in ("run", "iter")}
-    save_backbone(trained.model.backbone, path, float16=False, int8=False, **without_paths(meta))
+    meta = without_paths(meta) | TrainedOn.from_meta(trained.meta).to_meta()
+    save_backbone(trained.model.backbone, path, float16=False, int8=False, **meta)
     return Exported(path)
 
 
@@ -119,7 +122,7 @@ def _save_slim(trained: TrainedModel, path: Path, threshold: float | None) -> No
         classes=trained.classes,
         dataset_meta={"classes": trained.classes},  # Where the toolboxes look.
         cfg=as_text(settings),
-        trained_on=trained.meta.get("trained_on", []),
+        **TrainedOn.from_meta(trained.meta).to_meta(),
     )
     save_weights(
         trained.model.state_dict(), path, for_predicting=True, best_threshold=threshold, **meta

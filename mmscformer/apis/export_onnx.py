@@ -16,6 +16,7 @@ from ..backbones.fuse import fuse
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import STRIDES
 from ..checkpoint.load_timm import Normalised
+from ..checkpoint.trained_on import TrainedOn
 from ..data.transforms import step_name
 from ..errors import ConfigError, ExportError
 from ..extras import require
@@ -108,6 +109,9 @@ def export_graph(
         "best_threshold": None if backbone_only else best_threshold,
         **_prediction_metadata(trained, exported_task, fixed_size),
     }
+    trained_on = TrainedOn.from_meta(trained.meta)
+    if trained_on and not backbone_only:
+        metadata |= trained_on.to_meta()
     mean, std, is_bgr = input_normalisation(model)
     original = Normalised(module, 255 * mean, 255 * std, is_bgr).eval()
     traced, *checked = _input_shapes(backbone, smallest, fixed_size, is_batched)
@@ -163,16 +167,24 @@ def _prediction_metadata(
     if fixed_size:
         size = {"height": fixed_size[0], "width": fixed_size[1]}
         if not (steps and size.items() <= steps[-1].items()):
-            steps = [{"step": "stretch", **size, "interpolation": "bilinear", "library": "opencv"}]
+            stretch = {"step": "stretch", **size, "interpolation": "bilinear", "library": "opencv"}
+            steps = [step for step in steps if step["step"] == "grayscale"] + [stretch]
         metadata |= {"windows": None, "padding": False}
-    tile = trained_tile(trained.cfg) or None
-    return {**metadata, "white": preprocessor.white, "resizing": steps, "tile": tile}
+    return {
+        **metadata,
+        "white": preprocessor.white,
+        "ignore_exif": preprocessor.ignore_exif or None,
+        "resizing": steps,
+        "tile": trained_tile(trained.cfg) or None,
+    }
 
 
 def _describe_resizing(preprocessor: Preprocessor) -> list[Step]:
     """Return the pipeline's resizing steps, after checking that they reproduce it exactly."""
     named = [(step_name(step), step) for step in preprocessor.steps]
     steps = [describe_step(name, step) for name, step in named if not name.startswith("Pack")]
+    if preprocessor.loader.is_grayscale:
+        steps.insert(0, {"step": "grayscale"})
     padded = [step["step"] == "pad" for step in steps]
     if any(padded[:-1]) or (any(padded) and preprocessor.task.name != "detector"):
         raise ConfigError("its test pipeline pads in a way that metadata cannot describe")

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..console import with_progress
 from ..data.images import IMAGE_SUFFIXES
-from ..data.layout import VIDEO_SUFFIXES, find_inputs, output_stems
+from ..data.inputs import VIDEO_SUFFIXES, find_inputs, output_stems
 from ..data.predictions import Prediction
 from ..errors import ConfigError, DataError
 from ..fileio import PathLike, expands_home, lock_folder, path_list
-from ..inference.backend import config_and_model
+from ..inference.backend import weights_among
 from ..inference.output import OutputFolder, read_ids
 from ..inference.predictor import DEFAULT_THRESHOLD, Predictor
-from ..inference.streams import MAX_STREAMS, batched, ordered_map
 from ..inference.video import predict_video
 from ..signals import StopRequest
+from ..streams import MAX_STREAMS, batched, ordered_map
 
 if TYPE_CHECKING:
     from ..engine.config import ConfigSource
@@ -71,7 +71,7 @@ def predict(
         checkpoint, inputs, out_dir = None, checkpoint, inputs
     if inputs is None or out_dir is None:
         raise ConfigError("predict needs a model, inputs and an out_dir.")
-    config_and_model(config, checkpoint)  # Report a wrong model argument before any bad input.
+    weights_among(config, checkpoint)  # Report a wrong model argument before any bad input.
     out = OutputFolder(Path(out_dir), save_labels)
     suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES
     names, empty = find_inputs(path_list(inputs), suffixes)

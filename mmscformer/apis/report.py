@@ -22,6 +22,7 @@ from ..data.drawing import mark_boxes
 from ..data.duplicates import describe_overlap
 from ..data.evaluation import EvalResult, Evaluator
 from ..data.images import read_as_dataset
+from ..data.tree import listing_once
 from ..engine.config import ConfigSource, load_config
 from ..engine.datasets import build_dataset, image_paths, leaf_datasets
 from ..engine.run_record import START_NAME
@@ -37,7 +38,7 @@ from ..fileio import (
 )
 from ..inference.backend import REPORT_JSON, file_sha256
 from ..inference.load_model import quiet_log
-from ..inference.predictor import Predictor
+from ..inference.predictor import Predictor, scoring_predictor
 from ..tasks import PredictionTask, task_of
 from ..text import format_list, shell_command
 from .report_page import SIGNATURE, Curves, Example, image_url, render
@@ -58,6 +59,7 @@ class Report:
 
 
 @expands_home
+@listing_once()
 def report(
     work_dir: PathLike,
     *,
@@ -91,12 +93,8 @@ def report(
     weights = Path(checkpoint) if checkpoint else _find_checkpoint(folder)
     task.resolve_classes(cfg, Checkpoint.read_metadata(weights))
     cfg.test_dataloader = cfg.val_dataloader
-    # The Predictor lowers the config's score_thr to its threshold. 1 keeps it as in validation.
-    predictor = Predictor(cfg, weights, device=device, score_threshold=1, tile=0)
-    predictor.warn_on_downscale = False
+    predictor = scoring_predictor(cfg, weights, device=device)
     classes = predictor.classes
-    predictor.score_threshold = 0
-    predictor.top_k = len(classes)
 
     with quiet_log(), DefaultScope.overwrite_default_scope(cfg.default_scope):
         settings = list(leaf_datasets(cfg.val_dataloader))

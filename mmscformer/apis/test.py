@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -18,14 +19,16 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
 from ..backbones.fuse import fuse_in_place
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.reading import Checkpoint
-from ..checkpoint.starter import asks_for_starter
-from ..console import with_progress
+from ..console import warn, with_progress
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.drawing import check_overwrite_images, draw_sheet, save_drawing
-from ..data.images import read_as_dataset, read_image
-from ..data.layout import output_stems
+from ..data.images import read_as_dataset, read_header, read_image
+from ..data.inputs import output_stems
 from ..data.own_outputs import mark_as_drawings
+from ..data.tree import listing_once
+from ..data.validation import raising_data_errors
 from ..engine.checkpointing import class_names
 from ..engine.config import ConfigSource, load_config
 from ..engine.datasets import build_dataset, data_paths, image_paths, leaf_datasets, metric_configs
@@ -35,12 +38,15 @@ from ..errors import ConfigError
 from ..fileio import PathLike, check_overwrite, expands_home, json_matching, output_file, write_json
 from ..inference.backend import is_onnx
 from ..inference.load_model import read_whole_model, starter_file_of
-from ..inference.onnx_backend import OnnxBackend
+from ..inference.onnx_backend import read_metadata
+from ..inference.predictor import Predictor, scoring_predictor
+from ..inference.stored_config import trained_tile
+from ..inference.tiling import needs_tiles
 from ..optim import check_mixed_precision, mixed_precision
 from ..tasks import PredictionTask, task_of
 from ..text import format_list, normalize_name
 from .common import build_runner, check_data_exists, job_config, require_parts
-from .evaluation_data import choose_test_data
+from .evaluation_data import OtherData, choose_test_data, dataset_images
 
 _REFUSED_OUT_SUFFIXES = (".pth", ".safetensors", ".pkl", ".pickle", ".py")
 _MAX_DRAWING_SIDE = 1600
@@ -49,6 +55,7 @@ _KNOWN_METRICS = {"coco/bbox_mAP", "coco/segm_mAP", "aAcc", "accuracy/top1", "re
 
 
 @expands_home
+@listing_once()
 def test(
     config: ConfigSource,
     checkpoint: PathLike,
@@ -57,6 +64,8 @@ def test(
     data_root: PathLike | None = None,
     data: PathLike | None = None,
     split: str | None = None,
+    label_format: str | None = None,
+    columns: Mapping[str, str] | None = None,
     out: PathLike | None = None,
     show_dir: PathLike | None = None,
     tta: bool = False,
@@ -77,6 +86,8 @@ def test(
         data_root: Replaces the config's data folder in every loader and evaluator.
         data: Another labelled dataset to score, in any layout that ``init`` reads.
         split: 'train', 'val' or 'test'. Of ``data``, by default the last of these that it has.
+        label_format: Such as 'coco' or 'yolo', where ``data`` holds several formats.
+        columns: The titles of the columns of a CSV file in ``data``, by role.
         out: A file for the metrics, as flat JSON.
         show_dir: A folder for an image of each prediction.
         tta: Use test-time augmentation.
@@ -92,12 +103,11 @@ def test(
     """
     cfg = job_config(config, cfg_options, data_root, work_dir, launcher, device)
     require_parts(cfg, "test", "test_dataloader", "test_cfg", "test_evaluator")
-    if asks_for_starter(checkpoint):
-        checkpoint = starter_file_of(cfg)
-    if data is None and split is None:
+    if InitialWeights.parse(checkpoint).is_starter:
+        checkpoint = starter_file_of(cfg, checkpoint)
+    other = OtherData(data, split, label_format, columns)
+    if not other.is_given:
         check_data_exists(cfg, ("test",))
-    if data or split or data_root or "data_root" in (cfg_options or {}):
-        choose_test_data(cfg, load_config(config), checkpoint, data, split)
     if out is not None:
         out = output_file(
             out, refused=_REFUSED_OUT_SUFFIXES, rule="--out takes a file for the metrics as JSON"
@@ -108,9 +118,23 @@ def test(
             raise ConfigError(
                 "An .onnx file is scored in one process, without --tta or --show-dir."
             )
-        scores = score_onnx(cfg, checkpoint, runtime, amp, device)
+        model = Checkpoint(os.fspath(checkpoint), {"meta": read_metadata(checkpoint, runtime)})
     elif runtime:
         raise ConfigError(f"--runtime needs an .onnx file. Export {checkpoint} to one first.")
+    else:
+        model = Checkpoint.read_metadata(checkpoint)
+    choose_test_data(cfg, load_config(config), model, other)
+    if is_onnx(checkpoint):
+        scores = score_onnx(cfg, checkpoint, runtime, amp, device)
+    elif _predict_cuts_tiles(cfg):
+        if tta or show_dir or cfg.launcher != "none":
+            raise ConfigError(
+                "The config's `tile` cuts these images into tiles, which are scored in one "
+                "process, without --tta or --show-dir. For whole images, give --cfg-options tile=0."
+            )
+        warn(f"Large images are scored in tiles, as the config has tile={trained_tile(cfg)}.")
+        predictor = scoring_predictor(cfg, checkpoint, device=device, fuse=fuse, amp=amp)
+        scores = _score_predictor(cfg, predictor, checkpoint)
     else:
         scores = _score_checkpoint(cfg, checkpoint, show_dir, tta, fuse, amp)
     metrics = {
@@ -186,18 +210,35 @@ def score_onnx(
     cfg: Config, path: PathLike, runtime: str | None, amp: bool = False, device: str | None = None
 ) -> dict[str, Any]:
     """Score an ONNX file on the config's test data, and return the metrics."""
-    graph = OnnxBackend(path, runtime, 1, None, amp=amp, device=device)
+    graph = scoring_predictor(os.fspath(path), runtime=runtime, amp=amp, device=device)
+    return _score_predictor(cfg, graph, path)
+
+
+def _predict_cuts_tiles(cfg: Config) -> bool:
+    """Return whether ``predict`` would cut any test image into tiles, as the config can ask."""
+    tile = trained_tile(cfg)
+    if not tile:
+        return False
+    for path in dataset_images(cfg, cfg.test_dataloader.dataset):
+        with raising_data_errors(path):
+            if needs_tiles(max(read_header(path).stored_size), tile):
+                return True
+    return False
+
+
+def _score_predictor(cfg: Config, predictor: Predictor, path: PathLike) -> dict[str, Any]:
+    """Score what ``predict`` gives with the model at ``path``."""
     task = task_of(cfg)
-    if not isinstance(task, PredictionTask) or graph.task != task.name:
-        raise ConfigError(f"{path} is a {graph.task}, but the config is for another task.")
-    task.resolve_classes(cfg, Checkpoint(str(path), {"meta": {"classes": graph.classes}}))
+    if not isinstance(task, PredictionTask) or predictor.task != task.name:
+        raise ConfigError(f"{path} is a {predictor.task}, but the config is for another task.")
+    task.resolve_classes(cfg, Checkpoint(str(path), {"meta": {"classes": predictor.classes}}))
     dataset_cfg = next(leaf_datasets(cfg.test_dataloader))
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         dataset = build_dataset(cfg.test_dataloader.dataset)
-        classes = class_names(dataset) or graph.classes
-        if list(map(normalize_name, classes)) != list(map(normalize_name, graph.classes)):
+        classes = class_names(dataset) or predictor.classes
+        if list(map(normalize_name, classes)) != list(map(normalize_name, predictor.classes)):
             raise ConfigError(
-                f"{path} has the classes {format_list(graph.classes, 10)}, but the data has "
+                f"{path} has the classes {format_list(predictor.classes, 10)}, but the data has "
                 f"{format_list(classes, 10)}. Give the config that it was trained with."
             )
         evaluator = Evaluator(metric_configs(cfg.test_evaluator))
@@ -205,7 +246,7 @@ def score_onnx(
         for index in with_progress(range(len(dataset)), "Scoring"):
             sample = dataset[index]["data_samples"]
             image = read_as_dataset(dataset_cfg, sample.img_path)
-            task.record_prediction(sample, graph.predict([image], 0, len(classes))[0])
+            task.record_prediction(sample, predictor(image[..., ::-1]))
             evaluator.process([sample], {})
         metrics = evaluator.evaluate(len(dataset))
     print_log("  ".join(f"{name}: {value}" for name, value in metrics.items()), "current")

@@ -7,12 +7,14 @@ from typing import Any
 
 from mmengine.config import Config
 
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.records import value_at
-from ..checkpoint.starter import STARTER
 from ..data.classes import check_head_sizes
+from ..data.tree import listing_once
 from ..data.validation import CheckedDataset
 from ..device import device_type, use_device
 from ..engine.config import ConfigSource, load_config
+from ..engine.config_keys import ConfigKey
 from ..engine.datasets import configured_classes, is_dataset_of, leaf_datasets
 from ..engine.freezing import unfreeze_backbone
 from ..engine.runner import MMSCFormerRunner, check_amp_device
@@ -29,6 +31,7 @@ from .swap.baseline import baseline_work_dir, use_baseline
 
 
 @expands_home
+@listing_once()
 def train(
     config: ConfigSource,
     *,
@@ -86,7 +89,7 @@ def train(
     if restart:
         cfg.restart = True
     if compile:
-        cfg.compile_backbone = cfg.get("compile_backbone") or True
+        cfg.compile_backbone = ConfigKey.COMPILE_BACKBONE.get(cfg) or True
     if accumulate is not None:
         cfg.accumulate = accumulate
     if backbone is not None:
@@ -94,7 +97,7 @@ def train(
         if work_dir is None:
             cfg.work_dir = str(baseline_work_dir(Path(cfg.work_dir), backbone))
     elif pretrained is not None:
-        _set_pretrained(cfg, pretrained)
+        _set_pretrained(cfg, InitialWeights.parse(pretrained))
     unfrozen = unfreeze_backbone(cfg) if _starts_at_random(cfg, pretrained) else []
     if auto_scale_lr:
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
@@ -111,7 +114,7 @@ def train(
     if unfrozen:
         runner.logger.info(f"The backbone starts at random, so it gets {', '.join(unfrozen)}.")
     runner.train()
-    if cfg.get("report") and cfg.get("val_dataloader") and runner.rank == 0:
+    if ConfigKey.REPORT.get(cfg) and cfg.get("val_dataloader") and runner.rank == 0:
         _write_report(runner, device)
     return runner
 
@@ -147,8 +150,8 @@ def _add_tensorboard(cfg: Config) -> None:
     cfg.visualizer = {**visualizer, "vis_backends": backends}
 
 
-def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
-    flag = "--no-pretrained" if source is False else "--pretrained"
+def _set_pretrained(cfg: Config, weights: InitialWeights) -> None:
+    flag = "--no-pretrained" if weights.is_random else "--pretrained"
     if cfg.get("load_from"):
         raise ConfigError(
             f"load_from={cfg.load_from} would replace the backbone's weights, despite {flag}. "
@@ -158,13 +161,9 @@ def _set_pretrained(cfg: Config, source: PathLike | bool) -> None:
         raise ConfigError(f"{flag} sets model.backbone.init_cfg, but this model has no backbone.")
     if cfg.model.backbone.get("pretrained") is True:
         cfg.model.backbone.pretrained = None
-    if source is False:
-        cfg.model.backbone.init_cfg = None
-        if cfg.model.get("pretrained"):  # Where mmseg's configs name the weights.
-            cfg.model.pretrained = None
-    else:
-        checkpoint = STARTER if source is True else os.fspath(source)
-        cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=checkpoint)
+    cfg.model.backbone.init_cfg = weights.init_cfg
+    if weights.is_random and cfg.model.get("pretrained"):  # Where mmseg's configs name the weights.
+        cfg.model.pretrained = None
 
 
 def _mixed_precision_wrapper() -> str:

@@ -14,10 +14,10 @@ from mmengine.model import initialize
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..checkpoint.loading import load_backbone, read_for
-from ..checkpoint.reading import Checkpoint
-from ..checkpoint.records import ArchRecord, InitialWeights
-from ..checkpoint.starter import STARTER, starter_file
+from ..checkpoint.initial_weights import STARTER_WEIGHTS, InitialWeights
+from ..checkpoint.loading import load_backbone
+from ..checkpoint.records import ArchRecord, InitialWeightsRecord
+from ..checkpoint.trained_on import TrainedOn
 from ..errors import ConfigError
 from .arguments import (
     InitCfg,
@@ -113,11 +113,12 @@ class StagedBackbone(nn.Module):
         self.init_cfg = copy.deepcopy(init_cfg)
         self.is_init = False
         self.has_loaded_weights = False
-        self.initial_weights: InitialWeights | None = None  # What the weights were loaded from.
+        self.initial_weights: InitialWeightsRecord | None = None
+        self.trained_on = TrainedOn()  # The images that those weights have seen.
         self.register_forward_hook(_give_every_parameter_a_gradient)
         self.train()
         if pretrained:
-            self._load_initial_weights(Checkpoint.read(starter_file(self.arch_record)), STARTER)
+            self._load_initial_weights(STARTER_WEIGHTS)
 
     def stage_of(self, key: str) -> int | None:
         """Return the stage of a state-dict key: -1 for the stem, None if it is in no stage."""
@@ -194,9 +195,8 @@ class StagedBackbone(nn.Module):
             pretrained, others = split_init_cfg(self.init_cfg)
             initialize(self, others)
             if pretrained:
-                source = pretrained["checkpoint"]
-                checkpoint = read_for(self, source)
-                self._load_initial_weights(checkpoint, str(source), pretrained.get("prefix"))
+                weights = InitialWeights.parse(pretrained["checkpoint"])
+                self._load_initial_weights(weights, pretrained.get("prefix"))
             elif self.norm_eval or self.frozen_stages >= 0:
                 print_log(
                     f"{self.family} has norm_eval={self.norm_eval} and frozen_stages="
@@ -207,11 +207,11 @@ class StagedBackbone(nn.Module):
                 )
         self.is_init = True
 
-    def _load_initial_weights(
-        self, checkpoint: Checkpoint, source: str, prefix: str | None = None
-    ) -> None:
+    def _load_initial_weights(self, weights: InitialWeights, prefix: str | None = None) -> None:
+        checkpoint = weights.read(self.arch_record)
         load_backbone(self, checkpoint, prefix)
-        self.initial_weights = checkpoint.as_initial_weights(source)
+        self.initial_weights = weights.record(checkpoint)
+        self.trained_on = checkpoint.trained_on
         self._warn_about_frozen_new_norms()
 
     def _warn_about_frozen_new_norms(self) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..checkpoint.load_timm import load_timm_model
-from ..checkpoint.records import InitialWeights
+from ..checkpoint.records import InitialWeightsRecord
 from ..device import device_type
 from ..errors import ConfigError
 from ..extras import require
@@ -84,7 +84,7 @@ class TimmBaseline(nn.Module):
         self.init_cfg = copy.deepcopy(init_cfg)
         self.is_init = False
         self.has_loaded_weights = False
-        self.initial_weights: InitialWeights | None = None
+        self.initial_weights: InitialWeightsRecord | None = None
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         is_nhwc = str(getattr(self.model, "output_fmt", "")).endswith("NHWC")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..errors import CheckpointError
 from ..text import format_list, normalize_name
+from .initial_weights import InitialWeights
 from .reading import Checkpoint, CheckpointSource
 from .records import ArchRecord
-from .starter import asks_for_starter, starter_file
 from .state import (
     State,
     check_finite,
@@ -43,13 +43,6 @@ class Loadable(Protocol):
     def describe_variant(self, state: Mapping[str, Tensor]) -> str: ...
 
 
-def read_for(backbone: Loadable, source: CheckpointSource) -> Checkpoint:
-    """Read a checkpoint. The source 'starter' means this backbone's starter weights."""
-    return Checkpoint.read(
-        starter_file(backbone.arch_record) if asks_for_starter(source) else source
-    )
-
-
 def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | None = None) -> int:
     """Load all of the backbone's weights or none, and return the number of tensors loaded.
 
@@ -64,7 +57,10 @@ def load_backbone(backbone: Loadable, source: CheckpointSource, prefix: str | No
     Raises:
         CheckpointError: The file is unreadable, or holds a different backbone.
     """
-    checkpoint = read_for(backbone, source)
+    if isinstance(source, Checkpoint):
+        checkpoint = source
+    else:
+        checkpoint = InitialWeights.parse(source).read(backbone.arch_record)
     name = checkpoint.name
     found = _find_backbone(checkpoint.state, backbone, prefix, name)
     wanted = backbone.state_dict()

@@ -19,8 +19,9 @@ from ..extras import require
 from ..fileio import PathLike
 from ..remote import fetch, is_url
 from . import safe_pickle
-from .records import InitialWeights, Meta, RunRecord
+from .records import Meta, RunRecord
 from .state import State, model_state
+from .trained_on import TrainedOn
 
 FORMAT_VERSION = 1
 INT8_FORMAT_VERSION = 2  # Only for int8 weights, so older releases can read all other files.
@@ -194,23 +195,14 @@ class Checkpoint:
             digest.update(self.state[key].detach().float().cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def as_initial_weights(self, source: str) -> InitialWeights:
-        """Return what a run records when it starts from this file, which it named ``source``."""
-        record: InitialWeights = {"source": source, "run": self.run}
-        if self.is_warm_start:
-            record["digest"] = self.digest
-            record["warm_start"] = self.meta["warm_start"]
-        return record
-
     @property
     def meta(self) -> Meta:
         return meta_of(self.contents)
 
     @property
-    def trained_on(self) -> set[int]:
-        """The fingerprints of the images that the weights were trained on, where recorded."""
-        recorded = self.meta.get("trained_on")
-        return {n for n in recorded if type(n) is int} if isinstance(recorded, list) else set()
+    def trained_on(self) -> TrainedOn:
+        """The images that the weights were trained on, as far as they are recorded."""
+        return TrainedOn.from_meta(self.meta)
 
     @property
     def classes(self) -> list[str] | None:

@@ -15,7 +15,7 @@ class _WarmStartOrigin(TypedDict, total=False):
     warm_start: dict[str, Any]
 
 
-class InitialWeights(_WarmStartOrigin):
+class InitialWeightsRecord(_WarmStartOrigin):
     source: str
     run: "RunRecord | None"
 
@@ -31,7 +31,7 @@ class RunRecord(TypedDict, total=False):
     is_unfrozen: bool
     iterations: int
     changed_on_resume: bool
-    initial_weights: InitialWeights | None
+    initial_weights: InitialWeightsRecord | None
     finished: bool
     metrics: dict[str, float | None]
 
@@ -61,7 +61,9 @@ class Meta(TypedDict, total=False):
     frozen_norms: list[str]  # The backbone's BatchNorms that the Runner keeps in eval mode.
     best: Best
     run: RunRecord | None
-    trained_on: list[int]  # A hash of each training image's file, earlier runs' included.
+    trained_on: list[int]  # With the next two, a ``TrainedOn``. Earlier runs' images are included.
+    trained_on_hashes: str
+    validated_on: str | None
     warm_start: dict[str, object]
     cfg: str
     for_predicting: bool

@@ -16,11 +16,6 @@ def starter_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.pth"))
 
 
-def asks_for_starter(source: object) -> bool:
-    """Return whether ``source`` means the starter weights. A local file of that name wins."""
-    return source == STARTER and not Path(STARTER).is_file()
-
-
 def starter_file(arch: ArchRecord) -> Path:
     """Return the variant's starter file, or raise a CheckpointError that says how to make one."""
     name = f"{arch['type']}_{arch['name']}".lower()

@@ -160,6 +160,35 @@ def expand_homes(args: argparse.Namespace) -> None:
     vars(args).update({k: expand_home(v) for k, v in vars(args).items() if k != "classes"})
 
 
+def add_format(parser: argparse.ArgumentParser, help_text: str) -> None:
+    parser.add_argument(
+        "--format", dest="label_format", type=str.lower, metavar="NAME", help=help_text
+    )
+
+
+class _StoreColumns(argparse.Action):
+    """Collects the ROLE=TITLE words of every --columns into one dict."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, flag: str | None = None) -> None:
+        columns = dict(getattr(namespace, self.dest) or {})
+        for word in words:
+            role, _, title = word.partition("=")
+            if not title:
+                parser.error(f"{flag} takes ROLE=TITLE, such as class=species, and not {word!r}")
+            columns[role.strip().lower()] = title.strip()
+        setattr(namespace, self.dest, columns)
+
+
+def add_columns(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--columns",
+        nargs="+",
+        action=_StoreColumns,
+        metavar="ROLE=TITLE",
+        help="which column of a CSV file holds what, such as class=species or split=none",
+    )
+
+
 def keywords(args: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
     """Return the arguments as keywords, for a function with parameters named like the flags."""
     given = {k: v for k, v in vars(args).items() if k not in ("command", "local_rank")}

@@ -50,11 +50,12 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         kind = kinds.add_parser(name, help=help_text, description=help_text)
         add_path = partial(kind.add_argument, action=_StoreOnce)
         add_path("--data", metavar="PATH", help="an exported dataset's folder, or its data.yaml")
-        _add_format(kind, "the label format to read, if the folder holds several")
+        arguments.add_format(kind, "the label format to read, if the folder holds several")
         add_path("--train-ann", metavar="FILE", help="a COCO file, in place of --data")
         add_path("--train-images", metavar="DIR")
         add_path("--val-ann", metavar="FILE", help="default: hold out some training images")
         add_path("--val-images", metavar="DIR", help="default: the training images' folder")
+        arguments.add_columns(kind)
         _add_init_options(kind, _SWITCHES | _COCO_SWITCHES)
         kind.set_defaults(masks=name == "instance")
 
@@ -67,13 +68,14 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="holds the class folders, either directly or under train/ and val/",
     )
+    arguments.add_columns(kind)
     _add_init_options(kind, _SWITCHES)
 
     help_text = "Semantic FPN, from masks or polygons"
     kind = kinds.add_parser("semantic", help=help_text, description=help_text)
     add_path = partial(kind.add_argument, action=_StoreOnce)
     add_path("--data", metavar="PATH", help="holds the images with their masks or polygons")
-    _add_format(kind, "read the polygons of this label format, even if there are masks")
+    arguments.add_format(kind, "read the polygons of this label format, even if there are masks")
     add_path("--train-images", metavar="DIR", help="in place of --data")
     add_path("--train-masks", metavar="DIR")
     add_path("--val-images", metavar="DIR", help="default: hold out some training images")
@@ -112,12 +114,6 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         type=_colour,
         metavar="R,G,B",
         help="each class's colour",
-    )
-
-
-def _add_format(parser: argparse.ArgumentParser, help_text: str) -> None:
-    parser.add_argument(
-        "--format", dest="label_format", type=str.lower, metavar="NAME", help=help_text
     )
 
 

@@ -34,7 +34,8 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help="variants such as scformer_m, timm models or configs; default: every SCFormer and "
+        help="variants such as scformer_m, timm models, configs or checkpoints; "
+        "default: every SCFormer and "
         "the models that the paper compares it with, on CUDA also at a batch of 32, in float16 and "
         "with cuda-graphs",
     )
@@ -77,8 +78,10 @@ def run_benchmark_command(args: argparse.Namespace) -> int:
 
 
 def add_robustness_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="CONFIG", help="a config, or a timm model's name")
-    parser.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help="not for a timm model")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint, a config, or a timm model's name"
+    )
+    parser.add_argument("checkpoint", nargs="?", metavar="CHECKPOINT", help="after a config")
     for flag, help_text in _ROBUSTNESS_DATA_FLAGS.items():
         parser.add_argument(flag, metavar="DIR", help=help_text)
     parser.add_argument(
@@ -98,8 +101,8 @@ def run_robustness_command(args: argparse.Namespace) -> None:
     """Score a classifier on ImageNet-C, -A, -R and -Sketch, and under FGSM and PGD."""
     from ..experiments.robustness import score_robustness
 
-    is_local = args.checkpoint and Path(args.checkpoint).is_file()
-    folder = Path(args.checkpoint).parent if is_local else Path()
+    weights = Path(args.checkpoint or args.model)
+    folder = weights.parent if weights.is_file() else Path()
     out = args.out or folder / "robustness.json"
     keywords = arguments.keywords(args, out=out, cfg_options=arguments.cfg_options(args))
     print(score_robustness(**keywords))
@@ -155,12 +158,14 @@ def run_table_command(args: argparse.Namespace) -> None:
 
 
 def add_analyze_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="CONFIG", help="a config, or a timm model's name")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a checkpoint, a config, or a timm model's name"
+    )
     parser.add_argument(
         "images",
         nargs="+",
-        metavar="CHECKPOINT IMAGE",
-        help="the checkpoint (not for a timm model), then files, folders or globs",
+        metavar="IMAGE",
+        help="files, folders or globs; after a config, its checkpoint comes first",
     )
     parser.add_argument("--out-dir", default="analysis", metavar="DIR", help="default: analysis")
     parser.add_argument(
@@ -193,10 +198,11 @@ def add_analyze_arguments(parser: argparse.ArgumentParser) -> None:
 def run_analyze_command(args: argparse.Namespace) -> None:
     """Plot a backbone's features: spectra, redundancy, t-SNE, SCA's parts and Grad-CAM."""
     from ..experiments.features import analyze
-    from ..experiments.loaded_model import is_config
+    from ..inference.backend import has_model_suffix
+    from ..inference.opening import is_config
 
-    # The suffix counts too, so that a misspelt config is not reported as an unknown timm model.
-    has_checkpoint = is_config(args.model) or args.images[0].endswith((".pth", ".safetensors"))
+    # A misspelt config should not be reported as an unknown timm model.
+    has_checkpoint = is_config(args.model) or has_model_suffix(args.images[0])
     checkpoint = args.images.pop(0) if has_checkpoint else None
     keywords = arguments.keywords(args, cfg_options=arguments.cfg_options(args))
     paths = analyze(checkpoint=checkpoint, **keywords)

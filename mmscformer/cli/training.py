@@ -183,6 +183,8 @@ def add_test_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_amp(parser)
     arguments.add_runtime(parser)
     parser.add_argument("--data", metavar="PATH", help="score another dataset, as init reads it")
+    arguments.add_format(parser, "the label format of --data, if it holds several")
+    arguments.add_columns(parser)
     parser.add_argument(
         "--split",
         metavar="NAME",
@@ -202,6 +204,8 @@ def run_test_command(args: argparse.Namespace) -> None:
         args.config,
         args.checkpoint,
         data=args.data,
+        label_format=args.label_format,
+        columns=args.columns,
         split=args.split,
         out=args.out,
         show_dir=args.show_dir,

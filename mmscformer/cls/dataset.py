@@ -1,10 +1,9 @@
 """A dataset whose classes are its folders, or are listed in a CSV file."""
 
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import compress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from mmpretrain.datasets.categories import IMAGENET_CATEGORIES
 from mmpretrain.registry import DATASETS
 from PIL import Image
 
-from ..console import with_progress
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.class_labels import class_names_in, read_classes
 from ..data.classes import are_wordnet_ids, check_class_names, is_imagenet
-from ..data.images import checked_header, read_image
+from ..data.images import read_image
+from ..data.layout import base_of
 from ..data.predictions import draw_class_scores
-from ..data.splits import Holdout, in_split
+from ..data.source import CLASSES, DatasetSource
+from ..data.splits import Holdout
 from ..data.transforms import replace_image_loader
-from ..data.validation import BadSample, DatasetStats, IssueLog, raise_errors
-from ..data.validation_cache import validation_cache
+from ..data.validation import DatasetStats, raise_errors
 
 
 @DATASETS.register_module()
@@ -38,6 +37,7 @@ class CheckedClassFolders(BaseDataset):
         white: The value in a 16-bit image that becomes 255.
         holdout: As for the other datasets.
         split: Read this split from the folder's CSV files or lists of images.
+        columns: The titles of the CSV files' columns, by role, such as ``{"class": "breed"}``.
         exclude: Images to leave out, by their paths below the folder.
         kwargs: As for mmpretrain's ``BaseDataset``.
     """
@@ -53,70 +53,53 @@ class CheckedClassFolders(BaseDataset):
         white: int = WHITE_16_BIT,
         holdout: Holdout | None = None,
         split: str | None = None,
+        columns: Mapping[str, str] | None = None,
         exclude: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
-        self.folder = Path(data_root, data_prefix)
-        self.skip_bad = skip_bad
-        self.ignore_exif = ignore_exif
-        self.white = white
-        self.holdout = holdout
-        self.split = split
-        self.exclude = {str(self.folder / name) for name in exclude}
+        source = DatasetSource(
+            str(Path(data_root, data_prefix)),
+            label_format=CLASSES,
+            split=split,
+            columns=columns or {},
+            exclude=exclude,
+            holdout=holdout,
+            ignore_exif=ignore_exif,
+            skip_bad=skip_bad,
+            white=white,
+        )
         given = dict(metainfo or {})
         classes = check_class_names(given["classes"]) if "classes" in given else None
+        self.source = replace(source, classes=classes or class_names_in(source))
+        self.white = white
         super().__init__(
             ann_file="",
             data_root=data_root,
             data_prefix=data_prefix,
-            metainfo={**given, "classes": classes or class_names_in(self.folder, split)},
+            metainfo={**given, "classes": self.source.classes},
             pipeline=replace_image_loader(pipeline, ignore_exif, white),
             **kwargs,
         )
 
-    def _read(self, decode: bool) -> tuple[list[tuple[str, int]], IssueLog]:
-        issues = IssueLog(self.folder, self.skip_bad)
-        samples = read_classes(self.folder, self.split, self.CLASSES, issues)
-        if decode:
-            samples = [
-                sample
-                for sample in with_progress(samples, f"Checking {self.folder}")
-                if self._check_image(sample[0], issues)
-            ]
-        if self.holdout:
-            paths, labels = [path for path, _ in samples], [label for _, label in samples]
-            names = [Path(path).relative_to(self.folder).as_posix() for path in paths]
-            samples = list(compress(samples, in_split(names, self.holdout, paths, labels)))
-        return [sample for sample in samples if sample[0] not in self.exclude], issues
-
-    def _check_image(self, path: str, issues: IssueLog) -> bool:
-        try:
-            checked_header(path, path, decode=True, white=self.white, issues=issues)
-        except BadSample as error:
-            issues.add_error(error, path)
-            return False
-        return True
-
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(self.folder, self.split and self.folder / self.split):
-            samples, issues = self._read(decode=self.skip_bad)
-        listing = ascii([(path.rpartition(os.sep)[2], label) for path, label in samples])
+        with self.source.cached_checks():
+            images, issues = read_classes(self.source)
+        listing = ascii([(base_of(image.name), image.label) for image in images])
         self.files_digest = hashlib.sha256(listing.encode()).hexdigest()
         raise_errors(issues)
         issues.log_notes()
-        return [{"img_path": path, "gt_label": label} for path, label in samples]
+        return [{"img_path": image.path, "gt_label": image.label} for image in images]
 
     def collect_stats(self) -> DatasetStats:
-        samples, issues = self._read(decode=True)
-        counts = Counter(label for _, label in samples)
+        images, issues = read_classes(self.source, decode=True)
+        counts = Counter(image.label for image in images)
 
         def draw(index: int) -> Image.Image:
-            path, label = samples[index]
-            image = read_image(path, self.ignore_exif, self.white)
-            return draw_classes(image, self.CLASSES, {label: None})
+            pixels = read_image(images[index].path, self.source.ignore_exif, self.white)
+            return draw_classes(pixels, self.CLASSES, {images[index].label: None})
 
         per_class = [counts[label] for label in range(len(self.CLASSES))]
-        paths = [path for path, _ in samples]
+        paths = [image.path for image in images]
         return DatasetStats(issues, paths, self.CLASSES, {"images": per_class}, draw)
 
 

@@ -19,8 +19,9 @@ from ..checkpoint.reading import Checkpoint, CheckpointSource
 from ..data.class_labels import class_names_in, find_class_splits
 from ..data.classes import NUM_IMAGENET_CLASSES, check_class_names, is_imagenet, wnids
 from ..data.predictions import Prediction, classification_prediction, top_k_scores
+from ..data.source import CLASSES, DatasetSource
 from ..engine.datasets import SPLITS, is_dataset_of, leaf_datasets, metric_configs
-from ..errors import CheckpointError, DataError
+from ..errors import CheckpointError, ConfigError, DataError
 from ..tasks import Batch, PredictionTask
 from .dataset import CheckedClassFolders, draw_classes, readable_names
 from .evaluator import ClassificationEvaluator
@@ -57,7 +58,13 @@ class ClassificationTask(PredictionTask):
             classes = Checkpoint.read_metadata(checkpoint).classes
         for dataset in datasets:
             folder = Path(dataset.get("data_root", ""), dataset.get("data_prefix", ""))
-            classes = classes or class_names_in(folder, dataset.get("split"))
+            source = DatasetSource(
+                str(folder),
+                label_format=CLASSES,
+                split=dataset.get("split"),
+                columns=dataset.get("columns") or {},
+            )
+            classes = classes or class_names_in(source)
             if classes and len(classes) == 1:
                 raise DataError(
                     f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds "
@@ -108,8 +115,12 @@ class ClassificationTask(PredictionTask):
         meta = {**checkpoint.meta, "classes": classes}
         return Checkpoint(checkpoint.name, {"meta": meta, "state_dict": state})
 
-    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
-        return find_class_splits(data)
+    def find_splits(
+        self, data: Path, label_format: str | None, **options: Any
+    ) -> dict[str, DatasetSource]:
+        if label_format:
+            raise ConfigError("--format is for labelled objects. Leave it out for a classifier.")
+        return find_class_splits(data, **options)
 
     def predict(
         self,

@@ -1,6 +1,7 @@
 """Parses and checks class names, and checks that a model's heads match them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -22,7 +23,8 @@ def check_class_names(classes: object) -> list[str]:
     if len(classes) > MAX_CLASSES:
         raise ConfigError(f"There are {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
     names = [str(name) for name in classes]
-    counts = Counter(map(normalize_name, names))
+    # A stored model may have two classes whose names differ only by a kind of space.
+    counts = Counter(unicodedata.normalize("NFC", name.strip()) for name in names)
     repeated = [name for name, count in counts.items() if count > 1]
     if repeated:
         raise ConfigError(f"The classes repeat {repeated}. Name each class once.")

@@ -14,13 +14,15 @@ import numpy as np
 from PIL import ImageOps
 
 from ..console import with_progress
+from ..streams import ordered_map, usable_cores
 from ..text import format_list
 from .images import open_image, read_stored_pixels
 from .validation import BadSample
 from .validation_cache import cached
 
 _ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9a-zA-Z]+\.\w+")
-_THUMBNAIL_SIDE = 16
+THUMBNAIL_SIDE = 16
+MAX_READING_THREADS = 8  # Decoding releases the GIL, but the code around it does not.
 # In a near copy, no thumbnail pixel differs by more than this many standard deviations.
 _MAX_COPY_DIFFERENCE = 0.3
 _MIN_FRAME_CORRELATION = 0.85
@@ -52,9 +54,9 @@ def exact_copies(paths: Sequence[str]) -> Iterator[Link]:
     counts = Counter(sizes)
     first: dict[tuple[str, str], int] = {}
     for index, (path, size) in enumerate(zip(paths, sizes, strict=True)):
-        copy = _ROBOFLOW_COPY.fullmatch(path.rpartition(os.sep)[2])
-        if copy:
-            yield index, first.setdefault(("name", copy[1]), index)
+        original = roboflow_original(path)
+        if original:
+            yield index, first.setdefault(("name", original), index)
         if size is not None and counts[size] > 1:
             digest = cached(path, "digest", partial(_file_digest, path))
             yield index, first.setdefault(("bytes", digest), index)
@@ -71,17 +73,30 @@ def _file_size(path: str) -> int | None:
         return None
 
 
+def roboflow_original(path: str) -> str | None:
+    """Return the name that Roboflow's copies of one image share, or None for any other file."""
+    copy = _ROBOFLOW_COPY.fullmatch(path.rpartition(os.sep)[2])
+    return copy[1] if copy else None
+
+
+def thumbnail(path: str) -> np.ndarray:
+    """Return a tiny, standardised copy of an image, flattened. It is 0 for an unreadable one."""
+    blank = np.zeros(3 * THUMBNAIL_SIDE**2, np.float32)
+    try:
+        pixels = _small_rgb(path).astype(np.float32)
+    except BadSample:
+        return blank
+    small = cv2.resize(pixels, (THUMBNAIL_SIDE,) * 2, interpolation=cv2.INTER_AREA).ravel()
+    std = small.std()
+    return (small - small.mean()) / std if std > 1 else blank  # A blank image resembles nothing.
+
+
 def thumbnails(paths: Sequence[str]) -> np.ndarray:
-    """Return a tiny, standardised copy of each image as a row. It is 0 for an unreadable one."""
-    rows = np.zeros((len(paths), 3 * _THUMBNAIL_SIDE**2), np.float16)
-    for row, path in zip(rows, with_progress(paths, "Looking for copies"), strict=True):
-        try:
-            pixels = _small_rgb(path).astype(np.float32)
-        except BadSample:
-            continue
-        small = cv2.resize(pixels, (_THUMBNAIL_SIDE,) * 2, interpolation=cv2.INTER_AREA).ravel()
-        if small.std() > 1:  # A blank image resembles nothing.
-            row[:] = (small - small.mean()) / small.std()
+    """Return each image's ``thumbnail`` as a row."""
+    rows = np.zeros((len(paths), 3 * THUMBNAIL_SIDE**2), np.float16)
+    results = ordered_map(thumbnail, paths, min(usable_cores(), MAX_READING_THREADS))
+    for index, row in enumerate(with_progress(results, "Looking for copies", len(paths))):
+        rows[index] = row
     return rows
 
 
@@ -89,7 +104,7 @@ def _small_rgb(path: str) -> np.ndarray:
     if not path.lower().endswith((".jpg", ".jpeg")):
         return read_stored_pixels(path)[0][..., ::-1]
     with open_image(path) as image:
-        image.draft("RGB", (8 * _THUMBNAIL_SIDE,) * 2)  # Decodes at a fraction of the size.
+        image.draft("RGB", (8 * THUMBNAIL_SIDE,) * 2)  # Decodes at a fraction of the size.
         return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
 
 

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +26,6 @@ from .image_formats import (
     read_bands,
     verify_jpeg,
 )
-from .own_outputs import without_outputs
 from .validation import BadSample, Issue, IssueLog, Severity, describe_option, raising_data_errors
 from .validation_cache import cached
 
@@ -89,22 +88,6 @@ class Header(NamedTuple):
         """Return the width and height that the image has after ``read_image``."""
         is_sideways = self.orientation >= 5 and not ignore_exif
         return self.stored_size[::-1] if is_sideways else self.stored_size
-
-
-def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Return the images at any depth, sorted. Hidden files and our own outputs are skipped."""
-    found, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:  # Symlinks can form a cycle.
-            folders.clear()
-            continue
-        seen.add(real)
-        visible = (f for f in folders if not f.startswith(".") and f != "__MACOSX")
-        folders[:] = sorted(without_outputs(Path(parent), visible))
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in suffixes]
-    return sorted(found, key=str)
 
 
 class _LiftPillowLimit:

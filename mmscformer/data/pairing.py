@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from .images import IMAGE_SUFFIXES
 from .layout import (
-    Tree,
     base_of,
     common_folder,
     fold_name,
@@ -23,6 +23,7 @@ from .layout import (
     split_of,
     stem_and_suffix,
 )
+from .tree import Tree
 from .validation import BadSample, Issue, IssueLog, Severity
 
 NO_IMAGE = Issue(Severity.RECORD, "labels whose image is missing", "Add it, or remove the labels.")
@@ -36,6 +37,7 @@ LISTED_BUT_MISSING = Issue(
     Severity.RECORD, "files in a split's list are missing", "Add them, or take them off the list."
 )
 IN_NO_SPLIT = Issue(Severity.NOTE, "files that belong to no split", "They are not used.")
+OTHER_SPLIT = "other"  # For an image that a table puts into a part which is none of the splits.
 
 # Words that say what a folder or file holds, rather than which data it belongs to.
 IMAGE_WORDS = frozenset(
@@ -81,10 +83,15 @@ def _folder_keys(folder: str) -> list[Hashable]:
     return [*keys, "any"]
 
 
+def _is_rendering(image: str) -> bool:
+    """Return whether the image's folder is named like one of masks or drawings."""
+    return bool(_RENDERED_FOLDER.search(folder_of(image).lower()))
+
+
 def _image_keys(image: str) -> list[Hashable]:
     keys = _folder_keys(folder_of(image))
     # A rendered mask has its image's name too, and so is the last choice.
-    return [keys[0], keys[-1]] if _RENDERED_FOLDER.search(folder_of(image).lower()) else keys
+    return [keys[0], keys[-1]] if _is_rendering(image) else keys
 
 
 def _endings(path: str) -> list[Hashable]:
@@ -153,24 +160,39 @@ class ImageFinder:
             self._indices[group] = index
         return index
 
-    def find(self, stated: str, folder: str, split: str | None = None) -> str:
-        """Return the image that a file in ``folder`` names. A path that exists as written wins."""
+    def find_all(self, stated: str, folder: str, split: str | None = None) -> list[str]:
+        """Return the images that best fit a name in a file in ``folder``.
+
+        A path that exists as written wins. Then come its file name, that name unquoted as in a
+        URL, that name with another suffix, and that name without an upload prefix.
+        """
         stated = stated.strip().replace("\\", "/")
         for path in (posixpath.join(folder, stated), stated):
             if posixpath.normpath(path) in self.images:
-                return posixpath.normpath(path)
+                return [posixpath.normpath(path)]
         name = base_of(stated)
-        stem = stem_and_suffix(name)[0]
+        stem, suffix = stem_and_suffix(name)
+
+        def is_its_mask(image: str) -> bool:
+            has_other_suffix = suffix in IMAGE_SUFFIXES and stem_and_suffix(image)[1] != suffix
+            return has_other_suffix and _is_rendering(image)
+
         for spelling in (name, unquote(name), stem, *upload_aliases(stem), *upload_aliases(name)):
             # A val.csv may well list images that lie in train/, so its split only breaks ties.
-            match = self.match(spelling, folder, stated, split) or self.match(
-                spelling, folder, stated
-            )
-            if match and len(match.images) > 1:
-                raise BadSample(SEVERAL_IMAGES, " or ".join(match.images[:2]))
-            if match:
-                return match.images[0]
-        raise BadSample(NO_IMAGE)
+            match = self.match(spelling, folder, stated, split)
+            match = match or self.match(spelling, folder, stated)
+            if match and not all(map(is_its_mask, match.images)):
+                return match.images
+        return []
+
+    def find(self, stated: str, folder: str, split: str | None = None) -> str:
+        """Return the one image of ``find_all``, or raise BadSample if there are more or none."""
+        images = self.find_all(stated, folder, split)
+        if len(images) > 1:
+            raise BadSample(SEVERAL_IMAGES, " or ".join(images[:2]))
+        if not images:
+            raise BadSample(NO_IMAGE)
+        return images[0]
 
 
 def upload_aliases(stem: str) -> list[str]:
@@ -344,10 +366,10 @@ def assign_splits(
             result.setdefault(split_by_image[image] or "train", []).append(image)
             continue
         split_of_image = split_by_image[image] or (None if has_train else "train")
-        if split_of_image is None or split_of_image in splits:
+        if split_of_image in (None, OTHER_SPLIT) or split_of_image in splits:
             unassigned.append(image)
         else:
-            result.setdefault(split_of_image, []).append(image)
+            result.setdefault(str(split_of_image), []).append(image)
     if "train" in splits:  # Even an empty one, so that its missing files are reported.
         result.setdefault("train", [])
     return Splits(result, dict(missing), unassigned, bool(listed))

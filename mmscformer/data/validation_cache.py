@@ -70,20 +70,24 @@ def cached(path: str | Path, key: str, compute: Callable[[], Any]) -> Any:
     return cache.get(os.fspath(path), key, compute) if cache else compute()
 
 
+def cache_file(*key: object) -> Path:
+    """Return the file in which to cache the results that ``key`` identifies."""
+    # Imported here because predicting with ONNX reads images, and needs no torch.
+    import torch
+
+    name = hashlib.sha256(ascii([__version__, _CHECKS_VERSION, *key]).encode()).hexdigest()
+    return Path(torch.hub.get_dir(), "mmscformer_checks", name)
+
+
 @contextmanager
 def validation_cache(*source: str | Path | None) -> Iterator[ValidationCache]:
     """Make ``cached`` cache its results for the dataset at these paths.
 
     In a distributed run, the main rank checks the files, and the others wait for its results.
     """
-    # Imported here because predicting with ONNX reads images, and needs no torch.
-    import torch
-
     from ..engine.distributed import long_timeout_group
 
-    paths = [Path(path).absolute() for path in source if path]
-    name = ascii([__version__, _CHECKS_VERSION, *paths])
-    file = Path(torch.hub.get_dir(), "mmscformer_checks", hashlib.sha256(name.encode()).hexdigest())
+    file = cache_file(*(Path(path).absolute() for path in source if path))
     with long_timeout_group() as group:
         is_leader = group is None or is_main_process()
         cache = ValidationCache(_load(file) if is_leader else _broadcast(None, group))

@@ -15,14 +15,13 @@ from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.formats.images import LabelledImage, Object
 from ..data.formats.reader import LabelSet, read_coco, require_objects
-from ..data.formats.records import CocoSource
 from ..data.formats.shapes import to_rle
 from ..data.images import read_image
 from ..data.predictions import DrawnObject, draw_objects
+from ..data.source import DatasetSource
 from ..data.splits import Holdout
 from ..data.transforms import replace_image_loader, replace_steps
 from ..data.validation import DatasetStats, raise_errors
-from ..data.validation_cache import validation_cache
 from ..errors import ConfigError, DataError
 from ..extras import gc_disabled
 from .transforms import LoadLazyAnnotations
@@ -58,6 +57,7 @@ class CheckedCocoDataset(CocoDataset):
         label_format: str = "coco",
         split: str = "train",
         image_list: str | None = None,
+        columns: Mapping[str, str] | None = None,
         exclude: Sequence[str] = (),
         lazy_init: bool = False,
         **kwargs: Any,
@@ -72,10 +72,10 @@ class CheckedCocoDataset(CocoDataset):
                 "return_classes or semantic maps, use type='CocoDataset' with type='CocoMetric'."
             )
         self.white = white
-        self.source = CocoSource(
+        self.source = DatasetSource(
             self.ann_file,
             self.data_prefix.get("img", "") if label_format == "coco" else None,
-            check_class_names(self._metainfo.get("classes")),
+            classes=check_class_names(self._metainfo.get("classes")),
             masks=any(isinstance(step, Mapping) and step.get("with_mask") for step in pipeline),
             boxes_from_masks=boxes_from_masks,
             crowd_as_objects=crowd_as_objects,
@@ -87,6 +87,7 @@ class CheckedCocoDataset(CocoDataset):
             split=split,
             white=white,
             image_list=image_list and str(Path(self.data_root or "", image_list)),
+            columns=dict(columns or {}),
             exclude=list(exclude),
         )
         if self.test_mode:  # The metric receives the metainfo, and reads the same labels from it.
@@ -120,7 +121,7 @@ class CheckedCocoDataset(CocoDataset):
         return coco
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(*self.source.cache_key) as checks:
+        with self.source.cached_checks() as checks:
             coco = self._read()
         self.files_digest = checks.digest
         if self.source.label_format != "coco":  # No single annotation file would reveal a change.

@@ -14,7 +14,6 @@ from ..data.evaluation import EvalResult, ImageErrors, safe_divide
 from ..data.formats.images import LabelledImage, Object
 from ..data.formats.reader import read_coco
 from ..data.predictions import Prediction
-from ..data.validation_cache import validation_cache
 from .dataset import CheckedCocoDataset, draw_labelled
 from .metric import run_coco_eval, summarize_ap
 
@@ -86,7 +85,7 @@ def _labelled_images(dataset: BaseDataset) -> Iterator[LabelledImage]:
     infos = map(dataset.get_data_info, range(len(dataset)))
     if isinstance(dataset, CheckedCocoDataset):
         # Its data infos omit tiny objects, which are still scored, so read the labels again.
-        with validation_cache(*dataset.source.cache_key):
+        with dataset.source.cached_checks():
             by_path = {image.path: image for image in read_coco(dataset.source).images}
         yield from (by_path[info["img_path"]] for info in infos)
         return

@@ -18,9 +18,8 @@ from pycocotools.cocoeval import COCOeval
 
 from ..data.formats.images import LabelledImage
 from ..data.formats.reader import LabelSet, read_coco, require_objects
-from ..data.formats.records import CocoSource
+from ..data.source import DatasetSource
 from ..data.validation import raise_errors
-from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from ..fileio import check_overwrite, json_matching
 from ..text import format_table
@@ -109,17 +108,17 @@ class CheckedCocoMetric(CocoMetric):
 
     def _read_ground_truth(self, meta: dict[str, Any]) -> LabelSet:
         if SOURCE_KEY in meta:
-            source = CocoSource(**meta[SOURCE_KEY])
-            if self.ann_file and Path(self.ann_file).resolve() != Path(source.ann_file).resolve():
+            source = DatasetSource(**meta[SOURCE_KEY])
+            if self.ann_file and Path(self.ann_file).resolve() != Path(source.labels).resolve():
                 print_log(
-                    f"Scoring against the dataset's {source.ann_file}, not {self.ann_file}.",
+                    f"Scoring against the dataset's {source.labels}, not {self.ann_file}.",
                     "current",
                 )
         elif self.ann_file:
-            source = CocoSource(self.ann_file, None, meta["classes"], masks=False)
+            source = DatasetSource(self.ann_file, classes=meta["classes"], masks=False)
         else:
             raise ConfigError("CheckedCocoMetric needs an ann_file, or a CheckedCocoDataset.")
-        with validation_cache(*source.cache_key):
+        with source.cached_checks():
             truth = read_coco(replace(source, masks=source.masks or "segm" in self.metrics))
         if not self.format_only:
             require_objects(truth)

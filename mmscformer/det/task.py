@@ -16,7 +16,6 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from torch import nn
 
-from ..data.formats.registry import find_splits
 from ..data.predictions import (
     Detection,
     DrawnObject,
@@ -24,6 +23,7 @@ from ..data.predictions import (
     detection_prediction,
     draw_objects,
 )
+from ..data.source import DatasetSource
 from ..data.transforms import step_name
 from ..engine.datasets import leaf_datasets
 from ..errors import ConfigError
@@ -106,8 +106,12 @@ class DetectionTask(PredictionTask):
             cfg.tta_pipeline = [*loading, dict(type="TestTimeAug", transforms=[flips, pack])]
         super().enable_tta(cfg)
 
-    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
-        return find_splits(data, label_format)
+    def find_splits(
+        self, data: Path, label_format: str | None, **options: Any
+    ) -> dict[str, DatasetSource]:
+        from ..data.formats import registry  # Training on COCO needs no other format's reader.
+
+        return registry.find_splits(data, label_format, **options)
 
     def predict(
         self,

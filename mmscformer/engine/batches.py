@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..errors import ConfigError, DataError
 from ..signals import ignoring_stop_signals, stop_signals_deferred
+from .config_keys import ConfigKey
 from .runner_utils import (
     bare_model,
     batch_size_of,
@@ -170,7 +171,7 @@ def load_batches(
 
 def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:
     """Return a loader sized to one process's part of an update, and its micro-batch count."""
-    requested = runner.cfg.get("accumulate")
+    requested = ConfigKey.ACCUMULATE.get(runner.cfg)
     total = _default_total_batch(runner, loader) if requested is None else None
     if total is None and requested in (None, 1):
         return loader, 1
@@ -202,7 +203,7 @@ def _default_total_batch(runner: Runner, loader: LoaderSource) -> int | None:
     A recipe's config repeats its batch size as ``default_batch_size``. Any other size is only a way
     to fit the device, unless it takes the processes beyond the recipe's total.
     """
-    default_size = runner.cfg.get("default_batch_size")
+    default_size = ConfigKey.DEFAULT_BATCH_SIZE.get(runner.cfg)
     total = recipe_batch(runner)
     if not (isinstance(loader, dict) and default_size and total):
         return None

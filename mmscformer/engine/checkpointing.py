@@ -25,6 +25,7 @@ from mmengine.runner.checkpoint import weights_to_cpu
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import FORMAT_VERSION
 from ..checkpoint.records import Meta
+from ..checkpoint.trained_on import TrainedOn
 from ..checkpoint.writing import write_checkpoint
 from ..errors import ConfigError
 from ..fileio import PARTIAL_SUFFIX, atomic_write
@@ -117,7 +118,7 @@ def build_checkpoint(
             "epoch_start_iter": getattr(runner.train_loop, "epoch_start_iter", None),
             "schedule": getattr(runner, "initial_schedule", None),
             "run": getattr(runner, "run_record", None),
-            "trained_on": sorted(getattr(runner, "trained_on", ())),
+            **getattr(runner, "trained_on", TrainedOn()).to_meta(),
             "experiment_name": runner.experiment_name,
             "time": time.strftime("%Y%m%d_%H%M%S"),
             "cfg": hub.get_info("cfg"),

@@ -1,7 +1,7 @@
 """Finds the datasets in a config, moves their root, and builds them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from mmengine.config import Config, ConfigDict
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS
 
+from ..data.source import path_entries
 from ..errors import ConfigError, DataError, UserError
 from ..text import format_list
 
@@ -34,16 +35,12 @@ def metric_configs(evaluator: ConfigDict | list[ConfigDict] | None) -> list[Conf
 
 
 def data_paths(dataset: Mapping[str, Any]) -> list[Path]:
-    """Return the local annotation file and the folders that a dataset's config names."""
-    prefix = dataset.get("data_prefix") or {}
-    names = [
-        dataset.get("ann_file"),
-        *(prefix.values() if isinstance(prefix, Mapping) else [prefix]),
-    ]
+    """Return the local files and folders that a dataset's config names."""
+    names = [node[key] for node, key in path_entries(dataset)]
     root = dataset.get("data_root") or ""
     if dataset.get("backend_args") or "://" in f"{root}{names}":
         return []
-    return [Path(root, name) for name in names if name and isinstance(name, str)]
+    return [Path(root, name) for name in names]
 
 
 def dataset_class(dataset: Mapping[str, Any], scope: str | None) -> type | None:
@@ -74,7 +71,7 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
         )
     old_root, new_root = Path(roots.pop()).absolute(), Path(data_root).absolute()
 
-    def move(node: ConfigDict, key: str) -> bool:
+    def move(node: MutableMapping[str, Any], key: str) -> bool:
         """Move the path to the new root if it is under the old one, and return whether it was."""
         path = Path(os.path.normpath(node[key])).absolute()
         if path.is_relative_to(old_root):
@@ -82,13 +79,8 @@ def set_data_root(cfg: Config, data_root: str | os.PathLike[str]) -> None:
         return path.is_relative_to(old_root)
 
     for dataset in datasets:
-        prefix = dataset.get("data_prefix")
-        fields = [(dataset, key) for key in ("ann_file", "data_prefix", "image_list")]
-        if isinstance(prefix, Mapping):
-            fields += [(prefix, key) for key in prefix]
-        for node, key in fields:
-            is_path = isinstance(node.get(key), str) and node[key]
-            if is_path and (Path(node[key]).is_absolute() or not dataset.get("data_root")):
+        for node, key in path_entries(dataset):
+            if Path(node[key]).is_absolute() or not dataset.get("data_root"):
                 move(node, key)
         if dataset.get("data_root"):
             dataset["data_root"] = str(new_root)

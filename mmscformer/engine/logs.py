@@ -10,8 +10,9 @@ from mmengine.hooks import EMAHook, LoggerHook
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from ..checkpoint.starter import STARTER
+from ..checkpoint.initial_weights import InitialWeights
 from ..device import device_type
+from .config_keys import ConfigKey
 from .runner_utils import batches_per_update
 
 _MAX_SILENT_SECONDS = 30
@@ -90,21 +91,21 @@ def _log_batch(runner: Runner, is_resumed: bool) -> None:
 
 
 def _log_weights(runner: Runner) -> None:
-    source = (runner.run_record["initial_weights"] or {}).get("source")
+    weights = InitialWeights((runner.run_record["initial_weights"] or {}).get("source"))
     if not all(getattr(module, "has_loaded_weights", True) for module in runner.model.modules()):
-        if not runner.cfg.get("pretraining"):
+        if not ConfigKey.PRETRAINING.get(runner.cfg):
             runner.logger.warning(
                 "Training from scratch: the backbone has random weights. The paper's figures "
                 "assume ImageNet pre-training, so expect much lower accuracy."
             )
-    elif source == STARTER and runner.recipe_batch:  # Configs written by `init` have no recipe.
+    elif weights.is_starter and runner.recipe_batch:  # Configs written by `init` have no recipe.
         arch = runner.run_record["arch"]
         runner.logger.info(
             "Weights: the starter weights. The paper's figures need ImageNet weights: train them "
             f"with `mmscformer train scformer_{arch['name']}_300e_in1k`, then use --pretrained."
         )
-    elif source:
-        runner.logger.info(f"Weights: {'the starter weights' if source == STARTER else source}.")
+    elif not weights.is_random:
+        runner.logger.info(f"Weights: {weights}.")
 
 
 def _warn_of_stale_ema(runner: Runner) -> None:

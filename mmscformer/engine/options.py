@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from ..backbones.iformer import IFormerArch
 from ..backbones.scformer import SCFormerArch
 from ..errors import ConfigError
+from .config_keys import ConfigKey
 
 _DELETE = "_delete_"
 _REGISTRIES = (
@@ -185,12 +186,13 @@ def _words(text: str) -> set[str]:
     return set(text.split())
 
 
-TOP_LEVEL_KEYS = (_arguments(Runner) - {"cfg"}) | _words(
+# The keys that mmengine and the toolboxes' tools read, besides the Runner's arguments.
+_OPENMMLAB_KEYS = _words(
     "runner_type custom_imports model_wrapper_cfg find_unused_parameters sync_bn compile "
-    "activation_checkpointing efficient_conv_bn_eval tta_model tta_pipeline accumulate restart "
-    "pretraining compile_backbone class_layers heads_from run_device report default_batch_size "
-    "recipe_schedule"
+    "activation_checkpointing efficient_conv_bn_eval tta_model tta_pipeline"
 )
+_RUNNER_KEYS = _arguments(Runner) - {"cfg"}
+TOP_LEVEL_KEYS = _RUNNER_KEYS | _OPENMMLAB_KEYS | {key.value for key in ConfigKey}
 _LOADER_KEYS = _arguments(DataLoader) | {"num_batch_per_epoch"}
 # The valid keys of dicts that no class signature fully describes, by the name of the parent key.
 _KEYS_BY_PARENT = {

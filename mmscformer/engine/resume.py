@@ -14,12 +14,14 @@ from torch import nn
 
 from ..backbones.arguments import split_init_cfg
 from ..backbones.registered import backbones_in
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import Meta, value_at
-from ..checkpoint.starter import STARTER, asks_for_starter, starter_file
+from ..checkpoint.starter import STARTER
 from ..errors import CheckpointError, ConfigError
 from ..text import format_list
 from .checkpointing import TRANSIENT_INFO, scheduler_states
+from .config_keys import ConfigKey
 from .runner_utils import set_position, total_batch
 from .work_dir import conflicting_files, newest_checkpoint, run_files
 
@@ -55,16 +57,17 @@ def check_initial_weights(model: nn.Module, start: StartPlan, load_from: str | N
     """Reject initial weights that are missing or would be ignored, before the slow data loading."""
     is_replaced = loads_whole_model(model, load_from)
     for backbone in backbones_in(model):
-        source = (split_init_cfg(backbone.init_cfg)[0] or {}).get("checkpoint")
+        pretrained = split_init_cfg(backbone.init_cfg)[0] or {}
+        weights = InitialWeights.parse(pretrained.get("checkpoint"))
         if start.checkpoint is not None:
             began_with = value_at(start.checkpoint.run, "initial_weights.source")
-            if began_with == STARTER and source not in (None, STARTER):
+            if began_with == STARTER and not (weights.is_random or weights.is_starter):
                 raise CheckpointError(
                     f"{start.resume_from} is from a run that began with the starter weights, so "
-                    f"resuming it would ignore {source}. Choose another --work-dir for a new run."
+                    f"resuming it would ignore {weights}. Choose another --work-dir for a new run."
                 )
-        elif asks_for_starter(source) and not (is_replaced or backbone.has_loaded_weights):
-            starter_file(backbone.arch_record)  # Raises if this variant has none.
+        elif weights.is_starter and not (is_replaced or backbone.has_loaded_weights):
+            weights.file(backbone.arch_record)  # Raises if this variant has none.
 
 
 def check_can_resume(checkpoint: Checkpoint, with_optimizer: bool = True) -> None:
@@ -86,7 +89,7 @@ def is_fine_tuning(cfg: Config) -> bool:
 
 def check_source_stays(cfg: Config, moved: list[Path]) -> None:
     """Refuse to move the checkpoint that the config file itself starts from."""
-    sources = cfg.get("heads_from"), cfg.load_from if is_fine_tuning(cfg) else None
+    sources = ConfigKey.HEADS_FROM.get(cfg), cfg.load_from if is_fine_tuning(cfg) else None
     for source in filter(None, sources):
         if Path(source).resolve() in map(Path.resolve, moved):
             raise CheckpointError(

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,31 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import run_of
-from ..checkpoint.records import InitialWeights, Meta, RunRecord
-from ..checkpoint.starter import asks_for_starter
-from ..console import with_progress
+from ..checkpoint.records import InitialWeightsRecord, Meta, RunRecord
+from ..checkpoint.trained_on import TrainedOn
+from ..data.fingerprints import identify_set, record_images
+from ..data.source import PATH_KEYS
 from ..data.validation import CheckedDataset
-from ..fileio import fingerprint, write_json
+from ..fileio import write_json
 from .checkpointing import to_plain
+from .config_keys import ConfigKey
 from .datasets import image_paths, is_dataset_of, leaf_datasets
 from .distributed import on_main_rank
 
 RECORD_NAME = "run.json"
 START_NAME = "start.json"  # In each log folder. It holds the iteration at which that log begins.
-_MAX_FINGERPRINTS = 100_000
 # Keys left out of the recipe: file locations, and settings that affect only speed or memory.
 _IGNORED_KEYS = (
-    *("ann_file", "backend_args", "data_prefix", "data_root", "image_list"),
-    *("_scope_", "init_cfg", "metainfo", "with_cp"),
+    *PATH_KEYS,
+    "data_root",
+    "backend_args",
+    "_scope_",
+    "init_cfg",
+    "metainfo",
+    "with_cp",
 )
 
 
@@ -112,29 +120,36 @@ def _digest(dataset: object) -> str:
     return digest.hexdigest()[:16]
 
 
-def training_fingerprints(runner: Runner) -> set[int]:
-    """Identify a user's training images, so that no later score counts them."""
-    configs = list(leaf_datasets(runner.cfg.get("train_dataloader")))
-    scope = runner.cfg.get("default_scope")
-    are_ours = configs and all(is_dataset_of(CheckedDataset, cfg, scope) for cfg in configs)
-    dataset = runner.train_dataloader.dataset
-    if not are_ours or len(dataset) > _MAX_FINGERPRINTS:
-        return set()
-    paths = set(image_paths(dataset))
-    return {fingerprint(path) for path in with_progress(paths, "Recording the training images")}
+def record_training_images(runner: Runner) -> TrainedOn:
+    """Identify the run's training images, so that no later score counts them.
+
+    Pre-training is not recorded: its million images would outweigh every model made from it.
+    """
+    if ConfigKey.PRETRAINING.get(runner.cfg) or not _reads_our_datasets(runner.cfg, "train"):
+        return TrainedOn()
+    record = record_images(image_paths(runner.train_dataloader.dataset))
+    if runner.val_loop is None or not _reads_our_datasets(runner.cfg, "val"):
+        return record
+    return replace(record, validation=identify_set(image_paths(runner.val_dataloader.dataset)))
 
 
-def _initial_weights(runner: Runner) -> InitialWeights | None:
+def _reads_our_datasets(cfg: Config, split: str) -> bool:
+    configs = list(leaf_datasets(cfg.get(f"{split}_dataloader")))
+    scope = cfg.get("default_scope")
+    return bool(configs) and all(is_dataset_of(CheckedDataset, c, scope) for c in configs)
+
+
+def _initial_weights(runner: Runner) -> InitialWeightsRecord | None:
     for key, source in (
         ("load_from", runner.load_from),
-        ("heads_from", runner.cfg.get("heads_from")),
+        ("heads_from", ConfigKey.HEADS_FROM.get(runner.cfg)),
     ):
-        if source and not asks_for_starter(source):
+        if source and not InitialWeights.parse(source).is_starter:
             return {"source": f"{key}={source}", "run": None}
     backbone = getattr(runner.bare_model, "backbone", None)
     if not getattr(backbone, "has_loaded_weights", False):
         return None
-    whole: InitialWeights = {"source": "the whole model's init_cfg", "run": None}
+    whole: InitialWeightsRecord = {"source": "the whole model's init_cfg", "run": None}
     return getattr(backbone, "initial_weights", None) or whole
 
 

@@ -24,13 +24,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..backbones.registered import backbones_in
 from ..checkpoint import transfer
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.loading import check_same_classes, state_for_model
 from ..checkpoint.pretrained_init import checked_pretrained_init
 from ..checkpoint.reading import Checkpoint, CheckpointSource, MapLocation
 from ..checkpoint.records import Meta, RunRecord
-from ..checkpoint.starter import asks_for_starter
 from ..checkpoint.starter_heads import has_their_backbone, starter_heads
 from ..checkpoint.state import State, with_keys_revised
+from ..checkpoint.trained_on import TrainedOn
 from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
@@ -46,6 +47,7 @@ from .checkpointing import (
 )
 from .compile import compile_backbones
 from .config import QuickConfig, check_neck_fits, explain_build_errors
+from .config_keys import ConfigKey
 from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
 from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
@@ -67,7 +69,7 @@ from .resume import (
     restore_position,
     restore_schedule,
 )
-from .run_record import RECORD_NAME, begin_record, training_fingerprints, write_record
+from .run_record import RECORD_NAME, begin_record, record_training_images, write_record
 from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
 from .schedule import fit_schedule
 from .tracking import TRACKING_NAME, continuing, read_tracking, write_tracking
@@ -119,9 +121,8 @@ def check_amp_device() -> None:
 class MMSCFormerRunner(OpenRunner):
     """A Runner that saves safely, resumes exactly and loads strictly: see docs/training.md.
 
-    Beyond mmengine's config keys it reads ``accumulate``, ``default_batch_size``, ``restart``,
-    ``pretraining``, ``compile_backbone``, ``class_layers``, ``heads_from``, ``recipe_schedule`` and
-    ``run_device``. ``resume`` may also be 'auto' or a file.
+    Beyond mmengine's config keys it reads those of ``ConfigKey``. ``resume`` may also be 'auto' or
+    a file.
     """
 
     accumulate = 1
@@ -130,7 +131,7 @@ class MMSCFormerRunner(OpenRunner):
     run_record: RunRecord | None = None
     start_plan: StartPlan | None = None  # Set once training is under way.
     preloaded: Checkpoint | None = None  # Used once, to avoid reading the same file again.
-    trained_on: frozenset[int] = frozenset()  # See ``Checkpoint.trained_on``.
+    trained_on = TrainedOn()  # The images of this run, and of those that it started from.
     _is_loaded = False
     _resume_optimizer = True
     _resume_schedulers = True
@@ -143,7 +144,7 @@ class MMSCFormerRunner(OpenRunner):
     save_checkpoint = save_checkpoint
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.run_device = (kwargs.get("cfg") or {}).get("run_device")
+        self.run_device = ConfigKey.RUN_DEVICE.get(kwargs.get("cfg") or {})
         if self.run_device in (None, "cuda"):
             check_gpu_works()
         if isinstance(kwargs.get("cfg"), Config):
@@ -261,7 +262,7 @@ class MMSCFormerRunner(OpenRunner):
             built = super().build_train_loop(_with_replaced_type(loop))
         if isinstance(built, SafeLoop):
             self.accumulate = built.accumulate
-        elif self.cfg.get("accumulate") not in (None, 1):
+        elif ConfigKey.ACCUMULATE.get(self.cfg) not in (None, 1):
             raise ConfigError(CANNOT_ACCUMULATE)
         loader = built.dataloader
         if isinstance(loader, DataLoader) and len(loader) == 0:
@@ -320,7 +321,7 @@ class MMSCFormerRunner(OpenRunner):
             if self._seeding[0] not in (None, seed):
                 self.logger.warning(f"A resumed run keeps its seed, {seed}, not the config's.")
             self.set_randomness(seed, *self._seeding[1:])
-        options = self.cfg.get("compile_backbone")
+        options = ConfigKey.COMPILE_BACKBONE.get(self.cfg)
         if options:
             compile_backbones(self.bare_model, **({} if options is True else options))
         else:
@@ -331,7 +332,7 @@ class MMSCFormerRunner(OpenRunner):
 
     def _plan_start(self) -> StartPlan:
         folder = self.checkpoint_hook.folder(self)
-        restart = self.cfg.get("restart", False)
+        restart = bool(ConfigKey.RESTART.get(self.cfg))
         resume = self.resume_setting
         if resume is True and is_fine_tuning(self.cfg):
             resume = "auto"
@@ -378,7 +379,9 @@ class MMSCFormerRunner(OpenRunner):
             results = [Path(self.work_dir, name) for name in _RESULT_FILES]
             files = [*files, *filter(Path.exists, results)]
             on_main_rank(lambda: set_aside(files, f"before_{self.timestamp}"))
-        self.trained_on |= on_main_rank(lambda: training_fingerprints(self))
+        for backbone in backbones_in(self.bare_model):
+            self.trained_on |= backbone.trained_on
+        self.trained_on |= on_main_rank(lambda: record_training_images(self))
         self.dump_config()
         self.run_record = begin_record(self, self._resumed_meta)
         write_record(self, has_ended=False)
@@ -396,8 +399,8 @@ class MMSCFormerRunner(OpenRunner):
         return Checkpoint.read(source, map_location)
 
     def _load_source_checkpoint(self) -> None:
-        heads_from = self.cfg.get("heads_from")
-        if asks_for_starter(heads_from):
+        heads_from = ConfigKey.HEADS_FROM.get(self.cfg)
+        if InitialWeights.parse(heads_from).is_starter:
             heads_from = None
             if not self.load_from:
                 self._load_starter_heads()
@@ -407,7 +410,7 @@ class MMSCFormerRunner(OpenRunner):
         if not source:
             return
         classes = class_names(self.train_dataloader.dataset) or []
-        layers = self.cfg.get("class_layers") or {}
+        layers = ConfigKey.CLASS_LAYERS.get(self.cfg) or {}
         checkpoint = self._read(source)
         checkpoint, messages = transfer.adapt_checkpoint(
             checkpoint, self.bare_model, classes, layers, bool(heads_from)

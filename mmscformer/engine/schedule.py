@@ -5,6 +5,8 @@ from typing import Any
 
 from mmengine.config import Config
 
+from .config_keys import ConfigKey
+
 _WARM_UP_TYPES = ("LinearLR", "LinearMomentum", "QuadraticWarmupLR", "QuadraticWarmupMomentum")
 _LENGTH_KEYS = ("T_max", "total_steps")
 
@@ -30,7 +32,7 @@ def fit_schedule(cfg: Config) -> str | None:
     Returns:
         A description of the change, or None if nothing changed.
     """
-    recipe = cfg.get("recipe_schedule") or {}
+    recipe = ConfigKey.RECIPE_SCHEDULE.get(cfg) or {}
     by_epoch = "max_epochs" in recipe
     length_key = "max_epochs" if by_epoch else "max_iters"
     old, new = recipe.get(length_key), outline_schedule(cfg).get(length_key)

@@ -25,10 +25,10 @@ from ..inference.measure import (
     peak_memory_mb,
     time_interleaved,
 )
+from ..inference.opening import is_config, is_timm_model
 from ..inference.runtimes import RUNTIMES
 from .benchmark_models import PAPER_PEERS, Setting, TimedBackbone, build_timed_model
 from .benchmark_report import BenchmarkReport, Row
-from .loaded_model import is_config
 
 DTYPES = ("float32", "float16", "bfloat16")
 TRAINING_RUNTIMES = ("plain", "eager", "compile")
@@ -85,7 +85,8 @@ def benchmark(
     dtypes = dtypes or (("float32", "float16") if is_paper_column else ("float32",))
     runtimes = runtimes or (("eager", "cuda-graphs") if is_paper_column else ("eager",))
     _check_arguments(target, dtypes, runtimes, rounds, train, with_cp)
-    if (checkpoint or cfg_options) and sum(map(is_config, names)) != 1:
+    is_whole = is_config if checkpoint else lambda name: not is_timm_model(name)
+    if (checkpoint or cfg_options) and sum(map(is_whole, names)) != 1:
         raise ConfigError(
             "--checkpoint and --cfg-options need exactly one config among the models."
         )

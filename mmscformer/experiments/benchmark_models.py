@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,11 +22,10 @@ from ..engine.cpu import optimize_for_cpu_training
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
-from ..inference.load_model import load_trained
 from ..inference.measure import Call, count_macs, count_parameters, time_interleaved
 from ..inference.onnx_export import onnxruntime_session, openvino_session, to_onnx
+from ..inference.opening import OpenedModel, is_config, is_timm_model, open_model
 from ..tasks import PredictionTask, task_of
-from .loaded_model import is_config
 
 Forward = Callable[..., Any]
 _SESSIONS = {"onnxruntime": onnxruntime_session, "openvino": openvino_session}
@@ -178,17 +176,15 @@ class TimedPeer(TimedBackbone):
 class TimedWholeModel(TimedBackbone):
     """A config's whole model, timed from decoded images to predictions."""
 
-    def __init__(
-        self, config: str, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None
-    ) -> None:
-        trained = load_trained(config, checkpoint, cfg_options)
-        super().__init__(Path(config).name.removesuffix(".py"), trained.model)
+    def __init__(self, opened: OpenedModel) -> None:
+        trained = opened.load()
+        super().__init__(opened.name, trained.model)
         self.scope = trained.cfg.get("default_scope")
         task = task_of(trained.cfg)
         if not isinstance(task, PredictionTask):
-            raise ConfigError(f"{config} is not a detector, segmentor or classifier.")
+            raise ConfigError(f"{opened.name} is not a detector, segmentor or classifier.")
         self.make_sample = task.dummy_sample
-        if checkpoint is None:  # Random weights detect nothing, so the mask head would not run.
+        if opened.weights is None:  # Random weights detect nothing, so the mask head would not run.
             for name, parameter in self.model.named_parameters():
                 if name.endswith("fc_cls.bias"):
                     parameter.data[0] += 3
@@ -252,12 +248,13 @@ def build_timed_model(
     if name in BACKBONES:
         family, arch = BACKBONES[name]
         return TimedBackbone(name, family(arch))
-    if is_config(name):
-        return TimedWholeModel(name, checkpoint, cfg_options)
+    if not is_timm_model(name):
+        weights = checkpoint if is_config(name) else None
+        return TimedWholeModel(open_model(name, weights, cfg_options))
     if is_timm_name(name):
         return TimedPeer(name, build_peer(name.removeprefix("timm/")))
     raise ConfigError(
-        f"{name} is not a config, a timm model, or one of our backbones: {', '.join(BACKBONES)}."
+        f"{name} is no config, checkpoint or timm model, and none of {', '.join(BACKBONES)}."
     )
 
 

@@ -18,7 +18,7 @@ from ..backbones.scformer import SpatialCoordinationAttention
 from ..console import with_progress
 from ..data.drawing import check_overwrite_images
 from ..data.images import read_image
-from ..data.layout import find_inputs
+from ..data.inputs import find_inputs
 from ..data.validation import raising_data_errors
 from ..engine.config import ConfigSource
 from ..errors import ConfigError, DataError
@@ -224,7 +224,7 @@ def analyze(
     """Plot the feature analyses, and return the PNGs' paths. Each one's data is in an .npz.
 
     Args:
-        model: A config, or without a checkpoint a timm model's name.
+        model: A config; or, without ``checkpoint``, a checkpoint alone or a timm model's name.
         checkpoint: A path, a URL or hf://owner/repo/file.
         images: Files, folders and globs, with at most 64 images. Grad-CAM shows the first 8.
         out_dir: The folder for the figures.

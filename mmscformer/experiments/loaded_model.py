@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from mmengine.config import Config
 from torch import nn
 
 from ..checkpoint.load_timm import Normalised, load_timm_model
 from ..checkpoint.reading import run_of
 from ..checkpoint.records import RunRecord
 from ..data.classes import is_imagenet
-from ..engine.config import ConfigSource, bundled_configs
+from ..engine.config import ConfigSource
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
-from ..inference.load_model import input_normalisation, load_trained
+from ..inference.load_model import input_normalisation
+from ..inference.opening import is_config, is_timm_model, open_model
 from ..tasks import task_of
 
 
@@ -49,31 +48,28 @@ class LoadedModel:
         return self.classes[label] if self.classes else f"class {label}"
 
 
-def is_config(model: ConfigSource) -> bool:
-    return isinstance(model, Config) or str(model).endswith(".py") or model in bundled_configs()
-
-
 def load_model_or_timm(
     model: ConfigSource, checkpoint: PathLike | None, cfg_options: Mapping[str, Any] | None = None
 ) -> LoadedModel:
-    """Load a config with its checkpoint or, if there is no checkpoint, a timm model."""
-    if checkpoint is None:
-        if is_config(model):
-            raise ConfigError("A config needs its CHECKPOINT after it. Only timm models need none.")
+    """Load a checkpoint alone, a config with its checkpoint, or a timm model."""
+    if checkpoint is None and is_config(model):
+        raise ConfigError("A config needs its CHECKPOINT after it. Or give the checkpoint alone.")
+    if checkpoint is None and is_timm_model(model):
         if cfg_options:
             raise ConfigError(f"--cfg-options changes a config, and {model} is a timm model.")
         timm_model = load_timm_model(str(model))
         whole = Normalised.from_timm(timm_model)
         classifier = whole if timm_model.num_classes else None
         return LoadedModel(str(model), whole, classifier, timm_model.num_classes)
-    trained = load_trained(model, checkpoint, cfg_options)
+    opened = open_model(model, checkpoint, cfg_options)
+    trained = opened.load()
     network = trained.model.requires_grad_(False)
 
     def normalised(module: nn.Module) -> Normalised:
         return Normalised(module, *input_normalisation(network))
 
     return LoadedModel(
-        Path(trained.cfg.filename or checkpoint).stem + task_of(trained.cfg).backbone_suffix,
+        opened.name + task_of(trained.cfg).backbone_suffix,
         normalised(network.backbone),
         normalised(network) if trained.outputs else None,
         trained.outputs,

@@ -13,7 +13,7 @@ from ..backbones.baseline import TimmBaseline
 from ..backbones.scformer import SCFORMER_VARIANTS
 from ..bundled import BUNDLED_DIR
 from ..checkpoint.reading import Checkpoint
-from ..checkpoint.records import InitialWeights, RunRecord, value_at
+from ..checkpoint.records import InitialWeightsRecord, RunRecord, value_at
 from ..checkpoint.starter import STARTER, starter_file, starter_names
 from ..engine.config import bundled_configs, load_config
 from ..engine.run_record import recipe_of
@@ -167,7 +167,7 @@ def _with_backbone_of(run: RunRecord, settings: dict[str, Any]) -> dict[str, Any
     return settings
 
 
-def _is_published_model(start: InitialWeights | None) -> bool:
+def _is_published_model(start: InitialWeightsRecord | None) -> bool:
     """Return whether a baseline began with timm's weights from ImageNet-1K alone."""
     return (
         start is not None
@@ -175,7 +175,7 @@ def _is_published_model(start: InitialWeights | None) -> bool:
     )
 
 
-def _initial_departure(start: InitialWeights | None, recipe: Recipe) -> str | None:
+def _initial_departure(start: InitialWeightsRecord | None, recipe: Recipe) -> str | None:
     if not recipe.starts_from_imagenet:
         return start["source"] if start else None
     if start is None:

@@ -109,7 +109,8 @@ class ClassFolderImages(Dataset[tuple[Tensor, int]]):
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path, label = self.samples[index]
+        name, label = self.samples[index]
+        path = self.root / name
         with raising_data_errors(path):
             # The published figures were measured on the stored pixels, whatever EXIF says.
             image = Image.fromarray(read_image(path, ignore_exif=True)[..., ::-1])
@@ -202,7 +203,7 @@ def score_robustness(
     """Score a classifier on whichever sets are given. docs/analysis.md has the protocols.
 
     Args:
-        model: A config, or without a checkpoint a timm model's name.
+        model: A config; or, without ``checkpoint``, a checkpoint alone or a timm model's name.
         checkpoint: A path, a URL or hf://owner/repo/file.
         imagenet_c: The folder of ``<corruption>/<1..5>/<wnid>/``.
         imagenet_a: The folder of ``<wnid>/``.

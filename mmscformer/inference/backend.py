@@ -25,6 +25,7 @@ class Backend(Protocol):
     task: str  # detector, segmentor or classifier.
     classes: list[str]
     white: int  # The 16-bit value that becomes 255.
+    ignore_exif: bool  # Whether the model was trained on images as they are stored.
     tile: int  # The size of the tiles that the model was trained on, or 0.
     is_on_gpu: bool
     streams: int  # How many threads may run the model at once.
@@ -52,24 +53,29 @@ def is_onnx(source: object) -> bool:
     return _suffix(source) == ".onnx"
 
 
+def has_model_suffix(source: object) -> bool:
+    return _suffix(source) in _MODEL_SUFFIXES
+
+
 def is_model(source: object) -> bool:
+    """Return whether an argument names a file of weights or a graph, and not a config."""
     if not isinstance(source, str | os.PathLike) or _suffix(source) in _CONFIG_SUFFIXES:
         return False
     name = os.fspath(source)
-    return _suffix(name) in _MODEL_SUFFIXES or "://" in name or Path(name).is_file()
+    return has_model_suffix(name) or "://" in name or Path(name).is_file()
 
 
-def config_and_model(first: Any, second: Any) -> tuple[Any, Any]:
-    """Return (CONFIG, CHECKPOINT) unchanged, or turn (MODEL, None) into (None, MODEL)."""
-    if second is not None:
-        return first, second
-    if not is_model(first):
-        name = os.fspath(first) if isinstance(first, str | os.PathLike) else "This"
+def weights_among(model: Any, checkpoint: Any) -> Any:
+    """Return the file of weights among (CONFIG, CHECKPOINT) or (MODEL, None), without torch."""
+    if checkpoint is not None:
+        return checkpoint
+    if not is_model(model):
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else "This"
         raise ConfigError(
             f"{name} is not a model file. Give a checkpoint or an .onnx file, or a config and then "
             "its checkpoint."
         )
-    return None, first
+    return model
 
 
 def file_sha256(checkpoint: Path) -> str:

@@ -16,10 +16,10 @@ from mmengine.model import BaseModel, revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor, nn
 
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.loading import arch_of, check_same_classes, state_for_model
 from ..checkpoint.reading import Checkpoint, CheckpointSource
 from ..checkpoint.records import Meta
-from ..checkpoint.starter import asks_for_starter, starter_file
 from ..data.classes import check_head_sizes
 from ..engine.config import ConfigSource, explain_build_errors, load_config
 from ..engine.datasets import configured_classes, leaf_datasets
@@ -46,25 +46,22 @@ class TrainedModel:
         return getattr(getattr(self.model, "head", None), "num_classes", 0)
 
 
-def starter_file_of(cfg: Config) -> PathLike:
-    """Return the file of the starter weights for the config's backbone."""
+def starter_file_of(cfg: Config, choice: PathLike) -> PathLike:
+    """Return the file that ``choice``, such as 'starter', means for the config's backbone."""
     settings = (cfg.get("model") or {}).get("backbone")
     arch = None
     if settings:
         scope = DefaultScope.overwrite_default_scope(cfg.get("default_scope"))
         with scope, explain_build_errors():
             arch = arch_of(MODELS.build(copy.deepcopy(settings)))
-    if arch is None:
-        raise CheckpointError(
-            "The starter weights are for SCFormer, which is not this config's model.backbone. "
-            "Give a checkpoint."
-        )
-    return starter_file(arch)
+    return InitialWeights.parse(choice).file(arch)
 
 
 def read_whole_model(cfg: Config, source: CheckpointSource) -> Checkpoint:
     """Read the weights for all of the config's model. ``source`` may be 'starter'."""
-    checkpoint = Checkpoint.read(starter_file_of(cfg) if asks_for_starter(source) else source)
+    if not isinstance(source, Checkpoint) and InitialWeights.parse(source).is_starter:
+        source = starter_file_of(cfg, source)
+    checkpoint = Checkpoint.read(source)
     if checkpoint.is_warm_start:
         return task_of(cfg).model_from_warm_start(checkpoint)
     return checkpoint

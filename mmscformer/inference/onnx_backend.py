@@ -27,10 +27,10 @@ from ..data.predictions import (
 from ..errors import CheckpointError, DataError, UserError
 from ..fileio import PathLike
 from ..remote import fetch, is_remote
+from ..streams import choose_num_streams, requested_threads, usable_cores
 from .backend import best_threshold, group_by_shape
 from .resizing import apply_resizing, unpadded_size
 from .runtimes import GRAPH_FORMAT, RUNTIMES, choose_runtime, installed_runtimes
-from .streams import choose_num_streams, requested_threads, usable_cores
 
 # A tensor names its file under this key, after the key's length. Not every install has `onnx`.
 _EXTERNAL_DATA = re.compile(rb"location(?<=[\x08\x00]location)")
@@ -72,6 +72,7 @@ class OnnxBackend:
         self.task = self.metadata["task"]
         self.classes = list(self.metadata["classes"])
         self.white = white or self.metadata["white"]
+        self.ignore_exif = self.metadata.get("ignore_exif", False)
         self.tile = self.metadata.get("tile", 0)
         self._free_streams = threading.Semaphore(self.streams)
         if score_threshold is None:
@@ -157,6 +158,12 @@ class OnnxBackend:
             classification_prediction(image, names, scores, top_k)
             for image, scores in zip(images, probabilities, strict=True)
         ]
+
+
+def read_metadata(path: PathLike, runtime: str | None = None) -> dict[str, Any]:
+    """Return a graph's decoded metadata."""
+    file = fetch(path) if is_remote(path) else Path(path)
+    return _load_graph(file, choose_runtime(runtime), 1, False, "cpu")[1]
 
 
 def _load_graph(

@@ -14,23 +14,28 @@ from PIL import Image, ImageOps
 from ..console import warn, with_progress
 from ..data.bit_depth import NEARLY_BLACK
 from ..data.images import checked_header, from_pillow, read_image
-from ..data.layout import find_inputs
+from ..data.inputs import find_inputs
 from ..data.predictions import Prediction, detection_prediction, segmentation_prediction
 from ..data.validation import IssueLog, raising_data_errors
 from ..errors import ConfigError, DataError
 from ..extras import explain_missing_packages, gc_disabled
 from ..fileio import PathLike, expands_home
-from .backend import WHITE_OPTION, Backend, config_and_model, is_onnx
+from ..streams import batched, ordered_map
+from .backend import WHITE_OPTION, Backend, is_onnx, weights_among
 from .onnx_backend import OnnxBackend
-from .streams import batched, ordered_map
-from .tiling import make_tiles, merge_detections, merge_labels, predict_tiles
+from .tiling import (
+    MIN_TILE_SIZE,
+    make_tiles,
+    merge_detections,
+    merge_labels,
+    needs_tiles,
+    predict_tiles,
+)
 
 if TYPE_CHECKING:
     from ..engine.config import ConfigSource
 
 DEFAULT_THRESHOLD = 0.3
-_TILE_BY_DEFAULT_ABOVE = 2  # An image's long side over the training tiles'.
-_MIN_TILE_SIZE = 32
 _WARN_BELOW_SCALE = 0.4
 
 
@@ -54,7 +59,7 @@ class Predictor:
         runtime: For ONNX, 'onnxruntime' or 'openvino'. By default the first that is installed,
             or with ``amp`` the second.
         tile: Predict in overlapping squares of this many pixels, and merge them. 0 means never. By
-            default, a model that was trained on tiles does so for images of over twice their size.
+            default, only a model whose config has ``tile`` does, for images of over twice that.
         batch_size: The maximum number of images or tiles per batch. By default 8 on a GPU, else 1.
         streams: Divide a CPU's cores between up to this many images or tiles. This raises both
             throughput and latency.
@@ -85,13 +90,13 @@ class Predictor:
         threshold = None if isinstance(score_threshold, str) else score_threshold
         for name, value, minimum in (
             ("top_k", top_k, 1),
-            ("tile", tile or None, _MIN_TILE_SIZE),
+            ("tile", tile or None, MIN_TILE_SIZE),
             ("batch_size", batch_size, 1),
             ("streams", streams, 1),
         ):
             if value is not None and value < minimum:
                 raise ConfigError(f"{name} must be {minimum} or more, not {value}.")
-        config, model = config_and_model(config, checkpoint)
+        model = weights_among(config, checkpoint)
         self._backend: Backend
         if is_onnx(model):
             white = _onnx_white_level(cfg_options)
@@ -102,7 +107,7 @@ class Predictor:
             with explain_missing_packages(), gc_disabled():
                 from .torch_backend import TorchBackend
             self._backend = TorchBackend(
-                config, model, device, threshold, fuse, cfg_options, streams, amp
+                config, checkpoint, device, threshold, fuse, cfg_options, streams, amp
             )
         self.task = self._backend.task
         self.classes = self._backend.classes
@@ -155,7 +160,8 @@ class Predictor:
         return predictions if is_list else predictions[0]
 
     def _predict_batch(self, sources: Sequence[Any]) -> list[Prediction]:
-        images = [_to_bgr(source, self._backend.white) for source in sources]
+        backend = self._backend
+        images = [_to_bgr(source, backend.white, backend.ignore_exif) for source in sources]
         paths = [Path(s) if isinstance(s, str | os.PathLike) else None for s in sources]
         try:
             tiles = list(map(self._tile_size, images))
@@ -173,7 +179,15 @@ class Predictor:
         if self.tile is not None:
             return self.tile
         trained = self._backend.tile
-        return trained if max(image.shape[:2]) > _TILE_BY_DEFAULT_ABOVE * trained else 0
+        if not needs_tiles(max(image.shape[:2]), trained):
+            return 0
+        if self.warn_on_downscale:
+            self.warn_on_downscale = False
+            warn(
+                f"Large images are cut into tiles, as the model's config has tile={trained}. If it "
+                "was trained on whole scenes, give --tile 0 (in Python, tile=0)."
+            )
+        return trained
 
     def _predict_whole(self, images: Sequence[np.ndarray]) -> list[Prediction]:
         predictions = self._backend.predict(images, self.score_threshold, self.top_k)
@@ -184,8 +198,8 @@ class Predictor:
             warn(
                 f"An image of {shrunk.width}x{shrunk.height} is shrunk to "
                 f"{long_side:.0f} pixels, so small objects "
-                "may be lost. Unless the training images were as large, give --tile PX (in "
-                "Python, tile=PX), with about their size."
+                "may be lost. If the training images were cut from such large ones, give --tile PX "
+                "(in Python, tile=PX), with about their size."
             )
         return predictions
 
@@ -203,6 +217,18 @@ class Predictor:
         if self.task == "segmentor":
             return segmentation_prediction(image, self.classes, merge_labels(results, size))
         return detection_prediction(image, self.classes, *merge_detections(results, size))
+
+
+def scoring_predictor(
+    config: "ConfigSource", checkpoint: PathLike | None = None, **options: Any
+) -> Predictor:
+    """Return a Predictor that gives every detection or class score that a metric would count."""
+    # The Predictor lowers the model's own threshold to the given one, so 1 leaves that alone.
+    predictor = Predictor(config, checkpoint, score_threshold=1, **options)
+    predictor.score_threshold = 0
+    predictor.top_k = len(predictor.classes)
+    predictor.warn_on_downscale = False
+    return predictor
 
 
 def _onnx_white_level(cfg_options: Mapping[str, Any] | None) -> int | None:
@@ -237,12 +263,13 @@ def _is_tensor(source: object) -> bool:
     return hasattr(source, "detach")  # Avoids importing torch.
 
 
-def _to_bgr(source: Any, white: int) -> np.ndarray:
+def _to_bgr(source: Any, white: int, ignore_exif: bool) -> np.ndarray:
     if isinstance(source, str | os.PathLike):
-        return _read_file(os.fspath(source), white)
+        return _read_file(os.fspath(source), white, ignore_exif)
     if isinstance(source, Image.Image):
         with raising_data_errors("The PIL image"):
-            source = from_pillow(ImageOps.exif_transpose(source), white)[..., ::-1]
+            image = source if ignore_exif else ImageOps.exif_transpose(source)
+            source = from_pillow(image, white)[..., ::-1]
     elif _is_tensor(source):
         source = _from_tensor(source.detach().cpu())
     elif not isinstance(source, np.ndarray):
@@ -268,7 +295,7 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     return tensor.expand(3, -1, -1).permute(1, 2, 0).numpy()
 
 
-def _read_file(path: str, white: int) -> np.ndarray:
+def _read_file(path: str, white: int, ignore_exif: bool) -> np.ndarray:
     with raising_data_errors(path):
         issues = IssueLog(path)
         checked_header(path, "", True, white, issues)
@@ -278,4 +305,4 @@ def _read_file(path: str, white: int) -> np.ndarray:
                 "this model. If it has fewer bits than the training images, say 12, give "
                 f"--cfg-options {WHITE_OPTION}=4095."
             )
-        return read_image(path, white=white)
+        return read_image(path, ignore_exif, white)

@@ -95,14 +95,18 @@ def _new_size(step: Step, width: int, height: int) -> tuple[int, int]:
 def unpadded_size(steps: Sequence[Step], width: int, height: int) -> tuple[int, int]:
     """Return the width and height that the image itself has in the model's input."""
     for step in steps:
-        if step["step"] != "pad":
+        if step["step"] not in ("pad", "grayscale"):
             width, height = _new_size(step, width, height)
     return width, height
 
 
 def apply_resizing(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
+    """Apply the steps to a BGR image. The result is (H, W, 3), or after 'grayscale' (H, W, 1)."""
     for step in steps:
         height, width = image.shape[:2]
+        if step["step"] == "grayscale":
+            image = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
+            continue
         if step["step"] == "centre_crop":
             top = max(0, round((height - step["height"]) / 2))
             left = max(0, round((width - step["width"]) / 2))
@@ -120,4 +124,4 @@ def apply_resizing(image: np.ndarray, steps: Sequence[Step]) -> np.ndarray:
             image = np.asarray(Image.fromarray(image).resize(size, pillow))
         else:
             image = cv2.resize(image, size, interpolation=opencv)
-    return image
+    return np.atleast_3d(image)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import NO_MIXED_PRECISION, ConfigError
 from ..extras import require
-from .streams import Pool
+from ..streams import Pool
 
 INPUT_NAME = "pixels"
 GRAPH_FORMAT = 1  # The version of the metadata: see docs/shipping.md.

@@ -17,16 +17,14 @@ from mmengine.registry import Registry
 
 from ..checkpoint.reading import Checkpoint
 from ..data.transforms import step_name
-from ..engine.config import ConfigSource, load_config
+from ..engine.config_keys import ConfigKey
 from ..engine.datasets import leaf_datasets
 from ..errors import CheckpointError, ConfigError
 from ..extras import require
-from ..fileio import PathLike
 from ..tasks import task_of
-from .load_model import read_whole_model
+from .tiling import MIN_TILE_SIZE
 
 _SCOPES = ("mmdet", "mmseg", "mmpretrain")
-_MIN_TILE = 32
 _MAX_CONFIG_LENGTH = 2**22
 _PLAIN_WORD = re.compile(r"[\w+-]*", re.ASCII)
 _TRAINING_KEYS = ("init_cfg", "pretrained", "batch_augments")
@@ -55,18 +53,8 @@ _ALLOWED_TRANSFORMS = re.compile(
 )
 
 
-def config_and_weights(
-    config: ConfigSource | None, checkpoint: PathLike, cfg_options: Mapping[str, Any] | None
-) -> tuple[Config, Checkpoint]:
-    """Load a config and a checkpoint. If ``config`` is None, use the one in the checkpoint."""
-    if config is not None:
-        cfg = load_config(config, cfg_options)
-        return cfg, read_whole_model(cfg, checkpoint)
-    weights = Checkpoint.read(checkpoint)
-    return load_config(_stored_config(weights), cfg_options), weights
-
-
-def _stored_config(checkpoint: Checkpoint) -> Config:
+def stored_config(checkpoint: Checkpoint) -> Config:
+    """Return the config in a checkpoint, as far as prediction needs it. Refuse an unsafe one."""
     text = checkpoint.meta.get("cfg")
     try:
         if not isinstance(text, str) or len(text) > _MAX_CONFIG_LENGTH:
@@ -92,7 +80,7 @@ def _stored_config(checkpoint: Checkpoint) -> Config:
 def stored_model(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
     """Return the model's settings in a checkpoint, or None if it has none that are safe."""
     with suppress(CheckpointError, ImportError):
-        return _stored_config(checkpoint).to_dict()["model"]
+        return stored_config(checkpoint).to_dict()["model"]
     return None
 
 
@@ -113,7 +101,11 @@ def prediction_config(cfg: Mapping[str, Any]) -> dict[str, Any]:
     require(f"{scope}.models")
     task_of(Config(dict(default_scope=scope)))  # Importing the task registers its classes.
     steps = [_sanitize_transform(step) for step in dataset["pipeline"] if not _loads_labels(step)]
-    white = {"white": int(dataset["white"])} if "white" in dataset else {}
+    reading: dict[str, int] = {}
+    if "white" in dataset:
+        reading["white"] = int(dataset["white"])
+    if dataset.get("ignore_exif"):
+        reading["ignore_exif"] = True
     parts = {name: cfg[name] for name in ("model", "data_preprocessor") if cfg.get(name)}
     if parts["model"].get("type") == "HardDistilledClassifier":  # Only training uses a teacher.
         student = {k: v for k, v in parts["model"].items() if not k.startswith("teacher")}
@@ -122,14 +114,18 @@ def prediction_config(cfg: Mapping[str, Any]) -> dict[str, Any]:
         "default_scope": scope,
         **({"tile": trained_tile(cfg)} if trained_tile(cfg) else {}),
         **{name: _sanitize(part, name, scope) for name, part in parts.items()},
-        "test_dataloader": {"dataset": {"type": None, "pipeline": steps, **white}},
+        "test_dataloader": {"dataset": {"type": None, "pipeline": steps, **reading}},
     }
 
 
 def trained_tile(cfg: Mapping[str, Any]) -> int:
     """Return the config's ``tile``: the size of the training images, if they are tiles. Else 0."""
-    tile = cfg.get("tile")
-    return tile if type(tile) is int and tile >= _MIN_TILE else 0
+    tile = ConfigKey.TILE.get(cfg) or 0
+    if tile and (type(tile) is not int or tile < MIN_TILE_SIZE):
+        raise ConfigError(f"tile must be 0, or {MIN_TILE_SIZE} pixels or more, not {tile!r:.80}")
+    if tile and cfg.get("default_scope") == "mmpretrain":
+        raise ConfigError("tile is for detectors and segmentors. A classifier sees the whole image")
+    return tile
 
 
 def _loads_labels(step: object) -> bool:

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..data import rle
 from ..data.predictions import Detection, ObjectRecord, Prediction
-from .streams import batched, ordered_map
+from ..streams import batched, ordered_map
 
+MIN_TILE_SIZE = 32
 _MIN_OVERLAP = 0.2  # Between neighbouring tiles, as a fraction of their side.
 _MATCH_FRACTION = 0.5  # Two pieces match if they overlap by this fraction of the smaller one.
 _EDGE_MARGIN = 0.01  # A box is cut off if it is this near a tile's edge, as a fraction of the side.
@@ -221,3 +222,8 @@ def _merge_masks(group: Sequence[_Candidate], size: tuple[int, int]) -> rle.Rle:
     windows = [member.window for member in group]
     masks = [rle.encode_window(pixels, top, left, size) for (left, top, *_), pixels in windows]
     return masks[0] if len(masks) == 1 else rle.union(masks)
+
+
+def needs_tiles(long_side: int, trained_tile: int) -> bool:
+    """Return whether a model that was trained on tiles of this size, if any, gets an image so."""
+    return 0 < 2 * trained_tile < long_side

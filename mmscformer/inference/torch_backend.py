@@ -19,18 +19,18 @@ from ..backbones.fuse import fuse_in_place
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.predictions import Prediction
-from ..data.transforms import LoadImage, replace_steps, step_name
+from ..data.transforms import LoadImage, replace_image_loader, step_name
 from ..device import checked_device
 from ..engine.config import ConfigSource
 from ..engine.datasets import leaf_datasets
 from ..errors import ConfigError, DataError
 from ..fileio import PathLike
 from ..optim import check_mixed_precision, mixed_precision
+from ..streams import Pool, choose_num_streams
 from ..tasks import PredictionTask, task_of
 from .backend import best_threshold, group_by_shape
-from .load_model import load_trained
-from .stored_config import config_and_weights, trained_tile
-from .streams import Pool, choose_num_streams
+from .opening import open_model
+from .stored_config import trained_tile
 
 
 class Preprocessor:
@@ -43,21 +43,22 @@ class Preprocessor:
             raise ConfigError(
                 "predict needs a detector, segmentor or classifier with a test_dataloader."
             )
-        first, *rest = replace_steps(
-            dataset.pipeline, "LoadImageFromFile", {"type": "LoadImage"}, ("to_float32",)
-        )
-        if step_name(first) != "LoadImage":
-            raise ConfigError(f"predict reads colour images, but the config loads with {first}.")
         self.task = task
         self.white = dataset.get("white", WHITE_16_BIT)
+        self.ignore_exif = bool(dataset.get("ignore_exif"))
+        first, *rest = replace_image_loader(dataset.pipeline, self.ignore_exif, self.white)
+        if step_name(first) != "LoadImage":
+            raise ConfigError(
+                f"predict reads colour and grayscale images, but the config loads with {first}."
+            )
         self.steps = [step for step in rest if not step_name(step).startswith("Load")]
-        self._loader = LoadImage(first.get("to_float32", False))
+        self.loader = LoadImage(first.get("to_float32", False), first.get("color_type", "color"))
         with in_scope(cfg.default_scope, exclusive=True):
             self._pipeline = Compose(self.steps)
 
     def __call__(self, image: np.ndarray) -> dict[str, Any]:
         try:
-            return self._pipeline(self._loader.attach(image, {"img_path": None, "img_id": 0}))
+            return self._pipeline(self.loader.attach(image, {"img_path": None, "img_id": 0}))
         except cv2.error as error:  # The image is so thin that one side shrinks to 0 pixels.
             raise DataError(f"Cannot scale an image of {image.shape[:2]}.") from error
 
@@ -65,8 +66,8 @@ class Preprocessor:
 class TorchBackend:
     def __init__(
         self,
-        config: ConfigSource | None,
-        checkpoint: PathLike,
+        config: ConfigSource,
+        checkpoint: PathLike | None,
         device: str | None,
         score_threshold: float | None,
         fuse: bool,
@@ -81,19 +82,22 @@ class TorchBackend:
             check_mixed_precision(target.type)
         self._threads = torch.get_num_threads()
         self.streams = 1 if self.is_on_gpu else choose_num_streams(streams, self._threads)
-        cfg, weights = config_and_weights(config, checkpoint, cfg_options)
+        opened = open_model(config, checkpoint, cfg_options)
+        cfg, weights = opened.cfg, opened.weights
+        assert weights is not None
         self._preprocessor = Preprocessor(cfg)
         if score_threshold is None:
-            score_threshold = best_threshold(checkpoint, weights.meta.get("best_threshold"))
+            score_threshold = best_threshold(weights.name, weights.meta.get("best_threshold"))
         self.score_threshold = score_threshold
         self.white = self._preprocessor.white
+        self.ignore_exif = self._preprocessor.ignore_exif
         self.tile = trained_tile(cfg)
         self.task = self._preprocessor.task.name
         self._scope = cfg.default_scope
 
         _lower_score_thresholds(cfg.model.get("test_cfg"), score_threshold)
         with in_scope(self._scope, exclusive=True):
-            trained = load_trained(cfg, weights)
+            trained = opened.load()
         # A classifier's bare weights have no class names, so its classes are numbered.
         self.classes = check_class_names(trained.classes or list(range(trained.outputs)) or None)
         model = fuse_in_place(trained.model) if fuse else trained.model

@@ -17,10 +17,11 @@ from ..console import warn, with_progress
 from ..data.predictions import Prediction
 from ..errors import DataError
 from ..extras import require
+from ..streams import batched, ordered_map
 from .predictor import Predictor
-from .streams import batched, ordered_map
 
 _DEFAULT_FPS, _MAX_FPS = 25, 240
+_MAX_PIXEL_ASPECT = 8
 _TIME_BASE = Fraction(1, 90_000)
 _MIN_FRAME_FRACTION = 0.9  # Warn if less is readable. A file's frame count is often an estimate.
 # Playlists are left out, since they make FFmpeg open other files and addresses.
@@ -65,7 +66,7 @@ def predict_video(
 
 
 class _FrameReader:
-    """Yields a video's frames upright. It skips the packets that it cannot decode."""
+    """Yields a video's frames as a player shows them. It skips packets that it cannot decode."""
 
     def __init__(self, container: Any, name: str) -> None:
         self.container = container
@@ -73,6 +74,12 @@ class _FrameReader:
         self.stream = container.streams.video[0]
         self.claimed = self.stream.frames  # 0 if the file does not say.
         self.damaged = 0
+        self.pixel_aspect = self.stream.sample_aspect_ratio or 1
+        if not 1 / _MAX_PIXEL_ASPECT <= self.pixel_aspect <= _MAX_PIXEL_ASPECT:
+            raise DataError(
+                f"{name} states pixels of the aspect ratio {self.pixel_aspect}, and the limit is "
+                f"{_MAX_PIXEL_ASPECT} either way. Encode it again with square pixels."
+            )
         rate = self.stream.average_rate or self.stream.guessed_rate or 0
         # Only a hint: a browser's WebM claims 1,000. Every frame keeps its own time.
         self.fps = Fraction(rate if 0 < rate <= _MAX_FPS else _DEFAULT_FPS).limit_denominator(1001)
@@ -99,8 +106,25 @@ class _FrameReader:
             start = frame.time if start is None else start
             stated = -math.inf if frame.time is None else frame.time - start
             seconds = stated if stated > seconds + _TIME_BASE else seconds + step
-            pixels = frame.to_ndarray(format="rgb24")
-            yield seconds, np.rot90(pixels, round(frame.rotation / 90))
+            width = max(1, round(frame.width * self.pixel_aspect))
+            pixels = frame.to_ndarray(format="rgb24", width=width)
+            yield seconds, _as_displayed(pixels, frame.side_data.get("DISPLAYMATRIX"))
+
+
+def _as_displayed(pixels: np.ndarray, display_matrix: Any) -> np.ndarray:
+    """Turn and mirror a frame as its display matrix says, if it has one, in quarter turns."""
+    if display_matrix is None:
+        return pixels
+    # Each row says where a step along one axis of the stored frame leads on the screen.
+    matrix = np.frombuffer(bytes(display_matrix), np.int32).reshape(3, 3)[:2, :2].astype(float)
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        pixels = pixels.swapaxes(0, 1)
+        matrix = matrix[::-1]
+    if matrix[0, 0] < 0:
+        pixels = pixels[:, ::-1]
+    if matrix[1, 1] < 0:
+        pixels = pixels[::-1]
+    return pixels
 
 
 def _predict_frames(predictor: Predictor, frames: list[Frame]) -> list[tuple[float, Prediction]]:

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset, Sampler
 from ..console import with_progress
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.images import read_header, read_image
-from ..data.layout import find_inputs
+from ..data.inputs import find_inputs
 from ..data.validation import BadSample, IssueLog
 from ..engine.config import load_config
 from ..engine.datasets import build_dataset, leaf_datasets

@@ -11,10 +11,11 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from ..backbones.registered import SCFormer
-from ..backbones.scformer import SCFORMER_VARIANTS, SCFormerArch
+from ..backbones.scformer import SCFormerArch
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.loading import load_backbone
 from ..checkpoint.reading import Checkpoint
-from ..checkpoint.starter import starter_file
+from ..engine.config_keys import ConfigKey
 from ..engine.distributed import on_main_rank
 from ..errors import CheckpointError, ConfigError
 from .classifier_distiller import ClassifierDistiller
@@ -32,16 +33,9 @@ _GPU_BYTES_PER_PIXEL = 500
 _CROPS_PER_IMAGE = 4  # More crops of the same images would add little.
 
 
-def read_source(source: str) -> Checkpoint:
-    """Read what ``--from`` names: a variant's starter weights, or a checkpoint."""
-    if source.lower() in SCFORMER_VARIANTS:
-        return Checkpoint.read(starter_file({"type": SCFormer.family, "name": source}))
-    return Checkpoint.read(source)
-
-
 def load_source(source: str | Checkpoint) -> SCFormer:
-    """Load the network that ``--from`` names, or that ``read_source`` has read."""
-    checkpoint = read_source(source) if isinstance(source, str) else source
+    """Load the network that ``--from`` names, or that of a checkpoint."""
+    checkpoint = InitialWeights.parse(source).read() if isinstance(source, str) else source
     arch = dict(checkpoint.meta.get("arch") or {})
     if arch.pop("type", None) != SCFormer.family:
         raise CheckpointError(
@@ -110,7 +104,7 @@ class GrowHook(_InitialisingHook):
         self.source = source
 
     def initialise(self, runner: Runner, model: Any, device: torch.device) -> None:
-        checkpoint = read_source(self.source)
+        checkpoint = InitialWeights.parse(self.source).read(model.backbone.arch_record)
         source = load_source(checkpoint).to(device)
         is_growing = fits_into(source.arch, model.backbone.arch)
         count = _GROWING_CROPS if is_growing else _SHRINKING_CROPS
@@ -150,7 +144,7 @@ class CalibrationHook(_InitialisingHook):
 
 def _eagerly(runner: Runner) -> AbstractContextManager[object]:
     """Bypass compiled blocks, which may ignore the forward hooks that the fits add."""
-    if runner.cfg.get("compile_backbone") and hasattr(torch.compiler, "set_stance"):
+    if ConfigKey.COMPILE_BACKBONE.get(runner.cfg) and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
 

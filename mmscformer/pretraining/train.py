@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 
 from ..apis.train import train
 from ..backbones.registered import backbone_config
+from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.reading import meta_of
 from ..checkpoint.records import value_at
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone
@@ -20,7 +21,7 @@ from ..engine.work_dir import resumed_checkpoint
 from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
 from .classifier_distiller import ClassifierDistiller
-from .initialising import GrowHook, check_can_start_from, load_source, random_crops, read_source
+from .initialising import GrowHook, check_can_start_from, load_source, random_crops
 from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
 from .rescaling import FOR_FINE_TUNING, rescale
 from .rounding import round_to_int8
@@ -115,7 +116,7 @@ def warm_start(
         student = MODELS.build(backbone_config(arch))
     source = None
     if grow_from is not None and resumed is None:
-        source = read_source(str(grow_from))
+        source = InitialWeights.parse(grow_from).read(student.arch_record)
         check_can_start_from(load_source(source).arch, student.arch)
     teacher, learns_classes = choose_teacher(teacher, student.arch, source, resumed)
 

@@ -12,8 +12,8 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ..data.bit_depth import WHITE_16_BIT
-from ..data.images import find_images
 from ..data.transforms import replace_image_loader
+from ..data.tree import find_images
 from ..errors import DataError
 from ..text import format_list
 

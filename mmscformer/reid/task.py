@@ -5,6 +5,7 @@ from pathlib import Path
 from mmengine.config import Config
 
 from ..checkpoint.reading import Checkpoint, CheckpointSource
+from ..engine.config_keys import ConfigKey
 from ..engine.datasets import dataset_class, metric_configs
 from ..errors import ConfigError
 from ..tasks import Task
@@ -20,7 +21,7 @@ class RetrievalTask(Task):
         """Size the classifier for the checkpoint's people, or else for the training set's."""
         if checkpoint is not None:
             count = len(Checkpoint.read_metadata(checkpoint).classes or ())
-        elif cfg.get("accumulate") not in (None, 1):
+        elif ConfigKey.ACCUMULATE.get(cfg) not in (None, 1):
             raise ConfigError(
                 "The triplet loss compares the whole batch, so it cannot be accumulated. To save "
                 "memory, use --cfg-options model.backbone.with_cp=True."

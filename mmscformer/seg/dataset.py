@@ -12,18 +12,17 @@ from PIL import Image
 
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
-from ..data.formats.records import CocoSource
 from ..data.images import read_image
 from ..data.predictions import draw_labels
+from ..data.source import MASKS, DatasetSource
 from ..data.splits import Holdout
 from ..data.transforms import replace_image_loader, replace_steps, resize_labels
 from ..data.validation import DatasetStats, raise_errors, raising_data_errors
-from ..data.validation_cache import validation_cache
 from ..errors import ConfigError
 from .label_maps import IGNORE, Encoding, Polygons, read_labels
 from .pairing import Pair
 from .polygons import read_polygons
-from .reader import MaskSet, MaskSource, read_masks, require_two_classes, total_pixels
+from .reader import MaskSet, read_masks, require_two_classes, total_pixels
 
 # How many training masks are checked up front. The rest are checked as they are loaded.
 _MASKS_OPENED_AT_START = 2000
@@ -49,7 +48,7 @@ class LoadLabelMap:
 class _CheckedDataset(BaseSegDataset):
     """What the datasets of masks and of polygons share. A subclass sets ``source``."""
 
-    source: MaskSource | CocoSource
+    source: DatasetSource
 
     def __init__(
         self, pipeline: Sequence[Any], ignore_exif: bool, white: int, **kwargs: Any
@@ -68,7 +67,7 @@ class _CheckedDataset(BaseSegDataset):
         raise NotImplementedError
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        with validation_cache(*self.source.cache_key) as cache:
+        with self.source.cached_checks() as cache:
             masks = self._read(decode=False)
         self.files_digest = cache.digest
         raise_errors(masks.issues)
@@ -112,8 +111,6 @@ class CheckedSegDataset(_CheckedDataset):
     suffixes and ``ann_file``.
     """
 
-    source: MaskSource
-
     def __init__(
         self,
         *,
@@ -151,8 +148,17 @@ class CheckedSegDataset(_CheckedDataset):
         self.encoding = Encoding(
             len(self.class_names), values, colours, reduce_zero_label, ignored, threshold, alpha
         )
-        folders = self.data_prefix["img_path"], self.data_prefix["seg_map_path"]
-        self.source = MaskSource(*folders, ignore_exif, skip_bad, holdout, white, split, exclude)
+        self.source = DatasetSource(
+            self.data_prefix["seg_map_path"],
+            self.data_prefix["img_path"],
+            label_format=MASKS,
+            split=split,
+            exclude=exclude,
+            holdout=holdout,
+            ignore_exif=ignore_exif,
+            skip_bad=skip_bad,
+            white=white,
+        )
         if not lazy_init:
             self.full_init()
 
@@ -171,8 +177,6 @@ class CheckedPolygonDataset(_CheckedDataset):
     Its arguments locate and read the labels as CheckedCocoDataset's do.
     """
 
-    source: CocoSource
-
     def __init__(
         self,
         *,
@@ -190,10 +194,10 @@ class CheckedPolygonDataset(_CheckedDataset):
         **kwargs: Any,
     ) -> None:
         super().__init__(pipeline, ignore_exif, white, **kwargs)
-        self.source = CocoSource(
+        self.source = DatasetSource(
             self.ann_file,
             self.data_prefix.get("img", "") if label_format == "coco" else None,
-            self.class_names,
+            classes=self.class_names,
             ignore_exif=ignore_exif,
             skip_other_classes=skip_other_classes,
             skip_bad=skip_bad,

@@ -16,7 +16,7 @@ from ..data.images import (
     is_rotation_ambiguous,
     read_header,
 )
-from ..data.layout import Tree, common_folder, folder_of, split_of, stem_and_suffix
+from ..data.layout import common_folder, folder_of, split_of, stem_and_suffix
 from ..data.pairing import (
     IMAGE_WORDS,
     MASK_WORDS,
@@ -32,6 +32,8 @@ from ..data.pairing import (
     without_role,
     words_of,
 )
+from ..data.source import MASKS, DatasetSource
+from ..data.tree import Tree, list_folder
 from ..data.validation import BadSample, Issue, IssueLog, Severity, raising_data_errors
 from ..errors import DataError
 from ..text import format_list
@@ -66,12 +68,12 @@ class MaskFolders:
     """The images in one folder and the masks in another. One folder may hold both."""
 
     def __init__(self, images: Path, masks: Path) -> None:
-        self.tree = Tree(images)
+        self.tree = list_folder(images)
         if images.samefile(masks):
             self.image_names, self.mask_names = _images_and_masks(self.tree)
         else:
             self.image_names = _outside(self.tree, masks)
-            self.mask_names = _outside(Tree(masks), images)
+            self.mask_names = _outside(list_folder(masks), images)
         self.finder = ImageFinder(self.image_names, _alias)
         self.pairs: Pairs = pair_files(self.mask_names, self.finder, _image_names_for)
         image_of = {stem_and_suffix(mask)[0]: image for image, mask in self.pairs.label_of.items()}
@@ -171,16 +173,10 @@ def _masks_by_name(files: list[str]) -> set[str]:
     return {name for name in files if MASK_WORDS & {*words[name][:1], *words[name][-1:]}}
 
 
-def find_pairs(
-    images: Path,
-    masks: Path,
-    split: str | None,
-    ignore_exif: bool,
-    decode: bool,
-    issues: IssueLog,
-    white: int | None = None,
-) -> list[Pair]:
+def find_pairs(source: DatasetSource, decode: bool, issues: IssueLog) -> list[Pair]:
     """Return the usable pairs of a split, or of the whole folders, sorted by the images' paths."""
+    images, masks = Path(source.images or ""), Path(source.labels)
+    split, ignore_exif = source.split, source.ignore_exif
     for folder in (images, masks):
         if not folder.is_dir():
             issues.add(NO_FOLDER, str(folder))
@@ -215,7 +211,7 @@ def find_pairs(
             issues.add(MASK_RENAMED, mask_name)
         image, mask = images / name, masks / mask_name
         try:
-            header = checked_header(image, name, decode, white, image_issues)
+            header = checked_header(image, name, decode, source.white, image_issues)
         except BadSample as error:
             image_issues.add_error(error, name)
             continue
@@ -233,8 +229,8 @@ def find_pairs(
     return pairs
 
 
-def find_mask_splits(root: Path, only_named: bool) -> dict[str, dict[str, Any]]:
-    """Return, for each split of a folder with masks, the dataset's arguments that locate it.
+def find_mask_splits(root: Path, only_named: bool, **options: Any) -> dict[str, DatasetSource]:
+    """Return each split of a folder with masks, as a source with these reading ``options``.
 
     With ``only_named``, files count as masks only if a word in their paths says so.
     """
@@ -244,7 +240,7 @@ def find_mask_splits(root: Path, only_named: bool) -> dict[str, dict[str, Any]]:
     folders.refuse_ambiguous_folders()
     with raising_data_errors(root):
         splits = folders.splits()
-    locations: dict[str, dict[str, Any]] = {}
+    sources = {}
     for split, images in splits.images.items():
         masks = [folders.pairs.label_of[i] for i in images if i in folders.pairs.label_of]
         image_folder, mask_folder = common_folder(images), common_folder(masks)
@@ -258,9 +254,10 @@ def find_mask_splits(root: Path, only_named: bool) -> dict[str, dict[str, Any]]:
             and not splits.from_lists
             and not any(image.startswith(f"{image_folder.as_posix()}/") for image in others)
         ):
-            prefix = dict(img_path=str(root / image_folder), seg_map_path=str(root / mask_folder))
-            locations[split] = dict(data_prefix=prefix)
+            paths, named_split = (root / mask_folder, root / image_folder), None
         else:
-            prefix = dict(img_path=str(root), seg_map_path=str(root))
-            locations[split] = dict(data_prefix=prefix, split=split)
-    return locations if folders.pairs.label_of else {}
+            paths, named_split = (root, root), split
+        sources[split] = DatasetSource(
+            str(paths[0]), str(paths[1]), label_format=MASKS, split=named_split, **options
+        )
+    return sources if folders.pairs.label_of else {}

@@ -10,9 +10,9 @@ import numpy as np
 from ..console import with_progress
 from ..data.formats.images import LabelledImage
 from ..data.formats.reader import read_coco, require_objects
-from ..data.formats.records import CocoSource
-from ..data.formats.registry import find_splits, formats_in, label_files, list_export
 from ..data.formats.shapes import to_rle
+from ..data.source import MASKS, DatasetSource
+from ..data.tree import list_folder
 from ..errors import DataError
 from ..text import format_list
 from .label_maps import IGNORE, Encoding, Polygons, read_labels
@@ -23,23 +23,31 @@ BACKGROUND = "background"
 _AS_REGIONS: dict[str, Any] = dict(masks=True, boxes_from_masks=True, crowd_as_objects=True)
 
 
-def find_semantic_splits(data: Path, label_format: str | None = None) -> dict[str, dict[str, Any]]:
-    """Return the dataset's arguments for each split: of the masks, or else of the polygons."""
+def find_semantic_splits(
+    data: Path, label_format: str | None = None, **options: Any
+) -> dict[str, DatasetSource]:
+    """Return each split of the masks, or else of the polygons, with these reading ``options``."""
+    from ..data.formats import registry  # Training on masks needs no reader of objects.
+
     if data.is_dir() and not label_format:
-        tree = list_export(data)
-        has_objects = bool(formats_in(tree))
-        masks = find_mask_splits(data, only_named=has_objects)
+        tree = list_folder(data)
+        has_objects = bool(registry.formats_in(tree))
+        masks = find_mask_splits(data, only_named=has_objects, **options)
         if masks:
-            return {split: dict(found, type="CheckedSegDataset") for split, found in masks.items()}
+            return masks
         if not has_objects:
-            files = label_files(tree)
+            files = registry.label_files(tree)
             raise DataError(
                 f"{data} has no masks that match its images, and no polygons that we read"
                 f"{f' (not in {format_list(files)})' if files else ''}. Name each mask after its "
                 "image, in a folder such as masks/, or give --train-images and --train-masks."
             )
-    splits = find_splits(data, label_format)
-    return {split: dict(found, type="CheckedPolygonDataset") for split, found in splits.items()}
+    return registry.find_splits(data, label_format, **options)
+
+
+def dataset_type(source: DatasetSource) -> str:
+    """Return the type of the dataset that reads a segmentor's ``source``."""
+    return "CheckedSegDataset" if source.label_format == MASKS else "CheckedPolygonDataset"
 
 
 def with_background(names: Sequence[str]) -> list[str]:
@@ -48,7 +56,7 @@ def with_background(names: Sequence[str]) -> list[str]:
     return [background, *(name for name in names if name != background)]
 
 
-def read_polygons(source: CocoSource, decode: bool = False) -> tuple[MaskSet, list[str]]:
+def read_polygons(source: DatasetSource, decode: bool = False) -> tuple[MaskSet, list[str]]:
     """Return the images with their polygons, and the classes. The first is the background.
 
     With ``decode``, every image is decoded, and every label map is drawn to count its pixels.

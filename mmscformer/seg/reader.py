@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..console import with_progress
-from ..data.splits import Holdout, in_split
+from ..data.source import DatasetSource
+from ..data.splits import in_split
 from ..data.validation import BadSample, Issue, IssueLog, Severity
 from ..data.validation_cache import cached
 from . import label_maps
@@ -41,25 +42,6 @@ UNCLEAR_IGNORED = Issue(
     f"If so, leave its name out. If not, give each class's value with {VALUES_SWITCH}.",
 )
 NO_PAIRS = Issue(Severity.FATAL, "no usable pairs of image and mask", "Check both folders.")
-
-
-@dataclass(frozen=True)
-class MaskSource:
-    """Two folders, and how to read them. docs/data.md explains the options."""
-
-    images: str
-    masks: str
-    ignore_exif: bool = False
-    skip_bad: bool = False
-    holdout: Holdout | None = None
-    white: int | None = None
-    split: str | None = None  # One of the splits in the folders. By default all their images.
-    exclude: Sequence[str] = ()
-
-    @property
-    def cache_key(self) -> tuple[str, str, str | None]:
-        """The paths that identify this dataset in the validation cache."""
-        return self.images, self.masks, self.split and f"{self.masks}/{self.split}"
 
 
 class Histogram(NamedTuple):
@@ -95,13 +77,11 @@ class MaskSet(NamedTuple):
     issues: IssueLog
 
 
-def pair_folders(source: MaskSource, decode: bool = False) -> Scan:
+def pair_folders(source: DatasetSource, decode: bool = False) -> Scan:
     """Pair the files, and check their headers. With ``decode``, every image is fully decoded."""
-    issues = IssueLog(source.masks, source.skip_bad)
+    issues = IssueLog(source.labels, source.skip_bad)
     decode = decode or source.skip_bad  # Only decoding finds corrupt pixel data.
-    folders = Path(source.images), Path(source.masks)
-    pairs = find_pairs(*folders, source.split, source.ignore_exif, decode, issues, source.white)
-    return Scan(pairs, {}, issues)
+    return Scan(find_pairs(source, decode, issues), {}, issues)
 
 
 def count_values(scan: Scan, encoding: Encoding | None, max_masks: int | None = None) -> None:
@@ -185,7 +165,7 @@ def check_ignored(encoding: Encoding, *scans: Scan) -> None:
         scans[0].issues.add(UNCLEAR_IGNORED, f"it would have the value {last}")
 
 
-def apply_encoding(scan: Scan, encoding: Encoding, source: MaskSource) -> MaskSet:
+def apply_encoding(scan: Scan, encoding: Encoding, source: DatasetSource) -> MaskSet:
     """Check the counted values against the classes, and keep the pairs of the source's split."""
     issues = scan.issues
     pairs, pixels = [], {}
@@ -206,12 +186,12 @@ def apply_encoding(scan: Scan, encoding: Encoding, source: MaskSource) -> MaskSe
     excluded = set(source.exclude)
     pairs = [pair for pair in pairs if pair.name not in excluded]
     if not issues.errors and not pairs:
-        issues.add(NO_PAIRS, source.images)
+        issues.add(NO_PAIRS, str(source.images))
     return MaskSet(pairs, encoding, pixels, issues)
 
 
 def read_masks(
-    source: MaskSource, encoding: Encoding, max_masks: int | None = None, decode: bool = False
+    source: DatasetSource, encoding: Encoding, max_masks: int | None = None, decode: bool = False
 ) -> MaskSet:
     """Pair and check the files in two folders. With ``decode``, every image is fully decoded."""
     scan = pair_folders(source, decode)

@@ -17,11 +17,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..data.predictions import Prediction, draw_labels, segmentation_prediction
+from ..data.source import MASKS, DatasetSource
 from ..errors import ConfigError
 from ..tasks import Batch, PredictionTask
 from .class_files import encoding_by_name, find_class_file
 from .evaluator import SegmentationEvaluator
-from .polygons import find_semantic_splits
+from .polygons import dataset_type, find_semantic_splits
 
 _ADE20K_LAYOUT = """\
 To download ADE20K's scene parsing set (1 GB, from http://sceneparsing.csail.mit.edu), run:
@@ -38,14 +39,23 @@ class SegmentationTask(PredictionTask):
     name = "segmentor"
     published_layouts = dict.fromkeys(["ADE20KDataset", "CheckedADE20KDataset"], _ADE20K_LAYOUT)
 
-    def find_splits(self, data: Path, label_format: str | None) -> dict[str, dict[str, Any]]:
-        return find_semantic_splits(data, label_format)
+    def find_splits(
+        self, data: Path, label_format: str | None, **options: Any
+    ) -> dict[str, DatasetSource]:
+        return find_semantic_splits(data, label_format, **options)
 
-    def match_classes(self, dataset: dict[str, Any], data: Path) -> None:
-        masks = dataset.get("data_prefix", {}).get("seg_map_path")
+    def adapt_dataset(self, dataset: dict[str, Any], source: DatasetSource, data: Path) -> None:
+        if source.label_format != MASKS:
+            dataset["type"] = dataset_type(source)
+            for key in ("values", "colours", "reduce_zero_label", "ignored", "threshold", "alpha"):
+                dataset.pop(key, None)
+            return
+        if dataset["type"] == "CheckedPolygonDataset":  # Any other type stays, such as ADE20K's.
+            dataset["type"] = dataset_type(source)
         classes = (dataset.get("metainfo") or {}).get("classes")
-        folders = [Path(masks), *Path(masks).parents] if masks and classes else []
-        class_file = find_class_file([folder for folder in folders if folder.is_relative_to(data)])
+        masks = Path(source.labels)
+        folders = [folder for folder in (masks, *masks.parents) if folder.is_relative_to(data)]
+        class_file = find_class_file(folders, classes) if classes else None
         if class_file:
             dataset.update(encoding_by_name(*class_file, classes or [], dataset))
 

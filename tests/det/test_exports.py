@@ -16,7 +16,6 @@ from PIL import Image
 import mmscformer
 from mmscformer.cli import main
 from mmscformer.data.formats.reader import read_coco
-from mmscformer.data.formats.records import CocoSource
 from mmscformer.data.formats.registry import find_splits
 from mmscformer.errors import DataError
 
@@ -28,8 +27,7 @@ EXPECTED = [(image, scenes.CLASSES[label], box) for image, label, box in scenes.
 
 
 def read(data="set", masks=False, split="train", **options):
-    location = find_splits(Path(data).absolute())[split]
-    return read_coco(CocoSource.at(location, masks=masks, **options))
+    return read_coco(find_splits(Path(data).absolute(), masks=masks, **options)[split])
 
 
 def objects_of(coco):

@@ -15,8 +15,8 @@ from pycocotools import mask as mask_utils
 import mmscformer
 from mmscformer.data import rle
 from mmscformer.data.formats.reader import read_coco
-from mmscformer.data.formats.records import CocoSource
 from mmscformer.data.predictions import DrawnObject, draw_objects
+from mmscformer.data.source import DatasetSource
 from mmscformer.det import models, transforms
 from mmscformer.errors import DataError
 
@@ -130,7 +130,7 @@ def issues_with(change, masks=True, objects=100):
     coco = write_crowded(200, [[i, i, 20, 20] for i in range(objects)])
     coco["annotations"][0].update(change)
     Path("labels.json").write_text(json.dumps(coco))
-    read = read_coco(CocoSource("labels.json", "images", masks=masks))
+    read = read_coco(DatasetSource("labels.json", "images", masks=masks))
     kept = sum(len(image.objects) for image in read.images)
     return "\n".join(read.issues.errors), "\n".join(read.issues.notes), kept
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from mmscformer.data import pairing
 from mmscformer.data.formats.reader import read_coco
-from mmscformer.data.formats.records import CocoSource
+from mmscformer.data.source import DatasetSource
 from mmscformer.det.metric import run_coco_eval, summarize_ap
 from mmscformer.errors import DataError
 
@@ -232,7 +232,7 @@ def test_input_past_a_limit_is_refused():
     scenes.write_instances(
         lambda c: c["categories"].extend(dict(id=i, name=str(i)) for i in range(9, 25_010))
     )
-    assert "25,000 classes" in read_coco(CocoSource("labels.json", "images")).issues.errors[0]
+    assert "25,000 classes" in read_coco(DatasetSource("labels.json", "images")).issues.errors[0]
 
     labelme(lambda c: c["shapes"][1].update(shape_type="polygon", points=[[1, 2], [3, 1]] * 50_001))
     assert "limit is 100,000" in errors_of(masks=True)
@@ -257,8 +257,9 @@ def test_a_table_whose_splits_reuse_names_and_whose_class_column_has_another_tit
         scenes.draw_images(f"set/{split}")
         rows.append(f"scene_1.jpg,{kind},1,2,3,4,{split}")
     put("set/boxes.csv", "\n".join(rows))
-    assert objects_of(read()) == [(0, "red", [1, 2, 3, 4])]
-    assert objects_of(read(split="val")) == [(0, "white", [1, 2, 3, 4])]
+    columns = {"class": "cell_type"}
+    assert objects_of(read(columns=columns)) == [(0, "red", [1, 2, 3, 4])]
+    assert objects_of(read(split="val", columns=columns)) == [(0, "white", [1, 2, 3, 4])]
 
 
 def test_a_lone_train_folder_may_hold_trains():

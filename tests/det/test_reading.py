@@ -14,7 +14,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from mmscformer.data.formats.reader import read_coco
-from mmscformer.data.formats.records import CocoSource
+from mmscformer.data.source import DatasetSource
 from mmscformer.det.dataset import CheckedCocoDataset
 from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.errors import DataError
@@ -82,7 +82,7 @@ def test_an_unambiguous_quirk_is_repaired(name):
     scenes.write_instances(quirks.SAME_AS_CLEAN[name])
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     assert_reads_as()
-    assert read_coco(CocoSource("labels.json", "images")).classes == scenes.CLASSES
+    assert read_coco(DatasetSource("labels.json", "images")).classes == scenes.CLASSES
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
 
 
@@ -227,14 +227,14 @@ def test_any_value_anywhere_is_read_or_refused_but_never_crashes(seed):
         else:
             section[position] = rng.choice(junk)
         Path("labels.json").write_text(json.dumps(coco))
-        read = read_coco(CocoSource("labels.json", "images", masks=rng.random() < 0.7))
+        read = read_coco(DatasetSource("labels.json", "images", masks=rng.random() < 0.7))
         assert read.issues.errors or sum(len(image.objects) for image in read.images) == 9
 
 
 def test_a_holdout_is_seeded_and_disjoint(shapes):
     def names(part, seed):
         holdout = dict(part=part, share=0.3, seed=seed)
-        source = CocoSource(
+        source = DatasetSource(
             str(shapes / "train.json"), str(shapes / "images/train"), holdout=holdout
         )
         return {image.name for image in read_coco(source).images}
@@ -337,7 +337,7 @@ def test_an_image_too_large_is_refused_from_its_header():
 
 def test_a_class_of_crowd_regions_only_is_reported():
     scenes.write_instances(*(quirks.one("annotations", number, iscrowd=1) for number in (3, 4)))
-    (note,) = read_coco(CocoSource("labels.json", "images")).issues.notes
+    (note,) = read_coco(DatasetSource("labels.json", "images")).issues.notes
     assert "'円盤'" in note
     assert "--crowd-as-objects" in note
 
@@ -345,7 +345,7 @@ def test_a_class_of_crowd_regions_only_is_reported():
 def test_boxes_alone_may_exceed_their_masks_and_may_be_rotated():
     rotated = quirks.one("annotations", 1, segmentation=[], attributes=dict(rotation=90.0))
     scenes.write_instances(rotated, quirks.one("annotations", 2, bbox=[0, 0, 80, 56]))
-    read = read_coco(CocoSource("labels.json", "images", masks=False))
+    read = read_coco(DatasetSource("labels.json", "images", masks=False))
     first, second, _ = read.images[0].objects
     assert first.box == pytest.approx([9, 1, 14, 24])
     assert second.box == [0, 0, 80, 56]

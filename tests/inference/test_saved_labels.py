@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 import mmscformer
 from mmscformer.data import rle
 from mmscformer.data.formats.shapes import to_rle
-from mmscformer.data.layout import Tree
+from mmscformer.data.tree import list_folder
 from mmscformer.errors import ConfigError
 
 from ..det.exports import put, voc
@@ -131,7 +131,7 @@ def test_uncorrected_labels_inside_a_dataset_are_not_read(monkeypatch, log):
     Path("set/round2/predictions.json").unlink()
     assert read().issues.errors == []
     assert len(read().images) == 4
-    assert not [name for name in Tree(Path("set")).images if "overlays" in name]
+    assert not [name for name in list_folder(Path("set")).images if "overlays" in name]
 
 
 def test_a_prediction_gives_arrays_saves_itself_and_shows_itself(monkeypatch):
@@ -149,3 +149,14 @@ def test_a_prediction_gives_arrays_saves_itself_and_shows_itself(monkeypatch):
     assert len(mmscformer.Predictor("m.onnx")("new/*.png")) == 1
     with pytest.raises(ConfigError, match="overwrite"):
         prediction.save(prediction.path)
+
+
+@pytest.mark.parametrize("label_format", FORMATS)
+def test_editing_a_saved_image_leaves_the_original(monkeypatch, label_format):
+    predict(monkeypatch, label_format, {"a.png": draw_objects(0)})
+    original = Path("new/a.png").read_bytes()
+    copies = [path for path in Path("set").rglob("a.png") if path.read_bytes() == original]
+    assert copies
+    for path in copies:
+        path.write_bytes(b"edited in place")
+    assert Path("new/a.png").read_bytes() == original

@@ -14,8 +14,8 @@ from PIL import Image
 
 import mmscformer
 from mmscformer.errors import ConfigError
-from mmscformer.inference.streams import choose_num_streams, ordered_map
 from mmscformer.inference.torch_backend import in_scope
+from mmscformer.streams import choose_num_streams, ordered_map
 
 from .models import assert_alike, photo, save_model, small_config
 

@@ -1,7 +1,5 @@
 """With a model that is never wrong, tiles must give what the whole image does."""
 
-from pathlib import Path
-
 import cv2
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ from mmscformer.data.predictions import Detection, detection_prediction, segment
 from mmscformer.errors import ConfigError
 from mmscformer.inference.tiling import make_tiles
 
-from ..user_data.test_planning import init
 from .models import photo, save_model, small_config
 
 
@@ -22,6 +19,7 @@ class Oracle:
 
     classes = list("abcd")
     white = 255
+    ignore_exif = False
     tile = 0
     score_threshold = 0.3
     is_on_gpu = False
@@ -167,24 +165,3 @@ def test_a_model_that_trained_on_tiles_tiles_large_images_by_default(shapes, fil
     large, small = photo(200, 90), photo(120, 90)
     assert default(large).objects == tiled(large).objects != whole(large).objects
     assert default(small).objects == whole(small).objects
-
-
-@pytest.mark.parametrize(
-    ("size", "spread", "name", "tile"),
-    [
-        ((64, 64), 64, "{}.png", 64),
-        ((64, 64), 30, "{}.png", None),  # The objects are in the middle, as in photos.
-        ((64, 80), 64, "{}.png", None),
-        ((64, 64), 64, "{}_png.rf.0a.png", None),
-    ],
-)
-def test_init_tells_tiles_from_photos(size, spread, name, tile):
-    random = np.random.default_rng(0)
-    rows = ["filename,class,x,y,w,h"]
-    for number in range(30):
-        cv2.imwrite(name.format(number), photo(*size, number))
-        corners = random.uniform(-spread / 2, spread / 2, (20, 2)) * 0.9 + np.divide(size, 2) - 3
-        rows += [f"{name.format(number)},cell,{x},{y},6,6" for x, y in corners]
-    Path("boxes.csv").write_text("\n".join(rows))
-    cfg, _ = init(mmscformer.DetectionData(data=".", masks=False))
-    assert cfg.get("tile") == tile

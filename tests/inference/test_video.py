@@ -113,3 +113,49 @@ def test_a_playlist_cannot_open_other_files(oracle):
     record("secret.mp4")
     Path("list.mp4").write_text("ffconcat version 1.0\nfile secret.mp4\n")
     assert not mmscformer.predict(oracle, "list.mp4", "out").frames
+
+
+def frame_seen(monkeypatch, name):
+    """Return the first frame as the model gets it, as a map of where it is bright."""
+    seen = []
+
+    class Watcher(Oracle):
+        def _predict_one(self, image):
+            seen.append(image[..., 0] > 128)
+            return super()._predict_one(np.zeros_like(image))
+
+    backend = Watcher("detector")
+    monkeypatch.setattr("mmscformer.inference.predictor.OnnxBackend", lambda *_: backend)
+    mmscformer.predict("m.onnx", name, "out")
+    return seen[0]
+
+
+def record_corner(name, change):
+    """Record a frame of 64x32 whose top left quarter is white."""
+    pixels = np.zeros((32, 64, 3), np.uint8)
+    pixels[:16, :32] = 255
+    with av.open(name, "w") as video:
+        stream = video.add_stream("libx264", 10)
+        stream.width, stream.height = 64, 32
+        change(stream)
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        video.mux(stream.encode(None))
+    return pixels[..., 0] > 128
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_frames_are_turned_and_mirrored_as_a_player_does(monkeypatch, turns, is_mirrored):
+    """FFmpeg turns anticlockwise, and then mirrors."""
+    stored = record_corner("a.mp4", lambda s: s.set_display_rotation(90 * turns, hflip=is_mirrored))
+    shown = np.rot90(stored, turns)
+    shown = shown[:, ::-1] if is_mirrored else shown
+    np.testing.assert_array_equal(frame_seen(monkeypatch, "a.mp4"), shown)
+
+
+@pytest.mark.parametrize(("aspect", "width"), [(Fraction(2), 128), (Fraction(3, 4), 48)])
+def test_pixels_that_are_not_square_are_stretched(monkeypatch, aspect, width):
+    record_corner("a.mp4", lambda s: setattr(s.codec_context, "sample_aspect_ratio", aspect))
+    assert frame_seen(monkeypatch, "a.mp4").shape == (32, width)
+    with av.open("out/videos/a.mp4") as video:
+        assert video.streams.video[0].width == width

@@ -10,12 +10,13 @@ from sklearn.metrics import r2_score
 
 import mmscformer
 from mmscformer import IFormer, SCFormer
+from mmscformer.checkpoint.initial_weights import InitialWeights
 from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
-from mmscformer.pretraining.initialising import load_source, read_source
+from mmscformer.pretraining.initialising import load_source
 from mmscformer.pretraining.rescaling import FOR_DISTILLING, FOR_FINE_TUNING, rescale
 from mmscformer.pretraining.rounding import round_to_int8
 from mmscformer.signals import TrainingStopped
@@ -200,7 +201,7 @@ def test_which_networks_can_inherit():
     ],
 )
 def test_the_default_teacher(arch, source, expected):
-    source = source and read_source(source)
+    source = source and InitialWeights.parse(source).read()
     assert recipes.choose_teacher(None, SCFormer.variants[arch], source, None) == expected
 
 

@@ -10,7 +10,7 @@ from mmscformer.data import drawing, rle
 from mmscformer.data.bit_depth import fitting_white
 from mmscformer.data.drawing import Box, class_colour, draw_overlay
 from mmscformer.data.images import read_header, read_image
-from mmscformer.data.layout import find_inputs, output_stems
+from mmscformer.data.inputs import find_inputs, output_stems
 from mmscformer.data.validation import BadSample
 
 from . import scenes

@@ -17,7 +17,7 @@ from mmscformer.apis.init.data_rules import choose_flip
 from mmscformer.cli import main
 from mmscformer.data.classes import parse_class_names
 from mmscformer.data.formats.reader import read_coco
-from mmscformer.data.formats.records import CocoSource
+from mmscformer.data.source import DatasetSource
 from mmscformer.det.metric import CheckedCocoMetric
 from mmscformer.engine.datasets import build_dataset
 from mmscformer.errors import ConfigError, DataError
@@ -130,7 +130,7 @@ def test_identical_files_in_both_splits_are_left_out_of_the_score():
 
 def first_object(**values):
     scenes.write_instances(quirks.one("annotations", 1, **values))
-    coco = read_coco(CocoSource("labels.json", "images"))
+    coco = read_coco(DatasetSource("labels.json", "images"))
     return coco.images[0].objects[0], "\n".join(coco.issues.notes)
 
 
@@ -152,11 +152,11 @@ def test_the_area_tells_whether_an_inner_ring_is_a_hole(area, phrase):
 
 def test_boxes_are_not_called_corners_against_their_polygons():
     scenes.write_instances(quirks.edit_all("annotations", lambda *_: dict(bbox=[40, 40, 55, 55])))
-    (error,) = read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors
+    (error,) = read_coco(DatasetSource("labels.json", "images", masks=False)).issues.errors
     assert "--boxes-from-masks" in error
     assert "x1" not in error
     scenes.write_instances(quirks.corner_boxes)
-    assert "x1" in read_coco(CocoSource("labels.json", "images", masks=False)).issues.errors[0]
+    assert "x1" in read_coco(DatasetSource("labels.json", "images", masks=False)).issues.errors[0]
 
 
 def test_dropped_objects_are_counted_and_never_learnt_as_background():

@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 import mmscformer
+from mmscformer.checkpoint.trained_on import TrainedOn
 from mmscformer.cli import main
+from mmscformer.data.fingerprints import record_images, were_trained_on
 from mmscformer.data.splits import in_split
 from mmscformer.errors import DataError
 
@@ -22,6 +24,8 @@ TINY = {
     "model.backbone.arch._delete_": True,
     "model.backbone.arch": TINY_ARCH,
     "model.backbone.init_cfg": None,
+    "model.backbone.frozen_stages": -1,
+    "model.backbone.norm_eval": False,
     "model.head.in_channels": 16,
     "train_cfg.max_iters": 1,
     "report": False,
@@ -127,3 +131,79 @@ def test_a_test_split_is_only_scored_when_asked_for(capsys):
         assert f"Scored {count} images." in capsys.readouterr().out, flags
     with pytest.raises(DataError, match="no labelled val split"):
         mmscformer.test(*command[1:], data="other", split="val")
+
+
+def export_again(source="set", target="again"):
+    """Resize, compress and rename every image, as a labelling service does."""
+    for number, path in enumerate(sorted(Path(source).rglob("*.png"))):
+        copy = Path(target, path.parent.name, f"copy{number}of{path.stem}.jpg")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(path).resize((80, 64)).save(copy, quality=80)
+
+
+def test_no_file_of_a_model_scores_its_training_images_in_any_form(capsys):
+    draw(range(20))
+    cfg, train, val = splits()
+    checkpoint = trained(cfg)
+    for name in ("slim.pth", "model.onnx", "backbone.safetensors"):
+        mmscformer.export(checkpoint, name)
+    mmscformer.load_config(cfg, TINY).dump("tiny.py")
+    export_again()
+    shutil.rmtree("set")
+    for model in (checkpoint, "slim.pth", "model.onnx"):
+        mmscformer.test("tiny.py", model, data="again")
+        assert f"Scored {len(val)} images." in capsys.readouterr().out, model
+
+    Path("again").rename("set")
+    for source in (checkpoint, "backbone.safetensors"):
+        cfg, _, held_out = splits(from_checkpoint=source, seed=1)
+        assert held_out
+        assert not {name.partition("of")[2].replace("jpg", "png") for name in held_out} & train
+
+    # The next model remembers what its backbone has seen.
+    shutil.rmtree("set")
+    draw(range(40, 50))
+    cfg, _, _ = splits(from_checkpoint="backbone.safetensors")
+    runner = mmscformer.train(cfg, work_dir="next", cfg_options={"train_cfg.max_iters": 1})
+    draw(range(20), "old")
+    mmscformer.test(cfg, runner.checkpoint_hook.last_ckpt, data="old")
+    assert f"Scored {len(val)} images." in capsys.readouterr().out
+
+
+def test_a_config_with_another_split_does_not_score_training_images(capsys):
+    draw(range(40))
+    cfg, train, _ = splits()
+    checkpoint = trained(cfg)
+    cfg, _, val = splits(seed=1)
+    assert val & train
+    mmscformer.test(cfg, checkpoint, cfg_options=TINY)
+    assert f"Scored {len(val - train)} images." in capsys.readouterr().out
+
+
+def test_a_large_record_finds_copies_and_nothing_else():
+    draw(range(40))
+    paths = sorted(map(str, Path("set").rglob("*.png")))
+    others = np.random.default_rng(0).bytes(16 * 150_000)
+    unrelated = TrainedOn(
+        frozenset([0]), tuple(others[i : i + 16] for i in range(0, len(others), 16))
+    )
+    record = TrainedOn.from_meta((unrelated | record_images(paths[:20])).to_meta())
+    export_again()
+    copies = sorted(map(str, Path("again").rglob("*.jpg")))
+    assert were_trained_on(record, copies) == [True] * 20 + [False] * 20
+
+
+def test_roboflows_flipped_copies_are_known_by_their_name():
+    Image.fromarray(photo(48, 48)[::-1]).save("a_jpg.rf.01.jpg")
+    Image.fromarray(photo(48, 48)).save("a_jpg.rf.02.jpg")
+    assert were_trained_on(record_images(["a_jpg.rf.01.jpg"]), ["a_jpg.rf.02.jpg"]) == [True]
+
+
+def test_new_images_of_a_scene_that_repeats_can_still_be_scored(log):
+    paths = [f"{number}.png" for number in range(20)]
+    for number, path in enumerate(paths):
+        pixels = photo(200, 200).copy()
+        pixels[10 * number, :3] = 255
+        Image.fromarray(pixels).save(path)
+    assert were_trained_on(record_images(paths[:12]), paths[10:]) == [True] * 2 + [False] * 8
+    assert "unchanged files" in log()

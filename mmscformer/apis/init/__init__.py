@@ -15,6 +15,7 @@ from mmengine.config import Config
 
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.starter import STARTER
+from ...data.tree import listing_once
 from ...device import trains_on_gpu
 from ...engine.config import Variable, load_config, write_config
 from ...errors import ConfigError
@@ -42,6 +43,7 @@ class NewConfig:
 
 
 @expands_home
+@listing_once()
 def init_config(
     output: PathLike,
     data: LabelledData,
@@ -70,8 +72,8 @@ def init_config(
         minutes: In its place, how long training may take on this machine.
         flip: Mirror images in training. By default yes, unless the class names suggest sides.
         pretrained: Start from the starter weights.
-        from_checkpoint: An earlier model to continue from, or a backbone's weights.
-        heads_from: A model with any backbone, to take the neck and heads from.
+        from_checkpoint: An earlier model to continue from, a backbone's weights, or 'starter'.
+        heads_from: A model with any backbone, to take the neck and heads from, or 'starter'.
         device: Plan for 'cpu' or 'cuda', by default whichever this machine has.
         timing: Run a few steps, to fit the batch to a GPU and say how long training will take.
         seed: For the held-out share and for training.
@@ -148,10 +150,13 @@ def _check_numbers(
 
 def _default_steps(plan: Plan, setup: Setup) -> int:
     if setup.on_cpu:
-        epochs, fewest, most = plan.cpu_epochs if setup.is_fine_tuning else 4, 500, 6000
+        epochs = plan.cpu_epochs if setup.is_fine_tuning else 4
+        fewest, most = 500, 6000
     else:
-        epochs, fewest, most = 50, 2000, 90_000
-    return int(round(np.clip(plan.num_images[0] * epochs / plan.batch_size, fewest, most), -2))
+        epochs = 50
+        fewest, most = 2000, 90_000
+    steps = plan.num_images[0] * epochs / plan.batch_size
+    return int(round(np.clip(steps, fewest, most), -2))
 
 
 def _num_validations(setup: Setup) -> int:
@@ -191,7 +196,9 @@ def _try_out(
     Returns:
         What was loaded from the source model, and the seconds of a step and of a validation.
     """
-    if not (is_timed or setup.source or setup.backbone_weights not in (None, STARTER)):
+    weights = setup.backbone_weights
+    loads_a_file = setup.source or not (weights.is_random or weights.is_starter)
+    if not (is_timed or loads_a_file):
         return [], None
     cfg = _draft(sections)
     with dry_run.dry_run_model(cfg) as model:
@@ -205,9 +212,7 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
         weights = f"continues from {setup.source.name}"
     elif plan.has_starter_heads:
         weights = "the backbone, neck and heads start from the starter weights"
-    elif setup.backbone_weights == STARTER:
-        weights = "the backbone starts from the starter weights"
-    elif setup.backbone_weights:
+    elif not setup.backbone_weights.is_random:
         weights = f"the backbone starts from {setup.backbone_weights}"
     else:
         weights = "starts from random weights"
@@ -221,7 +226,6 @@ def _describe(plan: Plan, setup: Setup, steps: int, loaded: list[str]) -> list[s
         f"classes ({len(plan.classes)}): {format_list(map(repr, plan.classes), 10)}",
         f"{train:,} training and {val:,} validation images{held_out}",
         *plan.choices,
-        *([f"predict will cut larger images into tiles of {plan.tile}"] if plan.tile else []),
         f"{steps:,} steps of {plan.batch_size} images ({epochs:,.1f} epochs)",
     ]
 
@@ -247,8 +251,6 @@ def _sections(plan: Plan, setup: Setup, steps: int) -> Sections:
             model={**plan.model, "backbone": _backbone(plan, setup)}
         ),
     }
-    if plan.tile:
-        sections["predict cuts an image of over twice this size into tiles."] = dict(tile=plan.tile)
     if setup.source:
         comment = (
             "class_layers lists the layers with per-class outputs, and their rows per class.\n"
@@ -276,12 +278,12 @@ def _sections(plan: Plan, setup: Setup, steps: int) -> Sections:
 
 def _backbone(plan: Plan, setup: Setup) -> dict[str, Any]:
     backbone = dict(plan.model["backbone"])
-    if setup.backbone_weights:
-        backbone["init_cfg"] = dict(type="Pretrained", checkpoint=setup.backbone_weights)
+    if not setup.backbone_weights.is_random:
+        backbone["init_cfg"] = setup.backbone_weights.init_cfg
     # Small batches give poor BatchNorm statistics, so the starter weights keep theirs. Other
     # weights may have been trained too briefly to have good ones.
     kept_statistics = setup.loads_whole_model and setup.source_setting("backbone.norm_eval")
-    if setup.backbone_weights == STARTER or kept_statistics:
+    if setup.backbone_weights.is_starter or kept_statistics:
         backbone["norm_eval"] = True
         if setup.on_cpu:  # The first stage costs the most time, and has the least to learn.
             backbone["frozen_stages"] = 1

@@ -1,33 +1,24 @@
 """Plans a classifier for a user's class folders: ``init classes``."""
 
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...console import with_progress
 from ...data.class_labels import class_names_in, find_class_splits, read_classes
-from ...data.classes import parse_class_names
-from ...data.images import checked_header, find_images
-from ...data.validation import BadSample, IssueLog, raise_errors
+from ...data.source import DatasetSource
+from ...data.tree import list_folder
 from ...engine.config import Variable
 from ...errors import DataError
 from ...fileio import PathLike
 from ...text import normalize_name
-from .data_rules import (
-    Location,
-    choose_flip,
-    note_on_test_split,
-    plan_white,
-    relative_to_common_root,
-    training_splits,
-)
+from .datasets import ReadSplit, plan_datasets, reading_options, training_sources
 from .plan import Plan, Setup, absolute
-from .validation_split import Sample, plan_split
+from .stray_masks import refuse_masks
+from .validation_split import Sample
 
 # The minimum and maximum side of a square input, the maximum batch size, and the learning rate.
 _SETTINGS_BY_DEVICE = {"cpu": (96, 160, 32, 3e-3), "cuda": (128, 224, 64, 2e-3)}
@@ -42,50 +33,43 @@ class ClassificationData:
         data: Holds a folder for each class, or train/ and val/ that do. A CSV file may give the
             classes instead. Without a validation split, a fraction of the images is held out.
         classes: The names in label order, by default sorted.
+        columns: The titles of a CSV file's columns, by role, such as ``{"class": "breed"}``.
     """
 
     data: PathLike
     classes: Sequence[str] | None = None
+    columns: Mapping[str, str] | None = None
     ignore_exif: bool = False
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        found = find_class_splits(Path(absolute(self.data)))
-        locations = training_splits(found, self.data)
-        classes = self._classes(locations[0], setup)
-        issues = [IssueLog(location["data_prefix"], self.skip_bad) for location in locations]
-        samples, sizes = self._read(locations[0], classes, issues[0])
-        given = self._read(locations[1], classes, issues[1])[0] if locations[1:] else None
-        raise_errors(*issues)
-        _refuse_masks(samples)
-        split = plan_split(samples, given, classes, setup)
-        train, val = split.train, split.val
-        white, white_notes = plan_white(train, val)
-        options = {name: True for name in ("ignore_exif", "skip_bad") if getattr(self, name)}
+        found = find_class_splits(Path(absolute(self.data)), **reading_options(self))
+        sources = training_sources(found, self.data)
+        classes = list(sources[0].classes or _classes_with_images(sources[0], setup))
+        splits = []
+        sizes = []
+        for source in sources:
+            with source.cached_checks():
+                images, issues = read_classes(replace(source, classes=classes), decode=True)
+            samples = []
+            for name, path, label, header in images:
+                assert header is not None
+                samples.append(Sample(name, path, [label], header.levels, label))
+                if source is sources[0]:
+                    sizes.append(header.size(self.ignore_exif))
+            refuse_masks(images)
+            splits.append(ReadSplit(source, samples, issues))
+        datasets = plan_datasets(splits, found, classes, setup)
+        train, val = datasets.train, datasets.val
 
         min_side, max_side, max_batch_size, lr = _SETTINGS_BY_DEVICE[setup.device]
         width, height = _scale(sizes, min_side, max_side, setup.size)
-        flip, flip_choice = choose_flip(classes, setup.flip)
-        used = locations[:1] if split.is_from_training_set else locations
-        root, locations = relative_to_common_root(used)
-        locations = split.added_to(locations)
-        training, validation = (
-            dict(
-                type="CheckedClassFolders",
-                data_root=Variable("data_root"),
-                **locations[i],
-                metainfo=dict(classes=Variable("classes")),
-                **options,
-                **white,
-                pipeline=pipeline,
-            )
-            for i, pipeline in enumerate(_pipelines(width / height, flip))
-        )
+        pipelines = _pipelines(width / height, datasets.flip)
         loss = dict(_delete_=True, type="LabelSmoothLoss", label_smooth_val=0.1, mode="original")
         return Plan(
             title="A classifier",
             base=("mmpretrain", "resnet18", "cls"),
-            data_root=root,
+            data_root=datasets.data_root,
             classes=classes,
             sizes=dict(scale=(width, height)),
             size_comment="Images are resized to `scale`: (width, height).",
@@ -100,63 +84,31 @@ class ClassificationData:
                 ),
             ),
             class_layers={"head.fc": 1},
-            datasets=(training, validation),
+            datasets=datasets.configs("CheckedClassFolders", pipelines),
             num_images=(len(train), len(val)),
             data_comment="An image's label is the name of its folder, unless a CSV file gives it.",
             evaluator=dict(type="Accuracy", topk=(1,)),
             metric="accuracy/top1",
             batch_size=int(np.clip(len(train) // 4, 2, max_batch_size)),
             lr=lr,
-            choices=[f"images resized to {width}x{height}", flip_choice],
-            notes=[
-                *dict.fromkeys(note for log in issues for note in log.notes),
-                *note_on_test_split(found),
-                *split.notes,
-                *white_notes,
-            ],
+            choices=[f"images resized to {width}x{height}", datasets.flip_choice],
+            notes=datasets.notes,
         )
 
-    def _classes(self, location: Location, setup: Setup) -> list[str]:
-        if self.classes:
-            return parse_class_names(self.classes)
-        folder, split = Path(location["data_prefix"]), location.get("split")
-        names = class_names_in(folder, split)
-        with_images = (name for name in names if split or find_images(folder / name))
-        classes = setup.class_order(list(dict.fromkeys(map(normalize_name, with_images))))
-        if len(classes) == 1:
-            raise DataError(
-                f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds one "
-                "folder per class."
-            )
-        return classes
 
-    def _read(
-        self, location: Location, classes: list[str], issues: IssueLog
-    ) -> tuple[list[Sample], list[tuple[int, int]]]:
-        samples, sizes = [], []
-        folder = Path(location["data_prefix"])
-        labelled = read_classes(folder, location.get("split"), classes, issues)
-        for path, label in with_progress(labelled, f"Checking {folder}"):
-            name = Path(path).relative_to(folder).as_posix()
-            try:
-                header = checked_header(path, name, decode=True, white=None, issues=issues)
-            except BadSample as error:
-                issues.add_error(error, name)
-                continue
-            samples.append(Sample(name, path, [label], header.levels, label))
-            sizes.append(header.size(self.ignore_exif))
-        return samples, sizes
-
-
-def _refuse_masks(samples: list[Sample]) -> None:
-    stems = {str(Path(sample.name).with_suffix("")) for sample in samples}
-    for stem in stems:
-        image = re.sub(r"[_-]mask$", "", re.sub(r"(?<=.[/\\])masks(?=[/\\])", "images", stem))
-        if image != stem and image in stems:
-            raise DataError(
-                f"{stem} is the mask of {image}, and would be learnt as an image of its class. "
-                "Move the masks out of the class folders, or use `init semantic`."
-            )
+def _classes_with_images(source: DatasetSource, setup: Setup) -> list[str]:
+    folder = Path(source.labels)
+    names = class_names_in(source)
+    if not source.split:
+        with_images = {image.partition("/")[0] for image in list_folder(folder).images}
+        names = [name for name in names if name in with_images]
+    classes = setup.class_order(list(dict.fromkeys(map(normalize_name, names))))
+    if len(classes) == 1:
+        raise DataError(
+            f"{folder} holds only one class, {classes[0]!r}. Give the folder that holds one "
+            "folder per class."
+        )
+    return classes
 
 
 def _scale(
@@ -169,9 +121,8 @@ def _scale(
         factor, step = long_side / max(width, height), 1
     else:
         factor, step = min(max(side, min_side), max_side) / side, 16
-    return max(32, step * round(width * factor / step)), max(
-        32, step * round(height * factor / step)
-    )
+    width, height = (max(32, step * round(side * factor / step)) for side in (width, height))
+    return width, height
 
 
 def _pipelines(aspect: float, flip: bool) -> list[list[dict[str, Any]]]:

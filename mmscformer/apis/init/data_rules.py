@@ -1,16 +1,12 @@
-"""What ``init`` decides from the data for every task: splits, flips and scale."""
+"""What ``init`` decides from the data for every task: the white level, flips and scale."""
 
-import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
 
 from ...data import bit_depth
-from ...errors import DataError
 from ...text import format_list
 from .validation_split import Sample
 
@@ -23,38 +19,19 @@ _SIDE_WORD = re.compile(
 )
 _SIDE_ABBREVIATIONS = (("l", "r"), ("lt", "rt"), ("lh", "rh"), ("lv", "rv"), ("fl", "fr"))
 _MAX_LOST_FRACTION = 0.4  # A class counts as lost if more of it is too small or thin to learn.
-_MIN_EVENNESS = 0.65
 _MIN_THICKNESS = 1.5  # In pixels of the model's input.
 _MAX_LONG_SIDE = 4096  # Training takes crops, but validation and prediction take whole images.
 
 # Maps a scale factor to the fraction of each class that is too small or thin at that scale.
 LostFractions = Callable[[float], np.ndarray]
-Location = dict[str, Any]  # The arguments that tell a dataset where its files are.
 
 
-def training_splits(found: Mapping[str, Location], data: object) -> list[Location]:
-    """Return the training split and any validation split. A test split never validates."""
-    if "train" not in found:
-        others = f", only {' and '.join(found)}" if found else ""
-        raise DataError(
-            f"{data} has no labelled training images{others}. Give the folder that holds the "
-            "whole dataset or, if that is all, the folder that holds those images."
-        )
-    return [found[split] for split in ("train", "val") if split in found]
-
-
-def note_on_test_split(found: Collection[str]) -> list[str]:
-    if "test" not in found:
-        return []
-    return ["The test split is not used in training. `mmscformer test --split test` scores it."]
-
-
-def plan_white(train: Sequence[Sample], val: Sequence[Sample]) -> tuple[dict[str, int], list[str]]:
+def plan_white(train: Sequence[Sample], val: Sequence[Sample]) -> tuple[int | None, list[str]]:
     """Return the datasets' ``white`` setting, which fits both splits, and any notes on it."""
     samples = [*train, *val]
     white = bit_depth.fitting_white(sample.levels for sample in samples)
     if white is None:
-        return {}, []
+        return None, []
     train_white = bit_depth.fitting_white(sample.levels for sample in train)
     val_white = bit_depth.fitting_white(sample.levels for sample in val)
     dark = [sample.name for sample in samples if bit_depth.is_nearly_black(sample.levels, white)]
@@ -68,7 +45,7 @@ def plan_white(train: Sequence[Sample], val: Sequence[Sample]) -> tuple[dict[str
     elif dark:
         issue = bit_depth.NEARLY_BLACK
         notes.append(f"With white={white}, {issue.summary}: {format_list(dark)}. {issue.remedy}")
-    return {"white": white}, notes
+    return white, notes
 
 
 def _words(name: str) -> set[str]:
@@ -145,56 +122,7 @@ def thin_region_fractions(
     return lost
 
 
-def tile_size(
-    names: Sequence[str], sizes: Sequence[tuple[int, int]], density: np.ndarray, keeps_detail: bool
-) -> int | None:
-    """Return the images' size if a far larger image should be cut into tiles like them.
-
-    That is so if the plan ``keeps_detail`` of large images, or if they look cut from larger ones:
-    squares of one size, with their labels spread evenly. Photos have a middle, a top and a bottom.
-    ``density`` is (classes, 4, 4), the amount of each class in each part of the images.
-    """
-    if keeps_detail:
-        return round(typical_size(sizes)[0])
-    is_stretched = any(".rf." in name for name in names)  # Roboflow makes any photo square.
-    if is_stretched or len({side for size in sizes for side in size}) > 1 or not density.any():
-        return None
-    for grid in density[density.sum((1, 2)) > 0.02 * density.sum()]:
-        middle = grid[1:3, 1:3].sum()
-        for one, other in ((3 * middle, grid.sum() - middle), (grid[:2].sum(), grid[2:].sum())):
-            if min(one, other) < _MIN_EVENNESS * max(one, other):
-                return None
-    return sizes[0][0]
-
-
 def typical_size(sizes: Sequence[tuple[int, int]]) -> tuple[float, float]:
     """Return the median long side and the median short side."""
     short, long = np.median(np.sort(sizes, axis=1), axis=0).tolist()
     return long, short
-
-
-def relative_to_common_root(locations: Sequence[Location]) -> tuple[str, list[Location]]:
-    """Return the folder that holds both splits, and their locations relative to it.
-
-    If there is one location, it serves as both.
-    """
-
-    def map_paths(location: Location, function: Callable[[str], Any]) -> Location:
-        mapped = dict(location)
-        for key in location.keys() & {"ann_file", "data_prefix", "image_list"}:
-            value = location[key]
-            is_dict = isinstance(value, dict)
-            mapped[key] = {k: function(v) for k, v in value.items()} if is_dict else function(value)
-        return mapped
-
-    paths: list[str] = []
-    for location in locations:
-        map_paths(location, paths.append)
-    is_whole = "split" in locations[0] and Path(paths[0]).is_dir()  # It holds all the splits.
-    root = paths[0] if is_whole else os.path.commonpath([Path(path).parent for path in paths])
-    if not all(Path(path).is_relative_to(root) for path in paths):
-        root = os.path.commonpath(paths)
-    both = locations[0], locations[-1]
-    return root, [
-        map_paths(at, lambda path: Path(path).relative_to(root).as_posix()) for at in both
-    ]

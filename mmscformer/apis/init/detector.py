@@ -1,44 +1,23 @@
 """Plans a detector for a user's labels: ``init instance`` and ``init boxes``."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...data.classes import parse_class_names
-from ...data.formats.images import LabelledImage
 from ...data.formats.reader import LabelSet, read_coco, require_objects
-from ...data.formats.records import CocoSource
 from ...data.formats.registry import FORMAT_NAMES, find_splits
+from ...data.source import DatasetSource
 from ...data.validation import raise_errors
-from ...data.validation_cache import validation_cache
 from ...engine.config import Variable
 from ...errors import ConfigError, DataError
 from ...fileio import PathLike
-from .data_rules import (
-    Location,
-    choose_flip,
-    note_on_test_split,
-    plan_white,
-    relative_to_common_root,
-    tile_size,
-    training_splits,
-)
+from .datasets import ReadSplit, plan_datasets, reading_options, training_sources
 from .detector_model import MAX_BATCH_SIZE, model_settings, plan_detector
 from .plan import Plan, Setup, absolute
-from .validation_split import Sample, SplitPlan, plan_split
+from .validation_split import Sample
 
-_MIN_TILE_OBJECTS = 100  # Fewer do not show how they are spread.
 _MAX_DROPPED_FRACTION = 0.25
-_READING_OPTIONS = (
-    "boxes_from_masks",
-    "crowd_as_objects",
-    "ignore_exif",
-    "skip_other_classes",
-    "skip_bad",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +33,7 @@ class DetectionData:
         val_images: Its images' folder, by default ``train_images``.
         masks: Whether to plan Mask R-CNN or, if False, Faster R-CNN.
         classes: The classes in label order, by default the training file's categories.
+        columns: The titles of a CSV file's columns, by role, such as ``{"class": "species"}``.
     """
 
     data: PathLike | None = None
@@ -64,6 +44,7 @@ class DetectionData:
     val_images: PathLike | None = None
     masks: bool = True
     classes: Sequence[str] | None = None
+    columns: Mapping[str, str] | None = None
     boxes_from_masks: bool = False
     crowd_as_objects: bool = False
     ignore_exif: bool = False
@@ -71,29 +52,21 @@ class DetectionData:
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        locations, notes = self._locate()
-        options: dict[str, Any] = {name: True for name in _READING_OPTIONS if getattr(self, name)}
-        train, val, split = self._read(locations, options, setup)
-        model = plan_detector(train.images, val.images, train.classes, setup)
-        white, white_notes = plan_white(split.train, split.val)
-        flip, flip_choice = choose_flip(train.classes, setup.flip)
-        label_format = FORMAT_NAMES[locations[0].get("label_format", "coco")]
-        used = locations[:1] if split.is_from_training_set else locations
-        root, locations = relative_to_common_root(used)
-        locations = split.added_to(locations)
-        training, validation = (
-            dict(
-                type="CheckedCocoDataset",
-                data_root=Variable("data_root"),
-                **locations[i],
-                metainfo=dict(classes=Variable("classes")),
-                **options,
-                **white,
-                **(dict(filter_cfg=dict(filter_empty_gt=False)) if i == 0 else {}),
-                pipeline=pipeline,
-            )
-            for i, pipeline in enumerate(_pipelines(self.masks, model.crop is not None, flip))
-        )
+        found = self._find_splits()
+        sources = training_sources(found, self.data)
+        label_sets = self._read(sources, setup)
+        classes = label_sets[0].classes
+        splits = [
+            ReadSplit(source, _samples(labels), labels.issues)
+            for source, labels in zip(sources, label_sets, strict=True)
+        ]
+        datasets = plan_datasets(splits, found, classes, setup)
+        train = _only(label_sets[0], datasets.train)
+        val = _only(label_sets[0 if datasets.is_from_training_set else 1], datasets.val)
+        model = plan_detector(train.images, val.images, classes, setup)
+        pipelines = _pipelines(self.masks, model.crop is not None, datasets.flip)
+        training, validation = datasets.configs("CheckedCocoDataset", pipelines)
+        training["filter_cfg"] = dict(filter_empty_gt=False)
         layers = {"roi_head.bbox_head.fc_cls": 1}
         if not model.class_agnostic_boxes:
             layers["roi_head.bbox_head.fc_reg"] = 4
@@ -106,8 +79,8 @@ class DetectionData:
         return Plan(
             title="Mask R-CNN" if self.masks else "Faster R-CNN",
             base=("mmdet", f"{'mask' if self.masks else 'faster'}-rcnn_r50_fpn", "det"),
-            data_root=root,
-            classes=train.classes,
+            data_root=datasets.data_root,
+            classes=classes,
             sizes={"scale": model.scale} | ({"crop": model.crop} if model.crop else {}),
             model=model_settings(model, setup, Variable("len(classes)"), self.masks),
             class_layers=layers,
@@ -123,75 +96,49 @@ class DetectionData:
             backbone_period=4 if setup.on_cpu else 1,
             cpu_epochs=24,  # A crop is a small part of its image.
             has_starter_heads=setup.can_use_starter_heads,
-            tile=_tile_size(train.images, model.keeps_detail),
             choices=[
-                f"{label_format} labels, which are read in place",
+                f"{FORMAT_NAMES[sources[0].label_format]} labels, which are read in place",
                 _describe_objects(train),
-                flip_choice,
+                datasets.flip_choice,
                 f"images fitted into {model.scale[0]}x{model.scale[1]}{cropped}",
                 f"anchors from {model.smallest_anchor:.0f} pixels, which match "
                 f"{1 - model.unmatched_fraction:.0%} of the objects; up to {model.max_detections} "
                 "detections per image",
             ],
-            notes=[
-                *dict.fromkeys(train.issues.notes + val.issues.notes),
-                *notes,
-                *split.notes,
-                *white_notes,
-                *model.notes,
-            ],
+            notes=[*datasets.notes, *model.notes],
         )
 
-    def _locate(self) -> tuple[list[Location], list[str]]:
-        """Return the training split and any validation split, and notes on the others."""
+    def _find_splits(self) -> dict[str, DatasetSource]:
+        options = dict(reading_options(self), masks=self.masks)
         named = self.train_ann, self.train_images, self.val_ann, self.val_images
         if self.data is not None and not any(named):
-            found = find_splits(Path(absolute(self.data)), self.label_format)
-            return training_splits(found, self.data), note_on_test_split(found)
-        if self.data is None and self.train_ann and self.train_images and not self.label_format:
-            return _named_files(self.train_ann, self.train_images, *named[2:]), []
+            return find_splits(Path(absolute(self.data)), self.label_format, **options)
+        is_coco = not (self.label_format or self.columns)
+        if self.data is None and self.train_ann and self.train_images and is_coco:
+            return _named_files(self.train_ann, self.train_images, *named[2:], options)
         raise ConfigError(
             "Give either an export with --data, or COCO files with --train-ann and --train-images."
         )
 
-    def _read_split(
-        self, location: Location, classes: list[str] | None, options: dict[str, Any]
-    ) -> LabelSet:
-        source = CocoSource.at(location, classes=classes, masks=self.masks, **options)
-        with validation_cache(*source.cache_key):
-            coco = read_coco(source, decode=True)
-        require_objects(coco)
-        return coco
-
-    def _read(
-        self, locations: list[Location], options: dict[str, Any], setup: Setup
-    ) -> tuple[LabelSet, LabelSet, SplitPlan]:
-        classes = parse_class_names(self.classes) if self.classes else None
-        train = self._read_split(locations[0], classes, options)
-        if not classes and setup.class_order(train.classes) != train.classes:
-            train = self._read_split(locations[0], setup.class_order(train.classes), options)
-        given = [self._read_split(at, train.classes or None, options) for at in locations[1:]]
-        raise_errors(train.issues, *(val.issues for val in given))
+    def _read(self, sources: list[DatasetSource], setup: Setup) -> list[LabelSet]:
+        """Read the training split, and any validation split with the same classes."""
+        train = _read_split(sources[0])
+        order = setup.class_order(train.classes)
+        if not self.classes and order != train.classes:
+            train = _read_split(replace(sources[0], classes=order))
+        others = [_read_split(replace(s, classes=train.classes or None)) for s in sources[1:]]
+        raise_errors(train.issues, *(val.issues for val in others))
         _refuse_many_dropped(train)
-        if self.val_ann and not self.val_images and locations[0] != locations[1]:
-            _refuse_shared_images(train, given[0])
-        val_samples = _samples(given[0]) if given else None
-        split = plan_split(_samples(train), val_samples, train.classes, setup)
-        val = train if split.is_from_training_set else given[0]
-        return _only(train, split.train), _only(val, split.val), split
+        if self.val_ann and not self.val_images and sources[0] != sources[1]:
+            _refuse_shared_images(train, others[0])
+        return [train, *others]
 
 
-def _tile_size(images: list[LabelledImage], keeps_detail: bool) -> int | None:
-    centres = [
-        ((y + height / 2) / image.height, (x + width / 2) / image.width)
-        for image in images
-        for x, y, width, height in (obj.box for obj in image.trained_objects)
-    ]
-    density = np.zeros((4, 4))
-    if len(centres) >= max(_MIN_TILE_OBJECTS, 3 * len(images)):
-        density = np.histogramdd(np.array(centres), 4, [(0, 1), (0, 1)])[0]
-    sizes = [(image.width, image.height) for image in images]
-    return tile_size([image.name for image in images], sizes, density[None], keeps_detail)
+def _read_split(source: DatasetSource) -> LabelSet:
+    with source.cached_checks():
+        labels = read_coco(source, decode=True)
+    require_objects(labels)
+    return labels
 
 
 def _only(coco: LabelSet, samples: list[Sample]) -> LabelSet:
@@ -272,7 +219,8 @@ def _named_files(
     train_images: PathLike,
     val_ann: PathLike | None,
     val_images: PathLike | None,
-) -> list[Location]:
+    options: dict[str, Any],
+) -> dict[str, DatasetSource]:
     if val_images is not None and val_ann is None:
         raise ConfigError("--val-images needs --val-ann.")
     for flag, given in (("--train-ann", train_ann), ("--val-ann", val_ann)):
@@ -282,9 +230,8 @@ def _named_files(
                 f"{flag} takes a COCO file, and {given} is not one. Give an export in any other "
                 "format as --data instead."
             )
-    files = (train_ann, train_images), (val_ann, val_images or train_images)
-    return [
-        dict(ann_file=absolute(file), data_prefix=dict(img=absolute(folder)))
-        for file, folder in files
-        if file
-    ]
+    sources = {"train": DatasetSource(absolute(train_ann), absolute(train_images), **options)}
+    if val_ann:
+        folder = absolute(val_images or train_images)
+        sources["val"] = DatasetSource(absolute(val_ann), folder, **options)
+    return sources

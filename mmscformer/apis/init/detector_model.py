@@ -29,7 +29,6 @@ class DetectorSettings:
 
     scale: tuple[int, int]
     crop: tuple[int, int] | None  # Of the training images. None trains on whole images.
-    keeps_detail: bool  # Whether the scale was raised for tiny or thin objects.
     batch_size: int
     anchor_scales: list[float]
     anchor_ratios: list[float]
@@ -104,7 +103,6 @@ def plan_detector(
         max_detections=max(100, 50 * math.ceil(1.5 * max_objects / 50)),
         batch_size=batch_size,
         crop=crop,
-        keeps_detail=factor > initial_factor,
         first_level=first_level,
         class_agnostic_boxes=setup.is_fine_tuning,
         finest_roi=28 if is_cpu_fine_tuning else None,

@@ -17,6 +17,7 @@ from ...checkpoint import transfer
 from ...checkpoint.loading import state_for_model
 from ...checkpoint.reading import Checkpoint
 from ...device import device_type
+from ...engine.config_keys import ConfigKey
 from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
 from ...errors import ConfigError
@@ -42,7 +43,7 @@ def dry_run_model(cfg: Config) -> Iterator[BaseModel]:
 
 def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
     """Load the source checkpoint as training will, and return messages on what was loaded."""
-    heads_only = bool(cfg.get("heads_from"))
+    heads_only = bool(ConfigKey.HEADS_FROM.get(cfg))
     source, messages = transfer.adapt_checkpoint(
         source, model, cfg.classes, cfg.class_layers, heads_only
     )

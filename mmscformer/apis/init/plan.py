@@ -1,7 +1,7 @@
 """The two records of ``init``: the setup that the user chose, and the plan made for their data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,16 +9,17 @@ from typing import Any, Protocol
 from ...backbones.arguments import resolve_arch
 from ...backbones.registered import SCFormer
 from ...backbones.scformer import SCFORMER_VARIANTS
+from ...checkpoint.initial_weights import RANDOM_WEIGHTS, InitialWeights
 from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint
-from ...checkpoint.records import value_at
-from ...checkpoint.starter import HEADS_ARCH, STARTER
+from ...checkpoint.records import RunRecord, value_at
+from ...checkpoint.starter import HEADS_ARCH
 from ...checkpoint.state import strip_prefix
+from ...checkpoint.trained_on import TrainedOn
 from ...errors import CheckpointError, ConfigError
 from ...fileio import PathLike
 from ...inference.load_model import limited_to
 from ...inference.stored_config import stored_model
-from ...remote import is_remote
 from ...text import normalize_name
 
 _DEFAULT_ARCH = "s"
@@ -34,9 +35,11 @@ class Setup:
         size: The long side of the images that the model sees, if the user chose it.
         flip: Whether to flip images in training, if the user chose.
         arch: A variant's name, or a custom shape.
-        backbone_weights: The checkpoint for the backbone's ``init_cfg``.
+        backbone_weights: What the backbone's ``init_cfg`` loads.
         source: A trained model whose neck and heads will be loaded, and so decide their widths.
         heads_only: Whether the backbone of ``source`` is left out.
+        trained_on: The images that any of the initial weights have seen.
+        earlier_run: The record of the run that made those weights.
     """
 
     device: str
@@ -44,9 +47,11 @@ class Setup:
     size: int | None = None
     flip: bool | None = None
     arch: str | Mapping[str, object] = _DEFAULT_ARCH
-    backbone_weights: str | None = None
+    backbone_weights: InitialWeights = RANDOM_WEIGHTS
     source: Checkpoint | None = None
     heads_only: bool = False
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    earlier_run: RunRecord | None = None
 
     @property
     def on_cpu(self) -> bool:
@@ -68,11 +73,11 @@ class Setup:
     @property
     def is_fine_tuning(self) -> bool:
         """Whether the backbone starts from weights."""
-        return self.backbone_weights is not None or self.loads_whole_model
+        return not self.backbone_weights.is_random or self.loads_whole_model
 
     @property
     def can_use_starter_heads(self) -> bool:
-        return self.backbone_weights == STARTER and self.arch == HEADS_ARCH and not self.source
+        return self.backbone_weights.is_starter and self.arch == HEADS_ARCH and not self.source
 
     def source_width(self, layer: str) -> int | None:
         """Return the number of outputs of a layer of ``source``, or None if it has none such."""
@@ -124,7 +129,6 @@ class Plan:
         backbone_period: The backbone's, if it is longer.
         cpu_epochs: The default length of fine-tuning on a CPU.
         has_starter_heads: Whether the neck and heads start from the starter heads.
-        tile: The training images' size, if ``predict`` should cut larger ones into such tiles.
     """
 
     title: str
@@ -150,7 +154,6 @@ class Plan:
     cpu_epochs: int = 12
     has_starter_heads: bool = False
     max_batch_size: int = 0
-    tile: int | None = None
 
 
 class LabelledData(Protocol):
@@ -173,29 +176,52 @@ def with_initial_weights(
     if arch is not None:
         resolve_arch(arch, SCFORMER_VARIANTS, "SCFormer")
         arch = arch.lower()
-    if from_checkpoint is None:
-        arch = arch or _DEFAULT_ARCH
-        setup = replace(setup, arch=arch, backbone_weights=STARTER if pretrained else None)
-    elif not pretrained:
-        raise ConfigError("--no-pretrained starts at random, and --from from a file. Choose one.")
+    weights = InitialWeights.parse(pretrained)
+    if from_checkpoint is not None:
+        if not pretrained:
+            raise ConfigError("--no-pretrained starts at random, and --from does not. Choose one.")
+        weights = InitialWeights.parse(from_checkpoint).absolute()
+    if weights.variant and arch not in (None, weights.variant):
+        raise ConfigError(f"--from {weights.source} is not for --arch {arch}. Leave one out.")
+    if weights.is_random or weights.is_starter:
+        arch = arch or weights.variant or _DEFAULT_ARCH
+        weights = InitialWeights.parse(weights.is_starter)
+        setup = replace(setup, arch=arch, backbone_weights=weights)
     else:
-        setup = _continuing(setup, _read(from_checkpoint), arch)
-    if heads_from is None:
+        setup = _continuing(setup, weights.read(), arch)
+    heads = InitialWeights.parse(heads_from).absolute()
+    if heads.is_random:
         return setup
     if setup.source:
         raise ConfigError("--from and --heads-from would both fill the heads. Choose one.")
-    return replace(setup, source=_read(heads_from), heads_only=True)
+    if heads.is_starter:
+        if not setup.can_use_starter_heads:
+            raise ConfigError(
+                f"The starter heads belong to the starter weights of --arch {HEADS_ARCH}. Start "
+                "from those, or leave --heads-from out."
+            )
+        return setup
+    source = heads.read()
+    return replace(_knowing(setup, source), source=source, heads_only=True)
 
 
-def _read(source: PathLike) -> Checkpoint:
-    return Checkpoint.read(source if is_remote(source) else absolute(source))
+def _knowing(setup: Setup, checkpoint: Checkpoint) -> Setup:
+    """Return ``setup`` with what a checkpoint records of its training."""
+    trained_on = setup.trained_on | checkpoint.trained_on
+    return replace(setup, trained_on=trained_on, earlier_run=setup.earlier_run or checkpoint.run)
 
 
 def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -> Setup:
     in_whole_model = strip_prefix(checkpoint.state, BACKBONE)
-    state, recorded = in_whole_model or checkpoint.state, dict(checkpoint.meta.get("arch") or {})
-    is_recorded = recorded.pop("type", None) == SCFormer.family
-    arch = (recorded.pop("name", None) or recorded) if is_recorded else SCFormer.variant_in(state)
+    state = in_whole_model or checkpoint.state
+    shape = dict(checkpoint.meta.get("arch") or {})
+    family = shape.pop("type", None)
+    variant = shape.pop("name", None)
+    arch: str | Mapping[str, object] | None
+    if family == SCFormer.family:
+        arch = variant or shape  # A custom arch has no name.
+    else:
+        arch = SCFormer.variant_in(state)
     if not arch:
         raise CheckpointError(
             f"{checkpoint.name} holds no SCFormer variant, so it cannot be continued. To take only "
@@ -209,6 +235,7 @@ def _continuing(setup: Setup, checkpoint: Checkpoint, wanted_arch: str | None) -
     if not isinstance(arch, str):
         with limited_to(checkpoint):
             SCFormer(arch)
+    setup = replace(_knowing(setup, checkpoint), arch=arch)
     if in_whole_model and not checkpoint.is_warm_start:
-        return replace(setup, arch=arch, source=checkpoint)
-    return replace(setup, arch=arch, backbone_weights=checkpoint.name)
+        return replace(setup, source=checkpoint)
+    return replace(setup, backbone_weights=InitialWeights(checkpoint.name))

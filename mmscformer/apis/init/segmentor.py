@@ -10,37 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...data.classes import parse_class_names
-from ...data.formats.records import CocoSource
+from ...data.source import MASKS, DatasetSource
 from ...data.validation import raise_errors
-from ...data.validation_cache import validation_cache
 from ...engine.config import Variable
 from ...errors import ConfigError
 from ...fileio import PathLike
 from ...seg import reader
 from ...seg.class_files import find_class_file
 from ...seg.label_maps import IGNORE, Encoding, read_labels
-from ...seg.polygons import find_semantic_splits, read_polygons, with_background
+from ...seg.polygons import dataset_type, find_semantic_splits, read_polygons, with_background
 from ...text import format_list
 from . import mask_encoding
-from .data_rules import (
-    Location,
-    choose_flip,
-    factor_that_keeps_detail,
-    lost_classes,
-    note_on_test_split,
-    plan_white,
-    relative_to_common_root,
-    thin_region_fractions,
-    tile_size,
-    training_splits,
-    typical_size,
-)
+from .data_rules import factor_that_keeps_detail, lost_classes, thin_region_fractions, typical_size
+from .datasets import ReadSplit, plan_datasets, reading_options, training_sources
 from .plan import Plan, Setup, absolute
-from .validation_split import Sample, plan_split
+from .validation_split import Sample
 
 # How many masks are searched for thin regions, per class and in total.
 _MASKS_PER_CLASS, _MAX_MASKS = 3, 24
-_MASKS_FOR_DENSITY = 200
 
 
 class _Labels(NamedTuple):
@@ -83,43 +70,31 @@ class SegmentationData:
     skip_bad: bool = False
 
     def plan(self, setup: Setup) -> Plan:
-        locations, notes = self._locate()
-        read = self._read_polygons if "ann_file" in locations[0] else self._read_masks
-        splits, classes, options, choices = read(locations, setup)
-        reader.require_two_classes(splits[0])
-        raise_errors(*(masks.issues for masks in splits))
-        given = _samples(splits[1]) if splits[1:] else None
-        split = plan_split(_samples(splits[0]), given, classes, setup)
-        names = {sample.name for sample in split.train}
-        train = splits[0]._replace(pairs=[pair for pair in splits[0].pairs if pair.name in names])
-        white, white_notes = plan_white(split.train, split.val)
-        options |= {name: True for name in ("ignore_exif", "skip_bad") if getattr(self, name)}
+        found = self._find_splits()
+        sources = training_sources(found, self.data)
+        read = self._read_masks if sources[0].label_format == MASKS else self._read_polygons
+        mask_sets, classes, encoding_options, choices = read(sources, setup)
+        reader.require_two_classes(mask_sets[0])
+        raise_errors(*(masks.issues for masks in mask_sets))
+        splits = [
+            ReadSplit(source, _samples(masks), masks.issues)
+            for source, masks in zip(sources, mask_sets, strict=True)
+        ]
+        datasets = plan_datasets(splits, found, classes, setup)
+        names = {sample.name for sample in datasets.train}
+        pairs = [pair for pair in mask_sets[0].pairs if pair.name in names]
+        train = mask_sets[0]._replace(pairs=pairs)
 
         neck_width, head_width, batch_size, lr = _capacity(setup)
         scale, is_tiled, detail_notes = _scale(train, classes, setup)
         crop = int(np.clip(scale[1] // 32 * 32, 64, 256 if setup.on_cpu else 512))
         # Sliding-window inference matches the training crops, and bounds the memory.
         tiles = dict(mode="slide", crop_size=Variable("crop"), stride=(crop * 7 // 8,) * 2)
-        flip, flip_choice = choose_flip(classes, setup.flip)
-        used = locations[:1] if split.is_from_training_set else locations
-        root, locations = relative_to_common_root(used)
-        locations = split.added_to(locations)
-        training, validation = (
-            dict(
-                type=locations[i].pop("type"),
-                data_root=Variable("data_root"),
-                **locations[i],
-                metainfo=dict(classes=Variable("classes")),
-                **options,
-                **white,
-                pipeline=pipeline,
-            )
-            for i, pipeline in enumerate(_pipelines(setup.is_fine_tuning, flip, is_tiled))
-        )
+        pipelines = _pipelines(setup.is_fine_tuning, datasets.flip, is_tiled)
         return Plan(
             title="Semantic FPN",
             base=("mmseg", "fpn_r50", "seg"),
-            data_root=root,
+            data_root=datasets.data_root,
             classes=classes,
             sizes=dict(scale=scale, crop=(crop, crop)),
             model=dict(
@@ -136,14 +111,13 @@ class SegmentationData:
                 **(dict(test_cfg=tiles) if is_tiled else {}),
             ),
             class_layers={"decode_head.conv_seg": 1},
-            datasets=(training, validation),
-            num_images=(len(split.train), len(split.val)),
+            datasets=datasets.configs(dataset_type(sources[0]), pipelines, **encoding_options),
+            num_images=(len(datasets.train), len(datasets.val)),
             data_comment="In the masks, 255 means 'ignore' unless `values` lists it.",
             evaluator=dict(type="IoUMetric", iou_metrics=["mIoU"]),
             metric="mIoU",
             batch_size=batch_size,
             lr=lr,
-            tile=_tile_size(train, is_tiled),
             # A higher value suits street scenes, but causes forgetting on 100 mixed photos.
             backbone_lr_mult=0.2,
             # On a CPU, orthogonalising every matrix would take nearly half of each step.
@@ -152,69 +126,53 @@ class SegmentationData:
                 *choices,
                 f"images fitted into {scale[0]}x{scale[1]}, and cropped to {crop}x{crop} in "
                 "training",
-                flip_choice,
+                datasets.flip_choice,
             ],
-            notes=[
-                *dict.fromkeys(note for masks in splits for note in masks.issues.notes),
-                *notes,
-                *split.notes,
-                *white_notes,
-                *detail_notes,
-            ],
+            notes=[*datasets.notes, *detail_notes],
         )
 
-    def _locate(self) -> tuple[list[Location], list[str]]:
-        """Return the training split and any validation split, and notes on the others."""
+    def _find_splits(self) -> dict[str, DatasetSource]:
+        options = reading_options(self)
         named = [self.train_images, self.train_masks, self.val_images, self.val_masks]
         if self.data is not None and not any(named):
-            found = find_semantic_splits(Path(absolute(self.data)), self.label_format)
-            return training_splits(found, self.data), note_on_test_split(found)
+            return find_semantic_splits(Path(absolute(self.data)), self.label_format, **options)
         if self.data is not None or self.label_format or not all(named[:2]):
             raise ConfigError("Give either --data, or --train-images and --train-masks.")
         if (self.val_images is None) != (self.val_masks is None):
             raise ConfigError("Give both --val-images and --val-masks, or neither.")
-        paths = [absolute(path) for path in named if path is not None]
-        return [
-            dict(type="CheckedSegDataset", data_prefix=dict(img_path=images, seg_map_path=masks))
-            for images, masks in zip(paths[::2], paths[1::2], strict=True)
-        ], []
+        sources = {}
+        for split, (images, masks) in (("train", named[:2]), ("val", named[2:])):
+            if images and masks:
+                folders = absolute(masks), absolute(images)
+                sources[split] = DatasetSource(*folders, label_format=MASKS, **options)
+        return sources
 
     @property
     def _states_encoding(self) -> bool:
         return bool(self.values or self.colours or self.reduce_zero_label or self.threshold)
 
-    def _read_polygons(self, locations: list[Location], setup: Setup) -> _Labels:
+    def _read_polygons(self, sources: list[DatasetSource], setup: Setup) -> _Labels:
         if self._states_encoding or self.ignored:
             raise ConfigError(f"{self.data} has polygons. Leave out the options for mask files.")
 
-        def read(location: Location, names: list[str] | None) -> tuple[reader.MaskSet, list[str]]:
-            options = dict(ignore_exif=self.ignore_exif, skip_bad=self.skip_bad)
-            source = CocoSource.at(location, classes=names, **options)
-            with validation_cache(*source.cache_key):
-                return read_polygons(source, decode=True)
+        def read(
+            source: DatasetSource, names: list[str] | None
+        ) -> tuple[reader.MaskSet, list[str]]:
+            with source.cached_checks():
+                return read_polygons(replace(source, classes=names), decode=True)
 
         given = with_background(parse_class_names(self.classes)) if self.classes else None
-        train, classes = read(locations[0], given)
+        train, classes = read(sources[0], given)
         order = given or [classes[0], *setup.class_order(classes[1:])]
         if order != classes:
-            train, classes = read(locations[0], order)
-        splits = [train, *(read(location, classes)[0] for location in locations[1:])]
+            train, classes = read(sources[0], order)
+        splits = [train, *(read(source, classes)[0] for source in sources[1:])]
         return _Labels(splits, classes, {}, ["the label maps are drawn from the polygons"])
 
-    def _read_masks(self, locations: list[Location], setup: Setup) -> _Labels:
-        sources = [
-            reader.MaskSource(
-                at["data_prefix"]["img_path"],
-                at["data_prefix"]["seg_map_path"],
-                ignore_exif=self.ignore_exif,
-                skip_bad=self.skip_bad,
-                split=at.get("split"),
-            )
-            for at in locations
-        ]
+    def _read_masks(self, sources: list[DatasetSource], setup: Setup) -> _Labels:
         scans = []
         for source in sources:
-            with validation_cache(*source.cache_key):
+            with source.cached_checks():
                 scans.append(reader.pair_folders(source, decode=True))
         names, encoding, choices = self._declared_classes(scans)
         if names and encoding and encoding.colours and not self.classes:
@@ -271,7 +229,7 @@ class SegmentationData:
             names = [entry.name for entry in listed if not entry.is_void]
             choices.append(f"the classes are those of {file}")
         is_binary = not ignored and (names is None or len(names) == 2)
-        if appearance.threshold and (self.threshold or (is_binary)):
+        if appearance.threshold and (self.threshold or is_binary):
             encoding = Encoding(
                 len(names) if names else 2,
                 self.values,
@@ -352,20 +310,6 @@ def _scale(
             "--size, or cut the images into tiles."
         )
     return (round(long * factor), max(1, round(short * factor))), factor > initial_factor, notes
-
-
-def _tile_size(train: reader.MaskSet, keeps_detail: bool) -> int | None:
-    density = np.zeros((train.encoding.num_classes, 4, 4))
-    sizes = [pair.size for pair in train.pairs]
-    if len(set(sizes)) == 1 and len(sizes) >= _MAX_MASKS:
-        for pair in train.pairs[:: len(sizes) // _MASKS_FOR_DENSITY + 1]:
-            labels = read_labels(pair.mask, train.encoding)
-            for row, band in enumerate(np.array_split(labels, 4)):
-                for column, cell in enumerate(np.array_split(band, 4, axis=1)):
-                    counts = np.bincount(cell.ravel(), minlength=IGNORE)
-                    density[:, row, column] += counts[: len(density)]
-    density[density.sum((1, 2)).argmax()] = 0  # The commonest class would hide a small one.
-    return tile_size([pair.name for pair in train.pairs], sizes, density, keeps_detail)
 
 
 def _capacity(setup: Setup) -> tuple[int, int, int, float]:

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...checkpoint.records import value_at
 from ...data import duplicates
 from ...data.bit_depth import Levels
+from ...data.fingerprints import were_trained_on
 from ...data.splits import Holdout, draw_for, in_split
 from ...errors import ConfigError
-from ...fileio import fingerprint
 from ...text import format_list
 from .plan import Setup
 
@@ -34,16 +34,10 @@ class Sample(NamedTuple):
 class SplitPlan(NamedTuple):
     train: list[Sample]
     val: list[Sample]
-    settings: tuple[dict[str, Any], dict[str, Any]]  # For the training and the validation dataset.
     notes: list[str]
-    is_from_training_set: bool = False  # Whether validation reads the training set's files.
-
-    def added_to(self, locations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Return the training and the validation dataset's locations with these settings."""
-        merged = [at | settings for at, settings in zip(locations, self.settings, strict=True)]
-        if "exclude" in self.settings[1]:
-            merged[1]["exclude"] = [*locations[1].get("exclude", ()), *merged[1]["exclude"]]
-        return merged
+    is_from_training_set: bool  # Whether validation reads the training set's files.
+    holdout: Holdout | None = None  # The rule that then takes its training part.
+    left_out: Sequence[str] = ()  # Otherwise, the validation split's images that are not scored.
 
 
 def plan_split(
@@ -96,15 +90,13 @@ def _without_training_images(
             f"{len(left_out):,} of the {len(val):,} validation images are also trained on, or are "
             f"copies of such images, and are left out of the score: {format_list(left_out)}."
         )
-    return SplitPlan(list(train), kept, ({}, dict(exclude=left_out) if left_out else {}), notes)
+    return SplitPlan(list(train), kept, notes, False, left_out=left_out)
 
 
 def _trained_on_by_source(samples: Sequence[Sample], setup: Setup) -> list[bool] | None:
-    """Return whether the source model has trained on each image, or None if it does not say."""
-    if setup.source is None:
-        return [False] * len(samples)
-    known = setup.source.trained_on
-    return [fingerprint(sample.path) in known for sample in samples] if known else None
+    """Return whether the initial weights have trained on each image, or None if they do not say."""
+    paths = [sample.path for sample in samples]
+    return were_trained_on(setup.trained_on, paths) if setup.trained_on else None
 
 
 def _possibly_trained_on(samples: Sequence[Sample], setup: Setup) -> list[bool]:
@@ -113,7 +105,7 @@ def _possibly_trained_on(samples: Sequence[Sample], setup: Setup) -> list[bool]:
     It validated on the images with the lowest draws. Among more images, as many of the lowest are
     those again, or new ones.
     """
-    run = setup.source.run if setup.source else None
+    run = setup.earlier_run
     holdout = value_at(run, "recipe.data.train.holdout")
     count = value_at(run, "samples.val")
     if not (holdout and count):
@@ -142,7 +134,7 @@ def _held_out(samples: Sequence[Sample], setup: Setup) -> SplitPlan:
             "a class. So validation uses the training images, and its score says nothing about "
             "new ones. Label more."
         )
-        return SplitPlan(list(samples), list(samples), ({}, {}), notes, True)
+        return SplitPlan(list(samples), list(samples), notes, True)
 
     # The config states the plain rule, which also sorts images added later, and its exceptions.
     holdout = Holdout(part="train", share=share, seed=setup.seed, stable=True)
@@ -153,9 +145,9 @@ def _held_out(samples: Sequence[Sample], setup: Setup) -> SplitPlan:
     return SplitPlan(
         [sample for index, sample in enumerate(samples) if index not in val],
         [sample for index, sample in enumerate(samples) if index in val],
-        (dict(holdout=holdout), dict(holdout={**holdout, "part": "val"})),
         notes,
         is_from_training_set=True,
+        holdout=holdout,
     )
 
 

@@ -1,6 +1,5 @@
 """``swap``: replaces the backbone in an mmdet or mmseg config, and adapts the rest to it."""
 
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +12,13 @@ from mmengine.registry import DefaultScope
 
 from ...backbones.base import StagedBackbone
 from ...backbones.registered import ARCH_NAMES, BACKBONES
-from ...checkpoint.starter import STARTER, starter_names
+from ...checkpoint.initial_weights import RANDOM_WEIGHTS, InitialWeights
+from ...checkpoint.starter import starter_names
 from ...engine.config import load_config, write_config
 from ...errors import ConfigError, UserError
 from ...extras import require
 from ...fileio import PathLike, expands_home, output_file
 from ...inference.load_model import quiet_log
-from ...remote import is_remote
 from . import recipe
 from .backbone import BackboneSlot, Probe, find_backbone, fit_widths, is_pyramid_neck, stages_for
 from .smoke_test import describe_error, smoke_test
@@ -99,29 +98,26 @@ def swap(
     return Swapped(path, changes)
 
 
-def _weights_for(name: str, pretrained: bool | PathLike) -> str | None:
-    if isinstance(pretrained, bool):
-        return STARTER if pretrained and name in starter_names() else None
-    if pretrained == STARTER or is_remote(pretrained):
-        return os.fspath(pretrained)
-    return str(Path(pretrained).resolve())
+def _weights_for(name: str, pretrained: bool | PathLike) -> InitialWeights:
+    """The default, True, means random weights for a backbone that has no starter weights."""
+    if pretrained is True and name not in starter_names():
+        return RANDOM_WEIGHTS
+    return InitialWeights.parse(pretrained).absolute()
 
 
-def _edit_config(cfg: Settings, name: str, weights: str | None) -> Iterator[str]:
+def _edit_config(cfg: Settings, name: str, weights: InitialWeights) -> Iterator[str]:
     """Edit ``cfg`` in place, and yield a description of each change."""
     slot = find_backbone(cfg["model"])
     yield from recipe.use_torch_sync_bn(cfg)
     try:
-        yield from _replace_backbone(slot, *BACKBONES[name], weights)
+        yield from _replace_backbone(slot, *BACKBONES[name], weights.source)
     except UserError:
         raise
     except Exception as error:  # The toolbox's or the user's code can raise anything.
         raise ConfigError(f"measuring its feature maps fails. {describe_error(error)}") from error
-    if weights:
-        yield f"it starts from {'the starter weights' if weights == STARTER else weights}"
-    else:
-        hint = "" if name in starter_names() else "; only SCFormer has starter weights"
-        yield f"it starts from random weights{hint}"
+    lacks_starter = weights.is_random and name not in starter_names()
+    hint = "; only SCFormer has starter weights" if lacks_starter else ""
+    yield f"it starts from {weights}{hint}"
     yield from recipe.clear_old_weights(cfg, slot)
     yield from recipe.use_rgb_input(cfg, slot)
     yield from recipe.adapt_optimizer(cfg, has_weights=weights is not None)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ...engine.config_keys import ConfigKey
 from ...engine.freezing import restore_backbone_lr
 from ...engine.schedule import outline_schedule
 from ...errors import ConfigError
@@ -161,8 +162,8 @@ def keep_recipe(cfg: Settings, files: Sequence[Path]) -> Iterator[str]:
     scaling = cfg.get("auto_scale_lr") or {}
     has_own_plan = (
         scaling.get("enable")
-        or cfg.get("accumulate")
-        or cfg.get("default_batch_size")
+        or ConfigKey.ACCUMULATE.get(cfg)
+        or ConfigKey.DEFAULT_BATCH_SIZE.get(cfg)
         or (cfg.get("optim_wrapper") or {}).get("accumulative_counts", 1) > 1
     )
     if has_own_plan:

@@ -1,6 +1,6 @@
 """Reads and checks labelled objects: COCO, YOLO, Pascal VOC, LabelMe, CVAT, Label Studio and CSV.
 
-Labels flow through ``reader.read_coco``, which takes a ``CocoSource`` (the files and options):
+Labels flow through ``reader.read_coco``, which takes a ``DatasetSource`` (the files and options):
 
 1. They are loaded as COCO records. A COCO file is parsed as it is. Any other format is converted
    in memory by a subclass of ``export.Export``.

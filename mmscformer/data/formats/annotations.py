@@ -8,11 +8,12 @@ from typing import Any
 from pycocotools import mask as mask_utils
 
 from ...console import with_progress
+from ..source import DatasetSource
 from ..validation import BadSample, Issue, IssueLog, Severity
 from . import coco_issues
 from .coco import Categories, Id, normalize_id
 from .images import LabelledImage, Object
-from .records import IGNORED_REGION_ID, CocoSource
+from .records import IGNORED_REGION_ID
 from .shapes import (
     Corners,
     Mask,
@@ -41,7 +42,7 @@ class AnnotationReader:
 
     def __init__(
         self,
-        source: CocoSource,
+        source: DatasetSource,
         categories: Categories,
         images: dict[Id, LabelledImage],
         issues: IssueLog,

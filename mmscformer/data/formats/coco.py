@@ -11,8 +11,10 @@ import cv2
 
 from ...errors import DataError
 from ...text import format_list, normalize_name
-from ..layout import Tree, base_of, fold_name, folder_of, split_of, stem_and_suffix
+from ..layout import base_of, fold_name, folder_of, split_of, stem_and_suffix
+from ..pairing import ImageFinder
 from ..predictions import Prediction
+from ..tree import Tree
 from ..validation import IssueLog
 from . import coco_issues
 from .writing import Writer, shapes_of
@@ -82,17 +84,13 @@ def coco_splits(tree: Tree, export: Path) -> dict[str, tuple[Path, Path]]:
 
 def _image_folder(tree: Tree, file: str, image_names: list[str]) -> Path:
     """Return the deepest folder that holds the images that the COCO ``file`` names."""
+    finder = ImageFinder(tree.images)
     folders = set()
     for name in image_names:
         name = name.replace("\\", "/")
-        # Splits often reuse file names. Prefer the image beside the file, then one in its split.
-        matches = tree.images_by_name.get(fold_name(base_of(name)), [])
-        beside = f"{folder_of(file)}/{name}".lstrip("/")
-        matches = [beside] if beside in matches else matches
-        same_split = [image for image in matches if split_of(folder_of(image)) == split_of(file)]
-        for image in same_split or matches:
+        for image in finder.find_all(name, folder_of(file), split_of(file)):
             is_as_written = f"/{image}".endswith(f"/{name}")
-            folders.add(image[: -len(name)] if is_as_written else folder_of(image))
+            folders.add(image.removesuffix(name) if is_as_written else folder_of(image))
     if not folders:  # If the file is in annotations/, the images may be in a sibling folder.
         return tree.root.parent if tree.root.name.lower() == "annotations" else tree.root
     return Path(os.path.commonpath([tree.root / folder for folder in folders]))

@@ -45,7 +45,7 @@ AMBIGUOUS_IMAGE = Issue(
     RECORD, "file names that match several images", "Make each a path below the image folder."
 )
 PATH_REPAIRED = Issue(
-    NOTE, "file names that do not exist as written", "Each was found by the end of its path."
+    NOTE, "file names that do not exist as written", "Each was found by its name."
 )
 NO_SIZE = Issue(NOTE, "images without a width or height", "The sizes are read from the files.")
 SIZE_MISMATCH = Issue(

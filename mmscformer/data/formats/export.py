@@ -1,6 +1,7 @@
 """The base classes of the label formats. They find each label's image, and the splits."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from ...console import with_progress
-from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
+from ..class_lists import read_class_list
+from ..layout import base_of, fold_name, folder_of, split_of
 from ..pairing import (
+    OTHER_SPLIT,
     SEVERAL_LABELS,
     ImageFinder,
     Pairs,
@@ -20,6 +23,8 @@ from ..pairing import (
     stem_of,
     upload_aliases,
 )
+from ..source import DatasetSource
+from ..tree import Tree
 from ..validation import BadSample, IssueLog
 from . import export_issues
 from .records import Records
@@ -33,19 +38,21 @@ class Export(ABC):
 
     Args:
         tree: Its files.
-        path: What the user named: its folder, or one file in that folder.
+        source: Its ``labels`` are what the user named: the folder, or one file in that folder.
         issues: Gets what is repaired or wrong.
-        basic_splits: Go only by the label files' folders and by the lists that the format itself
-            defines. A config that holds out by rank was split that way, and must stay so.
     """
 
     title: ClassVar[str]  # The format's name, for messages.
 
-    def __init__(
-        self, tree: Tree, path: Path, issues: IssueLog, basic_splits: bool = False
-    ) -> None:
-        self.tree, self.path, self.issues, self.basic_splits = tree, path, issues, basic_splits
+    def __init__(self, tree: Tree, source: DatasetSource, issues: IssueLog) -> None:
+        self.tree = tree
+        self.source = source
+        self.path = Path(source.labels).absolute()
+        self.issues = issues
         self.finder = ImageFinder(tree.images)
+        # A config that holds out by rank was split only by the label files' folders, and by the
+        # lists that the format itself defines. It must stay so.
+        self.basic_splits = bool(source.holdout and not source.holdout.get("stable"))
 
     @classmethod
     @abstractmethod
@@ -57,7 +64,7 @@ class Export(ABC):
         """Return each labelled image, with the split that its labels state, if they do."""
 
     @abstractmethod
-    def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
+    def add_labels(self, records: Records, image: str) -> None:
         """Add the image and its objects, in pixels, to ``records``.
 
         Call ``add_image``, then ``add_box`` or ``add_object``, or ``reject_image`` for a bad label.
@@ -67,14 +74,12 @@ class Export(ABC):
         """Return the location, split and error of each label that has no single image."""
         return []
 
-    def class_names(self, classes: Sequence[str] | None, images: list[str]) -> Sequence[str]:
+    def class_names(self, images: list[str]) -> Sequence[str]:
         """Return the classes in the export's own order. If it has none, they are sorted."""
-        for file in (self.tree.root / name for name in _CLASS_FILES):
+        for name in _CLASS_FILES:
             with suppress(BadSample):
-                lines = [line for line in read_text(file).splitlines() if line.strip()]
-                if file.stem == "labelmap":  # CVAT's lines are name:colour:parts:actions.
-                    return [line.rsplit(":", 3)[0] for line in lines if not line.startswith("#")]
-                return lines
+                entries = read_class_list(self.tree.root / name, self.source.classes)
+                return [entry.name for entry in entries]
         return ()
 
     def is_basic_list(self, file: str) -> bool:
@@ -91,8 +96,14 @@ class Export(ABC):
             split_by_image = {i: s or split_of(folder_of(i)) for i, s in split_by_image.items()}
         return assign_splits(self.tree, split_by_image, self.finder, lists, self.basic_splits)
 
-    def read(self, split: str, classes: Sequence[str] | None, ignore_exif: bool) -> Records:
-        """Return a split's labels. ``classes`` is used only where the export numbers them."""
+    def split_names(self) -> list[str]:
+        """Return the export's splits. Reading one whose labels lack their images says so."""
+        without_images = [split or "train" for _, split, _ in self.unmatched()]
+        return [name for name in (*self.splits.images, *without_images) if name != OTHER_SPLIT]
+
+    def read(self) -> Records:
+        """Return the labels of the source's split."""
+        split = self.source.split or "train"
         images = self.splits.images.get(split, [])
         unmatched = [
             (location, error)
@@ -104,9 +115,9 @@ class Export(ABC):
         self.splits.log(split, self.issues)
         for location, error in unmatched:
             self.issues.add_error(error, location)
-        records = Records(self.issues, self.class_names(classes, images))
+        records = Records(self.issues, self.class_names(images))
         for image in with_progress(images, "Reading labels"):
-            self.add_labels(records, image, ignore_exif)
+            self.add_labels(records, image)
         self.note_unlabelled(images)
         return records
 
@@ -181,17 +192,27 @@ class Entry(NamedTuple):
     add_objects: Callable[[Records, tuple[int, int]], None]
     size: tuple[Any, Any] = (None, None)  # As the file states it.
     split: str | None = None
+    priority: int = 0  # Of several entries that each label all of an image, the highest is read.
 
 
 class FilePerSplit(Export):
     """A format in which one file labels many images."""
 
     suffixes: ClassVar[tuple[str, ...]]
+    has_entry_per_object: ClassVar[bool] = False  # Otherwise each entry labels all of its image.
 
     @classmethod
     @abstractmethod
-    def parse(cls, root: Path, file: str) -> list[Entry] | None:
-        """Return the file's entries, or None for a file of another format."""
+    def is_format_of(cls, root: Path, file: str) -> bool:
+        """Return whether a file has labels of this format. Raise BadSample if it is malformed."""
+
+    @abstractmethod
+    def parse(self, file: str) -> list[Entry]:
+        """Return the file's entries. A file of another format has none."""
+
+    @property
+    def files(self) -> list[str]:
+        return [self.path.name] if self.path.is_file() else self.candidates(self.tree)
 
     @classmethod
     def candidates(cls, tree: Tree) -> list[str]:
@@ -202,7 +223,7 @@ class FilePerSplit(Export):
     def is_in(cls, tree: Tree) -> bool:
         for file in cls.candidates(tree)[:_MAX_SAMPLED_FILES]:
             try:
-                if cls.parse(tree.root, file):
+                if cls.is_format_of(tree.root, file):
                     return True
             except BadSample:
                 continue
@@ -213,10 +234,11 @@ class FilePerSplit(Export):
         entries: dict[str, list[Entry]] = {}
         unmatched = []
         file_of: dict[str, str] = {}
-        for file in [self.path.name] if self.path.is_file() else self.candidates(self.tree):
+        splits_by_image: dict[str, set[str]] = defaultdict(set)
+        for file in self.files:
             found: dict[tuple[str, str | None], str] = {}  # By the stated name and split.
             stated_as: dict[str, str] = {}
-            for entry in self.parse(self.tree.root, file) or ():
+            for entry in self.parse(file):
                 entry = entry._replace(split=entry.split or split_of(file))
                 key = entry.image, entry.split
                 try:
@@ -239,17 +261,31 @@ class FilePerSplit(Export):
                 elif entry.split == "train" or entries[image][0].split is None:
                     # Training wins over validation, and a split's own file over a complete one.
                     file_of[image], entries[image] = file, [entry]
+                if entry.split:
+                    splits_by_image[image].add(entry.split)
+        for image, splits in splits_by_image.items():
+            if len(splits) > 1:
+                self.issues.add(export_issues.IN_SEVERAL_SPLITS, image)
         return entries, unmatched
 
     def labelled_images(self) -> dict[str, str | None]:
-        return {image: entries[0].split for image, entries in self._matched[0].items()}
+        split_by_image = {}
+        for image, entries in self._matched[0].items():
+            is_training = any(entry.split == "train" for entry in entries)
+            split_by_image[image] = "train" if is_training else entries[0].split
+        return split_by_image
 
     def unmatched(self) -> list[tuple[str, str | None, BadSample]]:
         return self._matched[1]
 
-    def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
+    def add_labels(self, records: Records, image: str) -> None:
         entries = self._matched[0][image]
-        size = records.add_image_file(self.tree.root, image, ignore_exif, entries[0].size)
+        if len(entries) > 1 and not self.has_entry_per_object:
+            entries = [max(reversed(entries), key=lambda entry: entry.priority)]
+            self.issues.add(export_issues.SEVERAL_ANNOTATIONS, entries[0].location)
+        size = records.add_image_file(
+            self.tree.root, image, self.source.ignore_exif, entries[0].size
+        )
         if size is None:
             return
         for entry in entries:
@@ -257,6 +293,6 @@ class FilePerSplit(Export):
                 entry.add_objects(records, size)
             except BadSample as error:
                 records.reject_image(error, entry.location)
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 detail = f"no {error}" if isinstance(error, KeyError) else f"{error!s:.80}"
                 records.reject_image(BadSample(export_issues.BAD_SHAPE, detail), entry.location)

@@ -11,6 +11,7 @@ UNLABELLED = Issue(
     "They are not used. To train on one as background, save it as labelled, without objects.",
 )
 EMPTY_BOX = Issue(NOTE, "boxes with zero width or height", "They are left out.")
+REPEATED = Issue(NOTE, "objects that repeat another", "Each object counts once.")
 
 # YOLO
 BAD_YAML = Issue(FATAL, "not a YOLO data file", "It needs `train`, `val` and `names`.")
@@ -54,7 +55,6 @@ NO_LABEL_FILE = Issue(
     NOTE, "images with no label file", "They count as background; remove any that show objects."
 )
 STRAY_LABELS = Issue(NOTE, "label files without an image", "They are not used.")
-REPEATED_ROW = Issue(NOTE, "lines that repeat another", "Each object counts once.")
 POSE = Issue(NOTE, "the labels have keypoints", "Only their boxes are read.")
 
 # Pascal VOC
@@ -75,6 +75,21 @@ NO_AREA_SHAPE = Issue(NOTE, "lines and points, which have no area", "They are le
 LABELLED_TWICE = Issue(FATAL, "two files label the same image")
 CVAT_TRACKS = Issue(FATAL, "CVAT's XML for video", 'Export it as "CVAT for images" or COCO.')
 BRUSH_MASKS = Issue(RECORD, "Label Studio's brush masks", 'Export them as "Brush labels to COCO".')
+UNREAD_RESULT = Issue(
+    RECORD,
+    "results of a type that we do not read",
+    "Their objects would be learnt as background. Draw them as rectangles or polygons.",
+)
+UNCLEAR_IMAGE = Issue(
+    RECORD,
+    "tasks with several images, whose results do not say which they are on",
+    "Give each Image tag the name of its key in the task's data.",
+)
 SEVERAL_ANNOTATIONS = Issue(
-    NOTE, "tasks that were annotated several times", "The ground truth is used, or else the last."
+    NOTE,
+    "images that were annotated several times",
+    "The ground truth is used, or else the last annotation.",
+)
+IN_SEVERAL_SPLITS = Issue(
+    NOTE, "images that are in several splits", "Each is used in one, and training comes first."
 )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from ...console import with_progress
 from ..bit_depth import Levels
@@ -15,10 +14,11 @@ from ..images import (
     EXIF_UNCHECKABLE,
     check_size,
     checked_header,
-    find_images,
     is_rotation_ambiguous,
 )
-from ..layout import fold_name
+from ..pairing import ImageFinder
+from ..source import DatasetSource
+from ..tree import list_folder
 from ..validation import BadSample, IssueLog
 from . import coco_issues
 from .coco import Id, normalize_id
@@ -67,44 +67,29 @@ class LabelledImage:
         return bool(self.objects) or not self.dropped
 
 
-def _reversed_parts(name: str) -> list[str]:
-    """Return a path's case-folded parts, last first."""
-    return fold_name(name).split("/")[::-1]
+class ImageFolder:
+    """The folder of a COCO file's images. It is listed only if a name is not there as written."""
 
-
-class _FileFinder:
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, path: str, split: str | None) -> None:
+        self.path = path
+        self.split = split
 
     @cached_property
-    def _by_ending(self) -> dict[tuple[str, ...], list[str]]:
-        index: dict[tuple[str, ...], list[str]] = {}
-        for path in find_images(Path(self.folder)):
-            parts = _reversed_parts(path.relative_to(self.folder).as_posix())
-            for length in range(1, len(parts) + 1):
-                index.setdefault(tuple(parts[:length]), []).append(str(path))
-        return index
+    def _finder(self) -> ImageFinder:
+        return ImageFinder(list_folder(Path(self.path)).images)
 
     def find(self, name: str) -> tuple[str, bool]:
-        """Return the image's path, and whether the name had to be repaired to find it.
-
-        A name that does not exist as written is matched by the longest ending of its path.
-        """
-        path = os.path.join(self.folder, name)  # noqa: PTH118  # Path is slow for 100,000 names.
-        if os.path.isfile(path):  # noqa: PTH113
-            return path, False
-        name = name.replace("\\", "/")
-        if Path(self.folder, name).is_file():
-            return str(Path(self.folder, name)), True
-        for spelling in (name, unquote(name)):
-            parts = _reversed_parts(spelling)
-            for length in range(len(parts), 0, -1):
-                paths = self._by_ending.get(tuple(parts[:length]), [])
-                if len(paths) > 1:
-                    raise BadSample(coco_issues.AMBIGUOUS_IMAGE, f"{paths[0]} or {paths[1]}")
-                if paths:
-                    return paths[0], True
-        raise BadSample(coco_issues.MISSING_IMAGE)
+        """Return the image's path, and whether the name had to be repaired to find it."""
+        for spelling in (name, name.replace("\\", "/")):
+            path = os.path.join(self.path, spelling)  # noqa: PTH118  # Path is slow for 100,000.
+            if os.path.isfile(path):  # noqa: PTH113
+                return path, spelling != name
+        matches = self._finder.find_all(name, "", self.split)
+        if len(matches) > 1:
+            raise BadSample(coco_issues.AMBIGUOUS_IMAGE, " or ".join(matches[:2]))
+        if not matches:
+            raise BadSample(coco_issues.MISSING_IMAGE)
+        return str(Path(self.path, matches[0])), True
 
 
 def _stated_size(record: dict[str, Any]) -> tuple[int, int] | None:
@@ -117,11 +102,10 @@ def _stated_size(record: dict[str, Any]) -> tuple[int, int] | None:
 
 def read_images(
     records: list[Any],
-    folder: str | None,
-    ignore_exif: bool,
+    folder: ImageFolder | None,
+    source: DatasetSource,
     decode: bool,
     issues: IssueLog,
-    white: int | None,
     are_upright: Callable[[dict[Id, tuple[int, int]]], bool],
 ) -> dict[Id, LabelledImage]:
     """Return the file's images by id. Without a ``folder``, the stated sizes are trusted.
@@ -129,7 +113,7 @@ def read_images(
     ``are_upright`` decides on rotated images that state their stored size, given those sizes by id.
     """
     sideways: list[LabelledImage] = []
-    finder = _FileFinder(folder) if folder is not None else None
+    ignore_exif, white = source.ignore_exif, source.white
     by_id: dict[Id, LabelledImage] = {}
     by_path: dict[str, LabelledImage] = {}
     for position, record in enumerate(with_progress(records, "Checking images")):
@@ -146,8 +130,8 @@ def read_images(
             size = _stated_size(record)
             image = by_id[image_id] = LabelledImage(image_id, name, name, *(size or (0, 0)))
             try:
-                if finder is not None:
-                    if _check_file(image, finder, ignore_exif, decode, white, issues):
+                if folder is not None:
+                    if _check_file(image, folder, ignore_exif, decode, white, issues):
                         sideways.append(image)
                 elif size is None:
                     raise BadSample(coco_issues.MISSING_IMAGE, "needed for its size")
@@ -172,17 +156,14 @@ def read_images(
 
 def _check_file(
     image: LabelledImage,
-    finder: _FileFinder,
+    folder: ImageFolder,
     ignore_exif: bool,
     decode: bool,
     white: int | None,
     issues: IssueLog,
 ) -> bool:
     """Check an image's file, and return whether it is rotated but states its stored size."""
-    try:
-        image.path, was_repaired = finder.find(image.name)
-    except OSError as error:  # For example, the name is too long for this file system.
-        raise BadSample(coco_issues.MISSING_IMAGE, error.strerror or "") from error
+    image.path, was_repaired = folder.find(image.name)
     if was_repaired:
         issues.add(coco_issues.PATH_REPAIRED, image.name)
     header = checked_header(image.path, image.name, decode, white, issues)

@@ -17,10 +17,11 @@ from ..validation import BadSample
 from . import export_issues
 from .export import FilePerImage
 from .records import Records
-from .shapes import Mask, check_mask_shape, ellipse_outline, merge_parts, paste_window
+from .shapes import Mask, check_mask_shape, ellipse_outline, merge_group, paste_window
 from .writing import Writer, shapes_of
 
 _SHAPES_WITHOUT_AREA = ("line", "linestrip", "point", "points")
+_RECTANGLES = ("rectangle", "rotation", "oriented_rectangle")
 _MAX_PARSED_BLINDLY = 2**24  # Bytes.
 Size = tuple[int, int]
 
@@ -47,7 +48,7 @@ class LabelMe(FilePerImage):
         contents = parse(path)
         return None if contents is None else str(contents.get("imagePath") or "")
 
-    def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
+    def add_labels(self, records: Records, image: str) -> None:
         file = self.pairs.label_of[image]
         try:
             contents = parse(self.tree.root / file)
@@ -60,13 +61,14 @@ class LabelMe(FilePerImage):
             self.issues.add_error(error, file)
             return
         stated_size = contents.get("imageWidth"), contents.get("imageHeight")
-        size = records.add_image_file(self.tree.root, image, ignore_exif, stated_size)
+        size = records.add_image_file(self.tree.root, image, self.source.ignore_exif, stated_size)
         if size:
             self._add_shapes(records, file, shapes, size)
 
     def _add_shapes(self, records: Records, file: str, shapes: list[Any], size: Size) -> None:
         """Add a file's objects. Shapes with the same label and group_id form one object."""
-        objects: dict[tuple[str, str], tuple[str, list[Mask]]] = {}
+        # By name and group: the first shape's location, the outlines and the rectangles.
+        objects: dict[tuple[str, str], tuple[str, list[Mask], list[Mask]]] = {}
         for number, shape in enumerate(shapes, 1):
             location = f"{file} shape {number}"
             try:
@@ -78,13 +80,16 @@ class LabelMe(FilePerImage):
                 elif name not in ("_background_", "__background__"):
                     group = location if shape.get("group_id") is None else str(shape["group_id"])
                     mask = _shape_to_mask(shape, size)
-                    objects.setdefault((name, group), (location, []))[1].append(mask)
+                    _, outlines, rectangles = objects.setdefault((name, group), (location, [], []))
+                    is_rectangle = shape.get("shape_type") in _RECTANGLES
+                    (rectangles if is_rectangle else outlines).append(mask)
             except (BadSample, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 detail = f"no {error}" if isinstance(error, KeyError) else f"{error!s:.80}"
                 records.reject_image(BadSample(export_issues.BAD_SHAPE, detail), location)
-        for (name, _), (location, parts) in objects.items():
+        for (name, _), (location, outlines, rectangles) in objects.items():
             try:
-                records.add_object(location, name, segmentation=merge_parts(parts, size))
+                segmentation = merge_group(outlines, rectangles, size)
+                records.add_object(location, name, segmentation=segmentation)
             except BadSample as error:
                 records.reject_image(error, location)
 
@@ -106,13 +111,7 @@ def _shape_to_mask(shape: dict[str, Any], size: Size) -> Mask:
     if shape_type == "rectangle" and len(points) == 2:
         (x1, y1), (x2, y2) = points
         points = [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
-    elif shape_type not in (
-        "polygon",
-        "rectangle",
-        "rotation",
-        "oriented_rectangle",
-        "quadrilateral",
-    ):
+    elif shape_type not in ("polygon", "quadrilateral", *_RECTANGLES):
         raise ValueError(f"unknown shape type {shape_type!r}")
     return [[value for point in points for value in point]]
 

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 
 from ...extras import gc_disabled
 from ..classes import MAX_CLASSES
-from ..layout import folder_of
+from ..layout import folder_of, split_of
 from ..pairing import LISTED_BUT_MISSING, ImageFinder, read_list
+from ..source import DatasetSource
 from ..splits import Holdout, in_split
 from ..validation import BadSample, IssueLog, Severity, raising_data_errors
 from . import coco_issues
 from .annotations import AnnotationReader, check_dataset
 from .coco import Id, normalize_id, read_categories
-from .images import LabelledImage, read_images
-from .records import CocoSource
-from .registry import open_export
+from .images import ImageFolder, LabelledImage, read_images
 
 # These report missing COCO fields, which other formats are not expected to have.
 _COCO_ONLY_ISSUES = (
@@ -41,13 +40,13 @@ class LabelSet(NamedTuple):
     issues: IssueLog
 
 
-def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
+def read_coco(source: DatasetSource, decode: bool = False) -> LabelSet:
     """Read, repair and check one split's labels. The files are never changed.
 
     Errors in the labels are collected in the result's ``issues``. With ``decode``, every image is
     decoded in full, rather than checked by its header and ending.
     """
-    issues = IssueLog(Path(source.ann_file), source.skip_bad)
+    issues = IssueLog(Path(source.labels), source.skip_bad)
     decode = decode or source.skip_bad  # Only decoding finds the corrupt images to skip.
     is_coco = source.label_format == "coco"
     with gc_disabled():
@@ -55,9 +54,9 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
             if is_coco:
                 contents = _load_coco_file(source)
                 faulty_ids: set[int] = set()
-                folder = source.images
+                root = source.images
             else:
-                contents, faulty_ids, folder = _load_export(source, issues)
+                contents, faulty_ids, root = _load_export(source, issues)
         except BadSample as error:
             issues.add(replace(error.issue, severity=Severity.FATAL), error.detail)
             return LabelSet(list(source.classes or []), [], [], issues)
@@ -72,15 +71,8 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
             contents["categories"], counts, source.classes, source.skip_other_classes, issues
         )
         are_upright = partial(_labels_are_upright, contents)
-        by_id = read_images(
-            contents["images"],
-            folder,
-            source.ignore_exif,
-            decode,
-            issues,
-            source.white,
-            are_upright,
-        )
+        folder = None if root is None else ImageFolder(root, split_of(Path(source.labels).name))
+        by_id = read_images(contents["images"], folder, source, decode, issues, are_upright)
         for image_id in faulty_ids:
             by_id[image_id].is_faulty = True
         AnnotationReader(source, categories, by_id, issues).read_all(records)
@@ -97,10 +89,19 @@ def read_coco(source: CocoSource, decode: bool = False) -> LabelSet:
     ids = [id_by_label.get(label) for label in range(len(categories.classes))]
     if source.image_list:
         images = _listed(images, Path(source.image_list), issues)
-    excluded = set(source.exclude)
-    images = [i for i in images if excluded.isdisjoint([i.name, f"{folder_of(i.name)}/"])]
+    images = _without_excluded(images, set(source.exclude))
     images = holdout_split(images, source.holdout)
     return LabelSet(categories.classes, ids, images, issues)
+
+
+def _without_excluded(images: list[LabelledImage], excluded: set[str]) -> list[LabelledImage]:
+    """An entry of ``excluded`` names an image, or its folder with a final slash."""
+    kept = []
+    for image in images:
+        folder = folder_of(image.name) + "/"
+        if image.name not in excluded and folder not in excluded:
+            kept.append(image)
+    return kept
 
 
 def _listed(images: list[LabelledImage], file: Path, issues: IssueLog) -> list[LabelledImage]:
@@ -131,21 +132,21 @@ def _labels_are_upright(contents: dict[str, Any], sizes: dict[Id, tuple[int, int
 
 
 def _load_export(
-    source: CocoSource, issues: IssueLog
+    source: DatasetSource, issues: IssueLog
 ) -> tuple[dict[str, list[Any]], set[int], str]:
     """Return an export's COCO records, the ids of images with faulty labels, and its folder."""
-    path = Path(source.ann_file).absolute()
-    basic_splits = bool(source.holdout and not source.holdout.get("stable"))
-    export = open_export(path, source.label_format, issues, basic_splits)
-    records = export.read(source.split, source.classes, source.ignore_exif)
-    return records.to_coco(), records.faulty_ids, str(path if path.is_dir() else path.parent)
+    from .registry import open_export  # Training on COCO needs no other format's reader.
+
+    export = open_export(source, issues)
+    records = export.read()
+    return records.to_coco(), records.faulty_ids, str(export.tree.root)
 
 
-def _load_coco_file(source: CocoSource) -> dict[str, list[Any]]:
+def _load_coco_file(source: DatasetSource) -> dict[str, list[Any]]:
     if source.images is not None and not Path(source.images).is_dir():
         raise BadSample(coco_issues.NO_FILE, f"{source.images} is not a folder")
     try:
-        contents = json.loads(Path(source.ann_file).read_bytes())
+        contents = json.loads(Path(source.labels).read_bytes())
     except OSError as error:
         raise BadSample(coco_issues.NO_FILE, error.strerror or "") from error
     except RecursionError as error:

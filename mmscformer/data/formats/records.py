@@ -1,52 +1,17 @@
-"""Where a dataset's labels are, and the COCO records that every format is converted into."""
+"""The COCO records that every format is converted into."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...text import normalize_name
 from ..images import read_header
-from ..splits import Holdout
 from ..validation import BadSample, IssueLog
 from . import coco_issues, export_issues
 from .shapes import rotated_bounds
 
 _IGNORED_REGION = "__ignore__"
 IGNORED_REGION_ID = -1
-
-
-@dataclass(frozen=True)
-class CocoSource:
-    """A COCO file or another format's export, and how to read it. See docs/data.md."""
-
-    ann_file: str
-    images: str | None
-    classes: Sequence[str] | None = None
-    masks: bool = True
-    boxes_from_masks: bool = False
-    crowd_as_objects: bool = False
-    ignore_exif: bool = False
-    skip_other_classes: bool = False
-    skip_bad: bool = False
-    holdout: Holdout | None = None
-    label_format: str = "coco"
-    split: str = "train"  # Unused for COCO, which has one file per split.
-    white: int | None = None
-    image_list: str | None = None  # For COCO, a text file that names the images to use.
-    exclude: Sequence[str] = ()  # Images, or folders with a final slash.
-
-    @classmethod
-    def at(cls, location: Mapping[str, Any], **options: Any) -> "CocoSource":
-        """Return the source for a dataset's arguments, as ``find_splits`` gives them."""
-        fields = {k: v for k, v in location.items() if k not in ("data_prefix", "type")}
-        return cls(images=location.get("data_prefix", {}).get("img"), **fields, **options)
-
-    @property
-    def cache_key(self) -> tuple[str, str | None]:
-        """The paths that identify this dataset in the validation cache."""
-        is_coco = self.label_format == "coco"
-        return self.ann_file, self.images if is_coco else f"{self.ann_file}/{self.split}"
 
 
 class Records:
@@ -62,10 +27,12 @@ class Records:
         self.faulty_ids: set[int] = set()
         self._declared_classes = list(classes)
         self._seen_classes: set[str] = set()
+        self._objects_of_image: set[str] = set()
 
     def add_image(self, name: str, size: tuple[object, object] = (None, None)) -> None:
         """Add an image by its path from the export's root, and its (width, height) if stated."""
         image_id = len(self.images) + 1
+        self._objects_of_image.clear()
         self.images.append(dict(id=image_id, file_name=name, width=size[0], height=size[1]))
 
     def add_image_file(
@@ -98,6 +65,11 @@ class Records:
         The class ``__ignore__`` marks a region that is neither learnt nor scored.
         """
         class_name = normalize_name(class_name)
+        description = repr((class_name, fields))
+        if description in self._objects_of_image:
+            self.issues.add(export_issues.REPEATED, location)
+            return
+        self._objects_of_image.add(description)
         self._seen_classes.add(class_name)
         self.annotations.append(
             dict(id=location, image_id=len(self.images), category_id=class_name, **fields)

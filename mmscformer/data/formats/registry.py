@@ -1,6 +1,7 @@
 """Detects an export's label format, and finds its splits."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 from ...console import warn
 from ...errors import ConfigError, DataError
 from ...text import format_list
-from ..layout import Tree, base_of, folder_of, split_of, stem_and_suffix
+from ..columns import check_roles
+from ..layout import base_of, folder_of, split_of, stem_and_suffix
 from ..pairing import ImageFinder, read_list, split_lists
+from ..source import DatasetSource
+from ..tree import Tree, list_folder
 from ..validation import BadSample, IssueLog, raising_data_errors
 from .coco import CocoWriter, coco_files, coco_splits, image_names
 from .csv_boxes import CsvBoxes
@@ -59,7 +63,7 @@ _NOT_LABELS = re.compile(r"(readme|licen[cs]e|classes|requirements)\b", re.I)
 def list_export(export: Path) -> Tree:
     """List an export's files. ``export`` is its folder, or one label file in that folder."""
     if export.is_dir():
-        return Tree(export)
+        return list_folder(export)
     if not export.exists():
         raise DataError(f"{export} does not exist. Check the path.")
     if export.suffix.lower() not in (*YAML_SUFFIXES, ".json", ".xml", *CsvBoxes.suffixes):
@@ -67,15 +71,16 @@ def list_export(export: Path) -> Tree:
             f"{export} is a single file. Give the export's folder, unpacked if it is an archive, "
             "or its data.yaml."
         )
-    return Tree(export.parent)
+    return list_folder(export.parent)
 
 
-def open_export(
-    export: Path, label_format: str, issues: IssueLog, basic_splits: bool = False
-) -> Export:
-    if label_format not in READERS:
-        raise ConfigError(f"The format must be {' or '.join(FORMAT_NAMES)}, not {label_format!r}.")
-    return READERS[label_format](list_export(export), export, issues, basic_splits)
+def open_export(source: DatasetSource, issues: IssueLog) -> Export:
+    """Return the reader of a source in any format but COCO."""
+    if source.label_format not in READERS:
+        names = " or ".join(FORMAT_NAMES)
+        raise ConfigError(f"The format must be {names}, not {source.label_format!r}.")
+    tree = list_export(Path(source.labels).absolute())
+    return READERS[source.label_format](tree, source, issues)
 
 
 def formats_in(tree: Tree) -> list[str]:
@@ -107,11 +112,12 @@ def detect_format(export: Path) -> str:
         for reader in (Cvat, CsvBoxes):
             if stem_and_suffix(file)[1] in reader.suffixes:
                 with raising_data_errors(tree.root / file):
-                    reader.parse(tree.root, file)
+                    reader.is_format_of(tree.root, file)
     if files:
         raise DataError(
             f"{export} holds {len(tree.images):,} images, and {format_list(files)}, which are not "
-            f"labelled objects in a format that we read. {_READABLE}"
+            f"labelled objects in a format that we read. {_READABLE} If a CSV file has boxes "
+            "under other titles, name its columns with --columns."
         )
     raise DataError(
         f"{export} holds {len(tree.images):,} images, and no labels. Give the folder that holds "
@@ -126,7 +132,7 @@ def _format_of_file(file: Path) -> str:
     for name, reader in READERS.items():
         if issubclass(reader, FilePerSplit) and suffix in reader.suffixes:
             try:
-                if reader.parse(file.parent, file.name):
+                if reader.is_format_of(file.parent, file.name):
                     return name
             except BadSample as error:
                 if suffix != ".json":
@@ -147,52 +153,54 @@ def _refuse_other_format(file: Path) -> None:
             )
 
 
-def find_splits(export: Path, label_format: str | None = None) -> dict[str, dict[str, Any]]:
-    """Return, for each split of an export, the dataset's arguments that locate it."""
-    for folder in list_export(export).predicted_datasets:
+def find_splits(
+    export: Path, label_format: str | None = None, **options: Any
+) -> dict[str, DatasetSource]:
+    """Return each split of an export, as a source with these reading ``options``."""
+    tree = list_export(export)
+    for folder in tree.predicted_datasets:
         warn(
             f"{folder} was labelled by predict, and is not read. Once its labels are corrected, "
             "delete its predictions.json."
         )
+    if options.get("columns"):
+        check_roles(options["columns"])
+        if label_format not in (None, "csv"):
+            raise ConfigError(f"--columns is for CSV files, and not for {label_format} labels.")
+        label_format = "csv"
     label_format = label_format or detect_format(export)
+    whole = DatasetSource(str(export), label_format=label_format, **options)
     if label_format != "coco":
         with raising_data_errors(export):
-            reader = open_export(export, label_format, IssueLog(export))
-            # If labels lack their images, reading their split says so.
-            names = [
-                *reader.splits.images,
-                *(split or "train" for _, split, _ in reader.unmatched()),
-            ]
-        return {s: dict(ann_file=str(export), label_format=label_format, split=s) for s in names}
-    tree = list_export(export)
-    splits: dict[str, dict[str, Any]] = {
-        split: dict(ann_file=str(file), data_prefix=dict(img=str(folder)))
-        for split, (file, folder) in coco_splits(tree, export).items()
-    }
+            names = open_export(whole, IssueLog(export)).split_names()
+        return {split: replace(whole, split=split) for split in names}
+    splits = {}
+    for split, (file, folder) in coco_splits(tree, export).items():
+        splits[split] = replace(whole, labels=str(file), images=str(folder))
     return _split_one_file(tree, splits["train"]) if list(splits) == ["train"] else splits
 
 
-def _split_one_file(tree: Tree, whole: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _split_one_file(tree: Tree, whole: DatasetSource) -> dict[str, DatasetSource]:
     """Return the splits of a single COCO file: by the export's lists, or by its images' folders."""
     lists = {split: file for file, split in split_lists(tree).items() if split != "trainval"}
-    splits = {split: dict(whole, image_list=str(tree.root / f)) for split, f in lists.items()}
+    splits = {}
+    for split, file in lists.items():
+        splits[split] = replace(whole, image_list=str(tree.root / file))
     if "train" in lists:
         return splits
-    names = image_names(Path(whole["ann_file"]))
+    names = image_names(Path(whole.labels))
     if lists:
         find = partial(ImageFinder(names).find, folder="")
+        listed = []
         with raising_data_errors(tree.root):
-            listed = [
-                name for file in lists.values() for name in read_list(tree.root, file, find)[0]
-            ]
-        return {"train": dict(whole, exclude=listed), **splits} if listed else {"train": whole}
+            for file in lists.values():
+                listed += read_list(tree.root, file, find)[0]
+        return {"train": replace(whole, exclude=listed), **splits} if listed else {"train": whole}
     split_by_folder = {f"{folder}/": split_of(folder) for folder in sorted(map(folder_of, names))}
     found = set(split_by_folder.values())
     if None in found or len(found) < 2:
         return {"train": whole}
-    return {
-        str(split): dict(
-            whole, exclude=[f for f, other in split_by_folder.items() if other != split]
-        )
-        for split in found
-    }
+    for split in map(str, found):
+        other_folders = [folder for folder, other in split_by_folder.items() if other != split]
+        splits[split] = replace(whole, exclude=other_folders)
+    return splits

@@ -235,7 +235,9 @@ def ellipse_outline(
 
 
 def check_mask_shape(mask_size: tuple[int, int], image_size: tuple[int, int]) -> None:
-    """Refuse a mask that is far larger than its image, before it is decoded."""
+    """Refuse a mask of an impossible size, or far larger than its image, before it is decoded."""
+    if min(mask_size) < 1:
+        raise ValueError("a mask of {}x{}".format(*mask_size))
     if any(mask > 2 * image for mask, image in zip(mask_size, image_size, strict=True)):
         raise ValueError("a mask of {}x{}, over twice the image's side".format(*mask_size))
 
@@ -247,8 +249,35 @@ def paste_window(pixels: np.ndarray, left: int, top: int, size: tuple[int, int])
     return dict(encode_window(inside, max(0, top), max(0, left), (height, width)))
 
 
-def merge_parts(parts: list[Mask], size: tuple[int, int]) -> object:
-    """Return the ``segmentation`` of an object that consists of these polygons and RLEs."""
+def rectangle_outline(box: list[float], degrees: float = 0) -> list[float]:
+    """Return the ring of [x, y, width, height], rotated about its centre."""
+    x, y, width, height = box
+    if not degrees:
+        return [x, y, x + width, y, x + width, y + height, x, y + height]
+    offsets = np.array([-1 - 1j, 1 - 1j, 1 + 1j, -1 + 1j]) / 2
+    upright = width * offsets.real + 1j * height * offsets.imag
+    outline = complex(x + width / 2, y + height / 2) + upright * np.exp(1j * math.radians(degrees))
+    return [float(value) for point in outline for value in (point.real, point.imag)]
+
+
+def merge_group(outlines: list[Mask], rectangles: list[Mask], size: tuple[int, int]) -> object:
+    """Return the ``segmentation`` of one object that was drawn as a group of shapes.
+
+    A rectangle that covers any of an outline is the box around it, and so no part of the mask.
+    """
+    parts = list(outlines)
+    for rectangle in rectangles:
+        area = _checked_rle(rectangle, size) if outlines else None
+        overlaps = (
+            mask_utils.area(mask_utils.merge([area, _checked_rle(outline, size)], True))
+            for outline in outlines
+        )
+        if not any(overlaps):
+            parts.append(rectangle)
     if all(isinstance(part, list) for part in parts):
         return [ring for part in parts for ring in part]
-    return [to_rle(read_mask(part, *size, lambda issue: None)[0], *size) for part in parts]
+    return [_checked_rle(part, size) for part in parts]
+
+
+def _checked_rle(mask: Mask, size: tuple[int, int]) -> Rle:
+    return to_rle(read_mask(mask, *size, lambda issue: None)[0], *size)

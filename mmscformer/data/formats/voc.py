@@ -40,7 +40,7 @@ class Voc(FilePerImage):
     def is_basic_list(self, file: str) -> bool:
         return bool(_BASIC_LIST.fullmatch(file.lower()))
 
-    def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
+    def add_labels(self, records: Records, image: str) -> None:
         file = self.pairs.label_of[image]
         try:
             root = parse_xml(self.tree.root / file)

@@ -1,6 +1,5 @@
 """The base class of the writers, which save predictions as a dataset to correct and train on."""
 
-import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,12 +29,9 @@ class Writer(ABC):
         self.classes = list(classes)
 
     def add(self, image: Path, stem: str, prediction: Prediction) -> None:
-        """Link or copy the image, and write its labels."""
+        """Copy the image, and write its labels."""
         target = self.file(f"{self.image_folder}/{stem}{image.suffix}")
-        try:
-            os.link(image.resolve(), target)  # Unlike a symlink, it survives moving and zipping.
-        except OSError:
-            shutil.copyfile(image, target)
+        shutil.copyfile(image, target)  # Through a link, an edit would change the original too.
         self.add_labels(target, prediction)
 
     def file(self, name: str) -> Path:

@@ -11,8 +11,9 @@ import numpy as np
 import yaml
 
 from ...text import format_list, normalize_name
+from ..class_lists import ClassEntry, read_class_list
 from ..classes import MAX_CLASSES
-from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
+from ..layout import base_of, fold_name, folder_of, read_text, split_of
 from ..pairing import (
     NO_IMAGE,
     ImageFinder,
@@ -24,6 +25,7 @@ from ..pairing import (
 )
 from ..polygons import joined
 from ..predictions import Prediction
+from ..tree import Tree, list_folder
 from ..validation import BadSample
 from . import export_issues
 from .export import Export
@@ -74,7 +76,7 @@ class Yolo(Export):
             folder.rpartition("/images/")[0] or folder.rstrip("/")
             for folder in (f"{folder}/" for folder in folders if Path(folder).is_absolute())
         }
-        return {"": self.tree} | {f"{root}/": Tree(Path(root)) for root in sorted(roots)}
+        return {"": self.tree} | {f"{root}/": list_folder(Path(root)) for root in sorted(roots)}
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -135,14 +137,14 @@ class Yolo(Export):
                 splits.setdefault(split, []).append(image)
         return splits
 
-    def class_names(self, classes: Sequence[str] | None, images: list[str]) -> Sequence[str]:
+    def class_names(self, images: list[str]) -> Sequence[str]:
         self._rows = {image: self._read_rows(image) for image in images}
         rows = [row for image_rows in self._rows.values() for row in image_rows or ()]
         self._is_pose = self._are_poses(rows)
         if self._is_pose:
             self.issues.add(export_issues.POSE)
         self._names = self._declared_names() or dict(
-            enumerate(classes or self._numbered_names(rows))
+            enumerate(self.source.classes or self._numbered_names(rows))
         )
         self._check_unpaired(images)
         return list(self._names.values())
@@ -162,11 +164,8 @@ class Yolo(Export):
                 is_label_file = fold_name(stem_of(name)) in tree.images_by_name
                 is_near = (folder_of(prefix + name) or ".") in folders
                 if not is_label_file and (is_near or not self._declared[0]):
-                    try:
-                        lines = read_text(tree.root / name).rstrip().splitlines()
-                    except BadSample as error:
-                        raise BadSample(error.issue, f"{name}, {error.detail}") from error
-                    names[prefix + name] = dict(enumerate(lines))
+                    entries = read_class_list(tree.root / name, self.source.classes)
+                    names[prefix + name] = _by_label(entries)
         first, longest = max(names.items(), key=lambda item: len(item[1]), default=("", {}))
         for file, listed in names.items():  # labelImg lists only the classes used so far.
             if any(normalize_name(n) != normalize_name(longest.get(i)) for i, n in listed.items()):
@@ -226,22 +225,17 @@ class Yolo(Export):
         return rows
 
     def _parse(self, file: str) -> Iterator[Row]:
-        seen = set()
         for number, line in enumerate(read_text(self.tree.root / file).splitlines(), 1):
             words = line.partition("#")[0].split()
             if not words:
                 continue
             try:
-                label, *values = numbers = tuple(map(float, words))
+                label, *values = map(float, words)
                 if not (label.is_integer() and len(values) >= 4 and math.isfinite(sum(values))):
                     raise ValueError
             except ValueError:
                 raise BadSample(export_issues.BAD_ROW, f"line {number}: {line:.60}") from None
-            if numbers in seen:
-                self.issues.add(export_issues.REPEATED_ROW, f"{file} line {number}")
-            else:
-                seen.add(numbers)
-                yield Row(f"{file} line {number}", int(label), values)
+            yield Row(f"{file} line {number}", int(label), values)
 
     def _are_poses(self, rows: list[Row]) -> bool:
         """Return whether each row is a box and its keypoints, rather than a polygon."""
@@ -264,8 +258,8 @@ class Yolo(Export):
             raise BadSample(export_issues.POSE_OR_POLYGON, rows[0].location)
         return False
 
-    def add_labels(self, records: Records, image: str, ignore_exif: bool) -> None:
-        size = records.add_image_file(self.tree.root, image, ignore_exif)
+    def add_labels(self, records: Records, image: str) -> None:
+        size = records.add_image_file(self.tree.root, image, self.source.ignore_exif)
         rows = self._rows.pop(image)
         if rows is None:
             records.faulty_ids.add(len(records.images))
@@ -293,6 +287,14 @@ class Yolo(Export):
         else:
             x, y, width, height = pixels
             records.add_box(row.location, name, [x - width / 2, y - height / 2, width, height])
+
+
+def _by_label(entries: list[ClassEntry]) -> dict[int, str]:
+    """YOLO's labels count from 0, so the numbers of a list that has no 0 are not its labels."""
+    by_value = {entry.value: entry.name for entry in entries if entry.value is not None}
+    if 0 in by_value:
+        return dict(sorted(by_value.items()))
+    return dict(enumerate(entry.name for entry in entries))
 
 
 def _has_rows(path: Path) -> bool:

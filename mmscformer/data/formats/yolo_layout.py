@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from ..images import find_images
-from ..layout import Tree, base_of, fold_name, folder_of, read_text, split_of
+from ..layout import base_of, fold_name, folder_of, read_text, split_of
 from ..pairing import ImageFinder, read_list
+from ..tree import Tree, find_images
 from ..validation import BadSample, IssueLog
 from . import export_issues
 
