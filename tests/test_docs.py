@@ -16,6 +16,7 @@ from mmscformer.tasks import task_of
 from .helpers import REPO
 
 PAGES = [REPO / "README.md", REPO / "CHANGELOG.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES.append(REPO / "mmscformer/checkpoint/starters/README.md")
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
