@@ -1,4 +1,4 @@
-"""Measures each of our changes to training on a CPU, by turning it off alone.
+"""Measures each of our ways to save memory in training, on a CPU, by turning it off alone.
 
     python benchmarks/cpu_savings.py mine.py --rounds 11
 
@@ -20,15 +20,17 @@ from mmengine.optim import build_optim_wrapper
 
 import mmscformer
 from mmscformer.apis.init.dry_run import dry_run_model
+from mmscformer.backbones import scformer
 from mmscformer.cli.arguments import add_cfg_options, cfg_options
-from mmscformer.engine import cpu
 from mmscformer.engine.datasets import build_dataset
 from mmscformer.inference.measure import peak_memory_mb
 
 
 def switches(model: torch.nn.Module) -> dict[str, AbstractContextManager]:
     """Return a context that turns off each change that applies to the model."""
-    found = {"recomputed feed-forwards": patch.object(cpu, "_MIN_RECOMPUTED_VALUES", float("inf"))}
+    found = {
+        "recomputed feed-forwards": patch.object(scformer, "MIN_RECOMPUTED_VALUES", float("inf"))
+    }
     if hasattr(model, "roi_head"):
         found["chunked overlaps"] = patch("mmscformer.det.models._MAX_PAIRS", float("inf"))
     return found
@@ -43,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     cfg = mmscformer.load_config(args.config, cfg_options(args), args.data_root)
     with dry_run_model(cfg) as model:
-        cpu.optimize_for_cpu_training(model.train())
+        model.train()
         optimizer = build_optim_wrapper(model, cfg.optim_wrapper)
         dataset, size = build_dataset(cfg.train_dataloader.dataset), cfg.train_dataloader.batch_size
 

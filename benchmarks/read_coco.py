@@ -6,10 +6,14 @@ python benchmarks/read_coco.py data/coco --images 118000 --objects 860000
 import argparse
 import json
 import multiprocessing
+import os
 import resource
+import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mmscformer.det.dataset import CheckedCocoDataset, CocoDataset
 
@@ -34,7 +38,8 @@ def write_repeated(root: Path, folder: Path, count: int, objects: int) -> None:
     (folder / "labels.json").write_text(json.dumps(coco))
 
 
-def measure(dataset_class: type, folder: Path) -> None:
+def measure(dataset_class: type, folder: Path) -> float:
+    os.environ["TORCH_HOME"] = str(folder / "cache")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
     dataset = dataset_class(
@@ -45,7 +50,23 @@ def measure(dataset_class: type, folder: Path) -> None:
     )
     seconds = time.perf_counter() - start
     megabytes = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"{dataset_class.__name__}: {len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB")
+    result = f"{len(dataset):,} images, {seconds:.1f} s, {megabytes:.0f} MB"
+    print(f"{dataset_class.__name__}: {result}", file=sys.stderr)
+    return seconds
+
+
+def seconds_to_read(coco: Path, images: int, objects: int) -> list[float]:
+    """Return the time of mmdet's reader, and that of ours without and with its cache."""
+
+    def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # Peak memory is per process.
+            return pool.apply(function, arguments)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        in_new_process(write_repeated, coco, folder, images, objects)
+        classes = (CocoDataset, CheckedCocoDataset, CheckedCocoDataset)
+        return [in_new_process(measure, dataset_class, folder) for dataset_class in classes]
 
 
 def main() -> None:
@@ -54,17 +75,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=118_000)
     parser.add_argument("--objects", type=int, default=860_000)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for target, arguments in (
-            (write_repeated, (args.coco, folder, args.images, args.objects)),
-            (measure, (CocoDataset, folder)),
-            (measure, (CheckedCocoDataset, folder)),
-        ):
-            # Peak memory is per process, so each job gets a new one.
-            process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
-            process.start()
-            process.join()
+    seconds_to_read(args.coco, args.images, args.objects)
 
 
 if __name__ == "__main__":

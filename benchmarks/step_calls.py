@@ -126,8 +126,9 @@ class StepCounter(Hook):
 def count_step(cfg: Config) -> StepCounter:
     """Train for two steps of one batch, taking the paths that a GPU would take."""
     counter = StepCounter()
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
-        patches.enter_context(mock.patch("mmscformer.engine.runner.optimize_for_cpu_training"))
+    # At the recipe's size, the early feed-forwards are computed twice.
+    recomputing = mock.patch("mmscformer.backbones.scformer.MIN_RECOMPUTED_VALUES", 2**17)
+    with tempfile.TemporaryDirectory() as folder, recomputing:
         cfg.merge_from_dict(
             {
                 "work_dir": folder,
@@ -142,6 +143,8 @@ def count_step(cfg: Config) -> StepCounter:
                 "model.backbone.init_cfg": None,
             }
         )
+        if cfg.model.backbone.type == "SCFormer":  # Its random weights must not be frozen.
+            cfg.model.backbone.update(frozen_stages=-1, norm_eval=False)
         runner = RUNNERS.build(cfg)
         runner.register_hook(counter)
         try:
@@ -152,6 +155,17 @@ def count_step(cfg: Config) -> StepCounter:
     raise SystemExit("The config trains for fewer than two steps.")
 
 
+def count_calls(name: str, coco: str) -> StepCounter:
+    """Count a step of a bundled, a stock or a user's config, on small images."""
+    cfg = mmscformer.load_config(
+        get_config(name) if "::" in name else name, data_root=coco if "coco" in name else None
+    )
+    for step in cfg.train_dataloader.dataset.pipeline:
+        if step.type == "Resize":  # For speed.
+            step.scale = (448, 320)
+    return count_step(cfg)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("coco", help="COCO's folder, for the configs that train on it")
@@ -159,14 +173,7 @@ def main() -> None:
     args = parser.parse_args()
     rows = []
     for name in args.configs:
-        cfg = mmscformer.load_config(
-            get_config(name) if "::" in name else name,
-            data_root=args.coco if "coco" in name else None,
-        )
-        for step in cfg.train_dataloader.dataset.pipeline:
-            if step.type == "Resize":  # For speed.
-                step.scale = (448, 320)
-        step = count_step(cfg)
+        step = count_calls(name, args.coco)
         syncs = step.syncs.counts
         counts = step.in_step.count, step.in_optimizer.count, syncs.total(), syncs["mmscformer"]
         rows.append([name, *map(str, counts)])

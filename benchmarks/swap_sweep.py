@@ -29,6 +29,7 @@ import mmscformer
 from mmscformer.apis.init.dry_run import dry_run_model
 from mmscformer.apis.swap.source import TOOLBOXES, stock_folder
 from mmscformer.engine.config import QuickConfig
+from mmscformer.engine.datasets import configured_classes, leaf_datasets
 from mmscformer.errors import ExportError, UserError
 from mmscformer.inference.load_model import build_model
 from mmscformer.tasks import task_of
@@ -96,7 +97,9 @@ def try_checkpoint_alone(config: Path) -> str:
     image = np.random.default_rng(0).integers(256, size=(96, 640, 3), dtype=np.uint8)
     with tempfile.TemporaryDirectory() as folder:
         weights = Path(folder, "model.pth")
-        meta = {"cfg": QuickConfig.of(cfg).pretty_text}
+        dataset = next(leaf_datasets(cfg.test_dataloader), None)
+        classes = dataset and configured_classes(dataset, cfg.default_scope)
+        meta = {"cfg": QuickConfig.of(cfg).pretty_text, "classes": classes}  # As train saves them.
         torch.save({"meta": meta, "state_dict": build_model(cfg).state_dict()}, weights)
         outcomes = []
         for arguments in ([cfg, weights], [weights]):

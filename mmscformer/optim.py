@@ -129,7 +129,39 @@ def _is_matrix(parameter: Tensor) -> bool:
 
 
 @OPTIMIZERS.register_module()
-class MuonWithAdamW(torch.optim.AdamW):
+class MergedAdamW(torch.optim.AdamW):
+    """AdamW that steps the groups with equal settings together. Its results and state are AdamW's.
+
+    For a ``paramwise_cfg``, mmengine gives each parameter a group, and AdamW then makes a dozen
+    operator calls for each. Our Runner uses this class wherever a config names AdamW.
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[ParamGroup], *args: Any, **kwargs: Any
+    ) -> None:
+        # mmengine gives each parameter a ConfigDict, which is slow to read at every step.
+        groups: list[Any] = [dict(item) if isinstance(item, dict) else item for item in params]
+        super().__init__(groups, *args, **kwargs)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        merged: dict[str, ParamGroup] = {}
+        for group in self.param_groups:
+            settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            params = merged.setdefault(repr(settings), {**settings, "params": []})["params"]
+            params += filter(self.uses_adamw, group["params"])
+        groups = self.param_groups
+        self.param_groups = list(merged.values())
+        try:
+            return super().step(closure)
+        finally:
+            self.param_groups = groups
+
+    def uses_adamw(self, param: Tensor) -> bool:
+        return True
+
+
+@OPTIMIZERS.register_module()
+class MuonWithAdamW(MergedAdamW):
     """Muon for convs and linear layers with 8 or more inputs and outputs; AdamW for the rest.
 
     Muon's updates are scaled to the size of AdamW's, so one ``lr`` and ``weight_decay`` serve both.
@@ -150,9 +182,7 @@ class MuonWithAdamW(torch.optim.AdamW):
         foreach: bool | None = None,
         period: int = 1,
     ) -> None:
-        # mmengine gives each parameter a ConfigDict, which is slow to read at every step.
-        groups: list[Any] = [dict(item) if isinstance(item, dict) else item for item in params]
-        super().__init__(groups, lr, betas, eps, weight_decay, foreach=foreach)
+        super().__init__(params, lr, betas, eps, weight_decay, foreach=foreach)
         self.defaults["period"] = period
         for group in self.param_groups:
             given = group.setdefault("period", period)
@@ -169,7 +199,7 @@ class MuonWithAdamW(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._step_adamw()
+        super().step()
         matrices = [(p, g) for g in self.param_groups for p in g["params"] if _is_matrix(p)]
         by_shape: dict[object, list[tuple[Tensor, ParamGroup]]] = defaultdict(list)
         by_beta = defaultdict(list)
@@ -188,6 +218,9 @@ class MuonWithAdamW(torch.optim.AdamW):
         for batch in by_shape.values():
             self._step_matrices(batch)
         return loss
+
+    def uses_adamw(self, param: Tensor) -> bool:
+        return not _is_matrix(param)
 
     def _momenta(self, params: list[Tensor]) -> list[Tensor]:
         return [self.state[param]["momentum"] for param in params]
@@ -221,20 +254,6 @@ class MuonWithAdamW(torch.optim.AdamW):
             torch._foreach_sub_(
                 params, list(islice(remaining, len(params))), alpha=lr * period * size
             )
-
-    def _step_adamw(self) -> None:
-        """Step the other parameters. Groups with equal settings are merged, to save calls."""
-        merged: dict[str, ParamGroup] = {}
-        for group in self.param_groups:
-            settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-            params = merged.setdefault(repr(settings), {**settings, "params": []})["params"]
-            params += [param for param in group["params"] if not _is_matrix(param)]
-        groups = self.param_groups
-        self.param_groups = list(merged.values())
-        try:
-            super().step()
-        finally:
-            self.param_groups = groups
 
 
 @PARAM_SCHEDULERS.register_module()

@@ -13,13 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")  # Copied along from web pages.
+_SPACES = re.compile(r"[^\S\r\n]+")
 
 
 def normalize_name(name: object) -> str:
     """Return the name in Unicode NFC, with plain single spaces, and none or commas at its ends."""
     visible = _INVISIBLE.sub("", str(name))
-    text = " ".join(unicodedata.normalize("NFC", visible).split())
-    return text.strip(" ,") or text  # An OCR dataset may have the class ",".
+    text = _SPACES.sub(" ", unicodedata.normalize("NFC", visible))
+    return text.strip(" ,\r\n") or text.strip()  # An OCR dataset may have the class ",".
 
 
 def format_list(names: Iterable[str], limit: int = 3) -> str:

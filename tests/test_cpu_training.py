@@ -7,8 +7,8 @@ import torch
 import torchvision
 from mmdet.models.task_modules import BboxOverlaps2D
 
+from mmscformer.backbones import scformer
 from mmscformer.det import ChunkedBboxOverlaps
-from mmscformer.engine import cpu
 from mmscformer.ops import roi_align
 
 from .helpers import tiny_backbone
@@ -71,11 +71,21 @@ def saved_bytes_and_results(model, x):
 
 
 def test_large_feature_maps_are_recomputed_with_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(cpu, "_MIN_RECOMPUTED_VALUES", 0)
-    stock, x = tiny_backbone("SCFormer"), torch.randn(2, 3, 64, 96)
-    optimized = copy.deepcopy(stock)
-    cpu.optimize_for_cpu_training(optimized)
-    everything, expected = saved_bytes_and_results(stock, x)
-    less, results = saved_bytes_and_results(copy.deepcopy(optimized), x)  # As EMA copies it.
+    model, x = tiny_backbone("SCFormer"), torch.randn(2, 3, 64, 96)
+    everything, expected = saved_bytes_and_results(copy.deepcopy(model), x)
+    monkeypatch.setattr(scformer, "MIN_RECOMPUTED_VALUES", 0)
+    less, results = saved_bytes_and_results(model, x)
     assert all(map(torch.equal, results, expected))
     assert less < 0.9 * everything
+
+
+@pytest.mark.skipif(not hasattr(torch.func, "debug_unwrap"), reason="needs a newer torch")
+def test_recomputing_leaves_torch_func_working(monkeypatch):
+    monkeypatch.setattr(scformer, "MIN_RECOMPUTED_VALUES", 0)
+    model = tiny_backbone("SCFormer", norm_cfg=dict(type="GN"))
+    x = torch.randn(1, 3, 64, 64, requires_grad=True)
+
+    def loss(images):
+        return model(images)[-1].sin().sum()
+
+    torch.testing.assert_close(torch.func.grad(loss)(x), torch.autograd.grad(loss(x), x)[0])

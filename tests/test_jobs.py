@@ -147,7 +147,8 @@ def test_the_recipes_run_on_real_photos(shared_data, log, name, folder, length, 
     else:
         small["model.data_preprocessor.size"] = (192, 320)
     cfg = config(name, TINY_BACKBONE | small | length)
-    assert metric in mmscformer.train(cfg, data_root=shared_data / folder).train_loop.metrics
+    runner = mmscformer.train(cfg, data_root=shared_data / folder, accumulate=1)
+    assert metric in runner.train_loop.metrics
     assert "from scratch" in log()
     assert "Total batch: 2 (1 process(es) x 2 images x 1 accumulated)" in log()
     assert f"recipe's is {recipe}" in log()

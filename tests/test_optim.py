@@ -8,9 +8,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmscformer.errors import ConfigError
+from mmscformer.inference.measure import OperatorCounter
 from mmscformer.optim import (
     BFloat16OptimWrapper,
     HoldThenDecayLR,
+    MergedAdamW,
     MuonWithAdamW,
     cpu_has_bfloat16,
     orthogonalised,
@@ -187,3 +189,23 @@ def test_muons_calls_follow_the_shapes_and_not_the_parameters():
         return len(calls)
 
     assert calls_in_a_step(2) == calls_in_a_step(20) > 0
+
+
+def test_merged_adamw_is_adamw_in_fewer_calls():
+    results, calls = [], []
+    for optimizer_class in (torch.optim.AdamW, MergedAdamW):
+        torch.manual_seed(0)
+        params = [torch.randn(5, 3, requires_grad=True) for _ in range(30)]
+        groups = [dict(params=[p], weight_decay=0.1 * (i % 2)) for i, p in enumerate(params)]
+        optimizer = optimizer_class(groups, lr=0.1, foreach=True)
+        for _ in range(3):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            with OperatorCounter() as counter:
+                optimizer.step()
+        results.append((params, optimizer.state_dict()))
+        calls.append(counter.count)
+    torch.testing.assert_close(results[1][0], results[0][0], rtol=0, atol=0)
+    torch.testing.assert_close(results[1][1]["state"], results[0][1]["state"], rtol=0, atol=0)
+    assert results[1][1]["param_groups"] == results[0][1]["param_groups"]
+    assert calls[1] < calls[0] / 10

@@ -57,7 +57,7 @@ def assert_takes_a_step(cfg, options):
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, _, out: types.add(out.dtype) if type(module) is torch.nn.Conv2d else None
     ):
-        runner = mmscformer.train(cfg, amp=True, cfg_options=options)
+        runner = mmscformer.train(cfg, amp=True, accumulate=1, cfg_options=options)
     assert types == {torch.float16}
     assert runner.optim_wrapper.optimizer.state
 
@@ -68,7 +68,8 @@ def assert_takes_a_step(cfg, options):
 @pytest.mark.parametrize("pretrained", [True, False])
 def test_inits_configs(dummy_starter, data, pretrained):
     cfg, _ = init(data(), arch="xxs", size=64, pretrained=pretrained)
-    cfg.model.backbone.pop("init_cfg", None)
+    for key in ("init_cfg", "frozen_stages", "norm_eval"):
+        cfg.model.backbone.pop(key, None)
     few = {"model.train_cfg.rcnn.sampler.num": 4} if "rpn_head" in cfg.model else {}
     assert_takes_a_step(cfg, TINY_BACKBONE | few | {"train_dataloader.batch_size": 2})
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -111,7 +112,7 @@ def test_the_whole_chain_in_miniature(shared_data, capsys):
     assert {"data", "schedule", "batch", "initial weights"} <= set(filled["mIoU"]["departures"])
     assert "whose run departs in" in filled["box AP"]["departures"]["initial weights"]
     assert "test set" in filled["ImageNet-A"]["departures"]
-    assert "| scformer_l | not run / 44.3 |" in Path("work_dirs/tables.md").read_text()
+    assert re.search(r"\| scformer_l .* not run / 44.3 ", Path("work_dirs/tables.md").read_text())
 
 
 def run_record(name, samples, total_batch, start=None):

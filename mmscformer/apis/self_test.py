@@ -27,6 +27,8 @@ from ..console import with_progress
 from ..device import checked_device, use_device
 from ..engine.config import load_config
 from ..engine.datasets import build_dataset
+from ..engine.norms import running_statistics
+from ..engine.sync_norm import AllRanksBatchNorm
 from ..errors import MissingDependencyError
 from ..extras import explain_missing_packages
 from ..inference.measure import peak_memory_mb, time_ms
@@ -97,6 +99,29 @@ def _check_fusion(device: str) -> str:
     expected = backbone.eval()(images)
     actual = fuse(backbone).to(device)(images.to(device))
     return _within_tolerance(_relative_error(actual, expected), "the unfused backbone on the CPU")
+
+
+def _check_sync_norm(folder: Path, device: str) -> str:
+    """In a group of one process, the norm for several must equal BatchNorm."""
+    if torch.distributed.is_initialized():
+        return "not checked, as this process is in a group already"
+    backend = (
+        "nccl" if device.startswith("cuda") and torch.distributed.is_nccl_available() else "gloo"
+    )
+    store = torch.distributed.FileStore(str(folder / "group"), 1)
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    try:
+        x = 3 + torch.randn(2, 8, 9, 7, generator=torch.Generator().manual_seed(0))
+        results = []
+        for norm in (AllRanksBatchNorm(8), torch.nn.BatchNorm2d(8)):
+            inputs = x.to(device, copy=True).requires_grad_()
+            outputs = norm.to(device)(inputs)
+            gradients = torch.autograd.grad(outputs.exp().sum(), [inputs, *norm.parameters()])
+            results.append([outputs.detach(), *gradients, *running_statistics(norm)])
+    finally:
+        torch.distributed.destroy_process_group()
+    expected = [tensor.cpu() for tensor in results[1]]
+    return _within_tolerance(_relative_error(results[0], expected), "BatchNorm")
 
 
 def _close_log(logger: logging.Logger) -> None:
@@ -202,7 +227,8 @@ def check_environment(device: str | None = None) -> SelfTest:
             "Mask R-CNN": partial(_check_training, Path(folder, "det"), "det"),
             "Semantic FPN": partial(_check_training, Path(folder, "seg"), "seg"),
         }
-        if target.startswith("cuda"):  # On a CPU it would take minutes.
+        if target.startswith("cuda"):  # On a CPU, the main job would take minutes.
+            checks["SyncBN"] = partial(_check_sync_norm, Path(folder))
             checks["main job"] = partial(time_main_job, Path(folder, "main"))
         for name, check in with_progress(checks.items(), "Checking"):
             started = time.monotonic()

@@ -17,13 +17,16 @@ from .iformer import IFormer, InceptionBlock, PatchEmbedding, Stem
 from .scformer import (
     Block,
     ConvNorm,
+    Downsample,
     InceptionLocalRepresentation,
     SCFormer,
     SpatialCoordinationAttention,
+    SwitchableFeedForward,
     in_fastest_layout,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
+IN_PLACE_LAYERS = (Block, Downsample, SpatialCoordinationAttention, SwitchableFeedForward)
 
 
 def fuse(model: Model) -> Model:
@@ -66,6 +69,8 @@ def _fastest_layout(device: torch.device, dtype: torch.dtype) -> torch.memory_fo
 
 
 def _fuse_module(module: Any) -> None:
+    if isinstance(module, IN_PLACE_LAYERS):
+        module.inplace = True
     if isinstance(module, ConvNorm):
         module.norm = fold_following_norm(module.conv, module.norm)
     elif isinstance(module, Block):

@@ -25,6 +25,8 @@ from torch.utils.checkpoint import checkpoint
 
 STRIDES = (4, 8, 16, 32)
 TRAINS_IN_CHANNELS_LAST = torch.__version__ >= "2.2"  # It is slow before that.
+MAX_RECOMPUTED_WIDTH = 160
+MIN_RECOMPUTED_VALUES = 2**20
 NormLayer = Callable[[int], nn.Module]
 PoolSizes = tuple[tuple[int, int], ...]
 if TYPE_CHECKING:
@@ -79,6 +81,17 @@ SCFORMER_VARIANTS = {
 # Layers
 
 
+@torch.fx.wrap
+def gelu(x: Tensor, inplace: bool) -> Tensor:
+    """In inference, overwriting the input saves allocating a feature map."""
+    return torch.ops.aten.gelu_(x) if inplace else F.gelu(x)
+
+
+@torch.fx.wrap
+def add_residual(x: Tensor, branch: Tensor, inplace: bool) -> Tensor:
+    return branch.add_(x) if inplace and branch.dtype == x.dtype else x + branch
+
+
 def depthwise_conv(width: int, kernel: tuple[int, int]) -> nn.Conv2d:
     padding = (kernel[0] // 2, kernel[1] // 2)
     return nn.Conv2d(width, width, kernel, padding=padding, groups=width, bias=False)
@@ -112,9 +125,10 @@ class Downsample(ConvNorm):
 
     def __init__(self, in_channels: int, out_channels: int, norm_layer: NormLayer) -> None:
         super().__init__(in_channels, out_channels, 3, norm_layer, stride=2)
+        self.inplace = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.norm(self.conv(x)))
+        return gelu(self.norm(self.conv(x)), self.inplace)
 
 
 class InceptionLocalRepresentation(nn.Module):
@@ -189,20 +203,23 @@ class SpatialCoordinationAttention(nn.Module):
         self.value = ConvNorm(width, width, 1, norm_layer)
         self.gate = ConvNorm(width, width, 3, norm_layer, groups=width)
         self.proj = nn.Conv2d(width, width, 1)
+        self.inplace = False
 
     def forward(self, x: Tensor) -> Tensor:
         value = self.value(x)
         attended = self.attend(self.attention(x), value)
-        gate = 1 + F.gelu(self.gate(value))
+        gate = gelu(self.gate(value), self.inplace)
         # Keep the gate first: a product takes its first factor's memory format, here that of x.
-        return self.proj(gate * attended)
+        if self.inplace:
+            return self.proj(gate.add_(1).mul_(attended))
+        return self.proj((1 + gate) * attended)
 
     def attention(self, x: Tensor) -> Tensor:
         """Return softmax(temperature * cosine(Q, K)), as (B, heads, d, d) in float32 or better."""
         qk = self.qk(self.descriptors(x))  # (B, tokens, 2C)
         # The lengths are sums over thousands of tokens, which would overflow in half precision.
         qk = qk.to(torch.promote_types(qk.dtype, torch.float32))
-        qk = F.normalize(qk, dim=1)
+        qk = qk * qk.square().sum(dim=1, keepdim=True).clamp(min=1e-24).rsqrt()  # Unit length.
         qk = qk.reshape(qk.shape[0], -1, 2 * self.num_heads, self.head_dim).transpose(1, 2)
         query, key = qk.split(self.num_heads, dim=1)  # Each is (B, heads, tokens, d).
         cosines = query.transpose(2, 3) @ key
@@ -225,11 +242,18 @@ class SwitchableFeedForward(nn.Module):
             nn.Conv2d(hidden, hidden, 3, padding=1, groups=hidden) if depthwise else None
         )
         self.reduce = nn.Conv2d(hidden, width, 1)
+        self.inplace = False
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.gelu(self.expand(x))
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript would compile both operands.)
+            if self.training and _is_worth_recomputing(x):
+                return checkpoint(self.layers, x, use_reentrant=False, preserve_rng_state=False)
+        return self.layers(x)
+
+    def layers(self, x: Tensor) -> Tensor:
+        x = gelu(self.expand(x), self.inplace)
         if self.depthwise is not None:
-            x = F.gelu(self.depthwise(x))
+            x = gelu(self.depthwise(x), self.inplace)
         return self.reduce(x)
 
 
@@ -274,10 +298,11 @@ class Block(nn.Module):
         self.norm2 = norm_layer(width)
         self.ffn = ffn
         self.drop_path = DropPath(drop_path_rate)
+        self.inplace = False
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.drop_path(self.mixer(self.norm1(x)))
-        return x + self.drop_path(self.ffn(self.norm2(x)))
+        x = add_residual(x, self.drop_path(self.mixer(self.norm1(x))), self.inplace)
+        return add_residual(x, self.drop_path(self.ffn(self.norm2(x))), self.inplace)
 
 
 class Stage(nn.Module):
@@ -523,6 +548,20 @@ class _PreserveBatchNormStats:
     def __exit__(self, *exception: object) -> None:
         for layer, name, buffer in self.originals:
             setattr(layer, name, buffer)
+
+
+def _is_worth_recomputing(x: Tensor) -> bool:
+    """Return whether an SFFN with this input should compute its hidden layers again for backward.
+
+    In the early stages they take over a third of the network's memory, and little of its time.
+    """
+    if not isinstance(x, Tensor) or not x.requires_grad or torch.jit.is_tracing():
+        return False
+    if hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling():
+        return False  # The compiler chooses for itself what to keep.
+    if hasattr(torch.func, "debug_unwrap") and torch.func.debug_unwrap(x) is not x:
+        return False  # torch.func's transforms cannot checkpoint.
+    return x.shape[1] <= MAX_RECOMPUTED_WIDTH and x.numel() >= MIN_RECOMPUTED_VALUES
 
 
 def _may_pool_to_one_line(x: Tensor, height: int, width: int) -> bool:

@@ -21,7 +21,7 @@ from .duplicates import (
     thumbnail,
     thumbnails,
 )
-from .validation_cache import cache_file
+from .validation_cache import cache_file, file_stamp
 
 _BLOCK_BYTES = 2**14
 # On five datasets, resized and compressed copies differed from their hashes by up to 0.012, and
@@ -79,11 +79,7 @@ _BASIS = _cosine_basis()
 def record_images(paths: Iterable[str]) -> TrainedOn:
     """Return the record of these training images. It is cached while none of them changes."""
     paths = sorted(set(paths))
-    stamps = hashlib.sha256()
-    for path in paths:
-        with suppress(OSError):
-            status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
-            stamps.update(ascii((path, status.st_size, status.st_ctime_ns, status.st_ino)).encode())
+    stamps = hashlib.sha256(ascii([(path, file_stamp(path)) for path in paths]).encode())
     file = cache_file("training images", Path.cwd(), *paths[:1], *paths[-1:])
     with suppress(OSError, ValueError, LookupError):
         stored = json.loads(file.read_bytes())

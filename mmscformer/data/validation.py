@@ -125,13 +125,17 @@ class IssueLog:
         return f"{text}. {remedy}".strip()
 
     def log_notes(self) -> None:
-        """Log each note once per run, even if several splits use the same file."""
-        logger = run_logger() or logging.getLogger(__name__)
-        logged = _already_logged.setdefault(logger, set())
-        for note in self.notes:
-            if note not in logged:
-                logged.add(note)
-                logger.warning(note)
+        log_once(self.notes)
+
+
+def log_once(notes: Sequence[str]) -> None:
+    """Log each note once per run, even if several splits use the same file."""
+    logger = run_logger() or logging.getLogger(__name__)
+    logged = _already_logged.setdefault(logger, set())
+    for note in notes:
+        if note not in logged:
+            logged.add(note)
+            logger.warning(note)
 
 
 def raise_errors(*all_issues: IssueLog) -> None:

@@ -23,6 +23,15 @@ _MTIME_RESOLUTION = 2  # Seconds. A newer file could change again and keep its t
 _latest: dict[Path, Entries] = {}
 
 
+def file_stamp(path: str | Path) -> list[int] | None:
+    """Return a file's size, times and inode, which change when it does. None if it is missing."""
+    try:
+        status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
 class ValidationCache:
     """The results of checks on one dataset's files. A check that raises is not cached."""
 
@@ -41,11 +50,10 @@ class ValidationCache:
         return self._digest.hexdigest()
 
     def get(self, path: str, key: str, compute: Callable[[], Any]) -> Any:
-        try:
-            status = os.stat(path)  # noqa: PTH116  # Path is slow for 100,000 names.
-        except (OSError, ValueError):
+        stamp = file_stamp(path)
+        if stamp is None:
             return compute()
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        size, modified_ns = stamp[:2]
         entry = self.entries.get(path) or self._previous.get(path)
         if not entry or entry[0] != stamp:
             entry = [stamp, {}]
@@ -54,10 +62,10 @@ class ValidationCache:
             # Through JSON, so that the digest is the same when the result comes from the file.
             results[key] = json.loads(json.dumps(compute()))
             self.has_new_results = True
-        if abs(time.time() - status.st_mtime) > _MTIME_RESOLUTION:
+        if abs(time.time() - modified_ns / 1e9) > _MTIME_RESOLUTION:
             self.entries[path] = entry
         name = os.path.basename(path)  # noqa: PTH119
-        self._digest.update(ascii((name, status.st_size, results[key])).encode())
+        self._digest.update(ascii((name, size, results[key])).encode())
         return results[key]
 
 

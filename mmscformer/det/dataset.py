@@ -1,6 +1,7 @@
 """A CocoDataset that reads and checks its labels with the ``formats`` package."""
 
 import hashlib
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,7 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS
 from PIL import Image
 
+from ..console import is_main_process
 from ..data.bit_depth import WHITE_16_BIT
 from ..data.classes import check_class_names
 from ..data.formats.images import LabelledImage, Object
@@ -21,12 +23,15 @@ from ..data.predictions import DrawnObject, draw_objects
 from ..data.source import DatasetSource
 from ..data.splits import Holdout
 from ..data.transforms import replace_image_loader, replace_steps
-from ..data.validation import DatasetStats, raise_errors
+from ..data.validation import DatasetStats, log_once, raise_errors
+from ..engine.distributed import holds_on_all_ranks
 from ..errors import ConfigError, DataError
 from ..extras import gc_disabled
+from .sample_cache import CachedSamples, SampleCache
 from .transforms import LoadLazyAnnotations
 
 SOURCE_KEY = "coco_source"
+_CACHED_ATTRIBUTES = ("cat_ids", "files_digest", "image_files", "notes")
 
 
 class _Names(list[str]):
@@ -72,6 +77,7 @@ class CheckedCocoDataset(CocoDataset):
                 "return_classes or semantic maps, use type='CocoDataset' with type='CocoMetric'."
             )
         self.white = white
+        self._stamps: dict[str, list[int]] = {}  # Of the checked images, until they are cached.
         self.source = DatasetSource(
             self.ann_file,
             self.data_prefix.get("img", "") if label_format == "coco" else None,
@@ -98,8 +104,41 @@ class CheckedCocoDataset(CocoDataset):
             self.full_init()
 
     def full_init(self) -> None:
+        if self._fully_initialized:
+            return
+        cache = None
+        # A subclass may read or filter in its own way.
+        is_plain = type(self) is CheckedCocoDataset and self.serialize_data
+        if is_plain and not self.proposal_file and SampleCache.is_worthwhile(self.source):
+            cache = SampleCache(self.source, (self.test_mode, self.filter_cfg, self._indices))
         with gc_disabled():
+            cached = cache and cache.load()
+            if holds_on_all_ranks(cached is not None) and cached:
+                self._restore(cached)
+                return
             super().full_init()
+            stamps, self._stamps = self._stamps, {}
+            # A file that has only just changed has no stamp, as it could change again unnoticed.
+            if cache and is_main_process() and stamps.keys() >= set(self.image_files):
+                attributes = {name: getattr(self, name) for name in _CACHED_ATTRIBUTES}
+                cache.save(CachedSamples(self.data_bytes, self.data_address, attributes, stamps))
+
+    def _restore(self, cached: CachedSamples) -> None:
+        self.data_bytes, self.data_address = cached.data_bytes, cached.data_address
+        for name in _CACHED_ATTRIBUTES:
+            setattr(self, name, cached.attributes[name])
+        self._fully_initialized = True
+        log_once(self.notes)
+
+    def _serialize_data(self) -> tuple[np.ndarray, np.ndarray]:
+        """Do as the parent does, but without its garbage collection, which finds nothing here."""
+        self.image_files = [info["img_path"] for info in self.data_list]
+        pickles = [pickle.dumps(info, protocol=4) for info in self.data_list]
+        self.data_list.clear()
+        if not pickles:
+            raise ValueError("There are no samples to serialise.")
+        ends = np.cumsum([len(pickled) for pickled in pickles], dtype=np.int64)
+        return np.frombuffer(b"".join(pickles), np.uint8), ends
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         try:
@@ -127,7 +166,9 @@ class CheckedCocoDataset(CocoDataset):
         if self.source.label_format != "coco":  # No single annotation file would reveal a change.
             self.files_digest += _labels_digest(coco.images)
         raise_errors(coco.issues)
-        coco.issues.log_notes()
+        self.notes = coco.issues.notes
+        log_once(self.notes)
+        self._stamps = {path: stamp for path, (stamp, _) in checks.entries.items()}
         self.cat_ids = coco.category_ids
         self._labelled_ids = {image.id for image in coco.images if image.objects}
         return [_data_info(image) for image in coco.images if self.test_mode or image.can_train]

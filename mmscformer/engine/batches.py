@@ -153,6 +153,9 @@ def load_batches(
     """Load each step's samples with ``loader``'s settings, as up to ``accumulate`` batches."""
     step_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
     micro_batch_size = math.ceil(step_size / accumulate) if accumulate > 1 else 0
+    prefetch = loader.prefetch_factor
+    if loader.num_workers:  # The whole next step should load while this one is computed.
+        prefetch = max(prefetch or 0, math.ceil(accumulate / loader.num_workers))
     seeded_loader = DataLoader(
         _SeededBatches(loader.dataset, loader.collate_fn, seed),
         batch_size=None,
@@ -163,7 +166,7 @@ def load_batches(
         timeout=loader.timeout,
         worker_init_fn=ignoring_stop_signals(loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
+        prefetch_factor=prefetch,
     )
     with stop_signals_deferred():
         return _group_by_step(iter(seeded_loader))

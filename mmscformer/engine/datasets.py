@@ -119,6 +119,10 @@ def build_dataset(dataset_cfg: Mapping[str, Any]) -> BaseDataset:
 
 
 def image_paths(dataset: BaseDataset) -> list[str]:
+    """Return the path of each sample's image, in order."""
+    listed = getattr(dataset, "image_files", ())  # Unpickling COCO's samples would take seconds.
+    if len(listed) == len(dataset):
+        return list(listed)
     return [dataset.get_data_info(index)["img_path"] for index in range(len(dataset))]
 
 

@@ -113,6 +113,13 @@ def on_all_ranks() -> Iterator[None]:
         _ON_ALL_RANKS.reset(token)
 
 
+def holds_on_all_ranks(condition: bool) -> bool:
+    """Return ``condition``. Inside ``on_all_ranks``, it must hold on every rank."""
+    if not _ON_ALL_RANKS.get():
+        return condition
+    return not max_over_ranks(int(not condition))[0]
+
+
 @contextmanager
 def long_timeout_group() -> Iterator["torch.distributed.ProcessGroup | None"]:
     """Yield a process group without NCCL's ten-minute timeout, or None outside ``on_all_ranks``."""

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..checkpoint.reading import meta_of
 from .runner_utils import bare_model
+from .sync_norm import AllRanksBatchNorm
 
 # With fewer images, pre-trained statistics are better than the batch's: see docs/results.md.
 MIN_IMAGES = 8
@@ -20,7 +21,8 @@ MIN_IMAGES = 8
 def images_normalised_together(runner: Runner, backbone: nn.Module) -> int:
     """Return the number of images from which the backbone's BatchNorms take their statistics."""
     per_process = math.ceil(runner.total_batch / runner.world_size / runner.accumulate)
-    is_synchronised = any(isinstance(module, nn.SyncBatchNorm) for module in backbone.modules())
+    kinds = (nn.SyncBatchNorm, AllRanksBatchNorm)
+    is_synchronised = any(isinstance(module, kinds) for module in backbone.modules())
     return per_process * runner.world_size if is_synchronised else per_process
 
 

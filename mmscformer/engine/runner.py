@@ -35,7 +35,7 @@ from ..checkpoint.trained_on import TrainedOn
 from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
-from ..optim import SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
+from ..optim import MergedAdamW, SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
 from ..signals import ignoring_stop_signals, stop_with_launcher
 from .batches import CANNOT_ACCUMULATE, LoaderSource, Purpose, dataset_too_small_error, reseed
 from .checkpointing import (
@@ -48,7 +48,6 @@ from .checkpointing import (
 from .compile import compile_backbones
 from .config import QuickConfig, check_neck_fits, explain_build_errors
 from .config_keys import ConfigKey
-from .cpu import optimize_for_cpu_training
 from .datasets import build_dataset
 from .distributed import check_launcher, on_all_ranks, on_main_rank, start_cpu_group
 from .freezing import check_nothing_random_is_frozen
@@ -72,6 +71,7 @@ from .resume import (
 from .run_record import RECORD_NAME, begin_record, record_training_images, write_record
 from .runner_utils import OpenRunner, bare_model, recipe_batch, total_batch
 from .schedule import fit_schedule
+from .sync_norm import replace_sync_batchnorm
 from .tracking import TRACKING_NAME, continuing, read_tracking, write_tracking
 from .work_dir import set_aside
 
@@ -82,6 +82,7 @@ _REPLACEMENTS = {
     "CheckpointHook": SafeCheckpointHook,
     "LoggerHook": PacedLoggerHook,
     "AmpOptimWrapper": SafeAmpOptimWrapper,
+    "AdamW": MergedAdamW,
 }
 _RESULT_FILES = ("report.html", "report.json", RECORD_NAME, TRACKING_NAME)
 # A rank may wait long for another's evaluation. NCCL would give up after ten minutes, but a rank
@@ -213,8 +214,15 @@ class MMSCFormerRunner(OpenRunner):
         return logger
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        if self.world_size > 1:
+            for backbone in backbones_in(model):
+                replace_sync_batchnorm(backbone)
         if self.distributed and device_type() == "cpu" and not is_model_wrapper(model):
-            self.logger.info("SyncBN needs GPUs: on the CPU each process keeps its own statistics.")
+            if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+                self.logger.info(
+                    "PyTorch's SyncBN needs GPUs: outside our backbones, each CPU process keeps "
+                    "its own statistics."
+                )
             model = revert_sync_batchnorm(model)
             default = {
                 "broadcast_buffers": False,
@@ -276,7 +284,10 @@ class MMSCFormerRunner(OpenRunner):
         if isinstance(optim_wrapper, dict) and "AmpOptimWrapper" in str(optim_wrapper.get("type")):
             check_amp_device()
         if isinstance(optim_wrapper, dict):
-            _check_optimizer_type((optim_wrapper.get("optimizer") or {}).get("type"))
+            optimizer = optim_wrapper.get("optimizer")
+            if isinstance(optimizer, dict):
+                _check_optimizer_type(optimizer.get("type"))
+                optim_wrapper = {**optim_wrapper, "optimizer": _with_replaced_type(optimizer)}
         is_stock = isinstance(optim_wrapper, dict) and is_stock_layer_decay(optim_wrapper)
         if is_stock and backbones_in(self.model):
             optim_wrapper = {**optim_wrapper, "constructor": StagedLayerDecay}
@@ -324,8 +335,6 @@ class MMSCFormerRunner(OpenRunner):
         options = ConfigKey.COMPILE_BACKBONE.get(self.cfg)
         if options:
             compile_backbones(self.bare_model, **({} if options is True else options))
-        else:
-            optimize_for_cpu_training(self.bare_model)
         model = super().train()
         write_record(self, has_ended=True)
         return model

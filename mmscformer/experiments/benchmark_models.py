@@ -18,7 +18,6 @@ from ..backbones.registered import BACKBONES, backbones_in
 from ..backbones.scformer import TRAINS_IN_CHANNELS_LAST
 from ..checkpoint.load_timm import is_timm_name
 from ..engine.compile import allow_many_graphs, compile_backbones
-from ..engine.cpu import optimize_for_cpu_training
 from ..errors import ConfigError
 from ..extras import require
 from ..fileio import PathLike
@@ -128,7 +127,7 @@ class TimedBackbone:
         return model
 
     def _loss(self, model: Forward, runtime: str, setting: Setting) -> Callable[[], Tensor]:
-        images = setting.images().contiguous(memory_format=_training_layout(runtime))
+        images = setting.images()
         return lambda: torch.stack([x.float().square().mean() for x in model(images)]).sum()
 
 
@@ -163,6 +162,11 @@ class TimedPeer(TimedBackbone):
 
     def _for_training(self, model: nn.Module, runtime: str, with_cp: bool) -> Forward:
         model.to(memory_format=_training_layout(runtime))
+        # In channels-last, the gradient of a strided 1x1 conv of 3 channels, as in FastViT's stem,
+        # crashes oneDNN. So the image and the convs that read it stay in NCHW.
+        for conv in model.modules():
+            if isinstance(conv, nn.Conv2d) and conv.in_channels == 3:
+                conv.weight.data = conv.weight.data.clone(memory_format=torch.contiguous_format)
         # The first match is the whole model. Flagging its stages instead checkpoints each block,
         # as in our backbones. A ResNet's stages have no flag, so it checkpoints whole layers.
         stages: list[Any] = [
@@ -223,8 +227,6 @@ class TimedWholeModel(TimedBackbone):
         return call
 
     def _loss(self, model: BaseModel, runtime: str, setting: Setting) -> Callable[[], Tensor]:
-        if runtime == "eager":
-            optimize_for_cpu_training(model)
         batch = self._batch(setting.size, setting.batch)
         if getattr(model.data_preprocessor, "size", None):  # mmseg's crop size.
             model.data_preprocessor.size = setting.size

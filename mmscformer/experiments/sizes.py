@@ -16,12 +16,12 @@ def backbone_size(run: RunRecord) -> dict[str, int] | None:
     """Return ``parameters`` and ``macs`` without output norms, or None for an unknown backbone."""
     shape = dict(run.get("arch") or {})
     family = shape.pop("type", None)
-    shape.pop("name", None)
+    variant = shape.pop("name", None)
     if is_baseline(run):
         settings = value_at(run, "recipe.model.backbone")
         backbone = TimmBaseline(settings["model_name"], settings["out_strides"]).model
     elif family in (SCFormer.family, IFormer.family):
-        backbone = MODELS.build(dict(type=family, arch=shape, out_norm=False))
+        backbone = MODELS.build(dict(type=family, arch=variant or shape, out_norm=False))
     else:
         return None
     backbone.eval()

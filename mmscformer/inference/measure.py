@@ -25,7 +25,10 @@ Call = Callable[[], object]
 Key = TypeVar("Key")
 _SAMPLE_MS = 100  # A fast call is repeated until one timing sample takes about this long.
 _MAX_WARM_UP_MS = 1000  # A slower call needs no warm-up, as cold caches hardly affect it.
-_WITHOUT_KERNEL = ("_unsafe_view", "_local_scalar_dense", "empty", "empty_like", "new_empty")
+_WITHOUT_KERNEL = (
+    *("_unsafe_view", "_local_scalar_dense", "promote_types"),
+    *("empty", "empty_like", "new_empty", "new_empty_strided"),
+)
 _MIN_MATMUL_MS = 20  # Long enough to make the overhead of a call negligible.
 
 

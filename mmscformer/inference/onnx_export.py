@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..backbones.fuse import IN_PLACE_LAYERS
 from ..backbones.scformer import PooledDescriptors, SpatialCoordinationAttention
 from ..extras import require
 from .runtimes import INPUT_NAME, Session, load_in_onnxruntime, load_in_openvino
@@ -65,6 +66,8 @@ def _attend_channels_last(attention: Tensor, value: Tensor) -> Tensor:
 
 
 def _make_traceable(parent: nn.Module) -> None:
+    if isinstance(parent, IN_PLACE_LAYERS):  # A runtime plans its own memory.
+        parent.inplace = False
     if isinstance(parent, SpatialCoordinationAttention):
         parent.attend = _attend_channels_last  # type: ignore[method-assign]
     for name, child in parent.named_children():

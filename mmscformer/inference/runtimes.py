@@ -70,7 +70,11 @@ def load_in_onnxruntime(
     providers: list[Any] = ["CPUExecutionProvider"]
     kind, _, index = device.partition(":")
     if kind == "cuda" and _CUDA_PROVIDER in runtime.get_available_providers():
-        providers.insert(0, (_CUDA_PROVIDER, {"device_id": index or "0"}))
+        if hasattr(runtime, "preload_dlls"):  # It finds the CUDA libraries that pip installed.
+            runtime.preload_dlls()
+        # By default, cuDNN would try every algorithm for each new image size.
+        settings = {"device_id": index or "0", "cudnn_conv_algo_search": "HEURISTIC"}
+        providers.insert(0, (_CUDA_PROVIDER, settings))
     session = runtime.InferenceSession(graph, options, providers)
     if device != "cpu" and _CUDA_PROVIDER not in session.get_providers():  # It falls back silently.
         raise ConfigError(

@@ -113,7 +113,7 @@ def test_other_models_refuse_them(file, shapes):
         mmscformer.test(tiny_config("det", shapes), file)
     resnet = config(IMAGENET)
     resnet.model.backbone = dict(type="ResNet", depth=18)
-    with pytest.raises(CheckpointError, match=r"not this config's model\.backbone"):
+    with pytest.raises(CheckpointError, match="for SCFormer"):
         load_trained(resnet, "starter")
 
 

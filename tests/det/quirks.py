@@ -90,6 +90,7 @@ def blank_image(coco):
 def two_folders(coco):
     for folder in "ab":
         scenes.draw_images(f"images/{folder}")
+    Path("images/scene_1.jpg").unlink()
     coco["images"][0]["file_name"] = "upload/scene_1.jpg"
 
 

@@ -91,9 +91,9 @@ def test_every_rank_saves_and_reports_one_ranks_lost_image(data, split):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize(("task", "files"), [("det", 9), ("seg", 27)])
+@pytest.mark.parametrize(("task", "files"), [("det", 15), ("seg", 33)])
 def test_images_are_checked_by_one_rank_and_again_only_if_changed(data, task, files):
-    """Nine images; a segmentor also reads each mask's header, and its values."""
+    """Nine images, six of them again for their hashes, and each mask's header and values."""
 
     def opened(ranks):
         hooks = dict(type="CountImagesOpened"), fault("sigterm", 0)

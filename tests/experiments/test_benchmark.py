@@ -177,7 +177,7 @@ def test_one_failure_leaves_the_other_measurements():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        (dict(models="scformer_xl"), "not a config, a timm model"),
+        (dict(models="scformer_xl"), "scformer_xl is no config"),
         (dict(runtimes=["cuda-graphs"], device="cpu"), "no runtime 'cuda-graphs' on cpu"),
         (dict(dtypes=["int8"]), "no dtype"),
         (dict(with_cp=True), "Add --train"),

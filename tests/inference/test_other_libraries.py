@@ -77,6 +77,10 @@ def test_an_onnx_file_from_the_hub_and_on_cuda(shapes, monkeypatch):
     available = ["CUDAExecutionProvider", "CPUExecutionProvider"]
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: available)
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: asked.append("preload"))
     with pytest.raises(ConfigError, match="onnxruntime-gpu"):  # It fell back to the CPU.
         mmscformer.Predictor("m.onnx", device="cuda:1")
-    assert asked == [("CUDAExecutionProvider", {"device_id": "1"})]
+    assert asked == [
+        "preload",
+        ("CUDAExecutionProvider", {"device_id": "1", "cudnn_conv_algo_search": "HEURISTIC"}),
+    ]

@@ -61,7 +61,7 @@ def test_objects_survive_the_round_trip(monkeypatch, seed, label_format, masks):
     assert labels.issues.errors == []
     assert labels.classes == CLASSES
     for image, prediction in zip(labels.images, predictions, strict=True):
-        assert Path(image.path).samefile(prediction.path)
+        assert Path(image.path).read_bytes() == prediction.path.read_bytes()
         assert [obj.label for obj in image.objects] == prediction.class_ids.tolist()
         for obj, box, record in zip(
             image.objects, prediction.boxes, prediction.objects, strict=True

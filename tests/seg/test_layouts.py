@@ -184,7 +184,9 @@ def test_polygons_are_drawn_and_train(write_polygons):
     write_polygons()
     cfg = assert_reads_the_scenes()
     assert cfg.classes[0] == "background"
-    assert mmscformer.train(cfg, cfg_options=BRIEFLY).train_loop.metrics["mIoU"] >= 0
+    assert (
+        mmscformer.train(cfg, pretrained=False, cfg_options=BRIEFLY).train_loop.metrics["mIoU"] >= 0
+    )
 
 
 def test_unnamed_yolo_polygons_do_not_become_background():

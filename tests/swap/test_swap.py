@@ -19,8 +19,8 @@ from mmscformer.engine.batches import with_accumulation
 from mmscformer.engine.config import QuickConfig
 from mmscformer.engine.schedule import fit_schedule
 from mmscformer.errors import CheckpointError, ConfigError
-from mmscformer.inference.load_model import build_model, input_normalisation, load_trained
-from mmscformer.inference.stored_config import config_and_weights
+from mmscformer.inference.load_model import build_model, input_normalisation
+from mmscformer.inference.opening import open_model
 
 from ..helpers import REPO, assert_same_tensors, saved
 
@@ -343,6 +343,4 @@ def test_a_swapped_mask2formers_checkpoint_works_alone(no_smoke_test):
     state = build_model(mmscformer.load_config("new.py")).state_dict()
     meta = {"cfg": QuickConfig.of(cfg).pretty_text}
     torch.save({"meta": meta, "state_dict": state}, "alone.pth")
-    assert_same_tensors(
-        load_trained(*config_and_weights(None, "alone.pth", None)).model.state_dict(), state
-    )
+    assert_same_tensors(open_model("alone.pth").load().model.state_dict(), state)

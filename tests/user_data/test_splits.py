@@ -171,9 +171,10 @@ def test_no_file_of_a_model_scores_its_training_images_in_any_form(capsys):
 
 
 def test_a_config_with_another_split_does_not_score_training_images(capsys):
-    draw(range(40))
+    draw(range(20))
     cfg, train, _ = splits()
     checkpoint = trained(cfg)
+    draw(range(20, 50))
     cfg, _, val = splits(seed=1)
     assert val & train
     mmscformer.test(cfg, checkpoint, cfg_options=TINY)

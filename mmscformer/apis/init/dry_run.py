@@ -18,7 +18,6 @@ from ...checkpoint.loading import state_for_model
 from ...checkpoint.reading import Checkpoint
 from ...device import device_type
 from ...engine.config_keys import ConfigKey
-from ...engine.cpu import optimize_for_cpu_training
 from ...engine.datasets import build_dataset
 from ...errors import ConfigError
 from ...inference.load_model import build_model, quiet_log
@@ -58,7 +57,6 @@ def load_source(source: Checkpoint, model: BaseModel, cfg: Config) -> list[str]:
 def training_step(model: BaseModel, cfg: Config) -> Callable[[], None]:
     """Return a function that loads a random batch, of the size now in ``cfg``, and trains on it."""
     model.to(device_type()).train()
-    optimize_for_cpu_training(model)
     optimiser = build_optim_wrapper(model, cfg.optim_wrapper)
     dataset = build_dataset(cfg.train_dataloader.dataset)
     rng = np.random.default_rng(0)
