@@ -27,9 +27,9 @@ _OTHER_WORDS = frozenset(
     "truncated occluded pose fold kfold index unnamed annotation annotator date time url".split()
 )
 _CREDITS = re.compile(r"credit|licen[cs]e|attribution|copyright|author|photographer")
-_BOOLEANS = {
-    **dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True),
-    **dict.fromkeys(["0", "0.0", "false", "f", "no", "n", ""], False),
+_BOOLEANS: dict[object, bool] = {
+    **dict.fromkeys([1.0, "true", "t", "yes", "y"], True),
+    **dict.fromkeys([0.0, "false", "f", "no", "n", ""], False),
 }
 _HELD_OUT_WORDS = {"dev", "eval", "evaluation", "holdout", "heldout", "oos"}
 _FILLER_WORDS = {"is", "in", "for", "use", "set", "split", "data", "image", "public", "private"}
@@ -69,7 +69,11 @@ def title_words(title: str) -> list[str]:
 
 
 def as_boolean(cell: str) -> bool | None:
-    return _BOOLEANS.get(cell.casefold())
+    """Return what a cell such as 1, 0.0, True or no says. A blank is False, and the rest None."""
+    try:
+        return _BOOLEANS.get(float(cell))
+    except ValueError:
+        return _BOOLEANS.get(cell.casefold())
 
 
 def is_boolean(table: Table, column: int) -> bool:
@@ -143,9 +147,16 @@ class SplitColumns:
         for column in candidates:
             title = self.table.titles[column]
             split = _splits_named_by([title])[title] or ("val" if self._is_chosen else None)
-            values = set(map(as_boolean, self.table.cells[column]))
+            values = set(map(as_boolean, self.table.values(column))) if split else set()
+            if "" in self.table.cells[column]:
+                values.add(False)
             if split and values == {True, False}:
                 flags[column] = split
+            elif values == {True, False, None}:
+                others = [cell for cell in self.table.values(column) if as_boolean(cell) is None]
+                problem = f"`{title}` has {format_list(sorted(others))} besides yes and no"
+                readings = {NO_COLUMN: "to ignore it, or correct those"}
+                self.doubt = unclear(self.table, problem, "split", readings)
         if not flags:
             return
         # Where no column marks the training rows, they are the rest.

@@ -185,6 +185,16 @@ def test_masks_are_not_photos_of_a_class(image, mask):
         init(mmscformer.ClassificationData(data="set"))
 
 
+def test_the_masks_of_plain_drawings_are_found_by_their_folder():
+    for folder, colour in (("scans", (200, 30, 30)), ("masks", (255, 255, 255))):
+        Path("set", folder).mkdir(parents=True)
+        for number in range(3):
+            pixels = (label_map(number)[..., None] // 255 * colour).astype(np.uint8)
+            Image.fromarray(pixels).save(f"set/{folder}/{number}.png")
+    with pytest.raises(DataError, match="init semantic"):
+        init(mmscformer.ClassificationData(data="set"))
+
+
 def test_photos_of_face_masks_are_a_class():
     draw(*(f"{kind}/{number}.png" for kind in ("mask", "bare") for number in range(4)))
     assert init(mmscformer.ClassificationData(data="set"))[0].classes == ["bare", "mask"]

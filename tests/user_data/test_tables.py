@@ -76,6 +76,7 @@ def test_rows_of_another_part_are_reported_and_not_pooled(task):
     [
         ("split", "001122"),
         ("is_valid", "111110"),
+        ("is_valid", "?10000"),
         ("old,new", ["val,train", "train,val", *["train,train"] * 4]),
     ],
 )

@@ -60,7 +60,9 @@ def _drawn_as_mask(images: Sequence[ClassImage]) -> tuple[str, str] | None:
             pixels = read_image(mask.path)
             if (pixels != pixels[0, 0]).any():  # A class of blank images has no masks.
                 for other in twins[_identity(mask)][:_SAMPLED_IMAGES]:
-                    if not _is_label_map(other):
+                    # A drawing may have as few colours as its mask, so the names decide then.
+                    is_named_so = _is_called_mask(mask) and not _is_called_mask(other)
+                    if is_named_so or not _is_label_map(other):
                         return mask.name, other.name
     return None
 
@@ -68,6 +70,10 @@ def _drawn_as_mask(images: Sequence[ClassImage]) -> tuple[str, str] | None:
 def _identity(image: ClassImage) -> object:
     """Return what an image shares with its mask: its size, and its name but for words like mask."""
     return without_role(stem_of(image.name)), image.header and image.header.stored_size
+
+
+def _is_called_mask(image: ClassImage) -> bool:
+    return not MASK_WORDS.isdisjoint(words_of(image.name))
 
 
 def _is_label_map(image: ClassImage) -> bool:
@@ -78,5 +84,4 @@ def _is_label_map(image: ClassImage) -> bool:
     if len(np.unique(colours)) <= _MAX_COLOURS:
         return True
     is_grey = (pixels > 32) & (pixels < 224)
-    is_called_mask = not MASK_WORDS.isdisjoint(words_of(image.name))
-    return is_called_mask and is_grey.mean() < _SOFT_EDGE_FRACTION
+    return _is_called_mask(image) and is_grey.mean() < _SOFT_EDGE_FRACTION
