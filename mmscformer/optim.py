@@ -104,9 +104,12 @@ def orthogonalised(matrices: Tensor, in_bfloat16: bool = False) -> Tensor:
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     if not in_bfloat16:
         return _newton_schulz(matrices, _NEWTON_SCHULZ_STEPS)
-    # Rounding errors grow with each iteration, so restart once with a fresh Gram matrix.
-    matrices = _newton_schulz(matrices.bfloat16(), _NEWTON_SCHULZ_STEPS - 2)
-    return _newton_schulz(matrices, 2).float()
+    # Rounding gives the Gram matrix negative eigenvalues, which grow twelvefold with each iteration
+    # and can explode in the third. So it is computed afresh after every two.
+    matrices = matrices.bfloat16()
+    for remaining in range(_NEWTON_SCHULZ_STEPS, 0, -2):
+        matrices = _newton_schulz(matrices, min(2, remaining))
+    return matrices.float()
 
 
 def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:

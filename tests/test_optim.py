@@ -48,6 +48,17 @@ def test_orthogonalising_in_bfloat16_stays_near_and_bounded(rank):
         assert torch.linalg.matrix_norm(actual, 2) < 1.25
 
 
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 8])
+def test_no_update_explodes_where_a_few_rows_dominate(rank, in_bfloat16):
+    torch.manual_seed(0)
+    count, rows = 2000, 24  # An RPN's box regressor has such gradients.
+    scales = torch.randn(count, rows, 1).exp() * torch.randn(count, 1, rank).exp()
+    matrices = (torch.randn(count, rows, rank) * scales) @ torch.randn(count, rank, 64)
+    updates = orthogonalised(matrices + 0.05 * torch.randn(count, rows, 64), in_bfloat16)
+    assert torch.linalg.matrix_norm(updates, 2).max() < 1.25
+
+
 def network():
     layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 16, 2), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(16, 2))
