@@ -72,7 +72,7 @@ def choose_test_data(cfg: Config, original: Config, model: Checkpoint, other: Ot
         if _is_same_dataset(cfg, original, model):
             return
         datasets[0]["holdout"] = None  # It chose among the images of another dataset.
-    elif not _may_overlap_training(cfg, model, datasets[0]):
+    elif not _may_overlap_training(cfg, original, model, datasets[0]):
         return
     _leave_out_training_images(cfg, original, model, datasets[0])
 
@@ -157,7 +157,9 @@ def _is_same_dataset(cfg: Config, original: Config, model: Checkpoint) -> bool:
     return len(known & set(map(fingerprint, paths))) > len(known) / 2
 
 
-def _may_overlap_training(cfg: Config, model: Checkpoint, dataset: ConfigDict) -> bool:
+def _may_overlap_training(
+    cfg: Config, original: Config, model: Checkpoint, dataset: ConfigDict
+) -> bool:
     """Return whether the config's own test images have to be checked against the model's record.
 
     Those that the run validated on are scored whole, as is a submission to a benchmark. Published
@@ -165,10 +167,16 @@ def _may_overlap_training(cfg: Config, model: Checkpoint, dataset: ConfigDict) -
     """
     validation = model.trained_on.validation
     is_submission = any(metric.get("format_only") for metric in metric_configs(cfg.test_evaluator))
-    if validation is None or is_submission:
+    if is_submission or not model.trained_on:
         return False
-    whole = ConfigDict({**dataset, "indices": None})
-    return identify_set(dataset_images(cfg, whole)) != validation
+    paths = dataset_images(cfg, ConfigDict({**dataset, "indices": None}))
+    if validation:
+        return identify_set(paths) != validation
+    # The model is from an earlier release, or from a run without validation.
+    if cfg.get("auto_scale_lr"):  # The config is a recipe, with a published split.
+        return False
+    is_moved = cfg.get("data_root") != original.get("data_root")
+    return is_moved or len(paths) != value_at(model.run, "samples.val")
 
 
 def _leave_out_training_images(

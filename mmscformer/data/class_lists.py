@@ -52,7 +52,7 @@ def read_class_list(path: Path, known: Sequence[str] | None = None) -> list[Clas
     lines = [line for line in map(normalize_name, text.splitlines()) if line]
     if known and set(lines) <= set(map(normalize_name, known)):
         return list(map(ClassEntry, lines))
-    lines = [line for line in lines if line == "#" or not line.startswith("#")]
+    lines = [line for line in lines if not re.match(r"#\D", line)]  # "#" and "#2" are names.
     for form in _LINE_FORMS:
         matches = [re.fullmatch(form, line[:_MAX_MATCHED_LENGTH]) for line in lines]
         entries = [_entry(**match.groupdict()) for match in matches if match]
@@ -64,10 +64,10 @@ def read_class_list(path: Path, known: Sequence[str] | None = None) -> list[Clas
 def _numbers_are_part_of_names(entries: list[ClassEntry]) -> bool:
     """Return whether the lines are like "30 km/h" and "50 km/h", and not like "0 cat"."""
     values = [entry.value for entry in entries if entry.value is not None]
-    if not values or 0 in values:
+    if not values:
         return False
-    names = {entry.name for entry in entries}
-    return len(names) < len(entries) or values != sorted(set(values))
+    repeats_a_name = len({entry.name for entry in entries}) < len(entries)
+    return repeats_a_name or (0 not in values and values != sorted(set(values)))
 
 
 def _table_entries(table: Table) -> list[ClassEntry]:

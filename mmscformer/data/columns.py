@@ -80,6 +80,11 @@ def is_boolean(table: Table, column: int) -> bool:
     return all(as_boolean(value) is not None for value in table.values(column))
 
 
+def has_other_meaning(title: str) -> bool:
+    """Return whether a title such as fold or is_difficult says that it is not the class."""
+    return bool(_OTHER_WORDS & set(title_words(title)))
+
+
 def is_about_credits(name: str) -> bool:
     """Return whether a file's name or a column's title says that it credits the images."""
     return bool(_CREDITS.search(name.casefold()))
@@ -94,6 +99,8 @@ class SplitColumns:
     Args:
         table: The table.
         taken: Its columns that are known to hold something else.
+        files: All the dataset's tables. Where their names give the splits, only a column with a
+            title such as split overrules them. Any other may say where an image first came from.
 
     Attributes:
         columns: Those that give the splits.
@@ -101,7 +108,9 @@ class SplitColumns:
         doubt: The error to raise for a new dataset, if another reading is as likely.
     """
 
-    def __init__(self, table: Table, taken: Collection[int | None]) -> None:
+    def __init__(
+        self, table: Table, taken: Collection[int | None], files: Iterable[str] = ()
+    ) -> None:
         self.table = table
         self.columns: list[int] = []
         self.splits: list[str | None] = [None] * len(table.cells[0]) if table.cells else []
@@ -118,10 +127,17 @@ class SplitColumns:
             self._read_flags(candidates)
         if not self.columns and not self.doubt:
             self._doubt_other_values(candidates)
+        named = split_of(table.file)
+        files_decide = named in ("val", "test") or (named and "val" in map(split_of, files))
+        if files_decide and self.columns and not any(map(self._has_split_title, self.columns)):
+            self.splits = [None] * len(self.splits)
+            self.doubt = None
 
     def _read_words(self, candidates: list[int]) -> None:
         for column in candidates:
             split_by_value = _splits_named_by(self.table.values(column))
+            if self._has_split_title(column):  # Then train_aug is for training too.
+                split_by_value = {v: split or split_of(v) for v, split in split_by_value.items()}
             unknown = [value for value, split in split_by_value.items() if split is None]
             if len(unknown) == len(split_by_value):
                 continue
@@ -199,6 +215,7 @@ def _splits_named_by(values: Iterable[str]) -> dict[str, str | None]:
     for value in values:
         kept = [word for word in title_words(value) if word not in _FILLER_WORDS]
         words[value] = re.sub(r"^is(?=train|val|test)", "", "".join(kept))
+        words[value] = words[value].replace("trainval", "train")
     splits = {value: split_of(word) for value, word in words.items()}
     held_out = "test" if "val" in splits.values() else "val"
     for value, word in words.items():
@@ -234,7 +251,7 @@ def possible_class_columns(table: Table, taken: Collection[int | None]) -> list[
     columns = []
     for column, title in enumerate(table.titles):
         words, values = title_words(title), table.values(column)
-        is_known = not words or words == ["id"] or _OTHER_WORDS & set(words)
+        is_known = not words or words == ["id"] or has_other_meaning(title)
         has_fractions = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in values)
         if values and not (column in taken or is_known or has_fractions or is_about_credits(title)):
             columns.append(column)
@@ -244,13 +261,14 @@ def possible_class_columns(table: Table, taken: Collection[int | None]) -> list[
 def column_of_classes(
     table: Table, columns: Iterable[int], classes: Sequence[str] | None
 ) -> int | None:
-    """Return the first of these columns that holds nothing but the dataset's known classes."""
+    """Return the only one of these columns that holds nothing but the dataset's known classes."""
     known = set(map(normalize_name, classes or ()))
+    fitting = []
     for column in columns:
         names = set(map(normalize_name, table.values(column)))
         if names and names <= known:
-            return column
-    return None
+            fitting.append(column)
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def group_alike(first: Sequence[str], second: Sequence[str]) -> bool:

@@ -44,13 +44,12 @@ def fingerprint(path: str) -> int:
     return int.from_bytes(digest.digest()[:7], "big")
 
 
-def _file_fingerprints(path: str) -> list[int]:
+def _name_fingerprint(path: str) -> int | None:
     """Roboflow's copies may be flipped or cropped, so that only their names connect them."""
     original = roboflow_original(path)
     if original is None:
-        return [fingerprint(path)]
-    name = hashlib.sha256(os.fsencode(original)).digest()
-    return [fingerprint(path), int.from_bytes(name[:7], "big")]
+        return None
+    return int.from_bytes(hashlib.sha256(os.fsencode(original)).digest()[:7], "big")
 
 
 def _cosine_basis() -> np.ndarray:
@@ -101,7 +100,8 @@ def record_images(paths: Iterable[str]) -> TrainedOn:
 
 def _identify(path: str) -> tuple[list[int], bytes]:
     signs = thumbnail(path) @ _BASIS > 0
-    return _file_fingerprints(path), np.packbits(signs).tobytes()
+    numbers = [fingerprint(path), _name_fingerprint(path)]
+    return [number for number in numbers if number is not None], np.packbits(signs).tobytes()
 
 
 def identify_set(paths: Iterable[str]) -> str:
@@ -117,7 +117,7 @@ def were_trained_on(record: TrainedOn, paths: Sequence[str]) -> list[bool]:
     """Return whether each image is among the recorded ones, as the same file or as a copy."""
     if not record:
         return [False] * len(paths)
-    is_known = np.array([not record.files.isdisjoint(_file_fingerprints(p)) for p in paths], bool)
+    is_known = np.array([fingerprint(path) in record.files for path in paths], bool)
     others = np.flatnonzero(~is_known).tolist()
     if record.hashes and others:
         matches = _count_matches(record.hashes, thumbnails([paths[index] for index in others]))
@@ -129,6 +129,10 @@ def were_trained_on(record: TrainedOn, paths: Sequence[str]) -> list[bool]:
             )
             matches[repeating] = 0
         is_known[others] = matches > 0
+    # Unrelated datasets share names such as frame_1, so names count only beside other evidence.
+    has_known_name = np.array([_name_fingerprint(path) in record.files for path in paths], bool)
+    if (has_known_name & is_known).any():
+        is_known |= has_known_name
     return is_known.tolist()
 
 

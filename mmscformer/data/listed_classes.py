@@ -12,6 +12,7 @@ from .columns import (
     check_titles_exist,
     column_of_classes,
     group_alike,
+    has_other_meaning,
     is_about_credits,
     is_boolean,
     possible_class_columns,
@@ -78,37 +79,44 @@ class ListedClasses:
         self._rejected: set[str] = set()  # The images that have no class, or several.
         self._split_of: dict[str, str | None] = {}
         self._overruling: list[str] = []  # The tables whose classes are not the folders'.
-        self._folder_of = self._folder_classes()
+        self._has_own_classes = False  # Whether any table names or groups the images differently.
+        self._folder_of: dict[str, str] = {}
+        self._split_by_folder: dict[str, str | None] = {}
+        self._read_folders()
         self._has_class_folders = are_classes(set(self._folder_of.values()))
         root = self._tree.root
         lists = split_lists(self._tree)
         with raising_data_errors(root):
-            files = self._tree.ending_in(*TABLE_SUFFIXES)
-            tables = [read_table(root, file, source.columns) for file in files]
+            self._files = self._tree.ending_in(*TABLE_SUFFIXES)
+            tables = [read_table(root, file, source.columns) for file in self._files]
             check_titles_exist(tables, source.columns)
             self._finder = ImageFinder(self._tree.images if tables or lists else ())
             for table in tables:
                 self._read(table)
-            self.has_table = bool(self.class_of or self._rejected or any(self._split_of.values()))
-            if not self.class_of and not self._rejected:
-                self.class_of = self._folder_of
-            split_by_image = {image: self._split_of.get(image) for image in self.class_of}
-            if self.has_table:
-                for image, split in split_by_image.items():
-                    split_by_image[image] = split or split_of(folder_of(folder_of(image)))
+            has_classes = bool(self.class_of or self._rejected)
+            self.has_table = has_classes or bool(self._split_of)
+            if not has_classes or (self._has_class_folders and not self._has_own_classes):
+                for image, folder in self._folder_of.items():
+                    if image not in self._rejected:
+                        self.class_of.setdefault(image, folder)
+            split_by_image = {
+                image: self._split_of.get(image) or self._split_by_folder.get(image)
+                for image in self.class_of
+            }
             self.splits = assign_splits(self._tree, split_by_image, self._finder, lists)
 
-    def _folder_classes(self) -> dict[str, str]:
-        """Return each image's folder at the first level that differs and is not the splits'."""
+    def _read_folders(self) -> None:
+        """Find each image's folder at the first level that differs and is not the splits'."""
         depth = len(common_folder(self._tree.images).parts)
         parts = {image: folder_of(image).split("/") for image in self._tree.images}
 
         def folders_at(level: int) -> dict[str, str]:
             return {image: p[level] for image, p in parts.items() if len(p) > level and p[level]}
 
-        folders = folders_at(depth)
-        splits = set(map(split_of, folders.values())) - {None}
-        return folders_at(depth + 1) if len(splits) > 1 else folders
+        self._folder_of = folders_at(depth)
+        if len(set(map(split_of, self._folder_of.values())) - {None}) > 1:
+            self._split_by_folder = {i: split_of(name) for i, name in self._folder_of.items()}
+            self._folder_of = folders_at(depth + 1)
 
     def _is_image(self, name: str) -> bool:
         name = base_of(name.replace("\\", "/"))
@@ -122,7 +130,9 @@ class ListedClasses:
             return
         one_hot = _one_hot_columns(table, image_column)
         taken = {image_column, *one_hot}
-        split_columns = SplitColumns(table, {*taken, *titled_class_columns(table, taken)})
+        split_columns = SplitColumns(
+            table, {*taken, *titled_class_columns(table, taken)}, self._files
+        )
         splits = [split or split_of(table.file) for split in split_columns.splits]
         images: list[str | BadSample] = []
         for name, split in zip(table.cells[image_column], splits, strict=True):
@@ -145,7 +155,11 @@ class ListedClasses:
                     raise image
                 if classes is not None:
                     self._add_class(image, classes[row])
-                    split = split or split_of(folder_of(image))
+                    folder = self._folder_of.get(image)
+                    if folder and normalize_name(folder) != self.class_of[image]:
+                        self._has_own_classes = True
+                    if not (split or (folder and self._has_class_folders)):
+                        split = split_of(folder_of(image))
                 if split and self._split_of.get(image) != "train":
                     self._split_of[image] = split
             except BadSample as error:
@@ -178,16 +192,19 @@ class ListedClasses:
         known = set(map(normalize_name, self.source.classes or ()))
         folders_are_known = bool(known) and set(map(normalize_name, folders.values())) <= known
         titled = titled_class_columns(table, taken)
-        others = [column for column in range(len(table.titles)) if column not in taken]
-        column = column_of_classes(table, [*titled, *others], self.source.classes)
-        is_settled = column is not None
-        if column is None:
-            column = self._guess_class_column(table, taken, titled)
+        column = self._guess_class_column(table, taken, titled)
+        if column is None and known and not folders_are_known:
+            others = [index for index in range(len(table.titles)) if index not in taken]
+            column = column_of_classes(table, others, self.source.classes)
+        is_settled = (
+            column is not None
+            and column_of_classes(table, [column], self.source.classes) is not None
+        )
         if column is None or not (self._has_class_folders and folders):
             return column
         names = [normalize_name(table.cells[column][row]) for row in folders]
         if names == list(map(normalize_name, folders.values())):
-            return None  # The folders say the same, of these images and of any others.
+            return column
         if group_alike(names, list(folders.values())):
             return column if is_settled or not folders_are_known else None
         title = table.titles[column]
@@ -207,6 +224,9 @@ class ListedClasses:
         if not (titled or self._has_class_folders or is_about_credits(base_of(table.file))):
             possible = possible_class_columns(table, taken)
         if len(possible) > 1:
+            known = column_of_classes(table, possible, self.source.classes)
+            if known is not None:
+                return known
             readings = {table.titles[column]: "" for column in possible[:8]}
             problem = f"the classes may be in any of {', '.join(readings)}"
             raise unclear(table, problem, "class", readings)
@@ -260,12 +280,18 @@ def _one_hot_columns(table: Table, image_column: int) -> list[int]:
     """Return the columns of 0 and 1 that each stand for a class, if the table is of that kind."""
     if "class" in table.chosen or is_about_credits(base_of(table.file)):
         return []
-    others = [column for column in range(len(table.titles)) if column != image_column]
-    trains = [column for column in others if table.titles[column].casefold() == "train"]
-    split_columns = SplitColumns(
-        table, {image_column, *trains}
-    ).columns  # A train is a vehicle too.
-    classes = [column for column in others if column not in split_columns]
+    others = [c for c in range(len(table.titles)) if c != image_column and table.values(c)]
+    split_columns = SplitColumns(table, {image_column}).columns
+    # A class may be called train or valid. It is one if each row has a single 1 only with it.
+    ones = [sum(as_boolean(row[column]) is True for column in others) for _, row in table.records()]
+    has_single_ones = ones.count(1) > 0.9 * len(ones) and len(split_columns) < len(others)
+    classes = others
+    if not (has_single_ones and all(is_boolean(table, column) for column in others)):
+        classes = [
+            column
+            for column in others
+            if column not in split_columns and not has_other_meaning(table.titles[column])
+        ]
     has_label_column = any(plain_title(table.titles[c]) in CLASS_TITLES for c in classes)
     is_one_hot = len(classes) > 1 and all(is_boolean(table, column) for column in classes)
     return classes if is_one_hot and not has_label_column else []

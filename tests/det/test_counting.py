@@ -136,6 +136,11 @@ def test_an_image_that_is_only_shown_is_not_background():
     assert "several images" in labels.issues.errors[0]
 
 
+def test_an_image_under_two_keys_is_one():
+    data = {"img": "/data/local-files/?d=images/scene_1.jpg", "file_name": "scene_1.jpg"}
+    assert len(objects_of(label_studio(task([rectangle(to_name="image")], data=data)))) == 1
+
+
 def vector(**fields):
     corners = [dict(x=100 * x / WIDTH, y=100 * y / HEIGHT, **fields) for x, y in TRIANGLE]
     return dict(type="vectorlabels", value=dict(vertices=corners, closed=True, vectorlabels=["a"]))

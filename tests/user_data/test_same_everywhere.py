@@ -25,7 +25,7 @@ from ..helpers import run
 from ..inference.models import photo, read_metadata, save_model, small_config
 from . import scenes
 from .test_planning import FEW_OBJECTS, init, instances
-from .test_silent_faults import built
+from .test_silent_faults import built, notes_on
 
 
 @pytest.fixture
@@ -138,6 +138,8 @@ def test_a_mask_does_not_stand_in_for_its_missing_image():
         ("# Our classes\r\na\r\nb\r\n\r\nc\r\nd", "abcd"),
         ("1: b\n0: a\n2: c\n3: d", None),
         ("30 km/h\n50 km/h\n70 km/h\n90 km/h", ["30 km/h", "50 km/h", "70 km/h", "90 km/h"]),
+        ("0 legs\n1 leg\n2 legs\n#3 leg", ["0 legs", "1 leg", "2 legs", "#3 leg"]),
+        ("0 legs\n1 leg\n2 legs\n3 legs", ["0 legs", "1 leg", "2 legs", "3 legs"]),
         ("#\n$\n%\n&", "#$%&"),
     ],
 )
@@ -168,7 +170,7 @@ def label_map(seed):
     ("image", "mask"),
     [
         ("scans/{n}.png", "masks/{n}.png"),
-        ("scans/img_{n}.jpg", "outlines/{n}.png"),
+        ("scans/img_{n}.jpg", "gt/{n}.png"),
         ("{kind}/{n}.png", "{kind}/masks/{n}.png"),
         ("{kind}/{n}.jpg", "{kind}/{n}_seg.jpg"),
         ("{kind}/{n}.jpg", "{kind}/{n}.png"),
@@ -193,6 +195,14 @@ def test_the_masks_of_plain_drawings_are_found_by_their_folder():
             Image.fromarray(pixels).save(f"set/{folder}/{number}.png")
     with pytest.raises(DataError, match="init semantic"):
         init(mmscformer.ClassificationData(data="set"))
+
+
+def test_a_class_of_drawings_gets_only_a_note():
+    draw(*(f"photo/{number}.png" for number in range(4)))
+    Path("set/drawing").mkdir()
+    for number in range(4):
+        Image.fromarray(label_map(number)).save(f"set/drawing/{number}.png")
+    assert "init semantic" in notes_on(mmscformer.ClassificationData(data="set"))
 
 
 def test_photos_of_face_masks_are_a_class():

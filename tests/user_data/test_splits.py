@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import mmscformer
@@ -15,7 +16,7 @@ from mmscformer.data.fingerprints import record_images, were_trained_on
 from mmscformer.data.splits import in_split
 from mmscformer.errors import DataError
 
-from ..helpers import TINY_ARCH
+from ..helpers import TINY_ARCH, saved
 from ..inference.models import photo
 from .test_planning import init
 from .test_silent_faults import names_in
@@ -177,7 +178,13 @@ def test_a_config_with_another_split_does_not_score_training_images(capsys):
     draw(range(20, 50))
     cfg, _, val = splits(seed=1)
     assert val & train
+    earlier = saved(checkpoint)  # As an earlier release wrote it.
+    del earlier["meta"]["trained_on_hashes"], earlier["meta"]["validated_on"]
+    torch.save(earlier, "earlier.pth")
     mmscformer.test(cfg, checkpoint, cfg_options=TINY)
+    assert f"Scored {len(val - train)} images." in capsys.readouterr().out
+    cfg.train_dataloader = cfg.train_cfg = cfg.optim_wrapper = cfg.param_scheduler = None
+    mmscformer.test(cfg, "earlier.pth", cfg_options={k: v for k, v in TINY.items() if "model" in k})
     assert f"Scored {len(val - train)} images." in capsys.readouterr().out
 
 
@@ -195,9 +202,18 @@ def test_a_large_record_finds_copies_and_nothing_else():
 
 
 def test_roboflows_flipped_copies_are_known_by_their_name():
-    Image.fromarray(photo(48, 48)[::-1]).save("a_jpg.rf.01.jpg")
-    Image.fromarray(photo(48, 48)).save("a_jpg.rf.02.jpg")
-    assert were_trained_on(record_images(["a_jpg.rf.01.jpg"]), ["a_jpg.rf.02.jpg"]) == [True]
+    def save(name, pixels):
+        Image.fromarray(pixels).save(name)
+        return name
+
+    record = record_images([save(f"{n}_jpg.rf.a.jpg", photo(48, 48, n)) for n in (0, 1)])
+    again = [
+        save("0_jpg.rf.b.png", photo(48, 48, 0)),
+        save("1_jpg.rf.b.jpg", photo(48, 48, 1)[::-1]),
+    ]
+    unrelated = [save(f"{n}_jpg.rf.c.jpg", photo(48, 48, n + 10)) for n in (0, 1)]
+    assert were_trained_on(record, again) == [True, True]
+    assert were_trained_on(record, unrelated) == [False, False]
 
 
 def test_new_images_of_a_scene_that_repeats_can_still_be_scored(log):

@@ -218,3 +218,52 @@ def test_test_takes_the_same_flags_as_init(capsys):
     assert main(command) == 1
     assert main([*command, "--columns", "split=none"]) == 0
     assert "Scored 4 images" in capsys.readouterr().out
+
+
+def labels_of(cfg, split):
+    dataset = built(cfg, split)
+    infos = map(dataset.get_data_info, range(len(dataset)))
+    return {Path(info["img_path"]).stem: cfg.classes[info["gt_label"]] for info in infos}
+
+
+def test_a_column_of_other_numbers_never_replaces_the_classes():
+    table("id_code,fold,diagnosis,notes", lambda i: f"{i // 3},{i % 2},")
+    cfg, _ = init(data("classes"))
+    assert labels_of(cfg, "train") | labels_of(cfg, "val") == dict(
+        zip(NAMES, "010101", strict=True)
+    )
+    table(
+        "file,class_id,x,y,w,h,iscrowd,split",
+        lambda i: f"{i},4,6,20,22,0,{('train', 'test')[i > 1]}",
+    )
+    assert [name for _, name, _ in objects_of(read(classes=["0", "1"]))] == ["0", "1"]
+
+
+def test_one_table_may_agree_with_the_folders_while_another_adds_to_them():
+    draw("Train/x/a.png", "Train/y/b.png", "Train/y/c.png", "Valid/d.png")
+    put("set/Train.csv", "Path,ClassId\nTrain/x/a.png,x\nTrain/y/b.png,y")
+    put("set/Valid.csv", "Path,ClassId\nValid/d.png,x")
+    cfg, _ = init(data("classes"))
+    assert (labels_of(cfg, "train"), labels_of(cfg, "val")) == (
+        dict(a="x", b="y", c="y"),
+        dict(d="x"),
+    )
+
+
+def test_files_named_by_their_split_win_over_a_column_of_origins():
+    draw(*(f"images/{name}.png" for name in "abcd"))
+    put("set/train.csv", "file,label,source\na.png,x,train2017\nb.png,y,val2017")
+    put("set/val.csv", "file,label,source\nc.png,x,train2017\nd.png,y,val2017")
+    assert names_in(init(data("classes"))[0], "val") == {"c.png", "d.png"}
+
+
+def test_a_class_may_be_called_valid():
+    table("file,expired,fake,valid", lambda i: ("1,0,0", "0,1,0", "0,0,1")[i % 3])
+    assert init(data("classes"))[0].classes == ["expired", "fake", "valid"]
+    table("file,cup,pot,valid", lambda i: f"{i % 2},{1 - i % 2},{int(i < 2)}")
+    assert names_in(init(data("classes"))[0], "val") == {"a.png", "b.png"}
+
+
+def test_other_words_for_training():
+    labelled("boxes", "split", ["trainval", "train_val", "train_aug", "train", "test", "test"])
+    assert len(read().images) == 4

@@ -17,7 +17,7 @@ from ...fileio import PathLike
 from ...text import normalize_name
 from .datasets import ReadSplit, plan_datasets, reading_options, training_sources
 from .plan import Plan, Setup, absolute
-from .stray_masks import refuse_masks
+from .stray_masks import check_for_masks
 from .validation_split import Sample
 
 # The minimum and maximum side of a square input, the maximum batch size, and the learning rate.
@@ -57,7 +57,7 @@ class ClassificationData:
                 samples.append(Sample(name, path, [label], header.levels, label))
                 if source is sources[0]:
                     sizes.append(header.size(self.ignore_exif))
-            refuse_masks(images)
+            check_for_masks(images, issues)
             splits.append(ReadSplit(source, samples, issues))
         datasets = plan_datasets(splits, found, classes, setup)
         train, val = datasets.train, datasets.val

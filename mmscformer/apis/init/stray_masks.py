@@ -10,16 +10,31 @@ from ...data.class_labels import ClassImage
 from ...data.images import read_image
 from ...data.layout import folder_of, stem_and_suffix
 from ...data.pairing import MASK_WORDS, stem_of, without_role, words_of
+from ...data.validation import Issue, IssueLog, Severity
 from ...errors import DataError
 
+LIKE_MASKS = Issue(
+    Severity.NOTE,
+    "one class looks like the masks of another",
+    "If it is, use `init semantic` with --train-images and --train-masks.",
+)
 _SAMPLED_IMAGES = 4
 _MAX_COLOURS = 32
 _SOFT_EDGE_FRACTION = 0.05  # Of a black and white mask that was saved as a JPEG.
 
 
-def refuse_masks(images: Sequence[ClassImage]) -> None:
-    """Raise DataError if some of the images are the masks of others."""
-    pair = _named_as_mask(images) or _drawn_as_mask(images)
+def check_for_masks(images: Sequence[ClassImage], issues: IssueLog) -> None:
+    """Raise DataError if some of the images are the masks of others, or note that they may be."""
+    pair = _named_as_mask(images)
+    drawn = None if pair else _drawn_as_mask(images)
+    if drawn:
+        mask, image = drawn
+        if (
+            not _is_called_mask(mask) and mask.label != image.label
+        ):  # It may be a class of drawings.
+            issues.add(LIKE_MASKS, f"{mask.name} and {image.name}")
+            return
+        pair = mask.name, image.name
     if pair:
         raise DataError(
             f"{pair[0]} is the mask of {pair[1]}, and would be learnt as an image of its class. "
@@ -38,7 +53,7 @@ def _named_as_mask(images: Sequence[ClassImage]) -> tuple[str, str] | None:
     return None
 
 
-def _drawn_as_mask(images: Sequence[ClassImage]) -> tuple[str, str] | None:
+def _drawn_as_mask(images: Sequence[ClassImage]) -> tuple[ClassImage, ClassImage] | None:
     """Return a label map, and a photo of the same name and size, if a whole folder is like that.
 
     The pixels have to decide, as a class of face masks may well share file names with another.
@@ -63,7 +78,7 @@ def _drawn_as_mask(images: Sequence[ClassImage]) -> tuple[str, str] | None:
                     # A drawing may have as few colours as its mask, so the names decide then.
                     is_named_so = _is_called_mask(mask) and not _is_called_mask(other)
                     if is_named_so or not _is_label_map(other):
-                        return mask.name, other.name
+                        return mask, other
     return None
 
 

@@ -72,7 +72,7 @@ class CsvBoxes(FilePerSplit):
         root, chosen = self.tree.root, self.source.columns
         if chosen:
             check_titles_exist([_read_with_header(root, f, chosen) for f in self.files], chosen)
-        tables = {file: _BoxTable.read(root, file, chosen) for file in self.files}
+        tables = {file: _BoxTable.read(root, file, chosen, self.files) for file in self.files}
         if not any(tables.values()):
             problem = f"no columns of {format_list(self.files)} name an image and its box"
             raise BadSample(UNCLEAR_COLUMN, f"{problem}. Name them with {_CORNER_FLAG}")
@@ -109,7 +109,7 @@ class CsvBoxes(FilePerSplit):
 class _BoxTable:
     """A table of boxes, and which of its columns hold what."""
 
-    def __init__(self, table: Table, image: int, box: _BoxColumns) -> None:
+    def __init__(self, table: Table, image: int, box: _BoxColumns, files: Sequence[str]) -> None:
         self.table = table
         self.image = image
         self.box = box
@@ -124,17 +124,19 @@ class _BoxTable:
         labels = titled_class_columns(table, self._taken)
         if "class" in table.chosen:
             labels = [column for column in [table.chosen_column("class")] if column is not None]
-        self.split = SplitColumns(table, {*self._taken, *labels})
+        self.split = SplitColumns(table, {*self._taken, *labels}, files)
         self._taken.update(self.split.columns)
         if table.chosen.get("split") == NO_COLUMN:  # What looks like a split is no class either.
             self._taken.update(SplitColumns(replace(table, chosen={}), self._taken).columns)
 
     @classmethod
-    def read(cls, root: Path, file: str, chosen: Mapping[str, str]) -> "_BoxTable | None":
+    def read(
+        cls, root: Path, file: str, chosen: Mapping[str, str], files: Sequence[str] = ()
+    ) -> "_BoxTable | None":
         """Return a file's table, or None if that has no boxes."""
         table = _read_with_header(root, file, chosen)
         image, box = table.image_column(), _box_columns(table)
-        return None if image is None or box is None else cls(table, image, box)
+        return None if image is None or box is None else cls(table, image, box, files)
 
     def class_column(self, classes: Sequence[str] | None) -> int | None:
         """Return the column of the classes, or None if all objects are of one class."""
@@ -142,15 +144,17 @@ class _BoxTable:
         if "class" in table.chosen:
             return table.chosen_column("class")
         titled = titled_class_columns(table, self._taken)
-        others = [column for column in range(len(table.titles)) if column not in self._taken]
-        known = column_of_classes(table, [*titled, *others], classes)
-        if known is not None:
-            return known
+        is_named = any(_ONLY_CLASS in table.values(column) for column in titled)
+        if list(classes or ()) == [_ONLY_CLASS] and not is_named:
+            return None
         if len(titled) == 1:
             return titled[0]
         possible = titled or possible_class_columns(table, self._taken)
+        known = column_of_classes(table, possible, classes)
+        if known is not None:
+            return known
         possible = [column for column in possible if self._groups_the_rows(column)]
-        if not possible or list(classes or ()) == [_ONLY_CLASS]:
+        if not possible:
             return None
         if len(possible) == 1 and self._names_single_objects(possible[0]):
             return possible[0]

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..images import IMAGE_SUFFIXES, open_image
 from ..layout import stem_and_suffix
+from ..pairing import stem_of, upload_aliases
 from ..validation import BadSample
 from . import export_issues
 from .export import Entry, FilePerSplit
@@ -103,8 +104,9 @@ def _images_of(data: Json, drawn_on: set[str]) -> dict[Slot, str]:
             if stem_and_suffix(path)[1] in IMAGE_SUFFIXES:
                 images[key, position] = path
     labelled = {slot: path for slot, path in images.items() if slot[0] in drawn_on}
-    if not labelled and len(set(images.values())) == 1:  # The same address under several keys.
-        return dict([images.popitem()])
+    names = {upload_aliases(stem_of(path))[0] for path in images.values()}
+    if not labelled and len(names) == 1 and all(position == 0 for _, position in images):
+        return dict([next(iter(images.items()))])  # One image, as its address and by its name.
     return labelled or images or {("", 0): ""}
 
 
