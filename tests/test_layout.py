@@ -1,6 +1,8 @@
 """The package's modules import each other without cycles."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -45,3 +47,28 @@ def test_the_benchmarks_import_names_that_exist(script):
     for node in ast.walk(ast.parse(script.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("mmscformer"):
             exec(ast.unparse(node), {})
+
+
+IMPORT_EACH_FIRST = """
+import importlib, multiprocessing, sys
+import mmscformer, torch
+
+def loaded_by_mmengine(_):
+    import mmengine
+    return [name for name in sys.modules if name.startswith("mmscformer.")]
+
+def is_registered_after(name):
+    importlib.import_module(name)
+    from mmengine.registry import MODELS
+    return "SCFormer" in MODELS
+
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    names = pool.apply(loaded_by_mmengine, [None])
+    names = [name for name in names if name not in sys.modules]
+    assert "mmscformer.backbones.registered" in names
+    assert all(pool.map(is_registered_after, names, chunksize=1))
+"""
+
+
+def test_a_module_that_importing_mmengine_loads_can_also_be_imported_before_it():
+    subprocess.run([sys.executable, "-c", IMPORT_EACH_FIRST], check=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backbones.base import StagedBackbone
+from ..backbones.registered import StagedBackbone
 from ..checkpoint.loading import arch_of
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.records import without_paths

@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..backbones.base import StagedBackbone
 from ..backbones.fuse import fuse
-from ..backbones.registered import SCFormer
+from ..backbones.registered import SCFormer, StagedBackbone
 from ..backbones.scformer import STRIDES
 from ..checkpoint.load_timm import Normalised
 from ..checkpoint.trained_on import TrainedOn

@@ -14,9 +14,9 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .. import device  # Importing that module can import this one, through mmengine.
 from ..checkpoint.load_timm import load_timm_model
 from ..checkpoint.records import InitialWeightsRecord
-from ..device import device_type
 from ..errors import ConfigError
 from ..extras import require
 from .arguments import InitCfg, split_init_cfg
@@ -67,7 +67,7 @@ class TimmBaseline(nn.Module):
         if (
             (norm_cfg or {}).get("type") == "SyncBN"
             and is_distributed()
-            and device_type() == "cuda"
+            and device.device_type() == "cuda"
         ):
             self.model = timm.layers.convert_sync_batchnorm(self.model)
         if with_cp:

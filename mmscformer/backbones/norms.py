@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..errors import ConfigError
@@ -58,7 +57,6 @@ def norm_layer_of(norm_cfg: Mapping[str, Any] | None) -> NormLayer:
     return lambda width: layer(width, **options).requires_grad_(trainable)
 
 
-@MODELS.register_module()
 class PooledLayerNorm(nn.Module):
     """Average-pools the last feature map, then applies LayerNorm. iFormer uses ``norm_first``."""
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from mmengine.config import Config
 from torch import nn
 
-from ..backbones.base import StagedBackbone
+from ..backbones.registered import StagedBackbone
 from ..bundled import BUNDLED_DIR, PREFIX, bundled_base
 from ..errors import ConfigError, UserError
 from ..extras import gc_disabled, require

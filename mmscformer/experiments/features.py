@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from sklearn.manifold import TSNE
 from torch import Tensor, nn
 
-from ..backbones.base import StagedBackbone
+from ..backbones.registered import StagedBackbone
 from ..backbones.scformer import SpatialCoordinationAttention
 from ..console import with_progress
 from ..data.drawing import check_overwrite_images

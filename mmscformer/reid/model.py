@@ -13,7 +13,7 @@ from mmpretrain.models import GeneralizedMeanPooling
 from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
-from ..backbones.base import StagedBackbone
+from ..backbones.registered import StagedBackbone
 from ..backbones.scformer import in_fastest_layout
 from ..errors import ConfigError
 from .datasets import Shot

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from mmengine.registry import DefaultScope
 
-from ...backbones.base import StagedBackbone
-from ...backbones.registered import ARCH_NAMES, BACKBONES
+from ...backbones.registered import ARCH_NAMES, BACKBONES, StagedBackbone
 from ...checkpoint.initial_weights import RANDOM_WEIGHTS, InitialWeights
 from ...checkpoint.starter import starter_names
 from ...engine.config import load_config, write_config

@@ -10,7 +10,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS
 from torch import Tensor
 
-from ...backbones.base import StagedBackbone
+from ...backbones.registered import StagedBackbone
 from ...backbones.scformer import STRIDES
 from ...errors import ConfigError
 from .source import Settings, as_list, dicts_in, plain_copy, type_of
