@@ -20,7 +20,7 @@ Models:
   Metadata:
     Parameters: 31267487
     FLOPs: 5161552192
-    Training Memory (GB): 12.7
+    Training Memory (GB): 8.4
     Input Size: 224x224
 - Name: agw_scformer_l_sysu
   In Collection: SCFormer
@@ -28,7 +28,7 @@ Models:
   Metadata:
     Parameters: 31104671
     FLOPs: 5161552192
-    Training Memory (GB): 12.7
+    Training Memory (GB): 8.4
     Input Size: 224x224
 - Name: agw_scformer_ml_llcm
   In Collection: SCFormer
@@ -36,7 +36,7 @@ Models:
   Metadata:
     Parameters: 22885776
     FLOPs: 3445481168
-    Training Memory (GB): 8.2
+    Training Memory (GB): 5.9
     Input Size: 224x224
 - Name: agw_scformer_ml_sysu
   In Collection: SCFormer
@@ -44,7 +44,7 @@ Models:
   Metadata:
     Parameters: 22722960
     FLOPs: 3445481168
-    Training Memory (GB): 8.2
+    Training Memory (GB): 5.9
     Input Size: 224x224
 - Name: cascade_maskrcnn_scformer_l_3x_coco
   In Collection: SCFormer
@@ -52,7 +52,7 @@ Models:
   Metadata:
     Parameters: 88886716
     FLOPs: 754061578880
-    Training Memory (GB): 12.8
+    Training Memory (GB): 9.9
     Input Size: 800x1280
 - Name: cascade_maskrcnn_scformer_m_3x_coco
   In Collection: SCFormer
@@ -60,7 +60,7 @@ Models:
   Metadata:
     Parameters: 69359202
     FLOPs: 678066771200
-    Training Memory (GB): 7.7
+    Training Memory (GB): 6.5
     Input Size: 800x1280
 - Name: cascade_maskrcnn_scformer_ml_3x_coco
   In Collection: SCFormer
@@ -68,7 +68,7 @@ Models:
   Metadata:
     Parameters: 80498681
     FLOPs: 718774318720
-    Training Memory (GB): 9.7
+    Training Memory (GB): 8.2
     Input Size: 800x1280
 - Name: fpn_iformer_b_40k_ade20k
   In Collection: IFormer
@@ -100,7 +100,7 @@ Models:
   Metadata:
     Parameters: 35150752
     FLOPs: 48500989184
-    Training Memory (GB): 5.4
+    Training Memory (GB): 4.0
     Input Size: 512x512
 - Name: fpn_scformer_m_40k_ade20k
   In Collection: SCFormer
@@ -108,7 +108,7 @@ Models:
   Metadata:
     Parameters: 15623238
     FLOPs: 29055071872
-    Training Memory (GB): 2.8
+    Training Memory (GB): 2.2
     Input Size: 512x512
 - Name: fpn_scformer_ml_40k_ade20k
   In Collection: SCFormer
@@ -116,7 +116,7 @@ Models:
   Metadata:
     Parameters: 26762717
     FLOPs: 39470707136
-    Training Memory (GB): 3.9
+    Training Memory (GB): 3.1
     Input Size: 512x512
 - Name: fpn_scformer_s_40k_ade20k
   In Collection: SCFormer
@@ -124,7 +124,7 @@ Models:
   Metadata:
     Parameters: 10557813
     FLOPs: 26568772736
-    Training Memory (GB): 2.4
+    Training Memory (GB): 1.9
     Input Size: 512x512
 - Name: fpn_scformer_xs_40k_ade20k
   In Collection: SCFormer
@@ -132,7 +132,7 @@ Models:
   Metadata:
     Parameters: 7742880
     FLOPs: 24153759744
-    Training Memory (GB): 2.1
+    Training Memory (GB): 1.7
     Input Size: 512x512
 - Name: fpn_scformer_xxs_40k_ade20k
   In Collection: SCFormer
@@ -140,7 +140,7 @@ Models:
   Metadata:
     Parameters: 5849811
     FLOPs: 22710554496
-    Training Memory (GB): 1.9
+    Training Memory (GB): 1.5
     Input Size: 512x512
 - Name: iformer_b_300e_in1k
   In Collection: IFormer
@@ -196,7 +196,7 @@ Models:
   Metadata:
     Parameters: 51051514
     FLOPs: 275810570880
-    Training Memory (GB): 10.0
+    Training Memory (GB): 7.1
     Input Size: 800x1280
 - Name: maskrcnn_scformer_l_3x_coco
   In Collection: SCFormer
@@ -204,7 +204,7 @@ Models:
   Metadata:
     Parameters: 51051514
     FLOPs: 275810570880
-    Training Memory (GB): 10.0
+    Training Memory (GB): 7.1
     Input Size: 800x1280
 - Name: maskrcnn_scformer_m_1x_coco
   In Collection: SCFormer
@@ -212,7 +212,7 @@ Models:
   Metadata:
     Parameters: 31524000
     FLOPs: 199815763200
-    Training Memory (GB): 4.9
+    Training Memory (GB): 3.7
     Input Size: 800x1280
 - Name: maskrcnn_scformer_m_3x_coco
   In Collection: SCFormer
@@ -220,7 +220,7 @@ Models:
   Metadata:
     Parameters: 31524000
     FLOPs: 199815763200
-    Training Memory (GB): 4.9
+    Training Memory (GB): 3.7
     Input Size: 800x1280
 - Name: maskrcnn_scformer_ml_1x_coco
   In Collection: SCFormer
@@ -228,7 +228,7 @@ Models:
   Metadata:
     Parameters: 42663479
     FLOPs: 240523310720
-    Training Memory (GB): 6.9
+    Training Memory (GB): 5.4
     Input Size: 800x1280
 - Name: maskrcnn_scformer_ml_3x_coco
   In Collection: SCFormer
@@ -236,7 +236,7 @@ Models:
   Metadata:
     Parameters: 42663479
     FLOPs: 240523310720
-    Training Memory (GB): 6.9
+    Training Memory (GB): 5.4
     Input Size: 800x1280
 - Name: maskrcnn_scformer_s_1x_coco
   In Collection: SCFormer
@@ -244,7 +244,7 @@ Models:
   Metadata:
     Parameters: 26458575
     FLOPs: 190095672640
-    Training Memory (GB): 4.1
+    Training Memory (GB): 3.1
     Input Size: 800x1280
 - Name: maskrcnn_scformer_xs_1x_coco
   In Collection: SCFormer
@@ -252,7 +252,7 @@ Models:
   Metadata:
     Parameters: 23643642
     FLOPs: 180657239040
-    Training Memory (GB): 3.6
+    Training Memory (GB): 2.3
     Input Size: 800x1280
 - Name: maskrcnn_scformer_xxs_1x_coco
   In Collection: SCFormer
@@ -260,7 +260,7 @@ Models:
   Metadata:
     Parameters: 21750573
     FLOPs: 175016714560
-    Training Memory (GB): 3.2
+    Training Memory (GB): 2.2
     Input Size: 800x1280
 - Name: retinanet_scformer_l_1x_coco
   In Collection: SCFormer
@@ -268,7 +268,7 @@ Models:
   Metadata:
     Parameters: 41132030
     FLOPs: 257124951680
-    Training Memory (GB): 9.2
+    Training Memory (GB): 6.3
     Input Size: 800x1280
 - Name: retinanet_scformer_m_1x_coco
   In Collection: SCFormer
@@ -276,7 +276,7 @@ Models:
   Metadata:
     Parameters: 21315748
     FLOPs: 181446682880
-    Training Memory (GB): 4.1
+    Training Memory (GB): 3.0
     Input Size: 800x1280
 - Name: retinanet_scformer_ml_1x_coco
   In Collection: SCFormer
@@ -284,7 +284,7 @@ Models:
   Metadata:
     Parameters: 32746043
     FLOPs: 221968763520
-    Training Memory (GB): 6.2
+    Training Memory (GB): 4.6
     Input Size: 800x1280
 - Name: scformer_l_300e_in1k
   In Collection: SCFormer
@@ -292,7 +292,7 @@ Models:
   Metadata:
     Parameters: 31389890
     FLOPs: 5162064192
-    Training Memory (GB): 13.0
+    Training Memory (GB): 8.7
     Input Size: 224x224
 - Name: scformer_l_300e_in1k_distill
   In Collection: SCFormer
@@ -300,7 +300,7 @@ Models:
   Metadata:
     Parameters: 31389890
     FLOPs: 5162064192
-    Training Memory (GB): 13.0
+    Training Memory (GB): 8.7
     Input Size: 224x224
 - Name: scformer_m_300e_in1k
   In Collection: SCFormer
@@ -308,7 +308,7 @@ Models:
   Metadata:
     Parameters: 11816680
     FLOPs: 1481299328
-    Training Memory (GB): 5.3
+    Training Memory (GB): 3.6
     Input Size: 224x224
 - Name: scformer_m_300e_in1k_distill
   In Collection: SCFormer
@@ -316,7 +316,7 @@ Models:
   Metadata:
     Parameters: 11816680
     FLOPs: 1481299328
-    Training Memory (GB): 5.3
+    Training Memory (GB): 3.6
     Input Size: 224x224
 - Name: scformer_ml_300e_in1k
   In Collection: SCFormer
@@ -324,7 +324,7 @@ Models:
   Metadata:
     Parameters: 23013207
     FLOPs: 3445993168
-    Training Memory (GB): 8.4
+    Training Memory (GB): 6.1
     Input Size: 224x224
 - Name: scformer_ml_300e_in1k_distill
   In Collection: SCFormer
@@ -332,7 +332,7 @@ Models:
   Metadata:
     Parameters: 23013207
     FLOPs: 3445993168
-    Training Memory (GB): 8.4
+    Training Memory (GB): 6.1
     Input Size: 224x224
 - Name: scformer_s_300e_in1k
   In Collection: SCFormer
@@ -340,7 +340,7 @@ Models:
   Metadata:
     Parameters: 6709831
     FLOPs: 1016867680
-    Training Memory (GB): 4.2
+    Training Memory (GB): 2.7
     Input Size: 224x224
 - Name: scformer_s_300e_in1k_distill
   In Collection: SCFormer
@@ -348,7 +348,7 @@ Models:
   Metadata:
     Parameters: 6709831
     FLOPs: 1016867680
-    Training Memory (GB): 4.2
+    Training Memory (GB): 2.7
     Input Size: 224x224
 - Name: scformer_xs_300e_in1k
   In Collection: SCFormer
@@ -356,7 +356,7 @@ Models:
   Metadata:
     Parameters: 3863794
     FLOPs: 567644544
-    Training Memory (GB): 3.4
+    Training Memory (GB): 1.5
     Input Size: 224x224
 - Name: scformer_xs_300e_in1k_distill
   In Collection: SCFormer
@@ -364,7 +364,7 @@ Models:
   Metadata:
     Parameters: 3863794
     FLOPs: 567644544
-    Training Memory (GB): 3.4
+    Training Memory (GB): 1.5
     Input Size: 224x224
 - Name: scformer_xxs_300e_in1k
   In Collection: SCFormer
@@ -372,7 +372,7 @@ Models:
   Metadata:
     Parameters: 1939621
     FLOPs: 304198752
-    Training Memory (GB): 2.8
+    Training Memory (GB): 1.0
     Input Size: 224x224
 - Name: scformer_xxs_300e_in1k_distill
   In Collection: SCFormer
@@ -380,7 +380,7 @@ Models:
   Metadata:
     Parameters: 1939621
     FLOPs: 304198752
-    Training Memory (GB): 2.8
+    Training Memory (GB): 1.0
     Input Size: 224x224
 - Name: upernet_iformer_s_160k_ade20k
   In Collection: IFormer
@@ -396,5 +396,5 @@ Models:
   Metadata:
     Parameters: 61378102
     FLOPs: 950896887040
-    Training Memory (GB): 4.4
+    Training Memory (GB): 3.7
     Input Size: 512x2048
