@@ -52,7 +52,7 @@ setup(
     package_data={
         "mmscformer": ["py.typed"],
         "mmscformer.apis": ["*.html"],
-        "mmscformer.checkpoint": ["starters/*.pth", "starters/heads/*.pth"],
+        "mmscformer.checkpoint": ["starters/README.md", "starters/*.pth", "starters/heads/*.pth"],
         "mmscformer.experiments": ["*.json"],
         "mmscformer.ops": ["*.npz"],
     },

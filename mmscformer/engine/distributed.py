@@ -1,14 +1,17 @@
 """Starts the processes of a distributed job, keeps them in sync, and detects failed ones."""
 
+import atexit
 import os
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from enum import IntEnum
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +30,7 @@ _LAUNCHER_VARIABLES = {
 _LONG_TIMEOUT = timedelta(days=7)
 _HEARTBEAT_SECONDS = 0.5
 _GRACE_SECONDS = 10
+_EXIT_PAUSE_SECONDS = 0.3
 _ON_ALL_RANKS = ContextVar("on_all_ranks", default=False)
 
 
@@ -49,6 +53,17 @@ def start_cpu_group(launcher: str, dist_cfg: Mapping[str, Any]) -> None:
         _translate_slurm_variables(dist_cfg.get("port"))
     timeout = timedelta(seconds=dist_cfg["timeout"])
     torch.distributed.init_process_group("gloo", timeout=timeout)
+    _pause_at_exit()
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to free the last collective's tensors before Python shuts down.
+
+    That needs the GIL, and a thread that asks for it too late aborts the process. Destroying the
+    group does not wait for them while anything, such as a model's wrapper, still refers to it.
+    """
+    atexit.register(time.sleep, _EXIT_PAUSE_SECONDS)
 
 
 def _translate_slurm_variables(port: int | None) -> None:
@@ -91,6 +106,7 @@ class _Health(IntEnum):
 
 
 def _new_gloo_group() -> Any:
+    _pause_at_exit()
     interface = os.environ.get("NCCL_SOCKET_IFNAME", "").removeprefix("=")
     if interface and interface in (name for _, name in socket.if_nameindex()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

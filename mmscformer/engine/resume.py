@@ -209,8 +209,10 @@ def describe_schedule(runner: Runner) -> dict[str, Any]:
     """Return the optimiser's settings and the schedulers' states. Call it before the first step."""
     settings = ("lr", "weight_decay", "momentum", "betas", "eps")
     wrappers = _wrappers(runner.optim_wrapper)
+    names = [type(wrapper.optimizer).__name__ for wrapper in wrappers]
     return {
-        "optimizers": [type(wrapper.optimizer).__name__ for wrapper in wrappers],
+        # MergedAdamW has AdamW's state, so each resumes the other's run.
+        "optimizers": ["AdamW" if name == "MergedAdamW" else name for name in names],
         "groups": [
             {name: group[name] for name in settings if name in group}
             for group in _param_groups(runner.optim_wrapper)

@@ -119,7 +119,7 @@ def _edit_config(cfg: Settings, name: str, weights: InitialWeights) -> Iterator[
     yield f"it starts from {weights}{hint}"
     yield from recipe.clear_old_weights(cfg, slot)
     yield from recipe.use_rgb_input(cfg, slot)
-    yield from recipe.adapt_optimizer(cfg, has_weights=weights is not None)
+    yield from recipe.adapt_optimizer(cfg, has_weights=not weights.is_random)
     yield from recipe.use_our_runner(cfg)
     if resolve_teacher_config(cfg):
         yield "teacher_config points into the installed toolbox"
