@@ -147,6 +147,20 @@ def endless_indices(loader: DataLoader) -> Iterator[Indices]:
         yield from epoch_indices(loader, epoch)
 
 
+class _ShieldedLoader(DataLoader):
+    def __iter__(self) -> Any:
+        # A thread that a library starts at the fork could otherwise swallow the parent's SIGTERM.
+        with stop_signals_deferred():
+            return super().__iter__()
+
+
+def shielded(loader: DataLoader) -> DataLoader:
+    """Make a loader's workers outlive a signal to the whole job, but end with their parent."""
+    loader.worker_init_fn = ignoring_stop_signals(loader.worker_init_fn)
+    loader.__class__ = _ShieldedLoader  # mmengine's builder takes no other class.
+    return loader
+
+
 def load_batches(
     loader: DataLoader, indices: Iterable[Indices], first_step: int, seed: int, accumulate: int
 ) -> Iterator[MicroBatches]:
@@ -164,12 +178,11 @@ def load_batches(
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
-        worker_init_fn=ignoring_stop_signals(loader.worker_init_fn),
+        worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         prefetch_factor=prefetch,
     )
-    with stop_signals_deferred():
-        return _group_by_step(iter(seeded_loader))
+    return _group_by_step(iter(shielded(seeded_loader)))
 
 
 def with_accumulation(runner: Runner, loader: LoaderSource) -> tuple[LoaderSource, int]:

@@ -36,8 +36,15 @@ from ..device import check_gpu_works, device_type, use_device
 from ..errors import ConfigError
 from ..fileio import atomic_write, check_overwrite, json_matching, lock_folder
 from ..optim import MergedAdamW, SafeAmpOptimWrapper, StagedLayerDecay, is_stock_layer_decay
-from ..signals import ignoring_stop_signals, stop_with_launcher
-from .batches import CANNOT_ACCUMULATE, LoaderSource, Purpose, dataset_too_small_error, reseed
+from ..signals import stop_with_launcher
+from .batches import (
+    CANNOT_ACCUMULATE,
+    LoaderSource,
+    Purpose,
+    dataset_too_small_error,
+    reseed,
+    shielded,
+)
 from .checkpointing import (
     SafeCheckpointHook,
     checkpoint_hook_of,
@@ -253,8 +260,7 @@ class MMSCFormerRunner(OpenRunner):
             settings.update(persistent_workers=False, prefetch_factor=None)
         if isinstance(settings["dataset"], dict):
             settings["dataset"] = _Uncopied(build_dataset(settings["dataset"]))
-        loader = Runner.build_dataloader(settings, seed, diff_rank_seed)
-        loader.worker_init_fn = ignoring_stop_signals(loader.worker_init_fn)
+        loader = shielded(Runner.build_dataloader(settings, seed, diff_rank_seed))
         if loader.num_workers:
             loader.collate_fn = SharingCollate(loader.collate_fn)
         return loader

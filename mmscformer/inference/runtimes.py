@@ -141,6 +141,8 @@ def load_in_openvino(
 @cache
 def shared_core(openvino: Any) -> Any:
     """Keep one Core alive. After one is destroyed, a signal such as Ctrl-C can crash Python."""
+    # OpenVINO sets itself up for NumPy at the first array, and deadlocks if two threads do that.
+    openvino.Tensor(np.zeros(1, np.float32), shared_memory=True)
     return openvino.Core()
 
 

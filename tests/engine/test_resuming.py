@@ -1,5 +1,6 @@
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import mmscformer
 from mmscformer.errors import CheckpointError
 from mmscformer.signals import TrainingStopped
 
-from ..helpers import TEST_DATA, assert_same_tensors, saved, tiny_config
+from ..helpers import TEST_DATA, assert_same_tensors, run, saved, tiny_config
 from .faults import fault, train_in_subprocess
 from .toy import ToyData, toy_config
 
@@ -261,3 +262,24 @@ def test_going_back_sets_the_abandoned_best_aside():
     mmscformer.train(toy_config("iter", options), resume="run/iter_6.pth", restart=True)
     assert [path.name for path in Path("run").glob("best*")] == ["best_acc_iter_12.pth"]
     assert [path.name for path in Path("run").glob("before_*/best*")] == ["best_acc_iter_9.pth"]
+
+
+WORKER_WITH_A_THREAD = """
+import faulthandler, os, threading, time
+import mmscformer
+from mmscformer.engine import MMSCFormerRunner
+
+# Some libraries start a thread in each forked process, before a worker can prepare itself.
+os.register_at_fork(
+    after_in_child=lambda: threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+)
+settings = dict(dataset=[1, 2], sampler=[0, 1], num_workers=1, persistent_workers=True)
+loader = MMSCFormerRunner.build_dataloader(settings)
+print(list(loader), flush=True)
+faulthandler.dump_traceback_later(30, exit=True)
+"""
+
+
+@pytest.mark.process
+def test_a_script_exits_although_its_validation_workers_are_still_alive():
+    assert "[[1], [2]]" in run(sys.executable, "-c", WORKER_WITH_A_THREAD)

@@ -1,6 +1,7 @@
 """Parallel streams and mixed precision give the same predictions as the plain model."""
 
 import json
+import sys
 import threading
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from mmscformer.errors import ConfigError
 from mmscformer.inference.torch_backend import in_scope
 from mmscformer.streams import choose_num_streams, ordered_map
 
+from ..helpers import run
 from .models import assert_alike, photo, save_model, small_config
 
 IMAGES = [photo(90 + 7 * seed, 70, seed) for seed in range(5)]
@@ -208,3 +210,32 @@ def test_amp_is_refused_where_it_would_be_slower(models, monkeypatch, name, runt
     monkeypatch.setattr("mmscformer.inference.runtimes._has_bfloat16", lambda core: False)
     with pytest.raises(ConfigError, match=message):
         mmscformer.Predictor(models / name, device="cpu", runtime=runtime, amp=True)
+
+
+FIRST_CALLS_TOGETHER = """
+import faulthandler, sys, threading
+import numpy as np
+from onnx import TensorProto, helper
+from mmscformer.inference.runtimes import load_in_openvino
+
+ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [2])] for name in "xy"]
+graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", *ends)
+model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+loaded = load_in_openvino(model.SerializeToString(), streams=8)
+barrier = threading.Barrier(8)
+
+def call():
+    barrier.wait()
+    sum(range(100_000))  # By its end, the other threads are queuing for the GIL.
+    print(loaded.run(np.float32([-1, 2]))[0])
+
+faulthandler.dump_traceback_later(60, exit=True)
+sys.setswitchinterval(1e-4)
+for _ in range(8):
+    threading.Thread(target=call).start()
+"""
+
+
+def test_streams_that_make_their_first_calls_together_do_not_deadlock():
+    for _ in range(6):  # The race can happen only once in a process, and does in about a third.
+        assert run(sys.executable, "-c", FIRST_CALLS_TOGETHER).count("[0. 2.]") == 8
