@@ -147,6 +147,17 @@ def test_every_finished_run_has_a_row():
     assert "| resnet50 | 23.5M | 4.09 |" in str(report)  # torchvision gives 4.09 too.
     assert "**30.0** / 36.7 / -6.7" in str(report)
     assert "| scformer_xxs | 1.7M | 0.30 |" in str(report)
+    first_table = str(report).split("## ")[1]
+    assert "| scformer_xxs |" in first_table
+    assert "| resnet50 |" in first_table
+
+
+def test_a_run_without_scores_has_one_note_and_no_empty_table():
+    record = finished_run("retinanet_scformer_m_1x_coco")
+    write_runs(nothing=record | {"metrics": {}})
+    report = mmscformer.gather_table("nothing")
+    assert [note.partition(",")[0] for note in report.notes] == ["nothing ended without scores"]
+    assert "RetinaNet" not in str(report)
 
 
 def test_the_documented_test_dev_config_writes_a_submission(shared_data):

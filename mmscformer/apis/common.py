@@ -78,6 +78,7 @@ def check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
         for dataset in leaf_datasets(cfg.get(f"{split}_dataloader")):
             absent = [path for path in data_paths(dataset) if not path.exists()]
             missing += absent
+            _refuse_parent_of_data(dataset.get("data_root"), absent)
             for name in (dataset.get("type"), Path(dataset.get("ann_file") or "").name):
                 if absent and name in published:
                     root = shell_command([dataset.get("data_root", ".").rstrip("/")])
@@ -92,3 +93,14 @@ def check_data_exists(cfg: Config, splits: Sequence[str]) -> None:
             "If the data is elsewhere, give its folder with --data-root.",
         ]
         raise DataError("\n".join(dict.fromkeys(lines)))  # Splits often repeat a path or layout.
+
+
+def _refuse_parent_of_data(data_root: str | None, absent: list[Path]) -> None:
+    """Raise DataError if all that is absent from ``data_root`` is in one of its folders."""
+    root = Path(data_root or "")
+    if not (data_root and absent and all(path.is_relative_to(root) for path in absent)):
+        return
+    for folder in sorted(root.glob("*/")):
+        if all(os.access(folder / path.relative_to(root), os.F_OK) for path in absent):
+            flag = shell_command(["--data-root", str(folder)])
+            raise DataError(f"The data is not in {root}, but one folder down. Give {flag}")

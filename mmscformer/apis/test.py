@@ -116,7 +116,8 @@ def test(
     if is_onnx(checkpoint):
         if tta or show_dir or cfg.launcher != "none":
             raise ConfigError(
-                "An .onnx file is scored in one process, without --tta or --show-dir."
+                "An .onnx file is scored in one process, without --tta or --show-dir. "
+                "To draw its results, use predict."
             )
         model = Checkpoint(os.fspath(checkpoint), {"meta": read_metadata(checkpoint, runtime)})
     elif runtime:

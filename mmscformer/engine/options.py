@@ -153,6 +153,11 @@ def _without_scope(value: object) -> object:
 
 def _unknown_key_message(path: list[str], depth: int, known: set[str], cfg: object) -> str:
     key = ".".join(path)
+    if key == "train_cfg.max_iters" and "max_epochs" in known:
+        return (
+            f"--cfg-options {key}: this config counts epochs. For a short run, give "
+            "train_cfg.max_epochs=1 and train_dataloader.dataset.indices=N, for N images."
+        )
     names = [name for name in known if isinstance(name, str)]
     nearest = [
         ".".join([*path[:depth], name, *path[depth + 1 :]])

@@ -160,7 +160,10 @@ class TableReport:
     def __str__(self) -> str:
         lines = [f"{LEGEND} {_SIZE_LEGEND}"]
         footnotes: list[str] = []
-        for table, rows in self.tables.items():
+        fullest_first = sorted(self.tables.items(), key=lambda item: -_count_results(item[1]))
+        for table, rows in fullest_first:
+            if not rows:
+                continue
             columns = list(dict.fromkeys(name for cells in rows.values() for name in cells))
             has_sizes = any(row in self.sizes for row in rows)
             header = ["Parameters", "GMACs", *columns] if has_sizes else columns
@@ -180,6 +183,10 @@ class TableReport:
         if self.notes:
             lines += ["", "## Notes", "", *(f"- {_escape(note)}" for note in self.notes)]
         return "\n".join(lines)
+
+
+def _count_results(rows: dict[str, dict[str, dict[str, Any]]]) -> int:
+    return sum(cell["ours"] is not None for cells in rows.values() for cell in cells.values())
 
 
 def _format_size(size: dict[str, int] | None) -> list[str]:
@@ -285,13 +292,14 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
             departures["initial weights"] = substitute.departure
         if substitute.origin:
             report.note(f"{source} began with weights that were {substitute.origin}.")
-    for column, metric in metrics.items():
-        value = run["metrics"].get(metric)
-        if value is None or not value >= 0:  # NaN, or COCO's -1, where nothing could be scored.
-            report.note(f"{source} ended without some of its scores.")
-        else:
-            position = (table, str(recipes.backbone_of(run)), column)
-            report.fill_cell(position, factor * value, source, departures)
+    values = {column: run["metrics"].get(metric) for column, metric in metrics.items()}
+    # Where nothing could be scored, the value is NaN, or COCO's -1.
+    scores = {column: value for column, value in values.items() if value is not None and value >= 0}
+    if 0 < len(scores) < len(values):
+        report.note(f"{source} ended without some of its scores.")
+    for column, score in scores.items():
+        position = (table, str(recipes.backbone_of(run)), column)
+        report.fill_cell(position, factor * score, source, departures)
 
 
 def _show_baselines_beside_other_weights(report: TableReport, runs: dict[str, RunRecord]) -> None:
@@ -321,7 +329,7 @@ def _add_other_runs(report: TableReport, runs: dict[str, RunRecord]) -> None:
                 value *= _MAIN_METRICS.get(metric, 1)
                 report.fill_cell((_OTHER_RUNS, source, metric), value, source, {})
         if source not in report.tables.get(_OTHER_RUNS, {}):
-            report.note(f"{source} ended without scores.")
+            report.note(f"{source} ended without scores, as a detector that finds nothing does.")
 
 
 def _add_sizes(report: TableReport, runs: dict[str, RunRecord]) -> None:

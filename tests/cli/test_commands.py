@@ -99,3 +99,9 @@ def test_a_base_from_an_absent_toolbox_names_the_extra(monkeypatch, capsys):
     Path("mine.py").write_text('_base_ = "./base.py"')
     assert main(["train", "mine.py"]) == 1
     assert 'pip install ".[det]"' in capsys.readouterr().err
+
+
+def test_a_data_root_one_folder_too_high_names_the_right_one(shared_data, capsys):
+    command = ["train", "fpn_scformer_xxs_40k_ade20k", "--data-root", str(shared_data / "ade")]
+    assert main(command) == 1
+    assert f"--data-root {shared_data}/ade/ADEChallengeData2016\n" in capsys.readouterr().err

@@ -147,3 +147,11 @@ def test_data_root_goes_through_wrappers_and_refuses_what_it_cannot_move():
     cfg.val_dataloader.dataset.data_root = "/other"
     with pytest.raises(ConfigError, match="share one data_root"):
         load_config(cfg, data_root="/new")
+
+
+def test_a_number_of_updates_for_a_config_of_epochs_gets_advice_that_works():
+    with pytest.raises(ConfigError, match="counts epochs") as refusal:
+        config(DET, {"train_cfg.max_iters": 2})
+    keys = re.findall(r"([\w.]+)=", str(refusal.value))
+    cfg = config(DET, dict.fromkeys(keys, 1))
+    assert cfg.train_cfg.max_epochs == cfg.train_dataloader.dataset.indices == 1

@@ -110,7 +110,9 @@ BOX_FAR_OUTSIDE = Issue(
     RECORD, "boxes with coordinates over ten times the image size", "Correct or remove them."
 )
 WRONG_AREA = Issue(
-    NOTE, "areas that cannot be right for their objects", "They are computed from the shape."
+    NOTE,
+    "areas that cannot be right for their objects",
+    "They are computed from the shape, so nothing needs correcting.",
 )
 TWO_CORNERS = Issue(
     NOTE, "polygons of 2 points, which are their box's corners", "They are read as rectangles."
