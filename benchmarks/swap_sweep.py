@@ -109,7 +109,7 @@ def try_checkpoint_alone(config: Path) -> str:
             except Exception as error:  # The toolbox's code can raise anything.
                 outcomes.append(f"{type(error).__name__}: {error}")
     if outcomes[0] != "predicts":
-        return "not with its config either"
+        return f"not with its config either: {outcomes[0]}"
     return outcomes[1]
 
 

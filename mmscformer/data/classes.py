@@ -42,12 +42,17 @@ def parse_class_names(classes: Sequence[str]) -> list[str]:
     return check_class_names(names)
 
 
+def _predicts_other_classes(part: Mapping[str, object]) -> bool:
+    """A panoptic model divides the classes among its heads, and STDC's head finds boundaries."""
+    return "panoptic_fusion_head" in part or str(part.get("type")).endswith("STDCHead")
+
+
 def check_head_sizes(model_cfg: object, classes: Sequence[str], key_path: str = "model") -> None:
     """Refuse a head of the wrong size early. It would otherwise fail in the loss or the metric."""
     if isinstance(model_cfg, list | tuple):
         for position, item in enumerate(model_cfg):
             check_head_sizes(item, classes, f"{key_path}.{position}")
-    elif isinstance(model_cfg, Mapping):
+    elif isinstance(model_cfg, Mapping) and not _predicts_other_classes(model_cfg):
         size = model_cfg.get("num_classes", len(classes))
         is_head = key_path.rstrip(".0123456789").endswith(_HEAD_KEYS)
         if is_head and not model_cfg.get("class_agnostic"):

@@ -86,6 +86,8 @@ def predict_rle_masks(model: nn.Module, min_bytes: int = 0) -> Iterator[None]:
     """
     modules = getattr(model, "roi_head", model).modules()  # Walking a backbone takes milliseconds.
     heads: list[FCNMaskHead] = [module for module in modules if type(module) is FCNMaskHead]
+    if hasattr(model, "panoptic_fusion_head"):  # It reads the array of masks.
+        heads = []
     for head in heads:
         head._predict_by_feat_single = partial(_paste_masks, head, min_bytes)
     try:

@@ -123,7 +123,13 @@ class DetectionTask(PredictionTask):
         top_k: int,
     ) -> list[Prediction]:
         with predict_rle_masks(model):
-            results = [sample.pred_instances for sample in model.test_step(batch)]
+            samples = model.test_step(batch)
+        if "pred_instances" not in samples[0]:
+            raise ConfigError(
+                "predict needs objects, but this model returns none, as a panoptic one does. For "
+                "MaskFormer or Mask2Former, give --cfg-options model.test_cfg.instance_on=True."
+            )
+        results = [sample.pred_instances for sample in samples]
         return [
             detection_prediction(
                 image, classes, _to_detections(instances, score_threshold), "masks" in instances

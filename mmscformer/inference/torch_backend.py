@@ -46,10 +46,13 @@ class Preprocessor:
         self.task = task
         self.white = dataset.get("white", WHITE_16_BIT)
         self.ignore_exif = bool(dataset.get("ignore_exif"))
-        first, *rest = replace_image_loader(dataset.pipeline, self.ignore_exif, self.white)
+        # Images arrive decoded, so the config's choice of a decoder does not matter.
+        steps = [{**dataset.pipeline[0], "imdecode_backend": None}, *dataset.pipeline[1:]]
+        first, *rest = replace_image_loader(steps, self.ignore_exif, self.white)
         if step_name(first) != "LoadImage":
             raise ConfigError(
-                f"predict reads colour and grayscale images, but the config loads with {first}."
+                f"predict reads colour and grayscale images, but the config loads with "
+                f"{dataset.pipeline[0]}."
             )
         self.steps = [step for step in rest if not step_name(step).startswith("Load")]
         self.loader = LoadImage(first.get("to_float32", False), first.get("color_type", "color"))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
@@ -344,3 +345,29 @@ def test_a_swapped_mask2formers_checkpoint_works_alone(no_smoke_test):
     meta = {"cfg": QuickConfig.of(cfg).pretty_text}
     torch.save({"meta": meta, "state_dict": state}, "alone.pth")
     assert_same_tensors(open_model("alone.pth").load().model.state_dict(), state)
+
+
+def untrained_predictor(stock_config):
+    swapped(stock_config)
+    torch.save(build_model(mmscformer.load_config("new.py")).state_dict(), "random.pth")
+    return mmscformer.Predictor(
+        "new.py",
+        "random.pth",
+    )
+
+
+def test_a_head_for_boundaries_need_not_have_the_datas_classes(no_smoke_test):
+    predictor = untrained_predictor("mmseg::stdc/stdc1_4xb12-80k_cityscapes-512x1024.py")
+    assert len(predictor.classes) == 19
+
+
+def test_a_config_that_decodes_with_pillow_predicts(no_smoke_test):
+    predictor = untrained_predictor("mmdet::condinst/condinst_r50_fpn_ms-poly-90k_coco_instance.py")
+    assert predictor(np.zeros((32, 640, 3), np.uint8)).width == 640
+
+
+def test_a_panoptic_model_loads_and_says_that_it_has_no_objects_to_draw(no_smoke_test):
+    predictor = untrained_predictor("mmdet::panoptic_fpn/panoptic-fpn_r50_fpn_1x_coco.py")
+    assert len(predictor.classes) == 133  # Its box head has the 80 things alone.
+    with pytest.raises(ConfigError, match="panoptic"):
+        predictor(np.zeros((32, 640, 3), np.uint8))
