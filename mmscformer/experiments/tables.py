@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..checkpoint.records import RunRecord
 from ..engine.run_record import RECORD_NAME
@@ -274,6 +274,11 @@ def _result_files(
         yield from sorted(files)
 
 
+def _is_score(value: object) -> TypeGuard[float]:
+    """Where nothing could be scored, a metric is missing, NaN, or COCO's -1."""
+    return isinstance(value, int | float) and value >= 0
+
+
 def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
     source = str(file.parent)
     if not run["finished"]:
@@ -293,8 +298,7 @@ def _add_run(report: TableReport, run: RunRecord, file: Path) -> None:
         if substitute.origin:
             report.note(f"{source} began with weights that were {substitute.origin}.")
     values = {column: run["metrics"].get(metric) for column, metric in metrics.items()}
-    # Where nothing could be scored, the value is NaN, or COCO's -1.
-    scores = {column: value for column, value in values.items() if value is not None and value >= 0}
+    scores = {column: value for column, value in values.items() if _is_score(value)}
     if 0 < len(scores) < len(values):
         report.note(f"{source} ended without some of its scores.")
     for column, score in scores.items():
@@ -325,7 +329,7 @@ def _add_other_runs(report: TableReport, runs: dict[str, RunRecord]) -> None:
         metrics = run.get("metrics", {})
         for metric in [name for name in _MAIN_METRICS if name in metrics] or metrics:
             value = metrics[metric]
-            if isinstance(value, int | float) and value >= 0:
+            if _is_score(value):
                 value *= _MAIN_METRICS.get(metric, 1)
                 report.fill_cell((_OTHER_RUNS, source, metric), value, source, {})
         if source not in report.tables.get(_OTHER_RUNS, {}):

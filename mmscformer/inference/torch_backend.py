@@ -46,8 +46,10 @@ class Preprocessor:
         self.task = task
         self.white = dataset.get("white", WHITE_16_BIT)
         self.ignore_exif = bool(dataset.get("ignore_exif"))
-        # Images arrive decoded, so the config's choice of a decoder does not matter.
-        steps = [{**dataset.pipeline[0], "imdecode_backend": None}, *dataset.pipeline[1:]]
+        steps = list(dataset.pipeline)
+        if step_name(steps[0]) == "LoadImageFromFile":
+            # Images arrive decoded, so the config's choice of a decoder does not matter.
+            steps[0] = {**steps[0], "imdecode_backend": None}
         first, *rest = replace_image_loader(steps, self.ignore_exif, self.white)
         if step_name(first) != "LoadImage":
             raise ConfigError(

@@ -22,6 +22,7 @@ from mmscformer.engine.schedule import fit_schedule
 from mmscformer.errors import CheckpointError, ConfigError
 from mmscformer.inference.load_model import build_model, input_normalisation
 from mmscformer.inference.opening import open_model
+from mmscformer.inference.torch_backend import Preprocessor
 
 from ..helpers import REPO, assert_same_tensors, saved
 
@@ -350,10 +351,7 @@ def test_a_swapped_mask2formers_checkpoint_works_alone(no_smoke_test):
 def untrained_predictor(stock_config):
     swapped(stock_config)
     torch.save(build_model(mmscformer.load_config("new.py")).state_dict(), "random.pth")
-    return mmscformer.Predictor(
-        "new.py",
-        "random.pth",
-    )
+    return mmscformer.Predictor("new.py", "random.pth")
 
 
 def test_a_head_for_boundaries_need_not_have_the_datas_classes(no_smoke_test):
@@ -364,6 +362,13 @@ def test_a_head_for_boundaries_need_not_have_the_datas_classes(no_smoke_test):
 def test_a_config_that_decodes_with_pillow_predicts(no_smoke_test):
     predictor = untrained_predictor("mmdet::condinst/condinst_r50_fpn_ms-poly-90k_coco_instance.py")
     assert predictor(np.zeros((32, 640, 3), np.uint8)).width == 640
+
+
+def test_a_loader_that_is_an_object_is_refused_by_name():
+    cfg = mmscformer.load_config("maskrcnn_scformer_xxs_1x_coco")
+    cfg.test_dataloader.dataset.pipeline[0] = print
+    with pytest.raises(ConfigError, match="loads with <built-in function print>"):
+        Preprocessor(cfg)
 
 
 def test_a_panoptic_model_loads_and_says_that_it_has_no_objects_to_draw(no_smoke_test):
