@@ -7,8 +7,7 @@ from .records import ArchRecord
 
 STARTER = "starter"
 FOLDER = Path(__file__).with_name("starters")
-HEADS_ARCH = "s"  # The variant whose starter weights the starter heads were trained on.
-HEADS_FILE = FOLDER / "heads" / f"scformer_{HEADS_ARCH}.pth"
+HEADS_FILE = FOLDER / "heads" / "rcnn.pth"
 
 
 def starter_names() -> list[str]:

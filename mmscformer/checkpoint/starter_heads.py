@@ -1,4 +1,8 @@
-"""Fits the starter heads, a Mask R-CNN's neck and heads, to an R-CNN of any width and classes."""
+"""Fits the starter heads, a Mask R-CNN's neck and heads, to an R-CNN of any width and classes.
+
+All variants share them, except for the FPN's lateral convs, which read the backbone. The file
+holds each variant's own under its name, as in ``xs.neck.lateral_convs.0.conv.weight``.
+"""
 
 import re
 
@@ -8,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError
 from .reading import Checkpoint
 from .records import value_at
-from .starter import HEADS_ARCH, HEADS_FILE, STARTER
+from .starter import HEADS_FILE, STARTER
 from .state import State
 from .widening import widen
 
@@ -17,11 +21,9 @@ _FIRST_FC = "roi_head.bbox_head.shared_fcs.0.weight"
 
 
 def has_their_backbone(model: nn.Module) -> bool:
-    """Return whether the backbone has loaded the weights that the starter heads were trained on."""
+    """Return whether the backbone has loaded its starter weights, which the starter heads read."""
     backbone = getattr(model, "backbone", None)
-    source = value_at(getattr(backbone, "initial_weights", None), "source")
-    name = value_at(getattr(backbone, "arch_record", None), "name")
-    return source == STARTER and str(name).lower() == HEADS_ARCH
+    return bool(value_at(getattr(backbone, "initial_weights", None), "source") == STARTER)
 
 
 def starter_heads(model: nn.Module) -> Checkpoint:
@@ -31,6 +33,8 @@ def starter_heads(model: nn.Module) -> Checkpoint:
     the masks: every class starts with the same.
     """
     checkpoint = Checkpoint("the starter heads", Checkpoint.read(HEADS_FILE).contents)
+    variant = value_at(model.backbone.arch_record, "name")
+    stored = {key.removeprefix(f"{variant}."): value for key, value in checkpoint.state.items()}
     wanted = model.state_dict()
     _check_fits(wanted)
     first_level = sum(f"neck.fpn_convs.{i}.gn.weight" not in wanted for i in range(_NUM_LEVELS))
@@ -43,8 +47,8 @@ def starter_heads(model: nn.Module) -> Checkpoint:
                 lambda found: f"{found[1]}.{int(found[2]) + first_level}",
                 key,
             )
-            if source_key in checkpoint.state:
-                state[key] = _fitted(key, checkpoint.state[source_key].float(), tensor)
+            if source_key in stored:
+                state[key] = _fitted(key, stored[source_key].float(), tensor)
             elif re.fullmatch(r"roi_head\.mask_head\.convs\.\d+\.conv\.weight", key):
                 state[key] = nn.init.dirac_(tensor.clone())  # An extra conv passes its input on.
     return checkpoint.with_state(state)

@@ -443,7 +443,7 @@ class MMSCFormerRunner(OpenRunner):
             self._load_state(heads, heads.state)
         else:
             self.logger.info(
-                "The heads start at random: the starter heads are for S's starter weights."
+                "The heads start at random: the starter heads need the backbone's starter weights."
             )
 
     def load_checkpoint(

@@ -9,6 +9,7 @@ from pycocotools.coco import COCO
 from torchvision.ops import box_iou
 
 import mmscformer
+from mmscformer.backbones.scformer import SCFORMER_VARIANTS
 from mmscformer.checkpoint.starter import HEADS_FILE
 from mmscformer.checkpoint.starter_heads import starter_heads
 from mmscformer.errors import CheckpointError
@@ -42,8 +43,9 @@ def refine_and_segment(model, maps, boxes):
     return head.bbox_head.bbox_coder.decode(boxes, deltas[:, -4:]), masks
 
 
-def test_they_correct_boxes_and_outline_objects_in_photos_that_they_never_saw(shared_data):
-    model = started(init(instances(), size=640)[0])
+@pytest.mark.parametrize("arch", SCFORMER_VARIANTS)
+def test_they_correct_boxes_and_outline_objects_in_photos_that_they_never_saw(arch, shared_data):
+    model = started(init(instances(), arch=arch, size=640)[0])
     coco = COCO(shared_data / "coco/annotations/instances_val2017.json")
     torch.manual_seed(0)
     rows = []
@@ -101,7 +103,7 @@ def test_extra_mask_convs_pass_their_input_on():
 
 @pytest.mark.parametrize(("pretrained", "is_loaded"), [(None, True), (False, False)])
 def test_training_starts_from_them_only_with_their_backbone(pretrained, is_loaded):
-    cfg, choices = init(instances(), size=64)
+    cfg, choices = init(instances(), arch="xxs", size=64)
     assert "neck and heads start from the starter weights" in choices
     runner = mmscformer.train(cfg, pretrained=pretrained, cfg_options=STANDING_STILL | FEW_OBJECTS)
     shipped = saved(HEADS_FILE)["state_dict"][LAYER].float()
@@ -119,9 +121,8 @@ def test_a_whole_model_to_start_from_takes_their_place():
     assert torch.equal(runner.model.state_dict()[LAYER], state[LAYER])
 
 
-@pytest.mark.parametrize("options", [dict(arch="xxs"), dict(pretrained=False)])
-def test_other_backbones_do_not_get_them(options):
-    assert "heads_from" not in init(instances(), **options)[0]
+def test_a_random_backbone_does_not_get_them():
+    assert "heads_from" not in init(instances(), pretrained=False)[0]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
     python tools/starter_heads/pretrain.py scenes scformer_s_heads.pth
 
 It continues an interrupted run. The layers whose outputs depend on the anchors or the classes are
-not saved.
+not saved. Give the result to laterals.py.
 """
 
 import argparse

@@ -13,7 +13,6 @@ from ...checkpoint.initial_weights import RANDOM_WEIGHTS, InitialWeights
 from ...checkpoint.loading import BACKBONE
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.records import RunRecord, value_at
-from ...checkpoint.starter import HEADS_ARCH
 from ...checkpoint.state import strip_prefix
 from ...checkpoint.trained_on import TrainedOn
 from ...errors import CheckpointError, ConfigError
@@ -77,7 +76,7 @@ class Setup:
 
     @property
     def can_use_starter_heads(self) -> bool:
-        return self.backbone_weights.is_starter and self.arch == HEADS_ARCH and not self.source
+        return self.backbone_weights.is_starter and not self.source
 
     def source_width(self, layer: str) -> int | None:
         """Return the number of outputs of a layer of ``source``, or None if it has none such."""
@@ -197,8 +196,8 @@ def with_initial_weights(
     if heads.is_starter:
         if not setup.can_use_starter_heads:
             raise ConfigError(
-                f"The starter heads belong to the starter weights of --arch {HEADS_ARCH}. Start "
-                "from those, or leave --heads-from out."
+                "The starter heads belong to the backbone's starter weights. Start from those, "
+                "or leave --heads-from out."
             )
         return setup
     source = heads.read()
