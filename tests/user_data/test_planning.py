@@ -230,6 +230,18 @@ def test_the_scale_on_a_cpu_follows_the_object_size(dummy_starter, side, scale, 
     assert on_gpu.model.roi_head.bbox_roi_extractor.featmap_strides[0] == 4
 
 
+def test_a_classifier_of_mixed_sizes_takes_the_images_usual_shape():
+    """Most images are 4:3, although the median width is 120 and the median height 180."""
+    sizes = [(120, 90)] * 3 + [(400, 300)] * 2 + [(120, 180)] * 2
+    torch.manual_seed(0)
+    for split, name, (index, size) in itertools.product(("train", "val"), "ab", enumerate(sizes)):
+        Path("photos", split, name).mkdir(parents=True, exist_ok=True)
+        noise = torch.randint(256, (6, 6, 3), dtype=torch.uint8).numpy()
+        Image.fromarray(noise).resize(size).save(f"photos/{split}/{name}/{split}{name}{index}.png")
+    cfg, _ = init(mmscformer.ClassificationData(data="photos"), arch="xxs", size=128)
+    assert cfg.scale == (128, 96)
+
+
 def test_a_rare_class_of_small_objects_sets_the_scale(dummy_starter):
     data = sparse_images((400, 200), (8, 8, 80, 80))
     coco = json.loads(Path("labels.json").read_text())

@@ -115,8 +115,10 @@ def _scale(
     sizes: Sequence[tuple[int, int]], min_side: int, max_side: int, long_side: int | None
 ) -> tuple[int, int]:
     """Return the input's (width, height), in the images' aspect ratio so that none is cropped."""
-    width, height = np.median(sizes, axis=0).tolist()
-    side = math.sqrt(width * height)
+    # Of mixed sizes, the median width beside the median height may be a shape that no image has.
+    aspect = math.exp(np.median([math.log(width / height) for width, height in sizes]))
+    side = math.sqrt(np.median([width * height for width, height in sizes]))
+    width, height = side * math.sqrt(aspect), side / math.sqrt(aspect)
     if long_side:
         factor, step = long_side / max(width, height), 1
     else:
