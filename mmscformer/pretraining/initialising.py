@@ -21,7 +21,7 @@ from ..errors import CheckpointError, ConfigError
 from .classifier_distiller import ClassifierDistiller
 from .growing import grow
 from .inheriting import inherit
-from .rescaling import FOR_DISTILLING, rescale
+from .rescaling import FOR_DISTILLING, enlarge_streams, rescale
 from .shrinking import shrink
 
 _GROWING_CROPS = 32
@@ -138,6 +138,7 @@ class CalibrationHook(_InitialisingHook):
         importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
         if self.inherit:
             inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
+        enlarge_streams(model.backbone)
         rescale(model.backbone, FOR_DISTILLING)
         model.calibrate(pixels, importance)
 

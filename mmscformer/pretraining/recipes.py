@@ -14,6 +14,7 @@ from ..extras import require
 from ..fileio import PathLike
 from .convnext import is_convnext_classifier
 from .inheriting import can_inherit
+from .rescaling import STREAM_SIZE
 
 CONVNEXT_TEACHER = "convnext_tiny.in12k_ft_in1k"
 # A student with random weights learns more in a short run from this one, which is far cheaper.
@@ -124,6 +125,10 @@ def use_classifier_recipe(cfg: Config, inherit: bool, launcher: str | None) -> N
     total_batch = cfg.train_dataloader.batch_size * int(os.environ.get(variable, 1))
     lr = min(_LR_PER_CROP * total_batch, _MAX_LR)
     cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
+    # These weights grow with the streams, so they need larger steps to learn as fast as before.
+    for key in ("ffn.reduce.weight", "mixer.conv_"):
+        multipliers = dict(lr_mult=STREAM_SIZE, decay_mult=1 / STREAM_SIZE)
+        cfg.optim_wrapper.paramwise_cfg.custom_keys[key] = multipliers
     cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)
     cfg.param_scheduler[1].decay_share = 0.8
 

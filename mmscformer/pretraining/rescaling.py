@@ -26,6 +26,7 @@ class WeightSizes:
 
 FOR_DISTILLING = WeightSizes(first_conv=0.18, second_conv=0.06, others=0.06)
 FOR_FINE_TUNING = WeightSizes(first_conv=3.0, second_conv=0.8, others=0.4)
+STREAM_SIZE = 4.0  # The standard deviation of the residual stream at the start of each stage.
 
 
 @torch.no_grad()
@@ -43,6 +44,39 @@ def rescale(backbone: SCFormer, sizes: WeightSizes) -> None:
             _rescale_before_norm(module, sizes.others)
 
 
+@torch.no_grad()
+def enlarge_streams(backbone: SCFormer) -> None:
+    """Scale each stage's residual stream to ``STREAM_SIZE``, with the layers that add to it.
+
+    No BatchNorm follows an SFFN's last conv, so this is the only way to scale its weights. They
+    need it most: their inputs have a large mean, so a small step shifts the whole stream.
+
+    The scale passes through the GELU at the start of a stage, which is only nearly linear in an
+    inherited network. So the features change by a few percent, and distillation must follow.
+    """
+    entries: list[Any] = [backbone.stem[1], *(stage.downsample for stage in backbone.stages[1:])]
+    for index, stage in enumerate(backbone.stages):
+        factor = STREAM_SIZE / _root_mean_square(entries[index].norm.weight)
+        _scale_parameters(entries[index].norm, factor)
+        for block in stage.blocks:
+            _expect_scaled_input(block.norm1, factor)
+            _scale_mixer_output(block.mixer, factor)
+            _expect_scaled_input(block.norm2, factor)
+            _scale_parameters(block.ffn.reduce, factor)
+        _expect_scaled_input(backbone.out_norms[str(index)], factor)
+        if index + 1 < len(entries):
+            _expect_scaled_input(entries[index + 1].norm, factor)
+
+
+def _scale_mixer_output(mixer: Any, factor: float) -> None:
+    if isinstance(mixer, SpatialCoordinationAttention):
+        _scale_parameters(mixer.value.norm, factor)
+        _expect_scaled_input(mixer.gate.norm, factor)
+        mixer.proj.bias *= factor
+    else:
+        _scale_parameters(mixer, factor)
+
+
 def _rescale_sca(sca: SpatialCoordinationAttention, size: float) -> None:
     # Smaller values make up for a larger projection, and the gate's conv for the smaller values.
     factor = _scale_to(size, sca.proj.weight)
@@ -54,7 +88,11 @@ def _rescale_sca(sca: SpatialCoordinationAttention, size: float) -> None:
 
 def _rescale_before_norm(layer: Any, size: float) -> None:
     factor = _scale_to(size, layer.conv.weight)
-    norm = layer.norm
+    _expect_scaled_input(layer.norm, factor)
+
+
+def _expect_scaled_input(norm: Any, factor: float) -> None:
+    """Make a BatchNorm give the same outputs for inputs that are ``factor`` times as large."""
     old_std = (norm.running_var + norm.eps).sqrt()
     norm.running_mean *= factor
     norm.running_var *= factor**2
@@ -63,10 +101,14 @@ def _rescale_before_norm(layer: Any, size: float) -> None:
 
 def _scale_to(size: float, weight: Tensor) -> float:
     """Scale a weight to this root mean square, and return the factor. Skip one that is nearly 0."""
-    current = float(weight.square().mean().sqrt())
+    current = _root_mean_square(weight)
     factor = size / current if current > 1e-3 else 1.0
     weight *= factor
     return factor
+
+
+def _root_mean_square(weight: Tensor) -> float:
+    return float(weight.square().mean().sqrt())
 
 
 def _scale_parameters(module: nn.Module, factor: float) -> None:

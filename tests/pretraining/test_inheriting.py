@@ -17,7 +17,12 @@ from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_s
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
 from mmscformer.pretraining.initialising import load_source
-from mmscformer.pretraining.rescaling import FOR_DISTILLING, FOR_FINE_TUNING, rescale
+from mmscformer.pretraining.rescaling import (
+    FOR_DISTILLING,
+    FOR_FINE_TUNING,
+    enlarge_streams,
+    rescale,
+)
 from mmscformer.pretraining.rounding import round_to_int8
 from mmscformer.signals import TrainingStopped
 
@@ -122,6 +127,23 @@ def test_rescaling_keeps_the_function_and_softens_a_step_of_adamw(photos):
         torch.optim.AdamW(backbone.parameters(), 2e-4).step()
         changes.append(relative_error(backbone(images), before))
     assert changes[1] < changes[0] / 2
+
+
+@torch.no_grad()
+def test_larger_streams_nearly_keep_the_features_and_soften_a_step_on_the_sffns(photos):
+    trained, images = load_source("l").eval(), (photos[:4] / 255 - 0.45) / 0.225
+    enlarged = copy.deepcopy(trained)
+    enlarge_streams(enlarged)
+    assert relative_error(enlarged(images), trained(images)) < 0.1
+    changes = []
+    for backbone in (trained, enlarged):
+        before = backbone(images)
+        torch.manual_seed(0)
+        for name, weight in backbone.named_parameters():
+            if name.endswith("ffn.reduce.weight"):
+                weight += 1e-3 * torch.randn_like(weight).sign()
+        changes.append(relative_error(backbone(images), before))
+    assert changes[1] < changes[0] / 2.5
 
 
 @torch.no_grad()
