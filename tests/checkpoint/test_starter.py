@@ -106,15 +106,16 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     assert (predictions == torch.arange(10)[:, None]).float().mean() > 0.4
 
 
+@pytest.mark.parametrize(("name", "min_accuracy"), [("scformer_l", 0.7), ("scformer_ml", 0.4)])
 @torch.no_grad()
-def test_the_shipped_classifier_names_imagenets_classes(shared_data):
+def test_the_shipped_classifiers_name_imagenets_classes(shared_data, name, min_accuracy):
     folder = shared_data / "imagenet_classes"
     with (folder / "labels.csv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file))[:24]
     images = [np.array(Image.open(folder / "images" / row["image"])) for row in rows]
     pixels = torch.from_numpy(np.array(images)).movedim(3, 1) / 255
-    model = Normalised.from_timm(timm.create_model("scformer_l", pretrained=True).eval())
+    model = Normalised.from_timm(timm.create_model(name, pretrained=True).eval())
     with torch.autocast("cpu", enabled=cpu_has_bfloat16()):
         predictions = model(pixels).argmax(1)
     labels = torch.tensor([int(row["class_index"]) for row in rows])
-    assert (predictions == labels).float().mean() > 0.7
+    assert (predictions == labels).float().mean() > min_accuracy
