@@ -23,6 +23,8 @@ import mmscformer
 from mmscformer.apis.init.dry_run import dry_run_model, training_step
 from mmscformer.cli import command_process
 
+WIDTHS = (64, 128, 256, 512)
+
 
 @MODELS.register_module()
 class PeerResNet18(nn.Module):
@@ -69,7 +71,10 @@ def main() -> None:
     cfg = mmscformer.load_config(args.config)
     kept = {k: v for k, v in cfg.model.backbone.items() if k in ("frozen_stages", "norm_eval")}
     cfg.model.backbone = dict(type="PeerResNet18", **kept)
-    cfg.model.neck.in_channels = [64, 128, 256, 512]
+    if "head" in cfg.model:  # A classifier reads only the last feature map.
+        cfg.model.head.in_channels = WIDTHS[-1]
+    else:
+        cfg.model.neck.in_channels = list(WIDTHS)
     steps = args.steps or steps_in_equal_time(mmscformer.load_config(args.config), cfg)
     print(f"ResNet-18 gets {steps} steps, for {cfg.train_cfg.max_iters} of ours.", flush=True)
     stretch = steps / cfg.train_cfg.max_iters
