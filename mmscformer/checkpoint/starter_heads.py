@@ -33,7 +33,7 @@ def starter_heads(model: nn.Module) -> Checkpoint:
     the masks: every class starts with the same.
     """
     checkpoint = Checkpoint("the starter heads", Checkpoint.read(HEADS_FILE).contents)
-    variant = value_at(model.backbone.arch_record, "name")
+    variant = value_at(model.get_submodule("backbone").arch_record, "name")
     stored = {key.removeprefix(f"{variant}."): value for key, value in checkpoint.state.items()}
     wanted = model.state_dict()
     _check_fits(wanted)

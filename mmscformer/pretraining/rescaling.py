@@ -72,7 +72,7 @@ def _scale_mixer_output(mixer: Any, factor: float) -> None:
     if isinstance(mixer, SpatialCoordinationAttention):
         _scale_parameters(mixer.value.norm, factor)
         _expect_scaled_input(mixer.gate.norm, factor)
-        mixer.proj.bias *= factor
+        mixer.proj.get_parameter("bias").mul_(factor)
     else:
         _scale_parameters(mixer, factor)
 
