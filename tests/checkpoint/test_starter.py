@@ -106,12 +106,14 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     assert (predictions == torch.arange(10)[:, None]).float().mean() > 0.4
 
 
-@pytest.mark.parametrize(("name", "min_accuracy"), [("scformer_l", 0.7), ("scformer_ml", 0.4)])
+@pytest.mark.parametrize(
+    ("name", "count", "min_accuracy"), [("scformer_l", 24, 0.7), ("scformer_ml", 100, 0.45)]
+)
 @torch.no_grad()
-def test_the_shipped_classifiers_name_imagenets_classes(shared_data, name, min_accuracy):
+def test_the_shipped_classifiers_name_imagenets_classes(shared_data, name, count, min_accuracy):
     folder = shared_data / "imagenet_classes"
     with (folder / "labels.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))[:24]
+        rows = list(csv.DictReader(file))[:count]
     images = [np.array(Image.open(folder / "images" / row["image"])) for row in rows]
     pixels = torch.from_numpy(np.array(images)).movedim(3, 1) / 255
     model = Normalised.from_timm(timm.create_model(name, pretrained=True).eval())
