@@ -5,9 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backbones.scformer import SpatialCoordinationAttention
+from ..backbones.scformer import SCFormer, SpatialCoordinationAttention
 
 LINEAR_OFFSET = 3.0  # GELU(x + LINEAR_OFFSET) is almost linear for an x of unit variance.
+
+
+def downsample_of(backbone: SCFormer, stage: int) -> Any:
+    """Return the conv and norm that start a stage. Those of the first stage are in the stem."""
+    return backbone.stages[stage].downsample if stage else backbone.stem[1]
 
 
 def set_layer(layer: nn.Module, weight: Tensor, bias: Tensor | None = None) -> None:

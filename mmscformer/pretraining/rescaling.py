@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import Block, ConvNorm, SpatialCoordinationAttention
+from .layer_settings import downsample_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def enlarge_streams(backbone: SCFormer) -> None:
     The scale passes through the GELU at the start of a stage, which is only nearly linear in an
     inherited network. So the features change by a few percent, and distillation must follow.
     """
-    entries: list[Any] = [backbone.stem[1], *(stage.downsample for stage in backbone.stages[1:])]
+    entries = [downsample_of(backbone, index) for index in range(len(backbone.stages))]
     for index, stage in enumerate(backbone.stages):
         factor = STREAM_SIZE / _root_mean_square(entries[index].norm.weight)
         _scale_parameters(entries[index].norm, factor)

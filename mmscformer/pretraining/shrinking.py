@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import InceptionLocalRepresentation, SpatialCoordinationAttention
-from .layer_settings import pass_through
+from .layer_settings import downsample_of, pass_through
 from .least_squares import as_rows, patches_at, regress
 
 _FIT_PIXELS = 20_000
@@ -86,10 +86,9 @@ def shrink(large: SCFormer, small: SCFormer, images: Tensor) -> None:
     for stage, (new, old) in enumerate(zip(small.stages, large.stages, strict=True)):
         previous = channels
         channels = _stream_channels(old.blocks, small.arch.channels[stage])
-        if stage:
-            copy_downsample(new.downsample, old.downsample, channels, previous)
-        else:
-            copy_downsample(small.stem[1], large.stem[1], channels, previous)
+        copy_downsample(
+            downsample_of(small, stage), downsample_of(large, stage), channels, previous
+        )
         kept = _blocks_to_keep(old.blocks, new.blocks, seen)
         ends = [*kept[1:], len(old.blocks)]
         for block, index, end in zip(new.blocks, kept, ends, strict=True):

@@ -17,7 +17,7 @@ from ...backbones.registered import SCFormer
 from ...backbones.scformer import SCFormerArch
 from ...console import with_progress
 from ..convnext import ConvNeXtTeacher
-from ..layer_settings import set_norm, silence_mixer
+from ..layer_settings import downsample_of, set_norm, silence_mixer
 from .ffns import fit_ffn, fit_spare_ffn
 from .mixers import fit_downsample, fit_first_conv, fit_sca
 from .teacher_block import TeacherBlock, in_chunks, run_teacher_block
@@ -101,7 +101,7 @@ def _fit_block(
     blocks = student.stages[stage].blocks
     block = blocks[index]
     if index == 0:
-        entry = student.stages[stage].downsample if stage else student.stem[1]
+        entry = downsample_of(student, stage)
         fit_downsample(entry, stream, source)
         stream = in_chunks(entry, stream)
 
