@@ -1,4 +1,4 @@
-"""Compares SCFormer-XXS from scratch, SCFormer-XXS after a warm start, and the teacher.
+"""Compares SCFormer-XXS from scratch, SCFormer-XXS after a warm start, and ImageNet's ResNet-18.
 
     python benchmarks/warm_start_gain.py cifar10 data/cifar10 --seed 0
     python benchmarks/warm_start_gain.py nuclei data/nuclei --seed 0
@@ -21,13 +21,12 @@ from mmengine.registry import HOOKS
 import mmscformer
 from mmscformer.bundled import BUNDLED_DIR
 from mmscformer.data.tree import find_images
-from mmscformer.pretraining.recipes import RESNET_TEACHER
 
 LABELS_PER_CLASS = 50
-TEACHER = dict(type="mmpretrain.TIMMBackbone", model_name=RESNET_TEACHER, pretrained=True)
+PEER = dict(type="mmpretrain.TIMMBackbone", model_name="resnet18.a1_in1k", pretrained=True)
 
 
-def cifar10(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
+def cifar10(root: Path, scratch_dir: Path, is_peer: bool) -> Config:
     few = scratch_dir / "few"
     for folder in (root / "train").iterdir():
         (few / folder.name).mkdir(parents=True, exist_ok=True)
@@ -37,16 +36,16 @@ def cifar10(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
     cfg.train_dataloader.update(batch_size=32, sampler=dict(type="InfiniteSampler"))
     cfg.train_dataloader.dataset.data_prefix = str(few)
     cfg.optim_wrapper.optimizer.lr = 1e-3
-    if is_teacher:
-        cfg.model.backbone = {**TEACHER, "features_only": True, "out_indices": (4,)}
+    if is_peer:
+        cfg.model.backbone = {**PEER, "features_only": True, "out_indices": (4,)}
         cfg.model.neck.in_channels = cfg.model.head.in_channels = 512
     return cfg
 
 
-def nuclei(root: Path, scratch_dir: Path, is_teacher: bool) -> Config:
+def nuclei(root: Path, scratch_dir: Path, is_peer: bool) -> Config:
     cfg = mmscformer.load_config(BUNDLED_DIR / "examples/maskrcnn_nuclei.py", None, root)
-    if is_teacher:
-        cfg.model.backbone = {**TEACHER, "features_only": True, "out_indices": (1, 2, 3, 4)}
+    if is_peer:
+        cfg.model.backbone = {**PEER, "features_only": True, "out_indices": (1, 2, 3, 4)}
         cfg.model.neck.in_channels = [64, 128, 256, 512]
     return cfg
 
@@ -86,7 +85,7 @@ def main() -> None:
 
         def train(title: str, length: int, weights: Path | None = None) -> float:
             """Print the score, and return a step's time."""
-            cfg = make_config(args.root, folder, title == "teacher")
+            cfg = make_config(args.root, folder, title == "resnet18")
             cfg.train_cfg = dict(by_epoch=False, max_iters=length, val_interval=length)
             cfg.param_scheduler = [
                 dict(type="LinearLR", start_factor=0.01, by_epoch=False, end=30),
@@ -117,7 +116,7 @@ def main() -> None:
         )
         print(f"warm start: {warm_steps} steps, {warm_seconds:.0f} s", flush=True)
         train("warm", steps, weights)
-        train("teacher", steps)
+        train("resnet18", steps)
         train("scratch, same time", steps + round(warm_seconds / step_seconds))
 
 

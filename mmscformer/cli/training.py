@@ -66,8 +66,8 @@ def add_warm_start_arguments(parser: argparse.ArgumentParser) -> None:
         "--teacher",
         default=argparse.SUPPRESS,
         help="a timm name, a folder downloaded from the hub, or NAME=FILE; "
-        "default: convnext_tiny.in12k_ft_in1k for l or ml without --from, and with --from l; "
-        "else resnet18.a1_in1k",
+        "default: the ConvNeXt (T, Pico or Atto) that suits --arch or that taught --from; "
+        "for iFormer, resnet18.a1_in1k",
     )
     for flag, help_text in _WARM_START_INTEGER_FLAGS.items():
         parser.add_argument(flag, type=arguments.positive_integer, metavar="N", help=help_text)

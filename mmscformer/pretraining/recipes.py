@@ -1,24 +1,13 @@
-"""The teacher, loss, optimiser and schedule with which ``warm-start`` trains a student."""
+"""The loss, optimiser and schedule with which ``warm-start`` trains a student."""
 
 import os
 from typing import Any
 
-import torch
 from mmengine.config import Config
 
-from ..checkpoint.load_timm import load_timm_model
-from ..checkpoint.reading import Checkpoint
-from ..checkpoint.records import value_at
 from ..device import trains_on_gpu
-from ..extras import require
-from ..fileio import PathLike
-from .convnext import is_convnext_classifier
-from .inheriting import can_inherit
 from .rescaling import STREAM_SIZE
 
-CONVNEXT_TEACHER = "convnext_tiny.in12k_ft_in1k"
-# A student with random weights learns more in a short run from this one, which is far cheaper.
-RESNET_TEACHER = "resnet18.a1_in1k"
 # Steps, batch size, maximum crop size and data loader workers.
 _CPU_DEFAULTS = (1000, 16, 128, 0)
 _GPU_DEFAULTS = (5000, 64, 224, 4)
@@ -26,33 +15,6 @@ _GPU_DEFAULTS = (5000, 64, 224, 4)
 _LR_PER_CROP = 6e-6
 _MAX_LR = 1e-3
 _WORLD_SIZE_VARIABLES = {"slurm": "SLURM_NTASKS", "mpi": "OMPI_COMM_WORLD_SIZE"}
-_CLASSIFIER_KEY = "head.fc.weight"
-
-
-def choose_teacher(
-    given: PathLike | None, arch: object, source: Checkpoint | None, resumed: Checkpoint | None
-) -> tuple[str, bool]:
-    """Return the teacher's name, and whether the student is to learn its classifier too.
-
-    It is if the teacher is a ConvNeXt, and the student can inherit its weights or has a ``source``
-    that learned a classifier in this way. A resumed run keeps what it began with.
-    """
-    if resumed is not None:
-        recorded = value_at(resumed.meta, "warm_start.teacher")
-        return str(given or recorded or RESNET_TEACHER), _CLASSIFIER_KEY in resumed.state
-    if given is None:
-        with torch.device("meta"):
-            model = require("timm").create_model(CONVNEXT_TEACHER)
-    else:
-        model = load_timm_model(given)
-    if not is_convnext_classifier(model):
-        learns_classes = False
-    elif source is None:
-        learns_classes = can_inherit(arch, model)
-    else:
-        learns_classes = source.is_warm_start and _CLASSIFIER_KEY in source.state
-    default = CONVNEXT_TEACHER if learns_classes else RESNET_TEACHER
-    return str(given or default), learns_classes
 
 
 def warm_start_config(

@@ -22,9 +22,10 @@ from ..errors import CheckpointError, ConfigError
 from ..fileio import PathLike, expands_home, output_file, path_list
 from .classifier_distiller import ClassifierDistiller
 from .initialising import GrowHook, check_can_start_from, load_source, random_crops
-from .recipes import choose_teacher, use_adamw_recipe, use_classifier_recipe, warm_start_config
+from .recipes import use_adamw_recipe, use_classifier_recipe, warm_start_config
 from .rescaling import FOR_FINE_TUNING, rescale
 from .rounding import round_to_int8
+from .teachers import choose_teacher
 
 _ROUNDING_CROPS = 64
 
@@ -76,8 +77,9 @@ def warm_start(
 ) -> Path:
     """Distil a public model into a backbone on unlabelled images, and save it.
 
-    An SCFormer that is wide enough, such as L or ML, first inherits a ConvNeXt teacher's weights.
-    It also learns that teacher's classifier, as does a student whose ``grow_from`` has done so.
+    An SCFormer that is wide enough first inherits a ConvNeXt teacher's weights, as every variant
+    does by default. It also learns that teacher's classifier, as does a student whose
+    ``grow_from`` has done so.
 
     Args:
         arch: A variant's name, or a dict.
@@ -87,8 +89,9 @@ def warm_start(
             weights, or a checkpoint.
         shares: The relative number of crops from each entry of ``images``. By default every
             image is equally likely.
-        teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``. By default
-            ConvNeXt-T for a student that learns the classifier, and otherwise ResNet-18.
+        teacher: A timm name, a folder downloaded from the hub, or ``NAME=FILE``. By default the
+            ConvNeXt (T, Pico or Atto) that suits the student's width or that taught
+            ``grow_from``, and otherwise ResNet-18.
         steps: By default 1,000 on a CPU and 5,000 on a GPU.
         batch_size: The batch size per process. By default 16 on a CPU and 64 on a GPU.
         crop_size: The final side of the crops. By default 128 on a CPU and 224 on a GPU, or

@@ -13,7 +13,7 @@ from mmscformer import IFormer, SCFormer
 from mmscformer.checkpoint.initial_weights import InitialWeights
 from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.checkpoint.writing import save_backbone
-from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, recipes
+from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, teachers
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
 from mmscformer.pretraining.initialising import load_source
@@ -216,15 +216,40 @@ def test_which_networks_can_inherit():
 @pytest.mark.parametrize(
     ("arch", "source", "expected"),
     [
-        ("ml", None, ("convnext_tiny.in12k_ft_in1k", True)),
-        ("m", "l", ("convnext_tiny.in12k_ft_in1k", True)),
-        ("m", "s", ("resnet18.a1_in1k", False)),
-        ("s", None, ("resnet18.a1_in1k", False)),
+        ("l", None, "convnext_tiny.in12k_ft_in1k"),
+        ("ml", None, "convnext_tiny.in12k_ft_in1k"),
+        ("m", None, "convnext_pico.d1_in1k"),
+        ("s", None, "convnext_atto.d2_in1k"),
+        ("xs", None, "convnext_atto.d2_in1k"),
+        ("xxs", None, "convnext_atto.d2_in1k"),
+        ("m", "l", "convnext_tiny.in12k_ft_in1k"),
     ],
 )
 def test_the_default_teacher(arch, source, expected):
     source = source and InitialWeights.parse(source).read()
-    assert recipes.choose_teacher(None, SCFormer.variants[arch], source, None) == expected
+    assert teachers.choose_teacher(None, SCFormer.variants[arch], source, None) == (expected, True)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "has_classifier", "expected"),
+    [
+        ("convnext_pico.d1_in1k", True, "convnext_pico.d1_in1k"),
+        ("someone/convnext", True, "convnext_tiny.in12k_ft_in1k"),
+        ("convnext_pico.d1_in1k", False, "resnet18.a1_in1k"),
+    ],
+)
+def test_the_default_teacher_follows_that_of_the_source(recorded, has_classifier, expected):
+    model, path = distiller(), Path("source.pth")
+    classifier = model.classifier_state() if has_classifier else None
+    save_backbone(model.backbone, path, classifier=classifier, warm_start=dict(teacher=recorded))
+    source = InitialWeights.parse(path).read()
+    chosen = teachers.choose_teacher(None, model.backbone.arch, source, None)
+    assert chosen == (expected, has_classifier)
+
+
+def test_a_network_that_cannot_inherit_is_taught_by_resnet_18():
+    for arch in (SCFormer(TINY_ARCH).arch, IFormer.variants["s"]):
+        assert teachers.choose_teacher(None, arch, None, None) == ("resnet18.a1_in1k", False)
 
 
 def warm_start(shapes, output="start.pth", **keywords):
@@ -254,7 +279,7 @@ def test_a_narrow_student_is_distilled_from_random_weights(shapes):
 def test_a_run_that_began_without_inheriting_is_resumed_without(shapes, monkeypatch):
     stop = {"custom_hooks": [dict(type="SameWarmStartHook"), fault("sigterm", 1)]}
     with monkeypatch.context() as earlier_release, pytest.raises(TrainingStopped):
-        earlier_release.setattr(recipes, "can_inherit", lambda *_: False)
+        earlier_release.setattr(teachers, "can_inherit", lambda *_: False)
         warm_start(shapes, cfg_options=stop)
     assert "stem.0.conv.weight" in saved(warm_start(shapes, resume=True))["state_dict"]
 

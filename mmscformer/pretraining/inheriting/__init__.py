@@ -24,16 +24,18 @@ from .teacher_block import TeacherBlock, in_chunks, run_teacher_block
 
 _FIRST_CONV_IMAGES = 64
 _MIN_SAMPLE_SIZE = 20_000
+_MIN_WIDTH_RATIO = 0.6
 
 
-def can_inherit(arch: object, convnext: Any) -> bool:
-    """Return whether every stage has 2/3 of the teacher's width, and room for half its blocks."""
+def can_inherit(arch: object, convnext: Any, min_width_ratio: float = _MIN_WIDTH_RATIO) -> bool:
+    """Return whether each stage has that much of the teacher's width, and half of its blocks."""
     if not isinstance(arch, SCFormerArch):
         return False
     for stage, level in enumerate(convnext.feature_info):
         teacher_width, teacher_depth = level["num_chs"], len(convnext.stages[stage].blocks)
         heirs = _teacher_blocks(arch, stage, teacher_depth)
-        if 3 * arch.channels[stage] < 2 * teacher_width or 2 * len(heirs) < teacher_depth:
+        is_too_narrow = arch.channels[stage] / teacher_width < min_width_ratio
+        if is_too_narrow or 2 * len(heirs) < teacher_depth:
             return False
     return True
 
