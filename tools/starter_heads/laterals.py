@@ -3,8 +3,8 @@
     python tools/starter_heads/laterals.py scformer_s_heads.pth rcnn.pth --images photos
 
 Each is a least-squares fit, from that variant's feature map to what S's lateral conv gives on the
-same images. When a variant other than S gets new starter weights, run it again on its own output,
-with --variants.
+same images. When a variant gets new starter weights, run it again with --variants. If S's have
+changed since pretrain.py ran, give the earlier ones as --reference.
 """
 
 import argparse
@@ -38,9 +38,11 @@ def random_crops(images: list[str], count: int) -> Tensor:
     return torch.stack([dataset[index]["inputs"] for index in indices]) / 255
 
 
-def sampled_features(variant: str, crops: Tensor) -> list[Tensor]:
+def sampled_features(variant: str, crops: Tensor, weights: str = "starter") -> list[Tensor]:
     """Return each feature map as (pixels, C), at pixels that are the same for every variant."""
-    backbone = Normalised(SCFormer(variant, pretrained=True).eval(), MEAN, STD)
+    network = SCFormer(variant, init_cfg=dict(type="Pretrained", checkpoint=weights))
+    network.init_weights()
+    backbone = Normalised(network.eval(), MEAN, STD)
     levels: list[list[Tensor]] = [[] for _ in STRIDES]
     for batch in crops.split(BATCH_SIZE):
         for rows, feature_map, stride in zip(levels, backbone(batch), STRIDES, strict=True):
@@ -63,14 +65,18 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--images", nargs="+", required=True, help="folders of photos")
     parser.add_argument("--crops", type=int, default=256)
-    parser.add_argument("--variants", nargs="+", choices=OTHERS, default=OTHERS)
+    parser.add_argument("--variants", nargs="+", choices=SCFORMER_VARIANTS, default=OTHERS)
+    parser.add_argument(
+        "--reference", default="starter", help="the weights of S that the heads were trained on"
+    )
     args = parser.parse_args()
     state = dict(Checkpoint.read(args.heads).state)
     for key in state.keys() & LATERAL_KEYS:
         state[f"{REFERENCE}.{key}"] = state.pop(key)
     crops = random_crops(args.images, args.crops)
     targets = {}
-    for key, features in zip(LATERAL_KEYS, sampled_features(REFERENCE, crops), strict=True):
+    reference_features = sampled_features(REFERENCE, crops, args.reference)
+    for key, features in zip(LATERAL_KEYS, reference_features, strict=True):
         targets[key] = features @ state[f"{REFERENCE}.{key}"].float().flatten(1).T
     for variant in args.variants:
         for key, features in zip(LATERAL_KEYS, sampled_features(variant, crops), strict=True):

@@ -3,7 +3,8 @@
     python tools/starter_heads/pretrain.py scenes scformer_s_heads.pth
 
 It continues an interrupted run. The layers whose outputs depend on the anchors or the classes are
-not saved. Give the result to laterals.py.
+not saved. Give the result to laterals.py. With --from-starter, it adapts the starter heads to new
+weights of S, whose lateral convs laterals.py must have refitted first.
 """
 
 import argparse
@@ -101,9 +102,15 @@ def main() -> None:
     parser.add_argument("scenes", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--steps", type=int, default=7000)
+    parser.add_argument(
+        "--from-starter", action="store_true", help="start from the starter heads, not at random"
+    )
     args = parser.parse_args()
     config, work_dir = args.output.with_suffix(".py"), args.output.with_suffix("")
-    write_config(config, {"The starter heads' recipe.": settings(args.scenes, args.steps)})
+    recipe = settings(args.scenes, args.steps)
+    if args.from_starter:
+        recipe["heads_from"] = "starter"
+    write_config(config, {"The starter heads' recipe.": recipe})
     runner = mmscformer.train(config, work_dir=work_dir, resume=work_dir.exists())
     state = runner.bare_model.state_dict()
     heads = {key: tensor for key, tensor in state.items() if not key.startswith(LEFT_OUT)}
