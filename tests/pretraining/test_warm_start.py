@@ -101,7 +101,7 @@ def test_the_command_with_the_default_teacher_takes_a_configs_training_images(
     shapes, resnet18, capsys
 ):
     tiny_config("det", shapes).dump("mine.py")
-    words = "warm-start --arch XXS --images mine.py -o w.pth --steps 1 --batch-size 2"
+    words = "warm-start --arch IFormer_S --images mine.py -o w.pth --steps 1 --batch-size 2"
     assert main(words.split()) == 0
     record = saved("w.pth")["meta"]["warm_start"]
     assert (record["teacher"], record["pictures"]) == (resnet18, 6)
