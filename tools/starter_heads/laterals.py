@@ -17,6 +17,7 @@ from torch import Tensor
 from mmscformer.backbones.registered import SCFormer
 from mmscformer.backbones.scformer import SCFORMER_VARIANTS, STRIDES
 from mmscformer.checkpoint.load_timm import Normalised
+from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.checkpoint.reading import Checkpoint
 from mmscformer.checkpoint.writing import save_weights
 from mmscformer.pretraining.crops import UnlabelledCrops
@@ -40,8 +41,8 @@ def random_crops(images: list[str], count: int) -> Tensor:
 
 def sampled_features(variant: str, crops: Tensor, weights: str = "starter") -> list[Tensor]:
     """Return each feature map as (pixels, C), at pixels that are the same for every variant."""
-    network = SCFormer(variant, init_cfg=dict(type="Pretrained", checkpoint=weights))
-    network.init_weights()
+    network = SCFormer(variant)
+    load_backbone(network, weights)
     backbone = Normalised(network.eval(), MEAN, STD)
     levels: list[list[Tensor]] = [[] for _ in STRIDES]
     for batch in crops.split(BATCH_SIZE):
