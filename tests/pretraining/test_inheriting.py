@@ -247,6 +247,12 @@ def test_the_default_teacher_follows_that_of_the_source(recorded, has_classifier
     assert chosen == (expected, has_classifier)
 
 
+def test_a_starter_without_a_classifier_is_taught_further_by_resnet_18():
+    source = InitialWeights.parse("s").read()
+    chosen = teachers.choose_teacher(None, SCFormer.variants["m"], source, None)
+    assert chosen == ("resnet18.a1_in1k", False)
+
+
 def test_a_network_that_cannot_inherit_is_taught_by_resnet_18():
     for arch in (SCFormer(TINY_ARCH).arch, IFormer.variants["s"]):
         assert teachers.choose_teacher(None, arch, None, None) == ("resnet18.a1_in1k", False)
