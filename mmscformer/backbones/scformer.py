@@ -84,7 +84,16 @@ SCFORMER_VARIANTS = {
 @torch.fx.wrap
 def gelu(x: Tensor, inplace: bool) -> Tensor:
     """In inference, overwriting the input saves allocating a feature map."""
-    return torch.ops.aten.gelu_(x) if inplace else F.gelu(x)
+    # oneDNN's GELU is twice as fast in bfloat16, but PyTorch gives it only contiguous tensors.
+    as_nhwc = (
+        x.dtype == torch.bfloat16
+        and x.is_cpu
+        and x.is_contiguous(memory_format=torch.channels_last)
+    )
+    if as_nhwc:
+        x = x.permute(0, 2, 3, 1)
+    x = torch.ops.aten.gelu_(x) if inplace else F.gelu(x)
+    return x.permute(0, 3, 1, 2) if as_nhwc else x
 
 
 @torch.fx.wrap

@@ -6,6 +6,7 @@ import torch
 from scipy.special import erf, softmax
 
 from mmscformer import SCFormer
+from mmscformer.backbones import scformer
 
 from ..helpers import randomise
 
@@ -98,3 +99,15 @@ def test_the_network_computes_its_definition(size):
     expected = Reference(model.state_dict()).feature_maps(image.numpy())
     for actual, wanted in zip(model(image[None]), expected, strict=True):
         np.testing.assert_allclose(actual[0].detach(), wanted, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_gelu_in_bfloat16_keeps_its_values_and_its_layout(layout, inplace):
+    x = torch.randn(2, 3, 4, 5).to(torch.bfloat16, memory_format=layout)
+    values = x.float().numpy()
+    result = scformer.gelu(x, inplace)
+    expected = values * (1 + erf(values / np.sqrt(2))) / 2
+    np.testing.assert_allclose(result.float().numpy(), expected, rtol=0.01, atol=1e-4)
+    assert result.is_contiguous(memory_format=layout)
+    assert (result.data_ptr() == x.data_ptr()) == inplace
