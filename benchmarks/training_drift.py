@@ -2,9 +2,9 @@
 
     python benchmarks/training_drift.py data/coco_sample l=starter l=start.pth --device cuda --amp
 
-It trains maskrcnn_scformer_ARCH_1x_coco from each ARCH=WEIGHTS, with the config's own optimiser,
-warm-up and train-mode BatchNorm, on batches of 2 with no accumulation and no validation. It prints
-the score of box_probe.py before and after.
+It trains maskrcnn_scformer_ARCH_1x_coco from each ARCH=WEIGHTS, with the config's own optimiser and
+warm-up, on batches of 2 with no accumulation and no validation. At that size the backbone keeps its
+BatchNorm statistics. It prints the score of box_probe.py before and after.
 """
 
 import argparse

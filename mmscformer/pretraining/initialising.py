@@ -138,7 +138,7 @@ class CalibrationHook(_InitialisingHook):
         importance = model.teacher.importance(pixels[:_IMPORTANCE_CROPS])
         if self.inherit:
             inherit(model.backbone, model.teacher, importance, pixels, model.normalise)
-        enlarge_streams(model.backbone)
+        enlarge_streams(model.backbone, FOR_DISTILLING.stream)
         rescale(model.backbone, FOR_DISTILLING)
         model.calibrate(pixels, importance)
 

@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.config import Config
 
 from ..device import trains_on_gpu
-from .rescaling import STREAM_SIZE
+from .rescaling import FOR_DISTILLING
 
 # Steps, batch size, maximum crop size and data loader workers.
 _CPU_DEFAULTS = (1000, 16, 128, 0)
@@ -89,7 +89,7 @@ def use_classifier_recipe(cfg: Config, inherit: bool, launcher: str | None) -> N
     cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
     # These weights grow with the streams, so they need larger steps to learn as fast as before.
     for key in ("ffn.reduce.weight", "mixer.conv_"):
-        multipliers = dict(lr_mult=STREAM_SIZE, decay_mult=1 / STREAM_SIZE)
+        multipliers = dict(lr_mult=FOR_DISTILLING.stream, decay_mult=1 / FOR_DISTILLING.stream)
         cfg.optim_wrapper.paramwise_cfg.custom_keys[key] = multipliers
     cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)
     cfg.param_scheduler[1].decay_share = 0.8

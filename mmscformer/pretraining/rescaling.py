@@ -18,21 +18,39 @@ from .layer_settings import downsample_of
 
 @dataclass(frozen=True)
 class WeightSizes:
-    """The root mean square of the weights of the stem's two convs, and of the later layers."""
+    """The root mean square of each kind of layer's weights.
+
+    Attributes:
+        first_conv: The stem's first conv.
+        second_conv: The stem's second conv.
+        projection: The last conv of an SCA.
+        others: The other layers next to a BatchNorm.
+        stream: The standard deviation of the residual stream at the start of each stage.
+    """
 
     first_conv: float
     second_conv: float
+    projection: float
     others: float
+    stream: float
 
 
-FOR_DISTILLING = WeightSizes(first_conv=0.18, second_conv=0.06, others=0.06)
-FOR_FINE_TUNING = WeightSizes(first_conv=3.0, second_conv=0.8, others=0.4)
-STREAM_SIZE = 4.0  # The standard deviation of the residual stream at the start of each stage.
+FOR_DISTILLING = WeightSizes(
+    first_conv=0.18, second_conv=0.06, projection=0.06, others=0.06, stream=4.0
+)
+FOR_FINE_TUNING = WeightSizes(
+    first_conv=3.0, second_conv=0.8, projection=1.6, others=0.4, stream=12.0
+)
+# Half of float16's range, so that `model.half()` also works after some training on other images.
+_MAX_VARIANCE = 2.0**15
 
 
 @torch.no_grad()
 def rescale(backbone: SCFormer, sizes: WeightSizes) -> None:
-    """Give these sizes to the layers whose scale a BatchNorm before or after them can cancel."""
+    """Give these sizes to the layers whose scale a BatchNorm before or after them can cancel.
+
+    A filter stays smaller if its BatchNorm's variance would otherwise be too large for float16.
+    """
     _rescale_before_norm(backbone.stem[0], sizes.first_conv)
     _rescale_before_norm(backbone.stem[1], sizes.second_conv)
     for module in backbone.stages.modules():
@@ -40,24 +58,25 @@ def rescale(backbone: SCFormer, sizes: WeightSizes) -> None:
             factor = _scale_to(sizes.others, module.ffn.expand.weight)
             _scale_parameters(module.norm2, 1 / factor)
         elif isinstance(module, SpatialCoordinationAttention):
-            _rescale_sca(module, sizes.others)
+            _rescale_sca(module, sizes)
         elif isinstance(module, ConvNorm) and module.conv.groups == 1:
             _rescale_before_norm(module, sizes.others)
 
 
 @torch.no_grad()
-def enlarge_streams(backbone: SCFormer) -> None:
-    """Scale each stage's residual stream to ``STREAM_SIZE``, with the layers that add to it.
+def enlarge_streams(backbone: SCFormer, size: float) -> None:
+    """Scale each stage's residual stream to this size, with the layers that add to it.
 
     No BatchNorm follows an SFFN's last conv, so this is the only way to scale its weights. They
     need it most: their inputs have a large mean, so a small step shifts the whole stream.
 
     The scale passes through the GELU at the start of a stage, which is only nearly linear in an
-    inherited network. So the features change by a few percent, and distillation must follow.
+    inherited network. So the features change by a few percent from a size of 1, and distillation
+    must follow. From a size of 4, they change by about half a percent.
     """
     entries = [downsample_of(backbone, index) for index in range(len(backbone.stages))]
     for index, stage in enumerate(backbone.stages):
-        factor = STREAM_SIZE / _root_mean_square(entries[index].norm.weight)
+        factor = size / _root_mean_square(entries[index].norm.weight)
         _scale_parameters(entries[index].norm, factor)
         for block in stage.blocks:
             _expect_scaled_input(block.norm1, factor)
@@ -78,21 +97,29 @@ def _scale_mixer_output(mixer: Any, factor: float) -> None:
         _scale_parameters(mixer, factor)
 
 
-def _rescale_sca(sca: SpatialCoordinationAttention, size: float) -> None:
+def _rescale_sca(sca: SpatialCoordinationAttention, sizes: WeightSizes) -> None:
     # Smaller values make up for a larger projection, and the gate's conv for the smaller values.
-    factor = _scale_to(size, sca.proj.weight)
+    factor = _scale_to(sizes.projection, sca.proj.weight)
     _scale_parameters(sca.value.norm, 1 / factor)
     sca.gate.conv.weight *= factor
     # Queries and keys are normalised, so their scale does not matter.
-    sca.qk.bias.mul_(_scale_to(size, sca.qk.weight))
+    sca.qk.bias.mul_(_scale_to(sizes.others, sca.qk.weight))
 
 
 def _rescale_before_norm(layer: Any, size: float) -> None:
     factor = _scale_to(size, layer.conv.weight)
     _expect_scaled_input(layer.norm, factor)
+    _limit_variance(layer)
 
 
-def _expect_scaled_input(norm: Any, factor: float) -> None:
+def _limit_variance(layer: Any) -> None:
+    """Shrink the filters whose outputs have a variance above ``_MAX_VARIANCE``."""
+    factors = (_MAX_VARIANCE / layer.norm.running_var).sqrt().clamp(max=1)
+    layer.conv.weight *= factors[:, None, None, None]
+    _expect_scaled_input(layer.norm, factors)
+
+
+def _expect_scaled_input(norm: Any, factor: float | Tensor) -> None:
     """Make a BatchNorm give the same outputs for inputs that are ``factor`` times as large."""
     old_std = (norm.running_var + norm.eps).sqrt()
     norm.running_mean *= factor

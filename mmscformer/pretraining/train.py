@@ -23,7 +23,7 @@ from ..fileio import PathLike, expands_home, output_file, path_list
 from .classifier_distiller import ClassifierDistiller
 from .initialising import GrowHook, check_can_start_from, load_source, random_crops
 from .recipes import use_adamw_recipe, use_classifier_recipe, warm_start_config
-from .rescaling import FOR_FINE_TUNING, rescale
+from .rescaling import FOR_FINE_TUNING, enlarge_streams, rescale
 from .rounding import round_to_int8
 from .teachers import choose_teacher
 
@@ -151,6 +151,7 @@ def _save_student(
     model, classifier = runner.bare_model, None
     if isinstance(model, ClassifierDistiller):
         classifier = model.classifier_state()
+        enlarge_streams(model.backbone, FOR_FINE_TUNING.stream)
         rescale(model.backbone, FOR_FINE_TUNING)
         if int8:
             pixels = random_crops(runner, _ROUNDING_CROPS, next(model.parameters()).device)

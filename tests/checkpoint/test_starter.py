@@ -17,7 +17,7 @@ from mmscformer.checkpoint.writing import save_backbone
 from mmscformer.errors import CheckpointError
 from mmscformer.optim import cpu_has_bfloat16
 
-from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, config, saved
+from ..helpers import TINY_ARCH, VARIANTS, assert_same_tensors, config, relative_error, saved
 
 STARTER = dict(type="Pretrained", checkpoint="starter")
 
@@ -121,3 +121,15 @@ def test_the_shipped_classifiers_name_imagenets_classes(shared_data, name, count
         predictions = model(pixels).argmax(1)
     labels = torch.tensor([int(row["class_index"]) for row in rows])
     assert (predictions == labels).float().mean() > min_accuracy
+
+
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="it has no float16 convs on the CPU")
+@pytest.mark.parametrize("arch", VARIANTS)
+@torch.no_grad()
+def test_the_shipped_weights_give_the_same_features_in_float16(shared_data, arch):
+    photo = Image.open(min((shared_data / "imagenet_classes/images").iterdir())).resize((96, 96))
+    image = torch.from_numpy(np.array(photo)).movedim(2, 0)[None] / 58 - 2
+    backbone = mmscformer.SCFormer(arch, pretrained=True).eval()
+    expected = backbone(image)
+    feature_maps = [feature_map.float() for feature_map in backbone.half()(image.half())]
+    assert relative_error(feature_maps, expected) < 0.05
