@@ -133,7 +133,7 @@ def test_rescaling_keeps_the_function_and_softens_a_step_of_adamw(photos):
 def test_larger_streams_nearly_keep_the_features_and_soften_a_step_on_the_sffns(photos):
     trained, images = load_source("l").eval(), (photos[:4] / 255 - 0.45) / 0.225
     enlarged = copy.deepcopy(trained)
-    enlarge_streams(enlarged)
+    enlarge_streams(enlarged, FOR_DISTILLING.stream)
     assert relative_error(enlarged(images), trained(images)) < 0.1
     changes = []
     for backbone in (trained, enlarged):
@@ -144,6 +144,16 @@ def test_larger_streams_nearly_keep_the_features_and_soften_a_step_on_the_sffns(
                 weight += 1e-3 * torch.randn_like(weight).sign()
         changes.append(relative_error(backbone(images), before))
     assert changes[1] < changes[0] / 2.5
+
+
+@torch.no_grad()
+def test_rescaling_leaves_no_variance_that_float16_cannot_hold(photos):
+    backbone, images = load_source("l").eval(), (photos[:2] / 255 - 0.45) / 0.225
+    enlarge_streams(backbone, FOR_FINE_TUNING.stream)
+    expected = backbone(images)
+    rescale(backbone, FOR_FINE_TUNING)
+    assert relative_error(backbone(images), expected) < 1e-4
+    assert all(buffer.half().isfinite().all() for buffer in backbone.buffers())
 
 
 @torch.no_grad()
@@ -223,6 +233,7 @@ def test_which_networks_can_inherit():
         ("xs", None, "convnext_atto.d2_in1k"),
         ("xxs", None, "convnext_atto.d2_in1k"),
         ("m", "l", "convnext_tiny.in12k_ft_in1k"),
+        ("m", "s", "convnext_atto.d2_in1k"),
     ],
 )
 def test_the_default_teacher(arch, source, expected):
@@ -245,12 +256,6 @@ def test_the_default_teacher_follows_that_of_the_source(recorded, has_classifier
     source = InitialWeights.parse(path).read()
     chosen = teachers.choose_teacher(None, model.backbone.arch, source, None)
     assert chosen == (expected, has_classifier)
-
-
-def test_a_starter_without_a_classifier_is_taught_further_by_resnet_18():
-    source = InitialWeights.parse("s").read()
-    chosen = teachers.choose_teacher(None, SCFormer.variants["m"], source, None)
-    assert chosen == ("resnet18.a1_in1k", False)
 
 
 def test_a_network_that_cannot_inherit_is_taught_by_resnet_18():

@@ -41,6 +41,8 @@ def model_settings(num_classes: int) -> dict[str, Any]:
                 in_channels=WIDTH,
                 fc_out_channels=256,
                 reg_class_agnostic=True,
+                # With thousands of classes, their loss would outweigh that of the boxes.
+                loss_bbox=dict(loss_weight=2.0),
             ),
             mask_roi_extractor=extractor,
             mask_head=dict(
