@@ -24,7 +24,8 @@ def test_each_output_channel_has_its_own_scale():
 
 @pytest.mark.parametrize("name", ["weights.pth", "weights.safetensors"])
 def test_real_weights_keep_their_features_in_under_a_third_of_the_space(name):
-    original, restored = SCFormer("s").eval(), SCFormer("s").eval()
+    # The other variants' starter weights are in int8 already.
+    original, restored = SCFormer("xxs").eval(), SCFormer("xxs").eval()
     load_backbone(original, "starter")
     save_backbone(original, Path(name), int8=True)
     load_backbone(restored, name)

@@ -36,8 +36,8 @@ def test_the_copies_of_a_channel_and_the_new_blocks_can_learn():
         assert any(parameter.grad.any() for parameter in block.mixer.parameters())
 
 
-# XS has narrower FFNs than XXS in its first stage, and ML lacks S's depthwise convs in its second.
-@pytest.mark.parametrize(("source", "arch"), [("xxs", "xs"), ("s", "m"), ("s", "ml")])
+# XS has narrower FFNs than XXS in its first stage, and ML lacks M's depthwise convs in its second.
+@pytest.mark.parametrize(("source", "arch"), [("xxs", "xs"), ("s", "m"), ("m", "ml")])
 def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, arch):
     dataset = UnlabelledCrops([str(shared_data / "imagenet_200")], 96)
     images = (torch.stack([dataset[index]["inputs"] for index in range(20)]) / 255 - 0.45) / 0.225
