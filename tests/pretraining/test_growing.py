@@ -39,7 +39,7 @@ def test_the_copies_of_a_channel_and_the_new_blocks_can_learn():
 
 # XS has narrower FFNs than XXS in its first stage, and ML lacks M's depthwise convs in its second.
 @pytest.mark.parametrize(
-    ("source", "arch", "min_cosine"), [("xxs", "xs", 0.8), ("s", "m", 0.7), ("m", "ml", 0.75)]
+    ("source", "arch", "min_cosine"), [("xxs", "xs", 0.8), ("s", "m", 0.7), ("m", "ml", 0.8)]
 )
 def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, arch, min_cosine):
     random.seed(0)  # It places the crops.
