@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..backbones.norms import PooledLayerNorm
 from ..checkpoint.load_timm import Normalised, load_timm_model
+from ..checkpoint.widening import widen
 from ..errors import ConfigError
 from .blending import mixup, mosaic
 from .convnext import ConvNeXtTeacher, is_convnext_classifier, is_ordinary_pixel
@@ -120,13 +121,14 @@ class ClassifierDistiller(BaseModel):
         return {key: state[key] for key in state if key.startswith(("neck.", "head."))}
 
     def keep_classifier(self, state: Mapping[str, Tensor]) -> None:
-        """Load a classifier that was trained on this backbone, if it has the teacher's classes.
+        """Load the classifier of the network that the backbone was copied or grown from.
 
-        ``calibrate`` then leaves it as it is.
+        ``calibrate`` then leaves it as it is. One that lacks the teacher's classes is ignored.
         """
         wanted = self.classifier_state()
-        if all(key in state and state[key].shape == wanted[key].shape for key in wanted):
-            self.load_state_dict({key: state[key] for key in wanted}, strict=False)
+        if wanted.keys() <= state.keys() and len(state["head.fc.bias"]) == len(self.mean_logits):
+            widened = {key: widen(state[key], wanted[key].shape) for key in wanted}
+            self.load_state_dict(widened, strict=False)
             self._has_trained_classifier = True
 
     def _student(self, pixels: Tensor) -> tuple[list[Tensor], Tensor]:

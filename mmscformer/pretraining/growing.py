@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backbones.registered import SCFormer
-from ..backbones.scformer import Block
+from ..backbones.scformer import Block, SpatialCoordinationAttention
 from ..checkpoint.widening import source_channels, widen
 from .layer_settings import set_layer, silence_mixer
 from .least_squares import as_rows
@@ -23,7 +23,8 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
     """Initialise ``large`` from ``small``, and leave both in eval mode.
 
     The features are exactly the same where each width is multiplied by a whole number. Otherwise
-    SCA's softmax and LayerNorm count the repeated channels more often than the others.
+    they differ a little, as SCA's LayerNorm and the sum of its softmax count the repeated channels
+    more often than the others.
 
     Args:
         small: The trained network.
@@ -40,13 +41,29 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
             if old is None:
                 silence_mixer(new.mixer)
                 _zero(new.ffn.reduce)
-            elif (
+                continue
+            if isinstance(new.mixer, SpatialCoordinationAttention):
+                _balance_values(new.mixer, old.mixer.proj.in_channels)
+            if (
                 type(new.ffn.depthwise) is not type(old.ffn.depthwise)
                 or new.ffn.expand.out_channels < old.ffn.expand.out_channels
             ):
                 _zero(new.ffn.reduce)
                 (target,) = _outputs(small, images, old)
                 _fit_ffn(large, new, images, target)
+
+
+def _balance_values(sca: SpatialCoordinationAttention, old_width: int) -> None:
+    """Shrink the values that have more copies than others, so that attention weighs them as before.
+
+    An inherited SCA relies on its values cancelling in each head's average.
+    """
+    width = sca.proj.in_channels
+    sources = source_channels(width, old_width).to(sca.proj.weight.device)
+    shares = width / old_width / sources.bincount()[sources]
+    for parameter in sca.value.norm.parameters():
+        parameter.mul_(shares)
+    sca.gate.conv.weight /= shares[:, None, None, None]
 
 
 def _fit_ffn(backbone: SCFormer, block: Block, images: Tensor, target: Tensor) -> None:

@@ -110,7 +110,7 @@ class GrowHook(_InitialisingHook):
         count = _GROWING_CROPS if is_growing else _SHRINKING_CROPS
         images = model.normalise(random_crops(runner, count, device))
         (grow if is_growing else shrink)(source, model.backbone, images)
-        if isinstance(model, ClassifierDistiller) and source.arch == model.backbone.arch:
+        if isinstance(model, ClassifierDistiller) and is_growing:
             model.keep_classifier(checkpoint.state)
 
 

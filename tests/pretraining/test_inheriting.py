@@ -303,6 +303,21 @@ def test_going_on_from_a_result_keeps_its_classifier(shapes):
     torch.testing.assert_close(*heads)
 
 
+def test_a_grown_student_keeps_the_classifier_of_its_source(shapes):
+    small = warm_start(shapes, "small.pth")
+    doubled = ARCH | dict(channels=(32, 56, 80, 96))
+    frozen = {"optim_wrapper.optimizer.lr": 1e-12}
+    large = warm_start(shapes, arch=doubled, grow_from=small, cfg_options=frozen)
+    pooled = torch.randn(5, 48)
+    logits = []
+    for path, features in ((small, pooled), (large, pooled.repeat_interleave(2, 1))):
+        state = saved(path)["state_dict"]
+        norm = state["neck.norm.weight"], state["neck.norm.bias"]
+        normalised = F.layer_norm(features, features.shape[1:], *norm)
+        logits.append(F.linear(normalised, state["head.fc.weight"], state["head.fc.bias"]))
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
+
+
 def test_compiled_blocks_are_fitted_as_eager_ones_are(shapes, log):
     def first_norm(name, **options):
         options |= {"optim_wrapper.optimizer.lr": 1e-12, "+custom_hooks.1.crops": 16}
