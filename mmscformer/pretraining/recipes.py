@@ -6,7 +6,6 @@ from typing import Any
 from mmengine.config import Config
 
 from ..device import trains_on_gpu
-from .rescaling import FOR_DISTILLING
 
 # Steps, batch size, maximum crop size and data loader workers.
 _CPU_DEFAULTS = (1000, 16, 128, 0)
@@ -14,6 +13,17 @@ _GPU_DEFAULTS = (5000, 64, 224, 4)
 # The classifier recipe's learning rate grows with the total batch, as its gradients get less noisy.
 _LR_PER_CROP = 6e-6
 _MAX_LR = 1e-3
+# The learning rate suits inherited weights of about 0.06. These parameters are far larger, or start
+# at zero and must grow as large as the residual stream.
+_LR_MULTIPLIERS = {
+    "norm": 8.0,
+    "bias": 8.0,
+    "ffn.depthwise": 8.0,
+    "gate.conv": 8.0,
+    "temperature": 24.0,
+    "ffn.reduce.weight": 24.0,
+    "mixer.conv_": 48.0,
+}
 _WORLD_SIZE_VARIABLES = {"slurm": "SLURM_NTASKS", "mpi": "OMPI_COMM_WORLD_SIZE"}
 
 
@@ -87,10 +97,8 @@ def use_classifier_recipe(cfg: Config, inherit: bool, launcher: str | None) -> N
     total_batch = cfg.train_dataloader.batch_size * int(os.environ.get(variable, 1))
     lr = min(_LR_PER_CROP * total_batch, _MAX_LR)
     cfg.optim_wrapper.optimizer.update(lr=lr, betas=(0.9, 0.99))
-    # These weights grow with the streams, so they need larger steps to learn as fast as before.
-    for key in ("ffn.reduce.weight", "mixer.conv_"):
-        multipliers = dict(lr_mult=FOR_DISTILLING.stream, decay_mult=1 / FOR_DISTILLING.stream)
-        cfg.optim_wrapper.paramwise_cfg.custom_keys[key] = multipliers
+    for key, lr_mult in _LR_MULTIPLIERS.items():
+        cfg.optim_wrapper.paramwise_cfg.custom_keys[key] = dict(lr_mult=lr_mult, decay_mult=0.0)
     cfg.optim_wrapper.clip_grad = dict(max_norm=1.0)
     cfg.param_scheduler[1].decay_share = 0.8
 
