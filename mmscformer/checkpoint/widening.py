@@ -14,6 +14,12 @@ def source_channels(new: int, old: int) -> Tensor:
     return torch.arange(new) * old // new
 
 
+def copy_counts(new: int, old: int) -> Tensor:
+    """Return, for each new channel, the number of new channels that have its source."""
+    sources = source_channels(new, old)
+    return sources.bincount()[sources]
+
+
 def widen(weight: Tensor, shape: Sequence[int]) -> Tensor:
     """Return a tensor of ``shape`` (outputs, inputs, ...), whose layer gives the same values."""
     widened = _repeat(weight, shape)
@@ -31,5 +37,6 @@ def _repeat(weight: Tensor, shape: Sequence[int]) -> Tensor:
         weight = weight[source_channels(shape[0], len(weight))]
     if weight.ndim > 1:  # An input channel's weight is divided among its copies.
         sources = source_channels(shape[1], weight.shape[1])
-        weight = (weight.movedim(1, -1)[..., sources] / sources.bincount()[sources]).movedim(-1, 1)
+        copies = copy_counts(shape[1], weight.shape[1])
+        weight = (weight.movedim(1, -1)[..., sources] / copies).movedim(-1, 1)
     return weight

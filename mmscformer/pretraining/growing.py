@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import Block, SpatialCoordinationAttention
-from ..checkpoint.widening import source_channels, widen
+from ..checkpoint.widening import copy_counts, source_channels, widen
 from .layer_settings import set_layer, silence_mixer
 from .least_squares import as_rows
 
@@ -59,8 +59,7 @@ def _balance_values(sca: SpatialCoordinationAttention, old_width: int) -> None:
     An inherited SCA relies on its values cancelling in each head's average.
     """
     width = sca.proj.in_channels
-    sources = source_channels(width, old_width).to(sca.proj.weight.device)
-    shares = width / old_width / sources.bincount()[sources]
+    shares = width / old_width / copy_counts(width, old_width).to(sca.proj.weight.device)
     for parameter in sca.value.norm.parameters():
         parameter.mul_(shares)
     sca.gate.conv.weight /= shares[:, None, None, None]

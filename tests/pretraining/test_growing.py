@@ -37,9 +37,10 @@ def test_the_copies_of_a_channel_and_the_new_blocks_can_learn():
         assert any(parameter.grad.any() for parameter in block.mixer.parameters())
 
 
-# XS has narrower FFNs than XXS in its first stage, and ML lacks S's depthwise convs in its second.
+# XS has narrower FFNs than XXS in its first stage, and ML has no depthwise convs in its second.
 @pytest.mark.parametrize(
-    ("source", "arch", "min_cosine"), [("xxs", "xs", 0.9), ("s", "m", 0.99), ("s", "ml", 0.9)]
+    ("source", "arch", "min_cosine"),
+    [("xxs", "xs", 0.9), ("s", "m", 0.99), ("s", "ml", 0.9), ("m", "ml", 0.8)],
 )
 def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, arch, min_cosine):
     random.seed(0)  # It places the crops.
