@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..backbones.registered import SCFormer
 from ..backbones.scformer import Block, SpatialCoordinationAttention
 from ..checkpoint.widening import copy_counts, source_channels, widen
-from .layer_settings import set_layer, silence_mixer
+from .layer_settings import set_layer, set_norm, silence_mixer
 from .least_squares import as_rows
 
 _RIDGE_PENALTY = 1e-3
@@ -39,8 +39,7 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
     for stage in range(large.num_stages):
         for old, new in zip_longest(small.stages[stage].blocks, large.stages[stage].blocks):
             if old is None:
-                silence_mixer(new.mixer)
-                _zero(new.ffn.reduce)
+                _make_identity(large, new, images)
                 continue
             if isinstance(new.mixer, SpatialCoordinationAttention):
                 _balance_values(new.mixer, old.mixer.proj.in_channels)
@@ -51,6 +50,18 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
                 _zero(new.ffn.reduce)
                 (target,) = _outputs(small, images, old)
                 _fit_ffn(large, new, images, target)
+
+
+def _make_identity(backbone: SCFormer, block: Block, images: Tensor) -> None:
+    """Make a new block add nothing, and give its norms the statistics of the residual stream.
+
+    An inherited stream is large. Unless it is standardised, the block's first steps swamp it.
+    """
+    silence_mixer(block.mixer)
+    _zero(block.ffn.reduce)
+    (stream,) = _outputs(backbone, images, block)
+    for norm in (block.norm1, block.norm2):
+        set_norm(norm, as_rows(stream))
 
 
 def _balance_values(sca: SpatialCoordinationAttention, old_width: int) -> None:

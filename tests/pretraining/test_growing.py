@@ -37,6 +37,17 @@ def test_the_copies_of_a_channel_and_the_new_blocks_can_learn():
         assert any(parameter.grad.any() for parameter in block.mixer.parameters())
 
 
+@torch.no_grad()
+def test_a_new_block_standardises_the_large_stream_of_an_inherited_network():
+    large, images = SCFormer("m"), torch.randn(4, 3, 96, 96)
+    grow(load_source("s"), large, images)
+    new_block, sizes = large.stages[2].blocks[8], []
+    for norm in (new_block.norm1, new_block.norm2):
+        norm.register_forward_hook(lambda _, inputs, output: sizes.append(float(output.std())))
+    large(images)
+    assert sizes == pytest.approx([1, 1], abs=0.05)
+
+
 # XS has narrower FFNs than XXS in its first stage, and ML has no depthwise convs in its second.
 @pytest.mark.parametrize(
     ("source", "arch", "min_cosine"),
