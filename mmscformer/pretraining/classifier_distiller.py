@@ -18,6 +18,7 @@ from ..errors import ConfigError
 from .blending import mixup, mosaic
 from .convnext import ConvNeXtTeacher, is_convnext_classifier, is_ordinary_pixel
 from .distiller import MEAN, STD
+from .feature_targets import SecondTeacherLoss, cosine_distance
 from .layer_settings import set_layer
 from .least_squares import as_rows, regress
 
@@ -70,6 +71,8 @@ class ClassifierDistiller(BaseModel):
         divergence_weight: The weight of the KL divergence, which makes the logits calibrated.
         mosaic: The fraction of the batch to replace with mosaics of four crops.
         mixup: The fraction of crops to apply mixup to. Teacher and student see the same images.
+        second_teacher: Any staged timm model. The student's last three feature maps also learn to
+            predict its own, as in ``FeatureDistiller``.
     """
 
     mean_logits: Tensor
@@ -84,6 +87,7 @@ class ClassifierDistiller(BaseModel):
         divergence_weight: float = 0.1,
         mosaic: float = 0.0,
         mixup: float = 0.0,
+        second_teacher: str | None = None,
     ) -> None:
         super().__init__()
         model = load_timm_model(teacher)
@@ -105,6 +109,10 @@ class ClassifierDistiller(BaseModel):
         self.stage_losses: Any = nn.ModuleList()
         for stage, teacher_width in enumerate(self._teacher[0].widths):
             self.stage_losses.append(_StageLoss(stage, widths[stage], teacher_width))
+        self.second_loss = None
+        if second_teacher is not None:
+            strides = self.backbone.out_strides
+            self.second_loss = SecondTeacherLoss(second_teacher, strides[1:], widths[1:])
         self.register_buffer("mean_logits", torch.zeros(model.num_classes))
 
     @property
@@ -156,8 +164,10 @@ class ClassifierDistiller(BaseModel):
         for stage, stride in enumerate(self.backbone.out_strides):
             loss = self.stage_losses[stage](feature_maps[stage], teacher_maps[stage])
             losses[f"loss_stride{stride}"] = self.stage_weights[stage] * loss
-        cosines = F.cosine_similarity(self._centred(logits), self._centred(teacher_logits))
-        losses["loss_cosine"] = self.cosine_weight * (1 - cosines.mean())
+        if self.second_loss is not None:
+            losses["loss_second_teacher"] = self.second_loss(feature_maps[1:], pixels)
+        distance = cosine_distance(self._centred(logits), self._centred(teacher_logits))
+        losses["loss_cosine"] = self.cosine_weight * distance
         probabilities = teacher_logits.float().softmax(1)
         divergence = F.kl_div(logits.log_softmax(1), probabilities, reduction="batchmean")
         losses["loss_divergence"] = self.divergence_weight * divergence

@@ -1,6 +1,6 @@
 """A backbone that learns to predict a frozen teacher's feature maps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,15 +9,16 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..backbones.scformer import SpatialCoordinationAttention, SwitchableFeedForward
-from ..checkpoint.load_timm import Normalised, Teacher
+from ..checkpoint.load_timm import Normalised
 from ..errors import ConfigError
 from .blending import mixup
+from .feature_targets import FeatureTeacher, adapters, cosine_distance, standardisers
 
 # The normalisation of every bundled config.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_LOSSES = {
+_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mse": F.mse_loss,
-    "cosine": lambda predicted, target: 1 - F.cosine_similarity(predicted, target).mean(),
+    "cosine": cosine_distance,
 }
 
 
@@ -60,25 +61,10 @@ class FeatureDistiller(BaseModel):
         self.stage_weights = tuple(stage_weights)
         self.mixup = mixup
         self.teacher_name = teacher
-        self.teacher = Teacher(teacher, features_only=True)
-        features: Any = self.teacher.network.model
-        teacher_strides = features.feature_info.reduction()
-        if not set(strides) <= set(teacher_strides):
-            raise ConfigError(
-                f"The teacher {teacher} has feature maps at strides {teacher_strides}, and the "
-                f"student needs {list(strides)}. Choose a staged network such as a ResNet or a "
-                "ConvNeXt."
-            )
-        last_level = {stride: level for level, stride in enumerate(teacher_strides)}
-        self.levels = [last_level[stride] for stride in strides]
-        self.channels_last_teacher = str(getattr(features, "output_fmt", "")).endswith("NHWC")
-        widths = [features.feature_info.channels()[level] for level in self.levels]
+        self.teacher = FeatureTeacher(teacher, strides)
         self.normalise = Normalised(nn.Identity(), MEAN, STD)
-        self.standardisers = nn.ModuleList(nn.BatchNorm2d(w, affine=False) for w in widths)
-        self.adapters = nn.ModuleList(
-            _adapter(in_channels, out_channels, hidden_adapters)
-            for in_channels, out_channels in zip(self.backbone.out_channels, widths, strict=True)
-        )
+        self.standardisers = standardisers(self.teacher.widths)
+        self.adapters = adapters(self.backbone.out_channels, self.teacher.widths, hidden_adapters)
 
     def forward(
         self, inputs: Tensor, data_samples: None = None, mode: str = "loss"
@@ -89,25 +75,14 @@ class FeatureDistiller(BaseModel):
         features = self.backbone(self.normalise(pixels))
         if mode != "loss":
             return features
-        targets = self._targets(pixels, [feature.shape[2:] for feature in features])
+        targets = self.teacher.targets(pixels, features)
         losses = {}
         for stage, stride in enumerate(self.backbone.out_strides):
             feature = features[stage].contiguous(memory_format=self.backbone.memory_format)
-            loss = self.loss(self.adapters[stage](feature).float(), targets[stage])
+            target = self.standardisers[stage](targets[stage])
+            loss = self.loss(self.adapters[stage](feature).float(), target)
             losses[f"loss_stride{stride}"] = self.stage_weights[stage] * loss
         return losses
-
-    def _targets(self, pixels: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
-        features = self.teacher(pixels)
-        targets = []
-        for level, standardise, size in zip(self.levels, self.standardisers, sizes, strict=True):
-            target = features[level]
-            if self.channels_last_teacher:
-                target = target.permute(0, 3, 1, 2)
-            if target.shape[2:] != size:  # The teacher's convs may be unpadded.
-                target = F.interpolate(target, size, mode="bilinear")
-            targets.append(standardise(target.float()))
-        return targets
 
 
 def _zero_branches(backbone: nn.Module) -> None:
@@ -116,12 +91,3 @@ def _zero_branches(backbone: nn.Module) -> None:
             nn.init.zeros_(module.reduce.weight)
         elif isinstance(module, SpatialCoordinationAttention):
             nn.init.zeros_(module.proj.weight)
-
-
-def _adapter(in_channels: int, out_channels: int, has_hidden_layer: bool) -> nn.Module:
-    if not has_hidden_layer:
-        return nn.Conv2d(in_channels, out_channels, 1)
-    hidden = 2 * in_channels
-    return nn.Sequential(
-        nn.Conv2d(in_channels, hidden, 1), nn.GELU(), nn.Conv2d(hidden, out_channels, 1)
-    )

@@ -77,6 +77,9 @@ def enlarge_streams(backbone: SCFormer, size: float) -> None:
     entries = [downsample_of(backbone, index) for index in range(len(backbone.stages))]
     for index, stage in enumerate(backbone.stages):
         factor = size / _root_mean_square(entries[index].norm.weight)
+        # A stream grows through its stage, and its norms must still fit float16.
+        last_variance = float(backbone.out_norms[str(index)].running_var.max())
+        factor = min(factor, max(1.0, (_MAX_VARIANCE / last_variance) ** 0.5))
         _scale_parameters(entries[index].norm, factor)
         for block in stage.blocks:
             _expect_scaled_input(block.norm1, factor)
@@ -102,6 +105,7 @@ def _rescale_sca(sca: SpatialCoordinationAttention, sizes: WeightSizes) -> None:
     factor = _scale_to(sizes.projection, sca.proj.weight)
     _scale_parameters(sca.value.norm, 1 / factor)
     sca.gate.conv.weight *= factor
+    _limit_variance(sca.gate)
     # Queries and keys are normalised, so their scale does not matter.
     sca.qk.bias.mul_(_scale_to(sizes.others, sca.qk.weight))
 

@@ -27,9 +27,10 @@ from mmscformer.pretraining.rounding import round_to_int8
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
-from ..helpers import TINY_ARCH, assert_same_tensors, relative_error, saved
+from ..helpers import TINY_ARCH, assert_same_tensors, randomise, relative_error, saved
 
 TEACHER = "test_convnext=convnext.pth"  # Widths of 16, 32, 48 and 64; depths of 1, 2, 4 and 2.
+SECOND_TEACHER = "test_resnet=resnet.pth"
 ARCH = dict(base="l", channels=(16, 28, 40, 48), depths=(1, 2, 6, 2), num_heads=(1, 2, 2, 2))
 
 
@@ -157,6 +158,16 @@ def test_rescaling_leaves_no_variance_that_float16_cannot_hold(photos):
 
 
 @torch.no_grad()
+def test_rescaling_limits_the_variances_of_a_gate_and_of_a_stream_that_has_grown():
+    backbone = load_source("s").eval()
+    backbone.stages[2].blocks[1].mixer.gate.norm.running_var[0] = 1e6
+    backbone.out_norms["3"].running_var[0] = 2e4
+    enlarge_streams(backbone, 3 * FOR_FINE_TUNING.stream)
+    rescale(backbone, FOR_FINE_TUNING)
+    assert all(buffer.half().isfinite().all() for buffer in backbone.buffers())
+
+
+@torch.no_grad()
 def test_correcting_the_offsets_halves_the_error_of_int8(photos):
     trained, images = load_source("l").eval(), (photos[:20] / 255 - 0.45) / 0.225
     for weight in trained.parameters():  # They were stored in int8, so move them off its grid.
@@ -194,6 +205,27 @@ def test_the_losses_against_a_direct_computation(photos, convnext):
     predicted = last.adapter(model.backbone(model.normalise(photos[40:48] / 255))[3].movedim(1, 3))
     targets = (maps[3].movedim(1, 3) - last.mean) @ last.projection
     torch.testing.assert_close(losses["loss_stride32"], 0.5 * F.mse_loss(predicted, targets))
+
+
+@pytest.fixture
+def resnet():
+    model = randomise(timm.create_model("test_resnet", num_classes=7)).eval()
+    torch.save(model.state_dict(), "resnet.pth")
+    return model
+
+
+def test_the_loss_of_a_second_teacher_against_a_direct_computation(photos, resnet):
+    model = distiller(second_teacher=SECOND_TEACHER).train()
+    pixels = photos[:4] / 255
+    mean, std = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    theirs = resnet.forward_intermediates((pixels - mean) / std, intermediates_only=True)[-3:]
+    ours = model.backbone(model.normalise(pixels))[-3:]
+    expected = 0
+    for adapter, feature_map, target in zip(model.second_loss.adapters, ours, theirs, strict=True):
+        standardised = F.batch_norm(target, None, None, training=True)
+        cosines = (F.normalize(adapter(feature_map)) * F.normalize(standardised)).sum(1)
+        expected += 1 - cosines.mean()
+    torch.testing.assert_close(model(photos[:4])["loss_second_teacher"], expected)
 
 
 def test_importance_ignores_a_channel_that_no_later_layer_reads(photos):
@@ -280,6 +312,13 @@ def test_the_command_inherits_once_resumes_bit_for_bit_and_saves_a_classifier(sh
     resumed = saved(warm_start(shapes, teacher=None, resume=True))["state_dict"]
     assert_same_tensors(resumed, whole)
     assert log().count("Fitting the student") == 2
+
+
+def test_a_second_teacher_is_learned_from_and_adds_nothing_to_the_file(shapes, resnet, log):
+    options = {"+model.second_teacher": SECOND_TEACHER, "default_hooks.logger.interval": 1}
+    state = saved(warm_start(shapes, cfg_options=options))["state_dict"]
+    assert "loss_second_teacher: " in log()
+    assert {key.partition(".")[0] for key in state} == {"backbone", "neck", "head"}
 
 
 def test_a_narrow_student_is_distilled_from_random_weights(shapes):
