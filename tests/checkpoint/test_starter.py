@@ -108,7 +108,12 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
 
 @pytest.mark.parametrize(
     ("name", "count", "min_accuracy"),
-    [("scformer_l", 24, 0.7), ("scformer_ml", 100, 0.45), ("scformer_s", 100, 0.6)],
+    [
+        ("scformer_l", 24, 0.7),
+        ("scformer_ml", 100, 0.45),
+        ("scformer_s", 100, 0.6),
+        ("scformer_xs", 100, 0.5),
+    ],
 )
 @torch.no_grad()
 def test_the_shipped_classifiers_name_imagenets_classes(shared_data, name, count, min_accuracy):
