@@ -78,7 +78,7 @@ def enlarge_streams(backbone: SCFormer, size: float) -> None:
     for index, stage in enumerate(backbone.stages):
         factor = size / _root_mean_square(entries[index].norm.weight)
         # A stream grows through its stage, and its norms must still fit float16.
-        last_variance = float(backbone.out_norms[str(index)].running_var.max())
+        last_variance = float(backbone.out_norms[str(index)].get_buffer("running_var").max())
         factor = min(factor, max(1.0, (_MAX_VARIANCE / last_variance) ** 0.5))
         _scale_parameters(entries[index].norm, factor)
         for block in stage.blocks:
