@@ -3,7 +3,7 @@
 Layers are widened by repeating channels, and new blocks start as the identity.
 """
 
-from itertools import zip_longest
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -37,10 +37,8 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
         if key in source:
             tensor.copy_(widen(source[key], tensor.shape))
     for stage in range(large.num_stages):
-        for old, new in zip_longest(small.stages[stage].blocks, large.stages[stage].blocks):
-            if old is None:
-                _make_identity(large, new, images)
-                continue
+        old_blocks, new_blocks = small.stages[stage].blocks, large.stages[stage].blocks
+        for old, new in zip(old_blocks, new_blocks, strict=False):
             if isinstance(new.mixer, SpatialCoordinationAttention):
                 _balance_values(new.mixer, old.mixer.proj.in_channels)
             if (
@@ -50,18 +48,22 @@ def grow(small: SCFormer, large: SCFormer, images: Tensor) -> None:
                 _zero(new.ffn.reduce)
                 (target,) = _outputs(small, images, old)
                 _fit_ffn(large, new, images, target)
+        if len(new_blocks) > len(old_blocks):
+            _make_identities(large, new_blocks[len(old_blocks) :], images)
 
 
-def _make_identity(backbone: SCFormer, block: Block, images: Tensor) -> None:
-    """Make a new block add nothing, and give its norms the statistics of the residual stream.
+def _make_identities(backbone: SCFormer, blocks: Sequence[Block], images: Tensor) -> None:
+    """Make a stage's added blocks add nothing, and give their norms the stream's statistics.
 
-    An inherited stream is large. Unless it is standardised, the block's first steps swamp it.
+    An inherited stream is large. Unless it is standardised, the blocks' first steps swamp it.
     """
-    silence_mixer(block.mixer)
-    _zero(block.ffn.reduce)
-    (stream,) = _outputs(backbone, images, block)
-    for norm in (block.norm1, block.norm2):
-        set_norm(norm, as_rows(stream))
+    for block in blocks:
+        silence_mixer(block.mixer)
+        _zero(block.ffn.reduce)
+    (stream,) = _outputs(backbone, images, blocks[0])
+    for block in blocks:
+        for norm in (block.norm1, block.norm2):
+            set_norm(norm, as_rows(stream))
 
 
 def _balance_values(sca: SpatialCoordinationAttention, old_width: int) -> None:

@@ -14,9 +14,11 @@ from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
 from ..helpers import TINY_ARCH, assert_same_tensors, saved, tiny_backbone
-from .test_warm_start import teacher, warm_start  # noqa: F401
+from .test_warm_start import warm_start
 
 DOUBLED = {**TINY_ARCH, "channels": (16, 16, 32, 32), "depths": (2, 4, 3, 2)}
+
+pytestmark = pytest.mark.usefixtures("resnet")
 
 
 def test_twice_the_width_and_more_blocks_compute_the_same_features():
@@ -89,7 +91,7 @@ def test_the_command_grows_once_and_resumes_only_from_the_same_source(shapes):
         (dict(base="xxs", depths=(2, 2, 12, 2)), "s", ConfigError, "nowhere larger"),
         ("iformer_s", "xxs", ConfigError, "Only an SCFormer"),
         (dict(base="s", num_heads=(1, 1, 1, 1)), "xxs", ConfigError, "num_heads"),
-        ("s", "teacher.pth", CheckpointError, "does not record an SCFormer"),
+        ("s", "resnet.pth", CheckpointError, "does not record an SCFormer"),
     ],
 )
 def test_what_cannot_be_grown_is_refused_before_any_work(shapes, arch, source, error, message):

@@ -27,7 +27,7 @@ from mmscformer.pretraining.rounding import round_to_int8
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
-from ..helpers import TINY_ARCH, assert_same_tensors, randomise, relative_error, saved
+from ..helpers import TINY_ARCH, assert_same_tensors, relative_error, saved
 
 TEACHER = "test_convnext=convnext.pth"  # Widths of 16, 32, 48 and 64; depths of 1, 2, 4 and 2.
 SECOND_TEACHER = "test_resnet=resnet.pth"
@@ -205,13 +205,6 @@ def test_the_losses_against_a_direct_computation(photos, convnext):
     predicted = last.adapter(model.backbone(model.normalise(photos[40:48] / 255))[3].movedim(1, 3))
     targets = (maps[3].movedim(1, 3) - last.mean) @ last.projection
     torch.testing.assert_close(losses["loss_stride32"], 0.5 * F.mse_loss(predicted, targets))
-
-
-@pytest.fixture
-def resnet():
-    model = randomise(timm.create_model("test_resnet", num_classes=7)).eval()
-    torch.save(model.state_dict(), "resnet.pth")
-    return model
 
 
 def test_the_loss_of_a_second_teacher_against_a_direct_computation(photos, resnet):

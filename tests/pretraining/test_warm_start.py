@@ -20,16 +20,11 @@ from mmscformer.pretraining.distiller import FeatureDistiller
 from mmscformer.signals import TrainingStopped
 
 from ..engine.faults import fault
-from ..helpers import TINY_ARCH, assert_same_tensors, randomise, saved, tiny_config
+from ..helpers import TINY_ARCH, assert_same_tensors, saved, tiny_config
 
-TEACHER = "test_resnet=teacher.pth"
+TEACHER = "test_resnet=resnet.pth"
 
-
-@pytest.fixture(autouse=True)
-def teacher(_isolated):
-    model = randomise(timm.create_model("test_resnet", num_classes=7)).eval()
-    torch.save(model.state_dict(), "teacher.pth")
-    return model
+pytestmark = pytest.mark.usefixtures("resnet")
 
 
 def warm_start(shapes, output="start.pth", **keywords):
@@ -37,7 +32,7 @@ def warm_start(shapes, output="start.pth", **keywords):
     return mmscformer.warm_start(images=shapes / "images", output=output, **settings | keywords)
 
 
-def test_the_loss_against_a_direct_computation(teacher):
+def test_the_loss_against_a_direct_computation(resnet):
     backbone = dict(type="SCFormer", arch=TINY_ARCH)
     model = FeatureDistiller(backbone, TEACHER, stage_weights=(1, 2, 3, 4))
     crops = torch.randint(0, 256, (3, 3, 64, 64), dtype=torch.uint8)
@@ -47,8 +42,8 @@ def test_the_loss_against_a_direct_computation(teacher):
         return (crops / 255 - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
 
     ours = model.backbone(normalised([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-    theirs = normalised(teacher.pretrained_cfg["mean"], teacher.pretrained_cfg["std"])
-    _, *targets = teacher.forward_intermediates(theirs, intermediates_only=True)
+    theirs = normalised(resnet.pretrained_cfg["mean"], resnet.pretrained_cfg["std"])
+    _, *targets = resnet.forward_intermediates(theirs, intermediates_only=True)
     for stage, target in enumerate(targets):
         variance, mean = torch.var_mean(target, (0, 2, 3), correction=0, keepdim=True)
         target = F.normalize((target - mean) / (variance + 1e-5).sqrt())
@@ -175,16 +170,16 @@ def test_a_run_is_resumed_with_the_recipe_that_it_began_with(shapes, log, crops)
     assert recipe["schedule"]["optim_wrapper"]["optimizer"]["lr"] == (0.012 if crops else 3e-3)
 
 
-def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
+def test_a_folder_from_the_hub_loads_with_its_own_normalisation(resnet):
     from safetensors.torch import save_file
 
     Path("hub").mkdir()
-    save_file(teacher.state_dict(), "hub/model.safetensors")
+    save_file(resnet.state_dict(), "hub/model.safetensors")
     described = dict(architecture="test_resnet", pretrained_cfg=dict(mean=[0.1] * 3, std=[2] * 3))
     Path("hub/config.json").write_text(json.dumps(described))
     for source in ("hub", "hub/model.safetensors"):
         model = load_timm_model(source)
-        assert_same_tensors(model.state_dict(), teacher.state_dict())
+        assert_same_tensors(model.state_dict(), resnet.state_dict())
         assert model.pretrained_cfg["mean"] == [0.1] * 3
 
 
@@ -192,11 +187,11 @@ def test_a_folder_from_the_hub_loads_with_its_own_normalisation(teacher):
     ("keywords", "message"),
     [
         (dict(teacher="resnet1"), "neither a file nor a timm model"),
-        (dict(teacher="teacher.pth"), "NAME=FILE"),
-        (dict(teacher="resnet18=teacher.pth"), "holds timm's resnet18"),
+        (dict(teacher="resnet.pth"), "NAME=FILE"),
+        (dict(teacher="resnet18=resnet.pth"), "holds timm's resnet18"),
         (dict(teacher="test_resnet=gone.pth"), "no checkpoint at"),
         (dict(teacher="resnet34=shallow.pth"), "holds timm's resnet34"),
-        (dict(teacher="test_resnet.typo=teacher.pth"), "Invalid pretrained tag"),
+        (dict(teacher="test_resnet.typo=resnet.pth"), "Invalid pretrained tag"),
         (dict(crop_size=50), "multiple of 32"),
         (dict(shares=[1, 2]), "for each of the 1 --images"),
         (dict(batch_size=1), "2 or more"),
