@@ -43,6 +43,8 @@ FOR_FINE_TUNING = WeightSizes(
 )
 # Half of float16's range, so that `model.half()` also works after some training on other images.
 _MAX_VARIANCE = 2.0**15
+# Below this size, the GELU at the start of a stage is too far from linear to scale through.
+_MIN_STREAM = 2.0
 
 
 @torch.no_grad()
@@ -73,13 +75,17 @@ def enlarge_streams(backbone: SCFormer, size: float) -> None:
     The scale passes through the GELU at the start of a stage, which is only nearly linear in an
     inherited network. So the features change by a few percent from a size of 1, and distillation
     must follow. From a size of 4, they change by about half a percent.
+
+    A stream grows through its stage. If its variance would end too large for float16, it gets a
+    smaller size, down to ``_MIN_STREAM``.
     """
     entries = [downsample_of(backbone, index) for index in range(len(backbone.stages))]
     for index, stage in enumerate(backbone.stages):
-        factor = size / _root_mean_square(entries[index].norm.weight)
-        # A stream grows through its stage, and its norms must still fit float16.
+        current_size = _root_mean_square(entries[index].norm.weight)
         last_variance = float(backbone.out_norms[str(index)].get_buffer("running_var").max())
-        factor = min(factor, max(1.0, (_MAX_VARIANCE / last_variance) ** 0.5))
+        size_that_fits = current_size * (_MAX_VARIANCE / last_variance) ** 0.5
+        smallest_size = min(current_size, _MIN_STREAM)
+        factor = min(size, max(size_that_fits, smallest_size)) / current_size
         _scale_parameters(entries[index].norm, factor)
         for block in stage.blocks:
             _expect_scaled_input(block.norm1, factor)

@@ -153,6 +153,11 @@ def _save_student(
         classifier = model.classifier_state()
         enlarge_streams(model.backbone, FOR_FINE_TUNING.stream)
         rescale(model.backbone, FOR_FINE_TUNING)
+        if not all(buffer.half().isfinite().all() for buffer in model.backbone.buffers()):
+            runner.logger.warning(
+                "Some BatchNorm variances have grown too large for float16. Run these weights in "
+                "float32 or under autocast, and not after model.half()."
+            )
         if int8:
             pixels = random_crops(runner, _ROUNDING_CROPS, next(model.parameters()).device)
             round_to_int8(model.backbone, model.normalise(pixels))

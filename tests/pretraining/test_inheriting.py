@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,13 @@ from mmscformer import IFormer, SCFormer
 from mmscformer.checkpoint.initial_weights import InitialWeights
 from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.checkpoint.writing import save_backbone
-from mmscformer.pretraining import ClassifierDistiller, UnlabelledCrops, least_squares, teachers
+from mmscformer.pretraining import (
+    ClassifierDistiller,
+    UnlabelledCrops,
+    least_squares,
+    rescaling,
+    teachers,
+)
 from mmscformer.pretraining.blending import mosaic
 from mmscformer.pretraining.inheriting import can_inherit, inherit
 from mmscformer.pretraining.initialising import load_source
@@ -168,6 +175,28 @@ def test_rescaling_limits_the_variances_of_a_gate_and_of_a_stream_that_has_grown
 
 
 @torch.no_grad()
+def test_a_stream_that_has_outgrown_float16_is_shrunk_and_keeps_its_features(photos, monkeypatch):
+    backbone, images = load_source("s").eval(), (photos[:2] / 255 - 0.45) / 0.225
+    with monkeypatch.context() as unlimited:
+        unlimited.setattr(rescaling, "_MAX_VARIANCE", float("inf"))
+        enlarge_streams(backbone, 10 * FOR_FINE_TUNING.stream)
+    assert not backbone.out_norms["0"].running_var.half().isfinite().all()
+    expected = backbone(images)
+    enlarge_streams(backbone, 10 * FOR_FINE_TUNING.stream)
+    assert all(norm.running_var.half().isfinite().all() for norm in backbone.out_norms.values())
+    assert relative_error(backbone(images), expected) < 0.01
+
+
+@torch.no_grad()
+def test_no_stream_is_shrunk_so_far_that_its_features_are_lost(photos):
+    backbone, images = load_source("s").eval(), (photos[:2] / 255 - 0.45) / 0.225
+    backbone.out_norms["0"].running_var[0] = 1e9
+    expected = backbone(images)
+    enlarge_streams(backbone, FOR_FINE_TUNING.stream)
+    assert relative_error(backbone(images), expected) < 0.05
+
+
+@torch.no_grad()
 def test_correcting_the_offsets_halves_the_error_of_int8(photos):
     trained, images = load_source("l").eval(), (photos[:20] / 255 - 0.45) / 0.225
     for weight in trained.parameters():  # They were stored in int8, so move them off its grid.
@@ -305,6 +334,7 @@ def test_the_command_inherits_once_resumes_bit_for_bit_and_saves_a_classifier(sh
     resumed = saved(warm_start(shapes, teacher=None, resume=True))["state_dict"]
     assert_same_tensors(resumed, whole)
     assert log().count("Fitting the student") == 2
+    assert "too large for float16" not in log()
 
 
 def test_a_second_teacher_is_learned_from_and_adds_nothing_to_the_file(shapes, resnet, log):
@@ -312,6 +342,14 @@ def test_a_second_teacher_is_learned_from_and_adds_nothing_to_the_file(shapes, r
     state = saved(warm_start(shapes, cfg_options=options))["state_dict"]
     assert "loss_second_teacher: " in log()
     assert {key.partition(".")[0] for key in state} == {"backbone", "neck", "head"}
+
+
+def test_weights_that_float16_cannot_run_are_reported(shapes, monkeypatch, log):
+    monkeypatch.setattr(rescaling, "_MAX_VARIANCE", float("inf"))
+    huge = dataclasses.replace(FOR_FINE_TUNING, stream=1e3)
+    monkeypatch.setattr("mmscformer.pretraining.train.FOR_FINE_TUNING", huge)
+    warm_start(shapes, steps=1)
+    assert "too large for float16" in log()
 
 
 def test_a_narrow_student_is_distilled_from_random_weights(shapes):
