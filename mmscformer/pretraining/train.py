@@ -14,6 +14,7 @@ from ..backbones.registered import backbone_config
 from ..checkpoint.initial_weights import InitialWeights
 from ..checkpoint.reading import meta_of
 from ..checkpoint.records import value_at
+from ..checkpoint.state import non_finite_keys
 from ..checkpoint.writing import WEIGHT_SUFFIXES, save_backbone
 from ..device import use_device
 from ..engine.distributed import on_main_rank
@@ -153,7 +154,9 @@ def _save_student(
         classifier = model.classifier_state()
         enlarge_streams(model.backbone, FOR_FINE_TUNING.stream)
         rescale(model.backbone, FOR_FINE_TUNING)
-        if not all(buffer.half().isfinite().all() for buffer in model.backbone.buffers()):
+        buffers = model.backbone.named_buffers()
+        statistics = {key: buffer.half() for key, buffer in buffers if buffer.is_floating_point()}
+        if non_finite_keys(statistics):
             runner.logger.warning(
                 "Some BatchNorm variances have grown too large for float16. Run these weights in "
                 "float32 or under autocast, and not after model.half()."
