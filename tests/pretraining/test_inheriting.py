@@ -352,6 +352,32 @@ def test_weights_that_float16_cannot_run_are_reported(shapes, monkeypatch, log):
     assert "too large for float16" in log()
 
 
+def test_a_batch_counter_beyond_float16_is_not_reported(shapes, log):
+    source = SCFormer(ARCH)
+    source.stem[0].norm.num_batches_tracked += 70_000
+    save_backbone(
+        source,
+        Path("long.pth"),
+        classifier=distiller().classifier_state(),
+        warm_start=dict(teacher=TEACHER),
+    )
+    state = saved(warm_start(shapes, grow_from="long.pth", steps=1))["state_dict"]
+    assert state["backbone.stem.0.norm.num_batches_tracked"] > torch.finfo(torch.float16).max
+    assert "too large for float16" not in log()
+
+
+def test_without_a_teacher_the_command_inherits_the_default_convnext(shapes, monkeypatch):
+    def without_download(name):
+        return timm.create_model(name, ls_init_value=0.5).eval().requires_grad_(False)
+
+    target = "mmscformer.pretraining.classifier_distiller.load_timm_model"
+    monkeypatch.setattr(target, without_download)
+    few_crops = {"+custom_hooks.1.crops": 8}
+    stored = saved(warm_start(shapes, arch="xxs", teacher=None, steps=1, cfg_options=few_crops))
+    assert stored["meta"]["warm_start"]["teacher"] == "convnext_atto.d2_in1k"
+    assert stored["state_dict"]["head.fc.weight"].shape == (1000, 192)
+
+
 def test_a_narrow_student_is_distilled_from_random_weights(shapes):
     state = saved(warm_start(shapes, arch=TINY_ARCH))["state_dict"]
     assert list(state) == list(SCFormer(TINY_ARCH).state_dict())
