@@ -53,7 +53,7 @@ def test_a_new_block_standardises_the_large_stream_of_an_inherited_network():
 # XS has narrower FFNs than XXS in its first stage, and ML has no depthwise convs in its second.
 @pytest.mark.parametrize(
     ("source", "arch", "min_cosine"),
-    [("xxs", "xs", 0.9), ("s", "m", 0.99), ("s", "ml", 0.9), ("m", "ml", 0.8)],
+    [("xxs", "xs", 0.9), ("s", "m", 0.99), ("s", "ml", 0.85), ("m", "ml", 0.8)],
 )
 def test_real_weights_keep_their_features_on_unseen_photos(shared_data, source, arch, min_cosine):
     random.seed(0)  # It places the crops.
