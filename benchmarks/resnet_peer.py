@@ -10,7 +10,7 @@ run, pass the number that it printed as --steps.
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 
 import timm
@@ -28,10 +28,13 @@ WIDTHS = (64, 128, 256, 512)
 
 @MODELS.register_module()
 class PeerResNet18(nn.Module):
-    def __init__(self, frozen_stages: int = -1, norm_eval: bool = False) -> None:
+    def __init__(
+        self, stages: Sequence[int], frozen_stages: int = -1, norm_eval: bool = False
+    ) -> None:
         super().__init__()
+        levels = [stage + 1 for stage in stages]  # timm counts the stem too.
         self.net = timm.create_model(
-            "resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=(1, 2, 3, 4)
+            "resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=levels
         ).to(memory_format=torch.channels_last)
         stem = nn.Sequential(self.net.conv1, self.net.bn1)
         parts = [stem, *(getattr(self.net, f"layer{stage}") for stage in range(1, 5))]
@@ -70,11 +73,12 @@ def main() -> None:
     args = parser.parse_args()
     cfg = mmscformer.load_config(args.config)
     kept = {k: v for k, v in cfg.model.backbone.items() if k in ("frozen_stages", "norm_eval")}
-    cfg.model.backbone = dict(type="PeerResNet18", **kept)
-    if "head" in cfg.model:  # A classifier reads only the last feature map.
-        cfg.model.head.in_channels = WIDTHS[-1]
+    stages = cfg.model.backbone.get("out_indices", (0, 1, 2, 3))
+    cfg.model.backbone = dict(type="PeerResNet18", stages=stages, **kept)
+    if "head" in cfg.model:
+        cfg.model.head.in_channels = sum(WIDTHS[stage] for stage in stages)
     else:
-        cfg.model.neck.in_channels = list(WIDTHS)
+        cfg.model.neck.in_channels = [WIDTHS[stage] for stage in stages]
     steps = args.steps or steps_in_equal_time(mmscformer.load_config(args.config), cfg)
     print(f"ResNet-18 gets {steps} steps, for {cfg.train_cfg.max_iters} of ours.", flush=True)
     stretch = steps / cfg.train_cfg.max_iters

@@ -65,7 +65,6 @@ class ClassificationData:
         min_side, max_side, max_batch_size, lr = _SETTINGS_BY_DEVICE[setup.device]
         width, height = _scale(sizes, min_side, max_side, setup.size)
         pipelines = _pipelines(width / height, datasets.flip)
-        loss = dict(_delete_=True, type="LabelSmoothLoss", label_smooth_val=0.1, mode="original")
         return Plan(
             title="A classifier",
             base=("mmpretrain", "resnet18", "cls"),
@@ -73,16 +72,7 @@ class ClassificationData:
             classes=classes,
             sizes=dict(scale=(width, height)),
             size_comment="Images are resized to `scale`: (width, height).",
-            model=dict(
-                data_preprocessor=_NORMALISATION,
-                backbone=dict(_delete_=True, type="SCFormer", arch=setup.arch, out_indices=(3,)),
-                head=dict(
-                    num_classes=Variable("len(classes)"),
-                    in_channels=setup.widths[-1],
-                    loss=loss,
-                    topk=(1,),
-                ),
-            ),
+            model=_model(setup),
             class_layers={"head.fc": 1},
             datasets=datasets.configs("CheckedClassFolders", pipelines),
             num_images=(len(train), len(val)),
@@ -94,6 +84,37 @@ class ClassificationData:
             choices=[f"images resized to {width}x{height}", datasets.flip_choice],
             notes=datasets.notes,
         )
+
+
+def _model(setup: Setup) -> dict[str, Any]:
+    """Return the changes to mmpretrain's ResNet-18 classifier."""
+    stages = _pooled_stages(setup)
+    model: dict[str, Any] = dict(
+        data_preprocessor=_NORMALISATION,
+        backbone=dict(_delete_=True, type="SCFormer", arch=setup.arch, out_indices=stages),
+        head=dict(
+            num_classes=Variable("len(classes)"),
+            in_channels=sum(setup.widths[stage] for stage in stages),
+            loss=dict(_delete_=True, type="LabelSmoothLoss", label_smooth_val=0.1, mode="original"),
+            topk=(1,),
+        ),
+    )
+    if len(stages) > 1:
+        model["neck"] = dict(type="ConcatenatedPooling")
+    if setup.is_fine_tuning:  # A random head would send noise into the pre-trained backbone.
+        model["head"]["init_cfg"] = dict(type="Constant", layer="Linear", val=0.0)
+    return model
+
+
+def _pooled_stages(setup: Setup) -> tuple[int, ...]:
+    """Return the stages whose feature maps the head reads."""
+    if setup.source:  # Its head has to fit.
+        head = setup.source.state.get("head.fc.weight")
+        reads_two = head is not None and head.shape[1:] == (sum(setup.widths[2:]),)
+    else:
+        # A pre-trained last stage has dropped details that ImageNet's classes do not need.
+        reads_two = setup.is_fine_tuning
+    return (2, 3) if reads_two else (3,)
 
 
 def _classes_with_images(source: DatasetSource, setup: Setup) -> list[str]:
