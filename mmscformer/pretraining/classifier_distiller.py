@@ -71,8 +71,9 @@ class ClassifierDistiller(BaseModel):
         divergence_weight: The weight of the KL divergence, which makes the logits calibrated.
         mosaic: The fraction of the batch to replace with mosaics of four crops.
         mixup: The fraction of crops to apply mixup to. Teacher and student see the same images.
-        second_teacher: Any staged timm model. The student's last three feature maps also learn to
-            predict its own, as in ``FeatureDistiller``.
+        second_teacher: Any staged timm model. The student's feature maps also learn to predict its
+            own, as in ``FeatureDistiller``.
+        second_weights: The weight of that loss on each feature map.
     """
 
     mean_logits: Tensor
@@ -88,6 +89,7 @@ class ClassifierDistiller(BaseModel):
         mosaic: float = 0.0,
         mixup: float = 0.0,
         second_teacher: str | None = None,
+        second_weights: Sequence[float] = (0.0, 1.0, 1.0, 1.0),
     ) -> None:
         super().__init__()
         model = load_timm_model(teacher)
@@ -112,7 +114,7 @@ class ClassifierDistiller(BaseModel):
         self.second_loss = None
         if second_teacher is not None:
             strides = self.backbone.out_strides
-            self.second_loss = SecondTeacherLoss(second_teacher, strides[1:], widths[1:])
+            self.second_loss = SecondTeacherLoss(second_teacher, strides, widths, second_weights)
         self.register_buffer("mean_logits", torch.zeros(model.num_classes))
 
     @property
@@ -165,7 +167,7 @@ class ClassifierDistiller(BaseModel):
             loss = self.stage_losses[stage](feature_maps[stage], teacher_maps[stage])
             losses[f"loss_stride{stride}"] = self.stage_weights[stage] * loss
         if self.second_loss is not None:
-            losses["loss_second_teacher"] = self.second_loss(feature_maps[1:], pixels)
+            losses["loss_second_teacher"] = self.second_loss(feature_maps, pixels)
         distance = cosine_distance(self._centred(logits), self._centred(teacher_logits))
         losses["loss_cosine"] = self.cosine_weight * distance
         probabilities = teacher_logits.float().softmax(1)

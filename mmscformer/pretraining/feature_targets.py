@@ -75,18 +75,37 @@ def cosine_distance(predicted: Tensor, target: Tensor) -> Tensor:
 
 
 class SecondTeacherLoss(nn.Module):
-    """The cosine distances of a student's adapted feature maps from those of a timm model."""
+    """The cosine distances of a student's adapted feature maps from those of a timm model.
 
-    def __init__(self, teacher: str, strides: Sequence[int], widths: Sequence[int]) -> None:
+    Args:
+        teacher: A timm model, as ``load_timm_model`` takes it.
+        strides: Those of the student's feature maps.
+        widths: Their numbers of channels.
+        weights: The weight of each one's distance. One with a weight of 0 is not computed.
+    """
+
+    def __init__(
+        self, teacher: str, strides: Sequence[int], widths: Sequence[int], weights: Sequence[float]
+    ) -> None:
         super().__init__()
-        self.teacher = FeatureTeacher(teacher, strides)
+        has_one_each = isinstance(weights, list | tuple) and len(weights) == len(strides)
+        if not has_one_each or min(weights) < 0 or not any(weights):
+            raise ConfigError(
+                f"second_weights takes a number of 0 or more for each of the strides "
+                f"{list(strides)}, and not all 0. It is {weights}."
+            )
+        self.stages = [stage for stage, weight in enumerate(weights) if weight]
+        self.weights = [weights[stage] for stage in self.stages]
+        self.teacher = FeatureTeacher(teacher, [strides[stage] for stage in self.stages])
         self.standardisers = standardisers(self.teacher.widths)
-        self.adapters = adapters(widths, self.teacher.widths)
+        self.adapters = adapters([widths[stage] for stage in self.stages], self.teacher.widths)
 
     def forward(self, feature_maps: Sequence[Tensor], pixels: Tensor) -> Tensor:
-        """Return their sum. ``pixels`` are the student's images, as RGB values from 0 to 1."""
+        """Return their weighted sum. ``pixels`` are the student's images, as RGB from 0 to 1."""
+        used_maps = [feature_maps[stage] for stage in self.stages]
         total = pixels.new_zeros(())
-        for stage, target in enumerate(self.teacher.targets(pixels, feature_maps)):
-            predicted = self.adapters[stage](feature_maps[stage]).float()
-            total = total + cosine_distance(predicted, self.standardisers[stage](target))
+        for index, target in enumerate(self.teacher.targets(pixels, used_maps)):
+            predicted = self.adapters[index](used_maps[index]).float()
+            distance = cosine_distance(predicted, self.standardisers[index](target))
+            total = total + self.weights[index] * distance
         return total

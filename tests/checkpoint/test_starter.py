@@ -114,6 +114,7 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
         ("scformer_m", 100, 0.55),
         ("scformer_s", 100, 0.6),
         ("scformer_xs", 100, 0.5),
+        ("scformer_xxs", 100, 0.35),
     ],
 )
 @torch.no_grad()

@@ -14,6 +14,7 @@ from mmscformer import IFormer, SCFormer
 from mmscformer.checkpoint.initial_weights import InitialWeights
 from mmscformer.checkpoint.loading import load_backbone
 from mmscformer.checkpoint.writing import save_backbone
+from mmscformer.errors import ConfigError
 from mmscformer.pretraining import (
     ClassifierDistiller,
     UnlabelledCrops,
@@ -236,18 +237,30 @@ def test_the_losses_against_a_direct_computation(photos, convnext):
     torch.testing.assert_close(losses["loss_stride32"], 0.5 * F.mse_loss(predicted, targets))
 
 
-def test_the_loss_of_a_second_teacher_against_a_direct_computation(photos, resnet):
-    model = distiller(second_teacher=SECOND_TEACHER).train()
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [({}, {1: 1, 2: 1, 3: 1}), ({"second_weights": (2.5, 0, 0.5, 0)}, {0: 2.5, 2: 0.5})],
+)
+def test_the_loss_of_a_second_teacher_against_a_direct_computation(
+    photos, resnet, options, weights
+):
+    model = distiller(second_teacher=SECOND_TEACHER, **options).train()
     pixels = photos[:4] / 255
     mean, std = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
-    theirs = resnet.forward_intermediates((pixels - mean) / std, intermediates_only=True)[-3:]
-    ours = model.backbone(model.normalise(pixels))[-3:]
+    theirs = resnet.forward_intermediates((pixels - mean) / std, intermediates_only=True)[-4:]
+    ours = model.backbone(model.normalise(pixels))
     expected = 0
-    for adapter, feature_map, target in zip(model.second_loss.adapters, ours, theirs, strict=True):
-        standardised = F.batch_norm(target, None, None, training=True)
-        cosines = (F.normalize(adapter(feature_map)) * F.normalize(standardised)).sum(1)
-        expected += 1 - cosines.mean()
+    for adapter, stage in zip(model.second_loss.adapters, weights, strict=True):
+        standardised = F.batch_norm(theirs[stage], None, None, training=True)
+        cosines = (F.normalize(adapter(ours[stage])) * F.normalize(standardised)).sum(1)
+        expected += weights[stage] * (1 - cosines.mean())
     torch.testing.assert_close(model(photos[:4])["loss_second_teacher"], expected)
+
+
+@pytest.mark.parametrize("weights", [2.5, (1, 1, 1), (0, 0, 0, 0), (1, -1, 1, 1)])
+def test_a_second_teacher_needs_a_weight_for_each_stride(weights):
+    with pytest.raises(ConfigError, match=r"each of the strides \[4, 8, 16, 32\]"):
+        distiller(second_teacher=SECOND_TEACHER, second_weights=weights)
 
 
 def test_importance_ignores_a_channel_that_no_later_layer_reads(photos):
