@@ -10,6 +10,7 @@ import mmscformer.timm_models
 from mmscformer.errors import CheckpointError
 from mmscformer.inference.load_model import load_trained
 
+from . import torchscript
 from .helpers import REPO, VARIANTS, assert_same_tensors, config, randomise, relative_error
 
 both_families = pytest.mark.parametrize("name", ["scformer_xxs", "iformer_small"])
@@ -134,7 +135,7 @@ def test_every_feature_class_has_the_weights(kind, log):
 
 
 @pytest.mark.filterwarnings("ignore:The TorchScript type system")
-@pytest.mark.parametrize("tool", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("tool", [torchscript.script, torch.fx.symbolic_trace])
 @pytest.mark.parametrize(
     ("name", "options"),
     [

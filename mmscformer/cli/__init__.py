@@ -58,6 +58,7 @@ _IGNORED_WARNINGS = (
     "Converting a tensor with requires_grad=True to a scalar",
     "DeprecationWarning: .* is deprecated",
     "In MMCV v1.4.4",
+    "Multi-processing start method `fork` is different",
     "Setting (OMP|MKL)_NUM_THREADS",
 )
 
@@ -112,7 +113,7 @@ def command_process() -> Iterator[None]:
             stream.reconfigure(
                 encoding=None if stream.isatty() else "utf-8", errors="backslashreplace"
             )
-    atexit.register(gc.freeze)  # Otherwise Python spends a second on collecting before it exits.
+    atexit.register(_skip_last_collection)
     for message in _IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
     # Do not leave the group after an error: NCCL would wait for ranks that wait for this one.
@@ -122,6 +123,16 @@ def command_process() -> Iterator[None]:
         _leave_process_group()
         raise
     _leave_process_group()
+
+
+def _skip_last_collection() -> None:
+    """Spare Python the second that it would spend on collecting garbage before it exits."""
+    gc.freeze()
+    # Triton, which torchvision imports, would then print a page about its "leaked" objects. The
+    # command's own messages, and those of its libraries' exit handlers, have all been written.
+    if "triton" in sys.modules:
+        sys.stderr.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _leave_process_group() -> None:

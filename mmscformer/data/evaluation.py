@@ -85,7 +85,7 @@ class Evaluator(Protocol):
     def draw_truth(self, index: int, image: np.ndarray) -> Image.Image: ...
 
 
-def safe_divide(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+def safe_divide(part: np.ndarray | np.integer, whole: np.ndarray | np.integer) -> np.ndarray:
     """Return ``part / whole``, with NaN where ``whole`` is 0."""
     return np.where(whole > 0, part / np.maximum(whole, 1), np.nan)
 

@@ -8,10 +8,11 @@ from contextlib import ExitStack, closing, suppress
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
+from packaging.version import Version
 
 from ..console import warn, with_progress
 from ..data.predictions import Prediction
@@ -37,9 +38,7 @@ def predict_video(
     with ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))
-            source = stack.enter_context(
-                av.open(file, options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore")
-            )
+            source = stack.enter_context(_open_for_reading(file))
             reader = _FrameReader(source, path.name)
             frames = iter(reader)
             first = next(frames)
@@ -63,6 +62,13 @@ def predict_video(
     elif count < _MIN_FRAME_FRACTION * reader.claimed and not is_stopped():
         warn(f"{path} claims {reader.claimed:,} frames, but only {count:,} can be read.")
     return count
+
+
+def _open_for_reading(file: BinaryIO) -> Any:
+    av = require("av")
+    # Earlier releases refuse a title that is not in UTF-8, and later ones lack the argument.
+    lenient = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
+    return av.open(file, options={"format_whitelist": _CONTAINERS}, **lenient)
 
 
 class _FrameReader:
@@ -146,9 +152,10 @@ def _write(
         av.open(file, "w", "mp4") as video,
     ):
         stream = video.add_stream("libx264", fps, options={"preset": "veryfast"})
-        stream.width, stream.height = size
-        stream.pix_fmt = "yuv420p"
-        stream.codec_context.time_base = _TIME_BASE
+        encoder = stream.codec_context
+        encoder.width, encoder.height = size
+        encoder.pix_fmt = "yuv420p"
+        encoder.time_base = _TIME_BASE
         for seconds, prediction in results:
             frame = av.VideoFrame.from_ndarray(_draw_frame(prediction, size), format="rgb24")
             frame.pts, frame.time_base = round(seconds / _TIME_BASE), _TIME_BASE

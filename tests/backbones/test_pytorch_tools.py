@@ -13,6 +13,7 @@ import mmscformer
 from mmscformer.backbones import iformer, scformer
 from mmscformer.backbones.registered import BACKBONES
 
+from .. import torchscript
 from ..helpers import randomise, relative_error, tiny_backbone
 
 EXAMPLE = (2, 3, 128, 160)
@@ -20,9 +21,9 @@ EXAMPLE = (2, 3, 128, 160)
 
 def scripted(model):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
+    torchscript.save(torchscript.script(model), file)
     file.seek(0)
-    return torch.jit.load(file)
+    return torchscript.load(file)
 
 
 def extracted(model):
@@ -55,9 +56,9 @@ def hooked(model):
 
 TOOLS = {
     "script": scripted,
-    "trace": lambda model: torch.jit.trace(model, torch.randn(EXAMPLE), check_trace=False),
+    "trace": lambda model: torchscript.trace(model, torch.randn(EXAMPLE), check_trace=False),
     "fx": torch.fx.symbolic_trace,
-    "fx_then_script": lambda model: torch.jit.script(torch.fx.symbolic_trace(model)),
+    "fx_then_script": lambda model: torchscript.script(torch.fx.symbolic_trace(model)),
     "feature_extractor": extracted,
     "export": exported,
     "compile": compiled,

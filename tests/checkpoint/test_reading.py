@@ -17,6 +17,7 @@ from safetensors.torch import save
 from mmscformer.checkpoint.reading import Checkpoint, read_checkpoint
 from mmscformer.errors import CheckpointError
 
+from .. import torchscript
 from ..helpers import TEST_DATA
 
 
@@ -125,7 +126,7 @@ def test_other_archives_are_named():
         archive.writestr("folder/w.pth", "")
     with pytest.raises(CheckpointError, match="a zip archive"):
         read_checkpoint("w.zip")
-    torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save("w.pt")
+    torchscript.trace(torch.nn.ReLU(), torch.ones(1)).save("w.pt")
     with pytest.raises(CheckpointError, match="TorchScript"):
         read_checkpoint("w.pt")
 

@@ -1,4 +1,5 @@
 import csv
+import io
 import socket
 import tarfile
 from pathlib import Path
@@ -96,7 +97,8 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
                 continue
             images = by_class.setdefault(Path(member.name).parent.name, [])
             if len(images) < 40:
-                images.append(np.array(Image.open(archive.extractfile(member)).resize((64, 64))))
+                file = io.BytesIO(archive.extractfile(member).read())
+                images.append(np.array(Image.open(file).resize((64, 64))))
     pixels = torch.from_numpy(np.array(list(by_class.values()))).flatten(0, 1).movedim(3, 1) / 255
     model = timm.create_model(name, pretrained=True, num_classes=0).eval()
     with torch.no_grad():

@@ -8,7 +8,7 @@ from mmscformer.cli import main
 from mmscformer.errors import MissingDependencyError
 
 from ..engine.toy import toy_config
-from ..helpers import tiny_config
+from ..helpers import run, tiny_config
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,12 @@ def test_env(capsys):
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert lines["mmdet"].split()[0] == mmdet.__version__
     assert lines["ops"].startswith("fallback" if "lite" in lines["mmcv"] else "compiled")
+
+
+@pytest.mark.process
+def test_nothing_is_printed_after_a_command_that_imported_triton():
+    code = "import torchvision; from mmscformer.cli import main; main(['env']); print('end')"
+    assert run(sys.executable, "-u", "-c", code).endswith("\nend\n")
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch):

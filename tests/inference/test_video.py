@@ -30,7 +30,7 @@ def oracle(monkeypatch):
 def record(name, codec="libx264", count=10, rate=10, milliseconds=100, **options):
     with av.open(name, "w") as video:
         stream = video.add_stream(codec, rate, options=options)
-        stream.width, stream.height = 64, 48
+        stream.codec_context.width, stream.codec_context.height = 64, 48
         stream.codec_context.time_base = Fraction(1, 1000)
         for number in range(count):
             frame = av.VideoFrame.from_ndarray(photo(64, 48, number), format="rgb24")
@@ -81,6 +81,17 @@ def test_a_latin_1_name(oracle):
     name = os.fsdecode(b"caf\xe9.mp4")
     Path("clip.mp4").rename(name)
     assert mmscformer.predict(oracle, name, "out").frames == {name: 10}
+
+
+def test_a_latin_1_title(oracle):
+    def add_title(stream):
+        stream.container.metadata["title"] = "cafe!"
+
+    record_corner("clip.mp4", add_title)
+    contents = Path("clip.mp4").read_bytes()
+    assert b"cafe!" in contents
+    Path("clip.mp4").write_bytes(contents.replace(b"cafe!", b"caf\xe9!"))
+    assert mmscformer.predict(oracle, "clip.mp4", "out").frames == {"clip.mp4": 1}
 
 
 def test_reading_goes_on_after_a_damaged_packet(oracle, log):
@@ -136,7 +147,7 @@ def record_corner(name, change):
     pixels[:16, :32] = 255
     with av.open(name, "w") as video:
         stream = video.add_stream("libx264", 10)
-        stream.width, stream.height = 64, 32
+        stream.codec_context.width, stream.codec_context.height = 64, 32
         change(stream)
         video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         video.mux(stream.encode(None))
@@ -158,4 +169,4 @@ def test_pixels_that_are_not_square_are_stretched(monkeypatch, aspect, width):
     record_corner("a.mp4", lambda s: setattr(s.codec_context, "sample_aspect_ratio", aspect))
     assert frame_seen(monkeypatch, "a.mp4").shape == (32, width)
     with av.open("out/videos/a.mp4") as video:
-        assert video.streams.video[0].width == width
+        assert video.streams.video[0].codec_context.width == width

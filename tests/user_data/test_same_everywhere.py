@@ -103,7 +103,7 @@ def test_training_on_coco_imports_no_other_format():
     init(instances(), arch="xxs", size=64)
     options = {**FEW_OBJECTS, "train_cfg.max_iters": 1, "report": True}
     code = f"import sys, mmscformer; mmscformer.train('mine.py', cfg_options={options}); "
-    modules = run(sys.executable, "-c", code + "print(*sys.modules)").splitlines()[-1].split()
+    modules = run(sys.executable, "-c", code + "print(*sys.modules)").split()
     loaded = {name.rpartition(".")[2] for name in modules if ".data.formats." in name}
     assert "coco" in loaded
     assert not loaded & {"yolo", "voc", "labelme", "cvat", "label_studio", "csv_boxes", "export"}

@@ -99,4 +99,4 @@ def _is_label_map(image: ClassImage) -> bool:
     if len(np.unique(colours)) <= _MAX_COLOURS:
         return True
     is_grey = (pixels > 32) & (pixels < 224)
-    return _is_called_mask(image) and is_grey.mean() < _SOFT_EDGE_FRACTION
+    return _is_called_mask(image) and float(is_grey.mean()) < _SOFT_EDGE_FRACTION
