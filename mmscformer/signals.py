@@ -1,11 +1,13 @@
 """Turns SIGTERM, Ctrl-C and a closed terminal into a request that is honoured between steps."""
 
+import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,6 +18,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_HANG_UP)
 _DUPLICATE_SIGINT_SECONDS = 1.0
 _HAS_SIGWAITINFO = hasattr(signal, "sigwaitinfo")
 _FIRST_PARENT = os.getppid()
+_POLL_SECONDS = 0.2
 
 
 class TrainingStopped(SystemExit):
@@ -84,15 +87,18 @@ class ShieldedWorkerInit:
         self.inner = inner
 
     def __call__(self, worker_id: int) -> None:
+        # Under a fork server, which Python 3.14 uses by default, that is not ``os.getppid()``.
+        owner = multiprocessing.parent_process()
+        assert owner is not None
         for number in (signal.SIGINT, *_HANG_UP):
             signal.signal(number, signal.SIG_IGN)
         if _HAS_SIGWAITINFO:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             signal.signal(signal.SIGTERM, lambda *_: None)
-            threading.Thread(target=_exit_on_parent_sigterm, daemon=True).start()
+            threading.Thread(target=_exit_on_sigterm_from, args=[owner], daemon=True).start()
         elif hasattr(os, "setpgrp"):
             os.setpgrp()
-        threading.Thread(target=_exit_if_orphaned, args=[os.getppid()], daemon=True).start()
+        threading.Thread(target=_exit_if_orphaned, args=[owner, os.getppid()], daemon=True).start()
         if self.inner is not None:
             self.inner(worker_id)
 
@@ -107,26 +113,24 @@ def stop_with_launcher() -> None:
     """Under torchrun, send this process SIGTERM if torchrun is killed and cannot pass that on."""
 
     def watch() -> None:
-        _wait_until_orphaned(_FIRST_PARENT)
+        while os.getppid() == _FIRST_PARENT:
+            time.sleep(_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
 
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _wait_until_orphaned(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-
-
-def _exit_on_parent_sigterm() -> None:
-    # Ignoring SIGTERM outright would hang the parent, which ends its workers with it.
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+def _exit_on_sigterm_from(owner: BaseProcess) -> None:
+    # Ignoring SIGTERM outright would hang the loader's process, which ends its workers with it.
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != owner.pid:
         pass
     os._exit(0)
 
 
-def _exit_if_orphaned(parent: int) -> None:
+def _exit_if_orphaned(owner: BaseProcess, parent: int) -> None:
     # A worker blocked on a full pipe would keep a killed parent's sockets and lock open forever.
-    _wait_until_orphaned(parent)
+    # A fork server outlives its owner. Without one, other forks can make the owner seem alive.
+    while owner.is_alive() and os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
     os._exit(0)

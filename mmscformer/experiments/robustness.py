@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -339,7 +340,11 @@ class _Evaluator:
     def _accuracies(
         self, images: ClassFolderImages, model: Classifier, title: str, attack: bool = False
     ) -> dict[str, float]:
-        loader: Any = DataLoader(images, self.batch_size, num_workers=self.workers)
+        # A fork server, Python 3.14's default, would run the caller's script again in each worker.
+        start_method = "fork" if self.workers and sys.platform == "linux" else None
+        loader: Any = DataLoader(
+            images, self.batch_size, num_workers=self.workers, multiprocessing_context=start_method
+        )
         generator = torch.Generator().manual_seed(self.seed)
         correct: Counter[str] = Counter()
         for batch, labels in with_progress(loader, title):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from mmscformer.experiments.robustness import (
     pgd,
     wnids,
 )
+
+from ..helpers import run
 
 CROP = transforms.Compose(
     [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
@@ -127,6 +130,14 @@ def test_imagenet_c_is_mce_only_when_whole(monkeypatch):
     Image.new("RGB", (64, 64)).save(f"c/noise/gaussian_noise/1/{tench}/0.JPEG")
     with pytest.raises(DataError, match="is 64x64"):
         score()
+
+
+@pytest.mark.process
+def test_workers_do_not_run_the_callers_script_again(resnet18, shared_data):
+    copy_some_classes(shared_data, "a", 2)
+    call = f"mmscformer.score_robustness({resnet18!r}, imagenet_a='a', workers=1)"
+    Path("script.py").write_text(f"import mmscformer\nprint('started')\n{call}\n")
+    assert run(sys.executable, "script.py").split().count("started") == 1
 
 
 def test_mistakes():

@@ -265,10 +265,11 @@ def test_going_back_sets_the_abandoned_best_aside():
 
 
 WORKER_WITH_A_THREAD = """
-import faulthandler, os, threading, time
+import faulthandler, multiprocessing, os, sys, threading, time
 import mmscformer
 from mmscformer.engine import MMSCFormerRunner
 
+multiprocessing.set_start_method(sys.argv[1])
 # Some libraries start a thread in each forked process, before a worker can prepare itself.
 os.register_at_fork(
     after_in_child=lambda: threading.Thread(target=time.sleep, args=[99], daemon=True).start()
@@ -276,10 +277,18 @@ os.register_at_fork(
 settings = dict(dataset=[1, 2], sampler=[0, 1], num_workers=1, persistent_workers=True)
 loader = MMSCFormerRunner.build_dataloader(settings)
 print(list(loader), flush=True)
+if sys.argv[2] == "killed":
+    os.kill(os.getpid(), 9)
 faulthandler.dump_traceback_later(30, exit=True)
 """
 
 
 @pytest.mark.process
-def test_a_script_exits_although_its_validation_workers_are_still_alive():
-    assert "[[1], [2]]" in run(sys.executable, "-c", WORKER_WITH_A_THREAD)
+@pytest.mark.parametrize(
+    ("start_method", "end", "status"),
+    [("fork", "exits", 0), ("forkserver", "exits", 0), ("forkserver", "killed", -9)],
+)
+def test_validation_workers_end_with_their_script(start_method, end, status):
+    # A worker that lived on would keep the output open, and this would time out.
+    output = run(sys.executable, "-c", WORKER_WITH_A_THREAD, start_method, end, status=status)
+    assert "[[1], [2]]" in output
