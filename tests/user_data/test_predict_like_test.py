@@ -107,7 +107,7 @@ def score_of_predict(task, model):
 
 def assert_same_scores(task, cfg):
     if task == "semantic":  # With random weights, all pixels would get one class.
-        options = {"train_cfg.max_iters": 20, "param_scheduler.0.end": 2, "report": False}
+        options = {"train_cfg.max_iters": 30, "param_scheduler.0.end": 2, "report": False}
         shutil.copy(mmscformer.train(cfg, cfg_options=options).checkpoint_hook.last_ckpt, "m.pth")
     else:
         save_model(cfg)

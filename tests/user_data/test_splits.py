@@ -27,7 +27,7 @@ TINY = {
     "model.backbone.init_cfg": None,
     "model.backbone.frozen_stages": -1,
     "model.backbone.norm_eval": False,
-    "model.head.in_channels": 16,
+    "model.head.in_channels": 16 + 16,
     "train_cfg.max_iters": 1,
     "report": False,
 }
