@@ -4,7 +4,8 @@
 
 Each is a least-squares fit, from that variant's feature map to what S's lateral conv gives on the
 same images. When a variant gets new starter weights, run it again with --variants. If S's have
-changed since pretrain.py ran, give the earlier ones as --reference.
+changed since pretrain.py ran, give the earlier ones as --reference. With that, `--variants s`
+refits S's own.
 """
 
 import argparse
