@@ -33,7 +33,8 @@ def evaluate(evaluator, objects=None, labels=None):
 
 def assert_agrees(eval_result, truth, predicted):
     assert np.array_equal(eval_result.confusion, metrics.confusion_matrix(truth, predicted))
-    precision, recall, _, counts = metrics.precision_recall_fscore_support(truth, predicted)
+    per_class = metrics.precision_recall_fscore_support(truth, predicted, average=None)
+    precision, recall, _, counts = per_class
     ours = [eval_result.precision, eval_result.recall, eval_result.counts]
     np.testing.assert_allclose(ours, [precision, recall, counts])
 
