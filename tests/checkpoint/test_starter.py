@@ -112,7 +112,7 @@ def test_the_shipped_weights_tell_cifar_10s_classes_apart(shared_data, name):
     ("name", "count", "min_accuracy"),
     [
         ("scformer_l", 24, 0.7),
-        ("scformer_ml", 100, 0.45),
+        ("scformer_ml", 100, 0.5),
         ("scformer_m", 100, 0.55),
         ("scformer_s", 100, 0.6),
         ("scformer_xs", 100, 0.5),
