@@ -17,6 +17,7 @@ from .runner_utils import batches_per_update
 
 _MAX_SILENT_SECONDS = 30
 _TIMED_STEPS = 50
+_RECENT_STEPS = 10
 _FILE_ONLY_PREFIXES = (
     "paramwise_options",
     "Config:\n",
@@ -160,6 +161,14 @@ class PacedLoggerHook(LoggerHook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        steps_left = runner.max_iters - runner.iter - 1
+        growth = 1.0
+        batch_sampler = getattr(runner.train_dataloader, "batch_sampler", None)
+        if batch_sampler is not None and hasattr(batch_sampler, "growth_ahead"):
+            # mmengine's ETA would take the mean of the steps so far, which had smaller crops.
+            growth = batch_sampler.growth_ahead(runner.iter / runner.max_iters)
+            step_seconds = runner.message_hub.get_scalar("train/time").mean(_RECENT_STEPS)
+            runner.message_hub.update_info("eta", step_seconds * growth * steps_left)
         super().after_train_iter(runner, batch_idx, data_batch, outputs)
         if not self.estimate_time:
             return
@@ -168,12 +177,12 @@ class PacedLoggerHook(LoggerHook):
         self._first_step = self._first_step or (runner.iter, now)
         first_iter, first_time = self._first_step
         steps, seconds = runner.iter - first_iter, now - first_time
-        steps_left = runner.max_iters - runner.iter - 1
         if steps_left and (steps >= _TIMED_STEPS or seconds > _MAX_SILENT_SECONDS):
             self.estimate_time = False
+            step_seconds = seconds / steps * growth
             runner.logger.info(
-                f"At {seconds / steps:.3g} s per step, the remaining {steps_left:,} steps will "
-                f"take about {_format_duration(seconds / steps * steps_left)}, plus validation."
+                f"At {step_seconds:.3g} s per step, the remaining {steps_left:,} steps will "
+                f"take about {_format_duration(step_seconds * steps_left)}, plus validation."
             )
 
 

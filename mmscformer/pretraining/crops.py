@@ -165,6 +165,15 @@ class GrowingCrops(Sampler[list[tuple[int, int]]]):
             side = crop_side(step / steps, self.sampler.dataset.crop_size, self.smallest)
             yield [(index, side) for index in islice(indices, self.batch_size)]
 
+    def growth_ahead(self, progress: float) -> float:
+        """Return the mean area of the crops after this fraction of training, over the present's."""
+        largest = self.sampler.dataset.crop_size
+        mean_area = sum(
+            side**2 * max(0, end - max(start, progress)) / (1 - progress)
+            for side, start, end in _schedule(largest, self.smallest)
+        )
+        return mean_area / crop_side(progress, largest, self.smallest) ** 2
+
 
 def random_crop(image: np.ndarray, size: int, min_share: float) -> np.ndarray:
     """Return a (size, size, 3) RGB crop of a BGR image, as ``UnlabelledCrops`` describes it."""
@@ -180,16 +189,22 @@ def random_crop(image: np.ndarray, size: int, min_share: float) -> np.ndarray:
 
 
 def crop_side(progress: float, largest: int, smallest: int = _MIN_CROP_SIZE) -> int:
-    """Return the crop size at this fraction of training, a multiple of 32.
+    """Return the crop size at this fraction of training, a multiple of 32."""
+    for side, _, end in _schedule(largest, smallest):
+        if progress < end:
+            return side
+    return largest
+
+
+def _schedule(largest: int, smallest: int) -> list[tuple[int, float, float]]:
+    """Return each crop size, with the fractions of training at which it starts and ends.
 
     Larger sizes cost more, so each size gets a number of steps in inverse proportion to it.
     """
     sides = range(min(smallest, largest), largest + 1, 32)
-    ends = list(accumulate(1 / side for side in sides))
-    for side, end in zip(sides, ends, strict=True):
-        if progress * ends[-1] < end:
-            return side
-    return largest
+    bounds = list(accumulate((1 / side for side in sides), initial=0.0))
+    fractions = [bound / bounds[-1] for bound in bounds]
+    return list(zip(sides, fractions[:-1], fractions[1:], strict=True))
 
 
 def _cumulative_shares(

@@ -67,7 +67,7 @@ def warm_start_config(
                 dict(type="HoldThenDecayLR", by_epoch=False),
             ],
             default_hooks=dict(
-                # The first steps, on the smallest crops, would give a misleading ETA.
+                # The first steps, on the smallest crops, are too poor a guide to be announced.
                 logger=dict(type="PacedLoggerHook", interval=50, estimate_time=False),
                 checkpoint=dict(
                     type="CheckpointHook", by_epoch=False, interval=250, max_keep_ckpts=1

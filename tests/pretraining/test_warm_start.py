@@ -1,7 +1,9 @@
+import itertools
 import json
 import random
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,6 +124,18 @@ def test_crops_are_rgb_for_any_image_and_bad_files_are_skipped(log):
     assert "empty.jpg" in log()
     assert re.search(r"Skipping \S*damaged\.png", log())
     assert UnlabelledCrops(["p/thin.png"]).crop_size == 64
+
+
+def test_the_time_left_allows_for_crops_that_are_still_to_grow(shapes, log, monkeypatch):
+    # The timer reads its clock twice in a step, which so takes 120 seconds.
+    clock = SimpleNamespace(time=itertools.count(step=60).__next__)
+    monkeypatch.setattr("mmengine.hooks.iter_timer_hook.time", clock)
+    warm_start(shapes, steps=4, crop_size=96, cfg_options={"default_hooks.logger.interval": 1})
+    # Three fifths of the run are at 64 pixels, and the rest has 2.25 times the area. After one
+    # step, that is 1.5 x 3 steps; after two, 1.67 x 2; and after three, 2 x 1.
+    shown = re.findall(r"eta: 0:(\d+):(\d+)", log())
+    seconds_left = [60 * int(minutes) + int(seconds) for minutes, seconds in shown]
+    assert seconds_left == pytest.approx([540, 400, 240, 0], abs=1)
 
 
 def test_crops_grow_and_each_source_gives_its_share(monkeypatch):
